@@ -1,0 +1,1 @@
+"""All that is not tensor arithmetic, written once for both backends."""

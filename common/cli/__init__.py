@@ -1,0 +1,1 @@
+"""The `twinring` command: tools that need neither framework."""

@@ -1,0 +1,1 @@
+"""Jobs, ranks and their coordination."""

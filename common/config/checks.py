@@ -1,0 +1,115 @@
+"""Rules that span several keys. Each refusal names values that work."""
+
+from common.config.schema import Config, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
+from common.errors import InputError
+from common.training.schedule import decay_steps, min_lr
+
+MAX_RANKS = 4096
+
+
+def check_config(config: Config) -> None:
+    check_model(config.model, config.rope)
+    check_mesh(config.parallel, config.model)
+    check_length(config.data.seq_len, config.parallel)
+    _check_batch(config)
+    _check_schedule(config.schedule, config.train.steps)
+    _check_documents(config)
+    if config.checkpoint.init_from and config.checkpoint.resume_from:
+        raise InputError(
+            "checkpoint.init_from and checkpoint.resume_from are both set; "
+            "keep init_from for the weights alone, or resume_from for the whole state"
+        )
+    if config.checkpoint.reset_optimizer and not config.checkpoint.resume_from:
+        raise InputError("checkpoint.reset_optimizer applies to a branch; give checkpoint.resume_from and a new run.dir")
+    if config.precision.compute == "fp64" and config.precision.reduce == "bf16":
+        raise InputError("precision.reduce=bf16 would undo precision.compute=fp64; use precision.reduce=fp32")
+
+
+def check_model(model: ModelConfig, rope: RopeConfig) -> None:
+    if model.n_heads % model.n_kv_heads:
+        raise InputError(
+            f"model.n_kv_heads={model.n_kv_heads} must divide model.n_heads={model.n_heads}; "
+            f"try {_listed(divisors(model.n_heads))}"
+        )
+    _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
+    if rope.scaling in ("yarn", "llama3") and rope.original_context is None:
+        raise InputError(f"rope.scaling={rope.scaling} needs rope.original_context, the length before the stretch")
+    if rope.scaling == "yarn" and rope.beta_fast <= rope.beta_slow:
+        raise InputError(f"rope.beta_fast={rope.beta_fast} must exceed rope.beta_slow={rope.beta_slow}; try 32 and 1")
+    if rope.scaling == "llama3" and rope.high_freq_factor <= rope.low_freq_factor:
+        raise InputError(
+            f"rope.high_freq_factor={rope.high_freq_factor} must exceed "
+            f"rope.low_freq_factor={rope.low_freq_factor}; try 4 and 1"
+        )
+
+
+def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
+    world = (parallel.dp or 1) * parallel.cp
+    if world > MAX_RANKS:
+        raise InputError(f"parallel.dp x parallel.cp = {world} ranks is past the limit of {MAX_RANKS}; lower one")
+    if parallel.dp and parallel.shard_size and world % parallel.shard_size:
+        raise InputError(
+            f"parallel.shard_size={parallel.shard_size} must divide the {world} ranks; try {_listed(divisors(world))}"
+        )
+    if parallel.cp_mode == "ulysses" and model.n_heads % parallel.cp:
+        raise InputError(
+            f"parallel.cp_mode=ulysses needs parallel.cp={parallel.cp} to divide model.n_heads={model.n_heads}; "
+            f"try parallel.cp={_listed(divisors(model.n_heads))}, or parallel.cp_mode=hybrid"
+        )
+    working = [size for size in divisors(parallel.cp) if model.n_heads % size == 0]
+    if parallel.cp_mode == "hybrid" and parallel.all_to_all_size not in (None, *working):
+        raise InputError(
+            f"parallel.all_to_all_size={parallel.all_to_all_size} must divide parallel.cp={parallel.cp} "
+            f"and model.n_heads={model.n_heads}; try {_listed(working)}"
+        )
+    if parallel.symmetric_memory and parallel.sharding == "fsdp":
+        raise InputError("parallel.symmetric_memory applies to parallel.sharding=zero1; switch it off for fsdp")
+
+
+def check_length(seq_len: int, parallel: ParallelConfig) -> None:
+    if parallel.cp > 1 and parallel.load_balance == "headtail" and parallel.cp_mode != "ulysses":
+        _require_multiple("data.seq_len", seq_len, 2 * parallel.cp, "2 x parallel.cp")
+    _require_multiple("data.seq_len", seq_len, parallel.cp, "parallel.cp")
+
+
+def _check_batch(config: Config) -> None:
+    unit = config.data.seq_len * config.train.micro_batch_size * (config.parallel.dp or 1)
+    factors = "data.seq_len x train.micro_batch_size x parallel.dp"
+    _require_multiple("train.global_batch_tokens", config.train.global_batch_tokens, unit, factors)
+
+
+def _check_schedule(schedule: ScheduleConfig, steps: int) -> None:
+    if min_lr(schedule) > schedule.max_lr and schedule.kind != "constant":
+        raise InputError(
+            f"schedule.min_lr={schedule.min_lr} exceeds schedule.max_lr={schedule.max_lr}; "
+            "lower it, or give schedule.min_lr_ratio"
+        )
+    decay = decay_steps(schedule, steps)
+    if schedule.warmup_steps + decay > steps:
+        phases = f"schedule.warmup_steps={schedule.warmup_steps}"
+        remedy = f"--schedule.warmup_steps={steps // 10}"
+        if decay:
+            phases += f" and schedule.decay_steps={decay}"
+            remedy += f" --schedule.decay_steps={steps // 5}"
+        raise InputError(f"train.steps={steps} is too few for {phases}; try {remedy}")
+
+
+def _check_documents(config: Config) -> None:
+    eod_id, vocab_size = config.data.eod_id, config.model.vocab_size
+    if eod_id is not None and eod_id >= vocab_size:
+        raise InputError(f"data.eod_id={eod_id} must be below model.vocab_size={vocab_size}")
+
+
+def divisors(number: int) -> list[int]:
+    return [candidate for candidate in range(1, min(number, MAX_RANKS) + 1) if number % candidate == 0]
+
+
+def _listed(numbers: list[int]) -> str:
+    return " or ".join(map(str, numbers))
+
+
+def _require_multiple(name: str, value: int, unit: int, unit_name: str) -> None:
+    if value % unit:
+        below = value - value % unit
+        nearest = [option for option in (below, below + unit) if option]
+        raise InputError(f"{name}={value} must be a multiple of {unit_name} = {unit}; try {_listed(nearest)}")

@@ -1,0 +1,45 @@
+"""`--help` and docs/config.md, both made from the schema. Run this module to print the page."""
+
+from itertools import groupby
+
+from common.config.keys import KEYS, Key, show
+from common.config.sources import MAX_FILE_MB, preset_names
+
+_PAGE_HEAD = f"""\
+# Config reference
+
+Generated from `common/config/schema.py` by `make docs`.
+
+Flags override the `--config` file or preset, which overrides a checkpoint's settings, which override these defaults.
+`--a.b=1` and `--a.b 1`, `-` and `_` in names, `2_000`, `5e-5` and `true` or `True` all work. On the command line, write
+a list of paths as a JSON array and a list of choices with commas. Paths are relative to the working directory.
+A TOML file holds `key = value` lines under `[section]` headings, in UTF-8 or UTF-16, up to {MAX_FILE_MB} MiB.
+"""
+
+
+def help_text(usage: str) -> str:
+    lines = [usage, "", f"presets: {', '.join(preset_names())}"]
+    for section, keys in _sections().items():
+        lines += ["", f"{section}:"]
+        lines += [f"  {f'--{key.name}={show(key.default)}':<40} {_meaning(key)}" for key in keys]
+    return "\n".join(lines)
+
+
+def reference_page() -> str:
+    lines = [_PAGE_HEAD, f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."]
+    for section, keys in _sections().items():
+        lines += ["", f"## {section}", "", "| key | default | meaning |", "|---|---|---|"]
+        lines += [f"| `{key.name}` | `{show(key.default)}` | {_meaning(key)} |" for key in keys]
+    return "\n".join(lines)
+
+
+def _meaning(key: Key) -> str:
+    return f"{key.doc} ({', '.join(key.choices)})" if key.choices else key.doc
+
+
+def _sections() -> dict[str, list[Key]]:
+    return {name: list(keys) for name, keys in groupby(KEYS.values(), lambda key: key.name.partition(".")[0])}
+
+
+if __name__ == "__main__":
+    print(reference_page())

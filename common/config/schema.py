@@ -1,0 +1,169 @@
+"""Every config key, declared once with its type, default and help. `None` is written `auto` or `none`."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Group = Literal["qkv", "wo", "mlp", "head"]
+
+
+def key(default: Any, doc: str, **bounds: float) -> Any:
+    """Bounds are `at_least`, `above`, `at_most` and `below`."""
+    return field(default=default, metadata={"doc": doc, "bounds": bounds})
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = key(None, "the run folder; auto: the next number under runs/, or the Slurm job's id")
+    seed: int = key(0, "sets the initial weights and the data order", at_least=0)
+    device: Literal["auto", "cpu", "cuda"] = key("auto", "auto takes GPUs where there are any; cuda covers ROCm too")
+    peak_tflops: float | None = key(None, "one device's peak rate, for MFU; auto knows the common cards", above=0)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    d_model: int = key(512, "width of the residual stream", at_least=1)
+    n_layers: int = key(8, "transformer blocks", at_least=1, at_most=1024)
+    n_heads: int = key(8, "query heads", at_least=1)
+    n_kv_heads: int = key(0, "key and value heads; 0: as many as query heads", at_least=0)
+    head_dim: int = key(0, "size of a head; 0: d_model / n_heads", at_least=0)
+    ffn_hidden: int = key(1536, "width of the SwiGLU feed-forward layer", at_least=1)
+    vocab_size: int = key(50304, "rows of the embedding; may exceed the tokenizer's size", at_least=2)
+    qk_norm: bool = key(False, "RMSNorm on each query and key head, before RoPE")
+    tie_embeddings: bool = key(False, "the head reuses the embedding")
+    norm_eps: float = key(1e-5, "epsilon of every RMSNorm", above=0)
+
+
+@dataclass(frozen=True)
+class RopeConfig:
+    theta: float = key(500_000.0, "base of the frequencies", above=1)
+    scaling: Literal["none", "yarn", "llama3", "linear"] = key("none", "how to stretch to a longer context")
+    factor: float = key(1.0, "how far to stretch", at_least=1)
+    original_context: int | None = key(None, "yarn, llama3: the context before the stretch", at_least=1)
+    beta_fast: float = key(32.0, "yarn: pairs that turn more often than this in that context are kept", above=0)
+    beta_slow: float = key(1.0, "yarn: pairs that turn less often than this are slowed by the factor", above=0)
+    low_freq_factor: float = key(1.0, "llama3: pairs that turn less often than this are slowed", above=0)
+    high_freq_factor: float = key(4.0, "llama3: pairs that turn more often than this are kept", above=0)
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    train: tuple[str, ...] = key((), "training shards: a file, folder, glob or prefix, or a list of them")
+    val: tuple[str, ...] = key((), "validation shards, in the same forms; optional")
+    seq_len: int = key(2048, "tokens in a training sequence", at_least=1, at_most=2**26)
+    shuffle: bool = key(True, "visit the windows in an order set by the seed and the epoch")
+    document_mask: bool = key(False, "a token attends only within its document")
+    eod_id: int | None = key(None, "the token that ends a document", at_least=0)
+    restart: bool = key(False, "on a resume, start the data at its beginning, once")
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int = key(1000, "updates in the whole run", at_least=1)
+    global_batch_tokens: int = key(65536, "tokens in one update, over all ranks", at_least=1, at_most=2**30)
+    micro_batch_size: int = key(1, "sequences in one forward pass", at_least=1)
+    stop_at: int | None = key(None, "save and leave after this many updates; the schedule is unchanged", at_least=0)
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    beta1: float = key(0.9, "AdamW's decay of the first moment", at_least=0, below=1)
+    beta2: float = key(0.95, "AdamW's decay of the second moment", at_least=0, below=1)
+    eps: float = key(1e-8, "AdamW's epsilon", above=0)
+    weight_decay: float = key(0.1, "applies to matrices and the embedding, not to norm gains", at_least=0)
+    grad_clip: float = key(1.0, "largest global gradient norm; 0: no clipping", at_least=0)
+
+
+@dataclass(frozen=True)
+class ScheduleConfig:
+    kind: Literal["wsd", "cosine", "constant"] = key("wsd", "what follows the warm-up")
+    max_lr: float = key(6e-4, "peak learning rate", at_least=0)
+    min_lr: float | None = key(None, "learning rate of the last step; auto: from min_lr_ratio", at_least=0)
+    min_lr_ratio: float = key(0.1, "min_lr as a share of max_lr", at_least=0, at_most=1)
+    warmup_steps: int = key(100, "steps of linear warm-up", at_least=0)
+    decay_steps: int | None = key(None, "wsd: steps of linear decay; auto: from decay_fraction", at_least=0)
+    decay_fraction: float = key(0.2, "decay_steps as a share of train.steps", at_least=0, at_most=1)
+    rewarmup_steps: int = key(0, "on a resume: steps of a new warm-up, followed by a cosine", at_least=0)
+    rewarmup_peak: float = key(0.3, "peak of that warm-up, as a share of max_lr", above=0)
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    dp: int | None = key(None, "data-parallel ranks; auto: the job's ranks, or the local GPUs, / cp", at_least=1)
+    cp: int = key(1, "context-parallel ranks, which share each sequence", at_least=1)
+    cp_mode: Literal["ring", "allgather", "ulysses", "hybrid"] = key("ring", "how those ranks exchange keys")
+    all_to_all_size: int | None = key(
+        None, "hybrid: ranks in an all-to-all; auto: the most that the node and the KV heads allow", at_least=1
+    )
+    load_balance: Literal["headtail", "none"] = key("headtail", "headtail gives every rank the same work")
+    sharding: Literal["zero1", "fsdp", "none"] = key("zero1", "shard the optimizer state, the weights too, or nothing")
+    shard_size: int | None = key(None, "shard over this many ranks, replicate across; auto: all ranks", at_least=1)
+    bucket_mb: float = key(50.0, "PyTorch: MiB of weights in one ZeRO-1 bucket", above=0)
+    overlap_reduce: bool = key(True, "PyTorch: reduce during the last backward pass; false: strictly after it")
+    symmetric_memory: bool = key(False, "PyTorch: register the ZeRO-1 buffers as NCCL symmetric memory")
+
+
+@dataclass(frozen=True)
+class PrecisionConfig:
+    compute: Literal["auto", "fp32", "bf16", "fp64"] = key("auto", "auto is bf16 on GPUs and fp32 on CPU")
+    bf16_layers: tuple[Group, ...] = key(
+        ("qkv", "wo", "mlp", "head"), "the Linears that bf16 applies to; attention follows qkv"
+    )
+    reduce: Literal["fp32", "bf16"] = key("fp32", "the type in which gradients cross ranks")
+
+
+@dataclass(frozen=True)
+class SpeedConfig:
+    attention: str = key("auto", "a kernel's name; auto takes the best that passes its check")
+    compile: bool | None = key(None, "PyTorch: compile each block; auto: on GPUs. JAX always compiles")
+    recompute: Literal["none", "selective", "full"] = key(
+        "none", "selective keeps a block's input and attention's output; full keeps the input only"
+    )
+    mlp_chunk_tokens: int = key(0, "run the MLP on this many tokens at a time and recompute it; 0: whole", at_least=0)
+    loss_chunk_tokens: int | None = key(None, "tokens whose logits exist at once; auto: by vocabulary", at_least=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int = key(100, "updates between validations; 0: only at the end", at_least=0)
+    batches: int = key(4, "global batches of data.val to score", at_least=1)
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int = key(250, "updates between checkpoints; 0: none at all", at_least=0)
+    keep: int = key(2, "newest checkpoints to keep; 0: all", at_least=0)
+    keep_every: int = key(0, "checkpoints at multiples of this outlive retention; 0: none do", at_least=0)
+    best: bool = key(False, "save whenever the validation loss is the lowest so far, and keep that checkpoint")
+    weights_every: int = key(0, "updates between weights-only saves, which are all kept; 0: none", at_least=0)
+    init_from: str | None = key(None, "take weights from a Hugging Face folder, Hub name or checkpoint; step 0")
+    resume_from: str | None = key(None, "branch from a run folder or checkpoint, with all of its state")
+    reset_optimizer: bool = key(False, "with resume_from: drop the AdamW moments")
+
+
+@dataclass(frozen=True)
+class GuardConfig:
+    max_skipped: int = key(3, "non-finite steps in a row after which the run gives up", at_least=1)
+
+
+@dataclass(frozen=True)
+class WatchdogConfig:
+    timeout_s: float = key(600.0, "how long a rank waits for the others; 0: for ever", at_least=0)
+    poll_s: float = key(2.0, "how often a waiting rank looks", above=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    run: RunConfig
+    model: ModelConfig
+    rope: RopeConfig
+    data: DataConfig
+    train: TrainConfig
+    optim: OptimConfig
+    schedule: ScheduleConfig
+    parallel: ParallelConfig
+    precision: PrecisionConfig
+    speed: SpeedConfig
+    eval: EvalConfig
+    checkpoint: CheckpointConfig
+    guard: GuardConfig
+    watchdog: WatchdogConfig

@@ -1,0 +1,107 @@
+"""Where settings come from: flags, TOML files and presets."""
+
+import re
+import tomllib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import configs
+from common.config.keys import Settings, lookup, parse_settings
+from common.errors import InputError
+from common.files import read_text
+
+PRESET_FOLDER = Path(configs.__file__).parent
+MAX_FILE_MB = 1
+
+# Pairs that say one thing in two ways. The first wins while it is set.
+ALTERNATIVES = {"schedule.min_lr": "schedule.min_lr_ratio", "schedule.decay_steps": "schedule.decay_fraction"}
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a command line asks for."""
+
+    config: str | None  # a preset's name or a file
+    settings: Settings  # that file, with the flags on top
+    dry_run: bool = False
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
+
+
+def read_config(name: str) -> Settings:
+    """The settings in a TOML file, or in the preset of that name."""
+    path = Path(name).expanduser()
+    if not path.is_file() and name.replace("-", "_") in preset_names():
+        path = PRESET_FOLDER / f"{name.replace('-', '_')}.toml"
+    if not path.exists():
+        raise InputError(f"--config {name} is neither a file nor a preset; the presets are {', '.join(preset_names())}")
+    try:
+        document = tomllib.loads(read_text(path, MAX_FILE_MB))
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(f"{path} is not valid TOML: {error}; fix that line (text needs straight quotes)") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path} nests too deeply or holds a huge number; write key = value under [section]") from None
+    raw: dict[str, Any] = {}
+    for section, content in document.items():
+        if isinstance(content, dict):
+            raw |= {f"{section}.{name}": value for name, value in content.items()}
+        else:
+            raw[section] = content
+    try:
+        return _one_spelling(parse_settings(raw))
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_request(arguments: Sequence[str]) -> Request:
+    raw: dict[str, str] = {}
+    pending = list(arguments)
+    while pending:
+        word = pending.pop(0)
+        if not word.startswith("--"):
+            raise InputError(f"unexpected argument {word!r}; write --section.key=VALUE, or --config {word} for a file")
+        name, equals, value = word[2:].partition("=")
+        name = name.replace("-", "_")
+        if not equals:
+            if pending and not pending[0].startswith("--"):
+                value = pending.pop(0)
+            elif name == "dry_run" or (name != "config" and lookup(name).kind is bool):
+                value = "true"
+            else:
+                raise InputError(f"--{name} needs a value; write --{name}=VALUE")
+        raw[name] = value
+    config, dry_run = raw.pop("config", None), raw.pop("dry_run", "false").lower()
+    if not re.fullmatch("true|false", dry_run):
+        raise InputError(f"--dry_run takes no value, but got {dry_run!r}; write --config {dry_run} for a file")
+    flags = _one_spelling(parse_settings(raw))
+    return Request(config, overlay(read_config(config) if config else {}, flags), dry_run == "true")
+
+
+def overlay(*layers: Settings) -> Settings:
+    """Later layers win, also when they spell a setting the other way."""
+    merged: Settings = {}
+    for layer in layers:
+        for absolute, relative in ALTERNATIVES.items():
+            if relative in layer:
+                merged.pop(absolute, None)
+            if layer.get(absolute) is not None:
+                merged.pop(relative, None)
+        merged |= layer
+    return merged
+
+
+def without_shadowed(settings: Settings) -> Settings:
+    """Drop each alternative that has no effect, so that the result can be read back as a config."""
+    shadowed = {relative for absolute, relative in ALTERNATIVES.items() if settings.get(absolute) is not None}
+    return {name: value for name, value in settings.items() if name not in shadowed}
+
+
+def _one_spelling(settings: Settings) -> Settings:
+    for absolute, relative in ALTERNATIVES.items():
+        if settings.get(absolute) is not None and relative in settings:
+            raise InputError(f"{absolute} and {relative} set the same thing; give only one")
+    return settings

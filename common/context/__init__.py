@@ -1,0 +1,1 @@
+"""Which rank holds which positions, and which blocks of attention it computes."""

@@ -1,0 +1,30 @@
+"""The two ways in which a command fails on purpose."""
+
+import sys
+from collections.abc import Callable
+
+BAD_INPUT = 2
+FAULT = 1
+INTERRUPTED = 130
+
+
+class InputError(Exception):
+    """The user can fix this. The message names the key or file, and the remedy."""
+
+
+class Fault(Exception):
+    """The run cannot go on safely. The message says why; a traceback would add nothing."""
+
+
+def exit_status(command: Callable[[], int | None], *, speak: bool = True) -> int:
+    """Run a command and turn its expected failures into one line and an exit status."""
+    try:
+        return command() or 0
+    except (InputError, Fault) as error:
+        if speak:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        return BAD_INPUT if isinstance(error, InputError) else FAULT
+    except KeyboardInterrupt:
+        if speak:
+            print("interrupted", file=sys.stderr, flush=True)
+        return INTERRUPTED

@@ -1,0 +1,85 @@
+"""Small file operations that several parts need."""
+
+import codecs
+import json
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError
+
+# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def encoding_of(first_bytes: bytes) -> str:
+    """The codec of a text file that begins with these bytes."""
+    for mark, name in _BYTE_ORDER_MARKS:
+        if first_bytes.startswith(mark):
+            return name
+    if len(first_bytes) >= 2 and (first_bytes[0] == 0) != (first_bytes[1] == 0):
+        return "utf-16-be" if first_bytes[0] == 0 else "utf-16-le"
+    return "utf-8-sig"
+
+
+def read_text(path: Path, limit_mb: int) -> str:
+    """A small text file, however an editor saved it."""
+    try:
+        with path.open("rb") as file:
+            content = file.read(limit_mb * 2**20 + 1)
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+    if len(content) > limit_mb * 2**20:
+        raise InputError(f"{path} is larger than the limit of {limit_mb} MiB; check that it is the right file")
+    try:
+        return content.decode(encoding_of(content)).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start}); save it as UTF-8") from None
+
+
+def read_json(path: Path, limit_mb: int = 64) -> dict[str, Any]:
+    """A file that holds one JSON object."""
+    try:
+        content = json.loads(read_text(path, limit_mb))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid JSON ({error}); restore it from a good copy") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object; restore it from a good copy")
+    return content
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Replace a file so that a reader, or a crash, finds the old text or the new and never a part."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8", newline="") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    write_atomically(path, json.dumps(content, indent=1) + "\n")
+
+
+def sync(path: Path) -> None:
+    """Push a file, or a folder's list of names, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def natural_key(path: Path) -> list[int | str]:
+    """Sorts `train_2` before `train_10`."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]

@@ -1,0 +1,1 @@
+"""The model as data: parameters, RoPE tables, arithmetic and Hugging Face names."""

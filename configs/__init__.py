@@ -1,0 +1,1 @@
+"""Presets and Slurm scripts, shipped as package data."""

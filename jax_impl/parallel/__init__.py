@@ -1,0 +1,1 @@
+"""The device mesh, and the ways to shard weights and optimizer state."""

@@ -1,0 +1,1 @@
+"""Proof that the two trainers compute the same run."""

@@ -1,0 +1,1 @@
+"""Process groups, and the ways to shard weights and optimizer state."""
