@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from common.data.tokenizer import BYTES_EOD
 from common.errors import InputError
 
 PREFIX = "builtin:"
-BYTES_EOD = 256
 _SPLITS = ("builtin:stdlib", "builtin:stdlib-val")
 _HELD_OUT_EVERY = 16
 
