@@ -83,3 +83,12 @@ def sync(path: Path) -> None:
 def natural_key(path: Path) -> list[int | str]:
     """Sorts `train_2` before `train_10`."""
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", str(path)))]
+
+
+def set_aside(path: Path, name: str) -> Path:
+    """Rename to `name`, numbered if that is taken, so that nothing is overwritten."""
+    target, number = path.with_name(name), 1
+    while target.exists():
+        number += 1
+        target = path.with_name(f"{number}_{name}")
+    return path.rename(target)

@@ -17,7 +17,8 @@ def assemble(settings: Settings) -> Config:
         prefix = f"{section.name}."
         values = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
         sections[section.name] = cast(Any, section.type)(**values)
-    return Config(**sections | {"model": _with_head_sizes(sections["model"])})
+    sections["model"] = _with_head_sizes(sections["model"])
+    return Config(**sections)
 
 
 def load_config(name: str | None = None, overrides: dict[str, Any] | None = None) -> Config:

@@ -14,13 +14,10 @@ def check_config(config: Config) -> None:
     _check_batch(config)
     _check_schedule(config.schedule, config.train.steps)
     _check_documents(config)
-    if config.checkpoint.init_from and config.checkpoint.resume_from:
-        raise InputError(
-            "checkpoint.init_from and checkpoint.resume_from are both set; "
-            "keep init_from for the weights alone, or resume_from for the whole state"
-        )
     if config.checkpoint.reset_optimizer and not config.checkpoint.resume_from:
-        raise InputError("checkpoint.reset_optimizer applies to a branch; give checkpoint.resume_from and a new run.dir")
+        raise InputError(
+            "checkpoint.reset_optimizer applies to a branch; give checkpoint.resume_from and a new run.dir"
+        )
     if config.precision.compute == "fp64" and config.precision.reduce == "bf16":
         raise InputError("precision.reduce=bf16 would undo precision.compute=fp64; use precision.reduce=fp32")
 

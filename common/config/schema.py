@@ -62,6 +62,7 @@ class TrainConfig:
     global_batch_tokens: int = key(65536, "tokens in one update, over all ranks", at_least=1, at_most=2**30)
     micro_batch_size: int = key(1, "sequences in one forward pass", at_least=1)
     stop_at: int | None = key(None, "save and leave after this many updates; the schedule is unchanged", at_least=0)
+    max_minutes: float | None = key(None, "save and leave before this start has run that long", above=0)
 
 
 @dataclass(frozen=True)
@@ -113,7 +114,8 @@ class PrecisionConfig:
 
 @dataclass(frozen=True)
 class SpeedConfig:
-    attention: str = key("auto", "a kernel's name; auto takes the best that passes its check")
+    attention: str = key("auto", "a kernel's name; auto times those that pass their check and takes the fastest")
+    deterministic: bool = key(False, "on GPUs, use only kernels that repeat bit for bit; slower")
     compile: bool | None = key(None, "PyTorch: compile each block; auto: on GPUs. JAX always compiles")
     recompute: Literal["none", "selective", "full"] = key(
         "none", "selective keeps a block's input and attention's output; full keeps the input only"
@@ -142,13 +144,17 @@ class CheckpointConfig:
 
 @dataclass(frozen=True)
 class GuardConfig:
-    max_skipped: int = key(3, "non-finite steps in a row after which the run gives up", at_least=1)
+    max_skipped: int = key(3, "non-finite steps in a row that cause a rollback", at_least=1)
+    spike_ratio: float | None = key(None, "roll back at a loss this many times the recent median; auto: never", above=1)
+    spike_window: int = key(20, "steps in that median", at_least=1, at_most=10_000)
+    max_rollbacks: int = key(3, "rollbacks after which the run gives up", at_least=0)
 
 
 @dataclass(frozen=True)
 class WatchdogConfig:
-    timeout_s: float = key(600.0, "how long a rank waits for the others; 0: for ever", at_least=0)
-    poll_s: float = key(2.0, "how often a waiting rank looks", above=0)
+    timeout_s: float = key(600.0, "seconds without progress that make a hang; 0: no watchdog", at_least=0)
+    poll_s: float = key(2.0, "seconds between heartbeats", above=0)
+    trace_ring: bool = key(False, "JAX: report each ring hop from inside the step, at the cost of a host callback")
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,55 @@
+"""What both backends need to know about this machine."""
+
+import platform
+import resource
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from common.errors import InputError
+from common.training.backend import Memory
+
+PROBE_SIZE = {"cpu": 256, "cuda": 2048}  # under a millisecond
+
+
+def resolve_device(asked: str, gpus: int, backend: str, warn: Callable[[str], None]) -> str:
+    remedy = f"install a GPU build of {backend} (docs/install.md), and check CUDA_VISIBLE_DEVICES"
+    if asked == "cuda" and not gpus:
+        raise InputError(f"run.device=cuda, but {backend} finds no GPU; {remedy}, or use run.device=cpu")
+    if asked == "auto" and not gpus and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd")):
+        warn(f"this machine has a GPU driver, but {backend} finds no GPU and will train on the CPU; {remedy}")
+    return "cuda" if gpus and asked != "cpu" else "cpu"
+
+
+def too_few_gpus(needed: int, found: int) -> InputError:
+    return InputError(
+        f"parallel.dp x parallel.cp puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp "
+        "or parallel.cp, start on more machines, or use run.device=cpu"
+    )
+
+
+def cpu_name() -> str:
+    return f"CPU ({platform.machine()})"
+
+
+def host_memory() -> Memory:
+    """The process's peak resident size. The C allocator does not say how much of it is live."""
+    status = Path("/proc/self/status")
+    if status.exists() and "VmHWM:" in (text := status.read_text()):
+        peak_mb = int(text.partition("VmHWM:")[2].split()[0]) / 2**10  # getrusage would count the parent's peak too
+    else:
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Memory(peak_mb, peak_mb)
+
+
+def interface_of(address: str) -> str | None:
+    cards = psutil.net_if_addrs()
+    return next((name for name, entries in cards.items() if any(entry.address == address for entry in entries)), None)
+
+
+def fastest_of_two(work: Callable[[], object]) -> float:
+    """The first call may compile, or find the caches cold."""
+    return min(timeit.repeat(work, number=1, repeat=2))

@@ -1,0 +1,73 @@
+"""How a process enters a job, and how it leaves: an error is told once, and a failed rank never lingers."""
+
+import os
+import sys
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from common.cluster.job import Job
+from common.cluster.launch import follow_supervisor
+from common.cluster.peers import AgreedError, Peers
+from common.cluster.progress import Progress
+from common.errors import BAD_INPUT, FAULT, Fault, InputError, exit_status
+
+_TIME_TO_SPEAK_S = 2
+
+
+class _ToldElsewhere(Exception):
+    """Rank 0 has the same error, and tells it."""
+
+
+def exit_after(command: Callable[[], int | None]) -> NoReturn:
+    """A failure skips Python's orderly shutdown, in which the frameworks would wait for ranks that are gone."""
+    try:
+        status = exit_status(command)
+    except _ToldElsewhere:
+        status = BAD_INPUT
+    except Exception:
+        traceback.print_exc()
+        status = FAULT
+    if not status:
+        sys.exit(0)
+    leave_now(status)
+
+
+def leave_now(status: int) -> NoReturn:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)
+
+
+@contextmanager
+def told_by_first_rank(job: Job | None) -> Iterator[None]:
+    """For errors that every rank must meet alike, before the ranks can talk."""
+    try:
+        yield
+    except InputError:
+        if job is None or job.rank == 0:
+            raise
+        time.sleep(_TIME_TO_SPEAK_S)  # a launcher kills every rank once one has left
+        raise _ToldElsewhere from None
+
+
+def run_as_rank(job: Job | None, timeout_s: float, rank_main: Callable[[Peers, Progress], int | None]) -> int:
+    follow_supervisor()
+    progress = Progress()
+    peers = Peers(job or Job(), progress)
+    peers.roll_call(timeout_s, lambda text: print(text, flush=True))
+    try:
+        return rank_main(peers, progress) or 0
+    except AgreedError:
+        if peers.rank == 0:
+            raise
+        time.sleep(0.5)
+        raise _ToldElsewhere from None
+    except ConnectionError as error:
+        raise Fault(f"rank {peers.rank} lost its connection to rank 0 ({error}); see that rank's log") from None
+    finally:
+        peers.close()

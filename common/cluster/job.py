@@ -1,0 +1,95 @@
+"""This process's place in a job, as its launcher describes it."""
+
+import ipaddress
+import re
+import socket
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from common.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass(frozen=True)
+class Job:
+    rank: int = 0
+    world: int = 1
+    local_rank: int = 0
+    address: str = LOOPBACK  # of rank 0
+    port: int = 0  # of the roll call; rank 0 picks the framework's port there
+
+    @property
+    def is_local(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.address).is_loopback
+        except ValueError:
+            return self.address == "localhost"
+
+
+def find_job(environ: Mapping[str, str]) -> Job | None:
+    """The job that torchrun or srun started this process in, or None for a plain start."""
+    if "RANK" in environ and "WORLD_SIZE" in environ:
+        job = _from_torchrun(environ)
+    elif "SLURM_STEP_NUM_TASKS" in environ and _number(environ, "SLURM_STEP_NUM_TASKS") > 1:
+        job = _from_slurm(environ, _number(environ, "SLURM_STEP_NUM_TASKS"))
+    elif _is_srun_step(environ) and _number(environ, "SLURM_NTASKS") > 1:
+        job = _from_slurm(environ, _number(environ, "SLURM_NTASKS"))
+    else:
+        return None
+    if not 0 <= job.rank < job.world or not 0 <= job.port < 2**16:
+        raise InputError(f"rank {job.rank} of {job.world} on port {job.port} is impossible; fix the job's environment")
+    return job
+
+
+def slurm_folder_name(environ: Mapping[str, str]) -> str | None:
+    """The same after a requeue, and different for each task of an array."""
+    if "SLURM_ARRAY_JOB_ID" in environ and "SLURM_ARRAY_TASK_ID" in environ:
+        return f"slurm_{_number(environ, 'SLURM_ARRAY_JOB_ID')}_{_number(environ, 'SLURM_ARRAY_TASK_ID')}"
+    return f"slurm_{_number(environ, 'SLURM_JOB_ID')}" if "SLURM_JOB_ID" in environ else None
+
+
+def first_host(nodes: str) -> str:
+    """`gpu[03-06,09],other` begins with `gpu03`."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+def _from_torchrun(environ: Mapping[str, str]) -> Job:
+    rank, world = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
+    if world == 1:
+        return Job(rank, local_rank=_number({"LOCAL_RANK": "0", **environ}, "LOCAL_RANK"))
+    # torchrun's own store listens on MASTER_PORT.
+    port = _number(environ, "MASTER_PORT") + (environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    return Job(rank, world, _number(environ, "LOCAL_RANK"), _text(environ, "MASTER_ADDR"), port)
+
+
+def _is_srun_step(environ: Mapping[str, str]) -> bool:
+    return "SLURM_STEP_ID" in environ and "SLURM_NTASKS" in environ and "SLURM_STEP_NUM_TASKS" not in environ
+
+
+def _from_slurm(environ: Mapping[str, str], world: int) -> Job:
+    nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
+    address = environ.get("MASTER_ADDR") or first_host(nodes or _text(environ, "SLURM_NODELIST"))
+    # Below the ephemeral range, and different for steps that share a node.
+    step = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
+    port = _number(environ, "MASTER_PORT") if "MASTER_PORT" in environ else 20_000 + zlib.crc32(step.encode()) % 9_000
+    return Job(_number(environ, "SLURM_PROCID"), world, _number(environ, "SLURM_LOCALID"), address, port)
+
+
+def _text(environ: Mapping[str, str], name: str) -> str:
+    if not environ.get(name):
+        raise InputError(f"this looks like one rank of a job, but {name} is not set; set it, or use torchrun or srun")
+    return environ[name]
+
+
+def _number(environ: Mapping[str, str], name: str) -> int:
+    if not _text(environ, name).isdecimal():
+        raise InputError(f"{name}={environ[name]} must be a whole number; fix the job's environment")
+    return int(environ[name])

@@ -1,0 +1,83 @@
+"""Starts the local ranks of a plain start, and sees to it that none is left behind."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Sequence
+
+from common.cluster.job import LOOPBACK, free_port
+from common.errors import FAULT, INTERRUPTED
+from common.threads import in_background
+
+_SUPERVISOR = "TWINRING_SUPERVISOR_PID"
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def rank_environment(rank: int, world: int, port: int) -> dict[str, str]:
+    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
+    threads = {"OMP_NUM_THREADS": max(1, usable_cores() // world)}
+    return {name: str(value) for name, value in (threads | os.environ | job | {_SUPERVISOR: os.getpid()}).items()}
+
+
+def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -> int:
+    """Run `python ARGUMENTS` once for each rank. After one fails, the others have `grace_s` to say why."""
+    port, ranks = free_port(), list[subprocess.Popen[bytes]]()
+    interrupted = False
+
+    def forward(number: int, _frame: object) -> None:
+        nonlocal interrupted
+        if number == signal.SIGINT:
+            if interrupted:
+                raise KeyboardInterrupt
+            interrupted, number = True, signal.SIGTERM
+        for rank in ranks:
+            rank.send_signal(number)
+
+    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    # The ranks inherit this, so that a Ctrl-C reaches them once, through us.
+    previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        for rank in range(world):
+            environment = rank_environment(rank, world, port)
+            ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment, stdin=subprocess.DEVNULL))
+        signal.signal(signal.SIGINT, forward)
+        status = _wait(ranks, grace_s)
+        return INTERRUPTED if interrupted and status else status
+    finally:
+        for process in ranks:
+            process.kill()
+            process.wait()
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def follow_supervisor() -> None:
+    """In a rank that `run_local_ranks` started: end if that process is killed."""
+    supervisor = int(os.environ.pop(_SUPERVISOR, 0))
+
+    def watch() -> None:
+        while os.getppid() == supervisor:
+            time.sleep(0.2)
+        os._exit(FAULT)
+
+    if supervisor:
+        in_background(watch, "supervisor")
+
+
+def _wait(ranks: list[subprocess.Popen[bytes]], grace_s: float) -> int:
+    first_failure, deadline = 0, float("inf")
+    while True:
+        statuses = [rank.poll() for rank in ranks]
+        if not first_failure and (first_failure := next(filter(None, statuses), 0)):
+            deadline = time.monotonic() + grace_s
+        if None not in statuses or time.monotonic() > deadline:
+            if first_failure < 0:
+                rank = statuses.index(first_failure)
+                print(f"rank {rank} was ended by {signal.Signals(-first_failure).name}", file=sys.stderr)
+            return FAULT if first_failure < 0 else first_failure
+        time.sleep(0.02)

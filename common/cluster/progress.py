@@ -1,0 +1,78 @@
+"""Where this rank is: its step, its phase and its exchanges. The trainer writes; the watchdog's thread reads."""
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass
+class Exchange:
+    name: str
+    lane: str  # exchanges of one lane and group happen in one order on all its members
+    group: Sequence[int]
+    number: int  # in that order
+    waits_for: Sequence[int]
+    is_done: Callable[[], bool] = lambda: False  # on a GPU this asks the device: a call's return proves nothing
+
+    def finish(self, is_done: Callable[[], bool] = lambda: True) -> None:
+        self.is_done = is_done
+
+    def describe(self) -> dict[str, Any]:
+        ranks = {"group": list(self.group), "waits_for": list(self.waits_for)}
+        return {"name": self.name, "lane": self.lane, "number": self.number, **ranks}
+
+
+class Progress:
+    def __init__(self) -> None:
+        self.step: int | None = None
+        self.phase = "start"
+        self._ticks = 0
+        self._counts: Counter[tuple[str, tuple[int, ...]]] = Counter()
+        self._open: list[Exchange] = []
+        self._last_finished: Exchange | None = None
+        self._lock = threading.Lock()
+
+    def enter(self, phase: str, step: int | None = None) -> None:
+        """Also counts as a sign of progress, so long work calls it again and again."""
+        with self._lock:
+            self.phase, self.step = phase, self.step if step is None else step
+            self._ticks += 1
+            self._sweep()
+
+    def post(self, name: str, group: Sequence[int], lane: str, waits_for: Sequence[int] | None = None) -> Exchange:
+        with self._lock:
+            self._counts[lane, tuple(group)] += 1
+            self._open.append(Exchange(name, lane, group, self._counts[lane, tuple(group)], waits_for or group))
+            return self._open[-1]
+
+    @contextmanager
+    def exchange(self, name: str, group: Sequence[int], lane: str) -> Iterator[Exchange]:
+        """An exchange that is over when the call returns. After an error it stays open, as evidence."""
+        exchange = self.post(name, group, lane)
+        yield exchange
+        exchange.finish()
+
+    def snapshot(self) -> dict[str, Any]:
+        with self._lock:
+            self._sweep()
+            return {
+                "step": self.step,
+                "phase": self.phase,
+                "ticks": self._ticks,
+                "open": [exchange.describe() for exchange in self._open[:8]],
+                "last_finished": self._last_finished.describe() if self._last_finished else None,
+                "posted": [[lane, list(group), count] for (lane, group), count in self._counts.items()],
+            }
+
+    def _sweep(self) -> None:
+        still_open = []
+        for exchange in self._open:
+            if exchange.is_done():
+                self._last_finished = exchange
+                self._ticks += 1
+            else:
+                still_open.append(exchange)
+        self._open = still_open

@@ -1,0 +1,89 @@
+"""Holds an attention kernel against the plain formula before a run trusts it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from common.config.schema import ModelConfig
+
+# Relative L2 error. Rounding gives about 0.003 in bf16 and 3e-7 in fp32; a wrong mask, scale or layout gives over 0.1.
+TOLERANCES = {"bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-11}
+_LENGTH = 128
+
+
+class Attended(NamedTuple):
+    """Heads are [batch, tokens, heads, head_dim]; the log-sum-exp is [batch, heads, tokens]."""
+
+    out: np.ndarray
+    lse: np.ndarray
+    dq: np.ndarray
+    dk: np.ndarray
+    dv: np.ndarray
+
+
+@dataclass(frozen=True)
+class Case:
+    q: np.ndarray
+    k: np.ndarray
+    v: np.ndarray
+    dout: np.ndarray
+    documents: np.ndarray | None  # [batch, tokens]
+
+    def inputs(self) -> tuple[np.ndarray, ...]:
+        return self.q, self.k, self.v, self.dout
+
+
+# Runs a case through a backend's ring of two on one device, with the named kernel. That covers causal and plain
+# blocks, the merge, and the backward pass from a merged result.
+RunCase = Callable[[str, Case], Attended]
+
+
+def make_case(model: ModelConfig, masked: bool, length: int = _LENGTH) -> Case:
+    """Inputs that bf16 holds exactly, with the model's head size and grouping."""
+    generator = np.random.default_rng(0)
+    kv_heads = min(2, model.n_kv_heads)
+    heads = kv_heads * model.n_heads // model.n_kv_heads
+    q, k, v, dout = (
+        generator.standard_normal((2, length, count, model.head_dim)).astype(ml_dtypes.bfloat16).astype(np.float64)
+        for count in (heads, kv_heads, kv_heads, heads)
+    )
+    edges = ([1, length // 4, length * 7 // 8], [length // 3])
+    documents = np.stack([np.searchsorted(row, np.arange(length), "right") for row in edges]).astype(np.int32)
+    return Case(q, k, v, dout, documents if masked else None)
+
+
+def plain_attention(case: Case) -> Attended:
+    batch, length, heads, size = case.q.shape
+    repeats = heads // case.k.shape[2]
+    q, dout = case.q.swapaxes(1, 2), case.dout.swapaxes(1, 2)
+    k, v = (x.repeat(repeats, axis=2).swapaxes(1, 2) for x in (case.k, case.v))
+    visible = np.tri(length, dtype=bool)
+    if case.documents is not None:
+        visible = visible & (case.documents[:, None, :, None] == case.documents[:, None, None, :])
+    scores = np.where(visible, q @ k.swapaxes(2, 3) / size**0.5, -np.inf)
+    top = scores.max(axis=-1, keepdims=True)
+    lse = top + np.log(np.exp(scores - top).sum(axis=-1, keepdims=True))
+    weights = np.exp(scores - lse)
+    out = weights @ v
+    dscores = weights * (dout @ v.swapaxes(2, 3) - (dout * out).sum(axis=-1, keepdims=True)) / size**0.5
+    dk, dv = (
+        x.swapaxes(1, 2).reshape(batch, length, -1, repeats, size).sum(axis=3)
+        for x in (dscores.swapaxes(2, 3) @ q, weights.swapaxes(2, 3) @ dout)
+    )
+    return Attended(out.swapaxes(1, 2), lse[..., 0], (dscores @ k).swapaxes(1, 2), dk, dv)
+
+
+def errors(found: Attended, expected: Attended) -> dict[str, float]:
+    pairs = zip(Attended._fields, found, expected, strict=True)
+    return {name: float(np.linalg.norm(ours - plain) / np.linalg.norm(plain)) for name, ours, plain in pairs}
+
+
+def check_kernel(run: RunCase, name: str, case: Case, dtype: str) -> dict[str, float]:
+    """The kernel's errors; raises if one is more than rounding."""
+    found = errors(run(name, case), plain_attention(case))
+    if wrong := [f"{part} is off by {error:.2g}" for part, error in found.items() if not error <= TOLERANCES[dtype]]:
+        raise ArithmeticError("against the plain formula, " + ", ".join(wrong))
+    return found

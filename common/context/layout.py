@@ -1,0 +1,105 @@
+"""Which rank holds which rows and positions, and which ranks talk to each other.
+
+Ranks count through the all-to-all group first, then the ring, then dp. Every cp mode is a case of this one layout:
+a ring has all-to-all groups of one, and Ulysses has a ring of one.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.config.schema import Config
+
+
+@dataclass(frozen=True)
+class Layout:
+    seq_len: int
+    dp: int = 1
+    cp: int = 1
+    headtail: bool = True
+    all_to_all_size: int = 1
+    shard_size: int = 1  # ranks that split the optimizer state between them
+
+    @classmethod
+    def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
+        parallel = config.parallel
+        dp, cp = parallel.dp or 1, parallel.cp
+        hybrid = parallel.all_to_all_size or math.gcd(cp, config.model.n_kv_heads, ranks_per_node or cp)
+        return cls(
+            config.data.seq_len,
+            dp,
+            cp,
+            headtail=parallel.load_balance == "headtail",
+            all_to_all_size={"ulysses": cp, "hybrid": hybrid}.get(parallel.cp_mode, 1),
+            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or dp * cp,
+        )
+
+    @property
+    def world(self) -> int:
+        return self.dp * self.cp
+
+    @property
+    def ring_size(self) -> int:
+        return self.cp // self.all_to_all_size
+
+    @property
+    def local_length(self) -> int:
+        return self.seq_len // self.cp
+
+    @property
+    def ring_length(self) -> int:
+        """Tokens that a rank attends for, after any all-to-all."""
+        return self.seq_len // self.ring_size
+
+    def ring_rank(self, rank: int) -> int:
+        return rank % self.cp // self.all_to_all_size
+
+    def ring_positions(self, ring_rank: int) -> np.ndarray:
+        """Always rising. With head-tail balance, chunks `r` and `2n - 1 - r` of `2n`."""
+        everything = np.arange(self.seq_len)
+        if self.headtail and self.ring_size > 1:
+            return everything.reshape(2 * self.ring_size, -1)[[ring_rank, -1 - ring_rank]].ravel()
+        return everything.reshape(self.ring_size, -1)[ring_rank]
+
+    def positions(self, rank: int) -> np.ndarray:
+        return self.ring_positions(self.ring_rank(rank)).reshape(self.all_to_all_size, -1)[rank % self.all_to_all_size]
+
+    def rows(self, rank: int, total: int, micro_batch_size: int) -> np.ndarray:
+        """This rank's rows of a batch, [micro-batches, micro_batch_size]."""
+        return np.arange(total).reshape(-1, self.dp, micro_batch_size)[:, rank // self.cp]
+
+    def share(self, rank: int, tokens: np.ndarray, micro_batch_size: int) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, [micro-batches, micro_batch_size, local_length]. The shift comes before the split."""
+        mine, positions = tokens[self.rows(rank, len(tokens), micro_batch_size)], self.positions(rank)
+        return mine.take(positions, axis=-1), mine.take(positions + 1, axis=-1)
+
+    def join(self, by_rank: np.ndarray) -> np.ndarray:
+        """One micro-batch of values by token, from [world, rows, local_length] to [dp x rows, seq_len]."""
+        whole = np.empty((self.dp, by_rank.shape[1], self.seq_len), by_rank.dtype)
+        for rank, values in enumerate(by_rank):
+            whole[rank // self.cp][:, self.positions(rank)] = values
+        return whole.reshape(-1, self.seq_len)
+
+    def kv_repeats(self, n_kv_heads: int) -> int:
+        """Copies of each KV head that let the all-to-all give every rank whole heads."""
+        return self.all_to_all_size // math.gcd(n_kv_heads, self.all_to_all_size)
+
+    def attention_shapes(self, config: Config) -> list[tuple[int, int, int, int]]:
+        """Of the queries and of the keys that a rank's ring starts from."""
+        model, rows = config.model, config.train.micro_batch_size
+        heads = (model.n_heads, model.n_kv_heads * self.kv_repeats(model.n_kv_heads))
+        return [(rows, self.ring_length, count // self.all_to_all_size, model.head_dim) for count in heads]
+
+    def ring_groups(self) -> list[list[int]]:
+        by_place = np.arange(self.world).reshape(self.dp, self.ring_size, self.all_to_all_size)
+        return by_place.swapaxes(1, 2).reshape(-1, self.ring_size).tolist()
+
+    def all_to_all_groups(self) -> list[list[int]]:
+        return np.arange(self.world).reshape(-1, self.all_to_all_size).tolist()
+
+    def shard_groups(self) -> list[list[int]]:
+        return np.arange(self.world).reshape(-1, self.shard_size).tolist()
+
+    def replica_groups(self) -> list[list[int]]:
+        return np.arange(self.world).reshape(-1, self.shard_size).T.tolist()

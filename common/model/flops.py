@@ -1,0 +1,43 @@
+"""What a token costs, and what a device can do."""
+
+import re
+
+from common.config.schema import Config, ModelConfig
+from common.model.parameters import parameters
+
+# Dense bf16 TFLOP/s from the makers' data sheets. The first match wins.
+_PEAK_TFLOPS = {
+    r"H100 PCIe": 756.0,
+    r"H[12]00 NVL": 835.0,
+    r"\bG?H[12]00|\bH800": 989.0,
+    r"\bGB200": 2500.0,
+    r"\bB200": 2250.0,
+    r"\bA[18]00\b": 312.0,
+    r"\bL40S": 362.0,
+    r"MI3(00|25)X": 1307.0,
+}
+
+
+def matmul_flops_per_token(model: ModelConfig) -> float:
+    in_linears = sum(entry.size for entry in parameters(model) if entry.group)
+    return 6.0 * (in_linears + model.tie_embeddings * model.vocab_size * model.d_model)
+
+
+def attention_flops_per_token(model: ModelConfig, context: float) -> float:
+    """Causal attention counts as half of the square."""
+    return 6.0 * model.n_layers * model.n_heads * model.head_dim * context
+
+
+def flops_per_token(model: ModelConfig, context: float) -> float:
+    """Forward and backward, without recomputation."""
+    return matmul_flops_per_token(model) + attention_flops_per_token(model, context)
+
+
+def peak_tflops(device_name: str) -> float | None:
+    return next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, device_name)), None)
+
+
+def loss_chunk_tokens(config: Config, device: str) -> int:
+    """A GPU wants few, large chunks of logits (about 1 GiB); a CPU wants them near its cache (8 MiB)."""
+    logits = 2**21 if device == "cpu" else 2**28
+    return config.speed.loss_chunk_tokens or max(128, 1 << (logits // config.model.vocab_size).bit_length() >> 1)

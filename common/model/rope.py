@@ -1,0 +1,45 @@
+"""Rotary position tables, in float64: in fp32 the angle at position 1M is off by up to 0.03."""
+
+import math
+
+import numpy as np
+
+from common.config.schema import RopeConfig
+
+
+def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[int, int]:
+    """The pairs at which YaRN starts, and finishes, slowing the rotation."""
+    assert rope.original_context is not None
+    context = rope.original_context
+
+    def pair_turning(turns: float) -> float:
+        return head_dim / 2 * math.log(context / (2 * math.pi * turns), rope.theta)
+
+    return max(math.floor(pair_turning(rope.beta_fast)), 0), min(math.ceil(pair_turning(rope.beta_slow)), head_dim - 1)
+
+
+def magnitude(rope: RopeConfig) -> float:
+    return 1 + 0.1 * math.log(rope.factor) if rope.scaling == "yarn" else 1.0
+
+
+def frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
+    """Radians a position, for each pair. Every scaling blends the plain rate with that rate over `factor`."""
+    pairs = np.arange(head_dim // 2)
+    plain = rope.theta ** (-2.0 * pairs / head_dim)
+    if rope.scaling == "yarn":
+        low, high = yarn_ramp(rope, head_dim)
+        slowed = (pairs - low) / ((high - low) or 1e-3)
+    elif rope.scaling == "llama3":
+        assert rope.original_context is not None
+        turns = rope.original_context * plain / (2 * math.pi)
+        slowed = (rope.high_freq_factor - turns) / (rope.high_freq_factor - rope.low_freq_factor)
+    else:
+        slowed = np.full(len(pairs), float(rope.scaling == "linear"))
+    slowed = slowed.clip(0, 1)
+    return plain * (1 - slowed + slowed / rope.factor)
+
+
+def rope_tables(rope: RopeConfig, head_dim: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Cosines and sines, [positions, head_dim / 2]. Element `i` of a head pairs with `i + head_dim / 2`."""
+    angles = np.multiply.outer(positions.astype(np.float64), frequencies(rope, head_dim))
+    return magnitude(rope) * np.cos(angles), magnitude(rope) * np.sin(angles)
