@@ -9,11 +9,18 @@ from common.errors import InputError, exit_status
 COMMANDS = {
     "fetch": "stage a Hub model or tokenizer in a folder, for machines that are offline",
     "inspect": "describe and verify a checkpoint, a run folder or token shards",
+    "export": "write a checkpoint as a Hugging Face folder",
+    "diagnose": "name the rank at fault after a hang",
 }
 
 
 def main() -> None:
     sys.exit(exit_status(lambda: _dispatch(sys.argv[1:])))
+
+
+def run_command(name: str) -> None:
+    """For the entry points that a backend shares with this program."""
+    sys.exit(exit_status(lambda: _dispatch([name, *sys.argv[1:]])))
 
 
 def _dispatch(arguments: list[str]) -> int | None:

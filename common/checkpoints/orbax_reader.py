@@ -1,0 +1,28 @@
+"""Reads the JAX backend's files without JAX: Orbax stores Zarr arrays in an OCDBT store, which TensorStore opens."""
+
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import tensorstore
+
+from common.checkpoints.manifest import Damaged
+from common.model.parameters import Kind, Parameter, StateReader, stack_name
+
+
+def orbax_reader(folder: Path) -> StateReader:
+    store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{folder.absolute()}/"}}
+    context = tensorstore.Context({"cache_pool": {"total_bytes_limit": 64 * 2**20}})
+
+    @cache
+    def array(name: str) -> tensorstore.TensorStore:
+        spec = {"driver": "zarr3", "kvstore": {**store, "path": f"{name}/"}, "recheck_cached_data": False}
+        try:
+            return tensorstore.open(spec, read=True, context=context).result()
+        except ValueError:
+            raise Damaged(f"{folder} lacks {name}; use the code that wrote it") from None
+
+    def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+        return np.asarray(array(f"{kind}.{stack_name(parameter)}")[parameter.layer or 0, start:stop].read().result())
+
+    return read

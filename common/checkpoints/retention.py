@@ -1,0 +1,64 @@
+"""What leaves a run's checkpoint folder, and how."""
+
+import contextlib
+import shutil
+from pathlib import Path
+
+from common.checkpoints.catalog import BEST, CHECKPOINTS, WEIGHTS_ONLY, checkpoint_name, list_checkpoints, step_of
+from common.checkpoints.manifest import MANIFEST, Manifest, read_manifest
+from common.config.schema import CheckpointConfig
+from common.errors import InputError
+from common.files import set_aside
+
+DRAFT, DISCARDED = ".draft_", ".discarded_"
+
+
+def apply_retention(run: Path, config: CheckpointConfig, newest: Manifest) -> None:
+    """Called only once `newest` is complete."""
+    point_at_best(run, newest.state.best_step)
+    own = [(path, manifest) for path in list_checkpoints(run) if (manifest := _written_by(newest.run_id, path))]
+    for path, manifest in own[config.keep :] if config.keep else []:
+        is_milestone = config.keep_every and manifest.step % config.keep_every == 0
+        if not is_milestone and manifest.step not in (newest.step, newest.state.best_step):
+            _remove(path, manifest)
+
+
+def point_at_best(run: Path, step: int | None) -> None:
+    link, draft = run / CHECKPOINTS / BEST, run / CHECKPOINTS / f".{BEST}"
+    if step is not None and (link.is_symlink() or not link.exists()):
+        with contextlib.suppress(OSError):  # some file systems have no links; the manifest names the best too
+            draft.unlink(missing_ok=True)
+            draft.symlink_to(checkpoint_name(step))
+            draft.replace(link)
+
+
+def set_aside_after(run: Path, step: int, reason: str) -> list[Path]:
+    """Renames the saves that lie ahead of where the run goes on, so that their names can be written again."""
+    ahead = [
+        path for kind in (CHECKPOINTS, WEIGHTS_ONLY) for path in list_checkpoints(run, kind) if step_of(path) > step
+    ]
+    return [
+        set_aside(path, f"{reason if path.parent.name == CHECKPOINTS else 'superseded'}_{path.name}") for path in ahead
+    ]
+
+
+def clear_leftovers(run: Path) -> None:
+    """Of saves and removals that a kill cut short. Only the holder of the run's lock may call this."""
+    for kind in (CHECKPOINTS, WEIGHTS_ONLY):
+        for prefix in (DRAFT, DISCARDED):
+            for path in (run / kind).glob(f"{prefix}step_*"):
+                shutil.rmtree(path, ignore_errors=True)
+
+
+def _written_by(run_id: str, path: Path) -> Manifest | None:
+    with contextlib.suppress(InputError):
+        if not path.is_symlink() and (manifest := read_manifest(path)).run_id == run_id:
+            return manifest
+    return None
+
+
+def _remove(path: Path, manifest: Manifest) -> None:
+    """A checkpoint into which someone has put files of their own stays, whole."""
+    present = {file.relative_to(path).as_posix() for file in path.rglob("*") if not file.is_dir() or file.is_symlink()}
+    if present <= {MANIFEST, *manifest.files}:
+        shutil.rmtree(path.rename(path.with_name(DISCARDED + path.name)))

@@ -1,0 +1,76 @@
+"""A stored model in any of its forms: either backend's checkpoint, a portable one, or a Hugging Face folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from common.checkpoints.catalog import Checkpoint, Verify, candidates, is_ours, newest_sound
+from common.checkpoints.dcp_reader import dcp_reader
+from common.checkpoints.hf_folder import hf_reader
+from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest
+from common.config.build import assemble
+from common.config.keys import Settings
+from common.errors import InputError
+from common.files import read_json
+from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, locate
+from common.model.huggingface import from_hf_config
+from common.model.parameters import MOMENTS, Kind, Parameter, StateReader, with_zero_moments
+
+
+@dataclass(frozen=True)
+class Stored:
+    path: Path
+    settings: Settings  # of `model` and `rope`
+    manifest: Manifest | None = None  # None for a plain Hugging Face folder
+    passed_over: tuple[tuple[Path, str], ...] = ()
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Stored":
+        shape = {
+            name: value for name, value in checkpoint.manifest.config.items() if name.startswith(("model.", "rope."))
+        }
+        return cls(checkpoint.path, shape, checkpoint.manifest, checkpoint.passed_over)
+
+    @property
+    def source_folder(self) -> Path:
+        """Holds what came with the model that the run started from: its config, tokenizer and generation config."""
+        return self.path if self.manifest is None or self.manifest.storage == "portable" else self.path / SOURCE
+
+    def source_files(self) -> dict[str, bytes]:
+        paths = (self.source_folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES))
+        return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+    def reader(self, moments: bool) -> StateReader:
+        """Without `moments`, they read as zeros."""
+        weights = self._part("weights")
+        if not moments:
+            return with_zero_moments(weights)
+        readers = {"weights": weights} | {kind: self._part(kind) for kind in MOMENTS}
+
+        def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+            return readers[kind](kind, parameter, start, stop)
+
+        return read
+
+    def _part(self, kind: Kind) -> StateReader:
+        storage = self.manifest.storage if self.manifest else "portable"
+        if storage == "portable":
+            folder = self.path if kind == "weights" else self.path / MOMENTS_PART / kind
+            return hf_reader(folder, assemble(self.settings).model)
+        folder = self.path / (WEIGHTS if kind == "weights" else MOMENTS_PART)
+        if storage == "torch":
+            return dcp_reader(folder)
+        from common.checkpoints.orbax_reader import orbax_reader  # TensorStore is slow to import
+
+        return orbax_reader(folder)
+
+
+def open_weights(name: str, key: str, verify: Verify, with_arrays: bool = True) -> Stored:
+    """A run folder, a checkpoint, a Hugging Face folder or a Hub name."""
+    folder = locate(name, MODEL_FILES if with_arrays else CONFIG_FILES, key)
+    if is_ours(folder):
+        return Stored.of(newest_sound(candidates(folder, key), verify, moments=False))
+    if not (folder / "config.json").is_file():
+        raise InputError(f"{key}={name} has no config.json; give a Hugging Face folder, a run folder or a checkpoint")
+    return Stored(folder, from_hf_config(read_json(folder / "config.json"), f"{key}={name}"))

@@ -1,0 +1,111 @@
+"""What the loop needs from a framework. The loop never sees a tensor."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from common.cluster.peers import Peers
+from common.cluster.progress import Progress
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.data.batch import Batch
+from common.errors import InputError
+from common.model.parameters import Kind, Parameter, StateReader
+
+PHASES = ("data", "forward", "loss", "backward", "reduce", "clip", "optimizer")
+CLIP_EPSILON = 1e-6
+
+
+@dataclass(frozen=True)
+class Setup:
+    """What a backend is built from."""
+
+    config: Config
+    layout: Layout
+    peers: Peers
+    progress: Progress
+    warn: Callable[[str], None]
+    earlier_kernel: str | None = None  # what speed.attention=auto chose before a resume
+
+
+@dataclass(frozen=True)
+class Platform:
+    backend: str
+    device: str  # cpu or cuda
+    device_name: str
+    kernel: str
+    versions: dict[str, str]
+
+
+@dataclass(frozen=True)
+class StepResult:
+    losses: dict[str, float]  # `loss` is the cross-entropy; the objective is the sum of all terms
+    grad_norm: float
+    updated: bool  # False: the loss or a gradient was not finite, and no state changed
+    phases_ms: dict[str, float] = field(default_factory=dict)  # only those that the backend can really measure
+
+
+class Scores(NamedTuple):
+    """By token, [rows, seq_len]."""
+
+    loss: np.ndarray
+    predicted: np.ndarray  # the likeliest next token
+
+
+class Memory(NamedTuple):
+    peak_mb: float
+    reserved_mb: float
+
+
+class Backend(Protocol):
+    """Every process calls these together, with the whole batch; each takes its own share."""
+
+    platform: Platform
+
+    def load(self, read: StateReader, adam_steps: int) -> None:
+        """Replace the weights and the optimizer's state."""
+
+    def train_step(self, batch: Batch, lr: float) -> StepResult:
+        """Accumulate over the micro-batches, reduce, clip and update. Returns once the device has finished."""
+
+    def score(self, batch: Batch) -> Scores:
+        """One micro-batch for each data-parallel rank: dp x micro_batch_size rows."""
+
+    def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
+        """One whole master weight or moment, gathered from the ranks."""
+
+    def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
+        """Copy this state to host memory. The returned call, made from another thread, ends with it on disk."""
+
+    def probe(self) -> float:
+        """Seconds that this process's device takes for a small fixed matmul, with no other rank involved."""
+
+    def memory(self) -> Memory: ...
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class Engine:
+    """A backend before its framework is imported, which `--help` and most refusals never need."""
+
+    name: str
+    process_per_rank: bool  # on a plain start; otherwise one process drives every local device
+    count_gpus: Callable[[], int]
+    start: Callable[[Setup], Backend]
+    compiler_files: tuple[str, ...]  # a stack that passes through one of these is compiling, which is no hang
+    flight_record: Callable[[], Any] = lambda: None  # the transport's own log of its last operations
+
+
+def require(module: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(
+            f"{error.name} is not installed; in Twinring's checkout run: pip install '.[{extra}]'"
+        ) from None

@@ -1,0 +1,143 @@
+"""What a run is about to do, all of it computed from the config."""
+
+from collections.abc import Mapping, Sequence
+
+from common.config.schema import Config, RopeConfig
+from common.context.layout import Layout
+from common.model.buckets import flat_groups, state_bytes_per_element
+from common.model.flops import attention_flops_per_token, flops_per_token
+from common.model.parameters import parameters
+from common.model.precision import SHORT_NAMES, Precision
+from common.model.rope import magnitude, yarn_ramp
+from common.training.schedule import decay_steps, learning_rate, min_lr
+
+Rows = Mapping[str, Sequence[str]]
+
+
+def banner(config: Config, layout: Layout, backend: str, device: str, extra: Rows, anchor: int | None = None) -> str:
+    precision = Precision.of(config.precision, device)
+    rows: Rows = {
+        "model": _model(config, precision),
+        "rope": [describe_rope(config.rope, config.model.head_dim)],
+        "mesh": [_mesh(config, layout)],
+        "batch": _batch(config, layout),
+        "precision": [_precision(precision)],
+        "schedule": _schedule(config, anchor),
+        "sharding": _sharding(config, layout, precision, backend),
+        "checkpoints": [_checkpoints(config)],
+        "watchdog": [_watchdog(config)],
+        **extra,
+    }
+    lines = [f"{label if i == 0 else '':<12}{text}" for label, texts in rows.items() for i, text in enumerate(texts)]
+    return "\n".join([f"Twinring, {backend} backend", *lines])
+
+
+def _model(config: Config, precision: Precision) -> list[str]:
+    model, table = config.model, parameters(config.model)
+    total = sum(entry.size for entry in table)
+    narrow = sum(entry.size for entry in table if precision.dtype(entry.group) == "bfloat16")
+    return [
+        f"width {model.d_model}, {model.n_layers} layers, {model.n_heads} query and {model.n_kv_heads} KV heads of "
+        f"{model.head_dim}, SwiGLU {model.ffn_hidden}, vocabulary {model.vocab_size}, "
+        f"{'tied' if model.tie_embeddings else 'untied'}, QK-norm {'on' if model.qk_norm else 'off'}",
+        f"{total:,} parameters: {narrow:,} in bf16, {total - narrow:,} in {SHORT_NAMES[precision.wide]}",
+    ]
+
+
+def describe_rope(rope: RopeConfig, head_dim: int) -> str:
+    text = f"base {rope.theta:.10g}"
+    if rope.scaling == "none":
+        return text + (f" (rope.factor={rope.factor} has no effect without rope.scaling)" if rope.factor != 1 else "")
+    text += f", {'YaRN' if rope.scaling == 'yarn' else rope.scaling} factor {rope.factor}"
+    if rope.scaling != "linear":
+        text += f" from {rope.original_context} tokens"
+    if rope.scaling == "yarn":
+        text += ", ramp {} to {}, magnitude {:.4f}".format(*yarn_ramp(rope, head_dim), magnitude(rope))
+    return text
+
+
+def _mesh(config: Config, layout: Layout) -> str:
+    text = f"{layout.world} rank{'s' * (layout.world > 1)}, dp={layout.dp} x cp={layout.cp}"
+    if layout.cp > 1:
+        text += f", {config.parallel.cp_mode} attention"
+    if config.parallel.cp_mode == "hybrid":
+        text += f" (all-to-all over {layout.all_to_all_size}, ring of {layout.ring_size})"
+    if layout.ring_size > 1:
+        text += f", {'head-tail' if layout.headtail else 'no'} balance, transfers overlapped forward and backward"
+    repeats = layout.kv_repeats(config.model.n_kv_heads)
+    return text + (f", each KV head sent {repeats} times" if repeats > 1 else "")
+
+
+def _batch(config: Config, layout: Layout) -> list[str]:
+    train, length = config.train, config.data.seq_len
+    count = train.global_batch_tokens // (length * train.micro_batch_size * layout.dp)
+    flops = flops_per_token(config.model, length)
+    return [
+        f"{train.global_batch_tokens:,} tokens a step: {count} micro-batches of {train.micro_batch_size} x {length} "
+        f"for each dp rank; {train.steps * train.global_batch_tokens:,} tokens in all",
+        f"{flops / 1e9:.4g} GFLOP a token, {attention_flops_per_token(config.model, length) / flops:.0%} in attention"
+        + ("; less under the document mask" if config.data.document_mask else ""),
+    ]
+
+
+def _precision(precision: Precision) -> str:
+    wide, reduce = SHORT_NAMES[precision.wide], SHORT_NAMES[precision.reduce]
+    if not precision.bf16_groups:
+        return f"{wide} throughout; gradients reduced in {reduce}"
+    groups = ", ".join(precision.bf16_groups)
+    return f"bf16 {groups}; {wide} norms, residual stream, logits and master weights; gradients reduced in {reduce}"
+
+
+def _schedule(config: Config, anchor: int | None) -> list[str]:
+    schedule, steps = config.schedule, config.train.steps
+    decay = decay_steps(schedule, steps)
+    rest = steps - schedule.warmup_steps - decay
+    phases = f"{rest} stable, {decay} decay" if schedule.kind == "wsd" else f"{rest} {schedule.kind}"
+    floor = "" if schedule.kind == "constant" else f" down to {min_lr(schedule):g}"
+    name = "WSD" if schedule.kind == "wsd" else schedule.kind
+    lines = [f"{name} over {steps} steps: {schedule.warmup_steps} warm-up, {phases}; lr {schedule.max_lr:g}{floor}"]
+    if schedule.rewarmup_steps:
+        start = (
+            "the resume" if anchor is None else f"step {anchor} (lr {learning_rate(schedule, steps, anchor, anchor):g})"
+        )
+        lines.append(
+            f"re-warm-up from {start}: {schedule.rewarmup_steps} steps up to {schedule.rewarmup_peak:g} x max_lr, "
+            f"then cosine to {min_lr(schedule):g}"
+        )
+    return lines
+
+
+def _sharding(config: Config, layout: Layout, precision: Precision, backend: str) -> list[str]:
+    parallel, ranks = config.parallel, layout.shard_size
+    name = {"zero1": "ZeRO-1", "fsdp": "FSDP", "none": "none"}[parallel.sharding]
+    lines = [name if parallel.sharding == "none" else f"{name} over {ranks} rank{'s' * (ranks > 1)}"]
+    lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
+    if parallel.sharding == "fsdp":
+        return lines
+    for group in flat_groups(parameters(config.model), precision, parallel.bucket_mb, ranks):
+        # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
+        width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
+        buckets = (
+            f"{len(group.buckets)} buckets of {parallel.bucket_mb:g} MiB ({len(group.buckets[0]) // ranks:,} a rank); "
+        )
+        lines.append(
+            f"{SHORT_NAMES[group.dtype]} group: shard {group.shard_size:,}; {buckets if backend == 'torch' else ''}"
+            f"state {group.shard_size * width / 2**20:.6g} MiB a rank against {group.size * width / 2**20:.6g}"
+        )
+    return lines
+
+
+def _checkpoints(config: Config) -> str:
+    saving = config.checkpoint
+    if not saving.every:
+        return "none"
+    text = f"every {saving.every} steps, keep {saving.keep or 'all'}"
+    text += f" and multiples of {saving.keep_every}" if saving.keep_every else ""
+    return text + (" and the best" if saving.best else "") + "; the newest is resumed unasked"
+
+
+def _watchdog(config: Config) -> str:
+    watchdog = config.watchdog
+    return (
+        f"no progress for {watchdog.timeout_s:g} s, polled every {watchdog.poll_s:g} s" if watchdog.timeout_s else "off"
+    )

@@ -1,0 +1,72 @@
+"""What rank 0 shows: a progress bar on a terminal, plain lines in a log."""
+
+import os
+import sys
+from typing import Any
+
+from common.errors import printable
+from common.training.backend import PHASES
+
+
+class Console:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._bar: Any = None
+
+    def say(self, text: str) -> None:
+        if not self._speaks:
+            return
+        if self._bar:
+            return self._bar.console.print(printable(text), markup=False, highlight=False, emoji=False, soft_wrap=True)
+        try:
+            print(printable(text) + "\n", end="", flush=True)
+        except BrokenPipeError:  # the reader of the log has gone, which is no reason to lose the run
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
+
+    def step(self, row: dict[str, Any], steps: int, seconds_left: float) -> None:
+        if not self._speaks:
+            return
+        rate = f"{row['tflops_per_gpu']:.3g} TFLOP/s" + ("" if row["mfu"] is None else f", MFU {row['mfu']:.1%}")
+        fields = [
+            f"step {row['step']:>{len(str(steps))}}",
+            f"loss {row['loss']:.4f}",
+            f"lr {row['lr']:.2e}",
+            f"grad norm {row['grad_norm']:.3f}",
+            f"{row['step_s']:.3f} s",
+            f"{row['tokens_per_s']:,.0f} tokens/s",
+            rate,
+            f"{row['peak_mem_mb']:,.0f} MiB",
+            f"{duration(seconds_left)} left",
+        ]
+        phases = "ms: " + " ".join(f"{name} {ms:.0f}" for name in PHASES if (ms := row[f"{name}_ms"]) is not None)
+        if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
+            self._draw(row["step"] + 1, steps, [" | ".join(fields[:4]), " | ".join(fields[4:]), phases])
+        else:
+            self.say(" | ".join([*fields, phases]))
+
+    def close(self) -> None:
+        if self._bar:
+            self._bar.stop()
+            self._bar = None
+
+    def _draw(self, done: int, steps: int, lines: list[str]) -> None:
+        from rich.console import Group
+        from rich.live import Live
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        if not self._bar:
+            self._bar = Live(refresh_per_second=4)
+            self._bar.start()
+        bar = Table.grid(padding=(0, 1))
+        bar.add_row(ProgressBar(steps, done, width=50), f"{done}/{steps}")
+        self._bar.update(Group(bar, *map(Text, lines)))
+
+
+def duration(seconds: float) -> str:
+    days, rest = divmod(round(seconds), 86400)
+    return (f"{days}d " if days else "") + f"{rest // 3600}:{rest // 60 % 60:02d}:{rest % 60:02d}"

@@ -1,0 +1,113 @@
+"""The one training loop."""
+
+import math
+import time
+from dataclasses import replace
+
+from common.cluster.pace import Pace
+from common.data.loader import Loader, validation_batches
+from common.data.prefetch import Prefetcher
+from common.training.backend import Backend, Memory
+from common.training.guards import judge
+from common.training.log import Log
+from common.training.recovery import Recovery
+from common.training.run import Run
+from common.training.schedule import learning_rate
+from common.training.stop import StopRequests
+from common.training.validation import loss_by_position
+
+
+class Trainer:
+    def __init__(self, run: Run, backend: Backend, log: Log, stop: StopRequests) -> None:
+        self._run, self._backend, self._log, self._stop = run, backend, log, stop
+        self._config, self._peers, self._progress = run.config, run.peers, run.progress
+        self._recovery = Recovery(run, backend, log)
+        self._pace = Pace(run.peers, backend.probe, log.console.warn, enabled=bool(run.config.watchdog.timeout_s))
+        self.state = run.state
+        self._open_data()
+
+    def train(self) -> str | None:
+        """Returns why it stopped early, or None at the end of the schedule."""
+        config = self._config
+        if self._run.validates_first:
+            self._validate()
+        stop, _ = self._confer()
+        while not stop and self.state.step < config.train.steps:
+            stop, trouble = self._step()
+            if trouble:
+                self.state = self._recovery.roll_back(self.state, trouble)
+                self._open_data()
+                continue
+            if _is_due(self.state.step, config.eval.every) or self.state.step == config.train.steps:
+                self._validate()
+            if _is_due(self.state.step, config.checkpoint.every) or self.state.best_step == self.state.step:
+                self._recovery.save(self.state)
+            if _is_due(self.state.step, config.checkpoint.weights_every):
+                self._recovery.save_weights(self.state)
+        self._recovery.save(self.state)
+        self._recovery.finish()
+        return stop if self.state.step < config.train.steps else None
+
+    def _step(self) -> tuple[str | None, str | None]:
+        """One update. Returns any reason to stop, and any reason to roll back."""
+        config, state, step = self._config, self.state, self.state.step
+        started = time.perf_counter()
+        self._progress.enter("data", step)
+        batch = self._peers.agree("the batch", lambda: self._pace.timed(lambda: self._batches.batch(step)))
+        data_ms = 1e3 * (time.perf_counter() - started)
+        for notice in self._loader.notices(step):
+            self._log.event("data", step, notice, warning=True)
+
+        lr = learning_rate(config.schedule, config.train.steps, step, state.rewarmup_anchor)
+        result = self._backend.train_step(batch, lr)
+        seconds = time.perf_counter() - started
+
+        state.step, state.cursor = step + 1, self._loader.cursor_at(step + 1)
+        state.tokens += config.train.global_batch_tokens
+        state.adam_steps += result.updated
+        state.longest_context = max(state.longest_context, config.data.seq_len)
+        stop, memory = self._confer()
+        result = replace(result, phases_ms={"data": data_ms, **result.phases_ms})
+        self._log.step(step, result, lr, state.tokens, batch.mean_context(), seconds, memory)
+        if not result.updated:
+            self._log.event("skip", step, f"step {step} was not finite; all ranks skipped its update", warning=True)
+        self._pace.compare(step, seconds)
+        return stop, judge(config.guard, state, result)
+
+    def _confer(self) -> tuple[str | None, Memory]:
+        """All ranks learn the same: any reason to stop, any failed save, and the most memory on any rank."""
+        run, train = self._run, self._config.train
+        self._progress.enter("report")
+        stop = self._stop.reason(run.path if run.folder else None, train.max_minutes, self._log.typical_step_s)
+        reports = self._peers.gather("the step", [stop, self._recovery.saver.failure, *self._backend.memory()])
+        stops, failures, peaks, reserved = zip(*reports, strict=True)
+        self._recovery.saver.check(list(failures))
+        if train.stop_at is not None and self.state.step >= train.stop_at:
+            stops = (f"train.stop_at={train.stop_at}",)
+        return next(filter(None, stops), None), Memory(max(peaks), max(reserved))
+
+    def _validate(self) -> None:
+        config, state = self._config, self.state
+        if not self._run.corpus.val:
+            return
+        batches = validation_batches(
+            self._run.corpus, config.data, config.train.global_batch_tokens, config.eval.batches
+        )
+        rows = self._run.layout.dp * config.train.micro_batch_size
+        agreed = iter(lambda: self._peers.agree("the validation batch", lambda: next(batches, None)), None)
+        loss = float(loss_by_position(self._backend, agreed, rows, lambda: self._progress.enter("validation")).mean())
+        self._log.validation(state.step, loss)
+        is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
+        if config.checkpoint.best and is_best and state.step > self._run.first_step:
+            state.best_step, state.best_val_loss = state.step, loss
+
+    def _open_data(self) -> None:
+        config, state = self._config, self.state
+        self._loader = Loader(
+            self._run.corpus, config.data, config.run.seed, config.train.global_batch_tokens, state.step, state.cursor
+        )
+        self._batches = Prefetcher(self._loader.batch)
+
+
+def _is_due(step: int, every: int) -> bool:
+    return every > 0 and step % every == 0

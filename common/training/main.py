@@ -1,0 +1,78 @@
+"""The command line of both trainers."""
+
+import os
+import sys
+from typing import NoReturn
+
+from common.checkpoints.catalog import manifest_only
+from common.cluster.entry import exit_after, run_as_rank, told_by_first_rank
+from common.cluster.job import Job, find_job
+from common.cluster.launch import run_local_ranks
+from common.cluster.peers import Peers
+from common.cluster.progress import Progress
+from common.config.reference import help_text
+from common.config.schema import WatchdogConfig
+from common.config.sources import Request, parse_request
+from common.context.layout import Layout
+from common.data.corpus import open_corpus
+from common.training.backend import Engine
+from common.training.banner import banner
+from common.training.console import Console
+from common.training.origin import find_origin, named_folder
+from common.training.resume import starting_state
+from common.training.run import fit_to_job, prepare_run
+from common.training.session import run_session
+from common.training.stop import StopRequests
+
+
+def main(engine: Engine) -> NoReturn:
+    exit_after(lambda: train(engine, sys.argv[1:]))
+
+
+def train(engine: Engine, arguments: list[str]) -> int:
+    if {"-h", "--help"} & set(arguments):
+        usage = (
+            f"usage: python -m {engine.name}_impl.train [--config NAME_OR_TOML] [--section.key=VALUE ...] [--dry_run]"
+        )
+        print(help_text(usage))
+        return 0
+    job = find_job(os.environ)
+    with told_by_first_rank(job):
+        request = parse_request(arguments)
+        if request.dry_run:
+            return _dry_run(request, engine, job)
+    if job is None and engine.process_per_rank and (mesh := _local_mesh(request, engine)):
+        dp, cp = mesh
+        flags = [*arguments, f"--parallel.dp={dp}", f"--parallel.cp={cp}"]
+        return run_local_ranks([*sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1], *flags], dp * cp)
+
+    def rank_main(peers: Peers, progress: Progress) -> None:
+        console, stop = Console(speaks=peers.rank == 0), StopRequests()
+        stop.listen()
+        run = prepare_run(request, engine.name, peers, progress, job.world if job else None, engine.count_gpus)
+        run_session(run, engine, console, stop)
+
+    return run_as_rank(job, request.settings.get("watchdog.timeout_s", WatchdogConfig.timeout_s), rank_main)
+
+
+def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
+    origin = find_origin(request, named_folder(request), engine.name, job.world if job else None, manifest_only)
+    config = fit_to_job(origin.config(), job.world if job else None, lambda: 0)
+    facts = {"start": [str(origin.stored.path)] if origin.stored else [], "changed": origin.overridden(config)}
+    if config.run.device == "auto" and config.precision.compute == "auto":
+        facts["device"] = ["not looked for; the figures above are for GPUs"]
+    Console(speaks=not job or job.rank == 0).say(
+        banner(config, Layout.of(config), engine.name, config.run.device, facts)
+    )
+    return 0
+
+
+def _local_mesh(request: Request, engine: Engine) -> tuple[int, int] | None:
+    """dp and cp, if they need more than this process. What can be refused is refused before any rank starts."""
+    origin = find_origin(request, named_folder(request), engine.name, None, manifest_only)
+    config = fit_to_job(origin.config(), None, engine.count_gpus)
+    layout = Layout.of(config)
+    if layout.world == 1:
+        return None
+    starting_state(origin, config, open_corpus(config.data, config.model.vocab_size), lambda warning: None)
+    return layout.dp, layout.cp

@@ -1,0 +1,113 @@
+"""The loop's dealings with checkpoints: saving the run, and going back to an earlier save."""
+
+import copy
+from pathlib import Path
+
+from common.checkpoints.catalog import list_checkpoints, newest_sound, step_of, verifier
+from common.checkpoints.manifest import Manifest
+from common.checkpoints.retention import point_at_best, set_aside_after
+from common.checkpoints.saver import Saver
+from common.checkpoints.stored import Stored
+from common.cluster.preflight import common_versions
+from common.errors import Fault
+from common.training.backend import Backend
+from common.training.log import Log
+from common.training.run import Run
+from common.training.run_folder import recorded_settings
+from common.training.state import RunState
+
+
+class GaveUp(Fault):
+    """Raised on every rank."""
+
+
+class Recovery:
+    def __init__(self, run: Run, backend: Backend, log: Log) -> None:
+        self._run, self._backend, self._log = run, backend, log
+        source_files = run.origin.stored.source_files() if run.origin.stored and run.peers.rank == 0 else {}
+        self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source_files, self._saved)
+        self._first_state = copy.deepcopy(run.state)
+        self._saved_step = run.state.step if run.origin.kind == "resume" else None
+
+    def save(self, state: RunState) -> None:
+        """Does nothing where checkpoints are off, or this step has one already."""
+        if self._run.config.checkpoint.every and state.step != self._saved_step:
+            self._start(state, has_moments=True)
+            self._saved_step = state.step
+
+    def save_weights(self, state: RunState) -> None:
+        self._start(state, has_moments=False)
+
+    def finish(self) -> None:
+        self._run.progress.enter("save")
+        self.saver.finish()
+
+    def roll_back(self, state: RunState, trouble: str) -> RunState:
+        """Returns to the last save from before the trouble, and goes on in the data from after it."""
+        run, guard = self._run, self._run.config.guard
+        self.finish()
+        if state.rollbacks >= guard.max_rollbacks:
+            raise GaveUp(
+                f"at step {state.step - 1} {trouble}, and guard.max_rollbacks={guard.max_rollbacks} is used up; "
+                "lower schedule.max_lr or check the data, then resume"
+            )
+        # A step's loss comes before its update, so even the save made just before the first bad step is suspect.
+        first_bad = state.step - max(1, state.skipped_in_a_row)
+        run.progress.enter("load")
+        paths = [Path(path) for path in run.peers.from_first("the checkpoints", self._checkpoint_names)]
+        paths = [path for path in paths if step_of(path) < first_bad] or (
+            [] if run.origin.kind != "resume" else paths[-1:]
+        )
+        if paths:
+            checkpoint = newest_sound(paths, verifier(run.peers))
+            restored, read = checkpoint.manifest.state, Stored.of(checkpoint).reader(moments=True)
+            self._saved_step = restored.step
+        else:
+            restored, read, self._saved_step = copy.deepcopy(self._first_state), run.read_start(), None
+        self._backend.load(read, restored.adam_steps)
+        restored.cursor, restored.rewarmup_anchor = state.cursor, state.rewarmup_anchor
+        restored.rollbacks, restored.skipped_in_a_row = state.rollbacks + 1, 0
+        if restored.best_step is not None and not any(step_of(path) == restored.best_step for path in paths):
+            restored.best_step = restored.best_val_loss = None  # retention let it go for a best that is now set aside
+        if run.folder:
+            self._log.status(last_checkpoint=self._saved_step)
+            set_aside_after(run.path, restored.step - (self._saved_step is None), "rolled_back")
+            point_at_best(run.path, restored.best_step)
+        self._log.rewind(restored.step)
+        self._log.event(
+            "rollback",
+            restored.step,
+            f"at step {state.step - 1} {trouble}; rolling back to step {restored.step} and moving past the data "
+            f"read since (rollback {restored.rollbacks} of {guard.max_rollbacks})",
+            warning=True,
+        )
+        return restored
+
+    def _checkpoint_names(self) -> list[str]:
+        return [str(path) for path in list_checkpoints(self._run.path)]
+
+    def _start(self, state: RunState, has_moments: bool) -> None:
+        run, platform = self._run, self._backend.platform
+        run.progress.enter("save")
+        self.saver.start(
+            Manifest(
+                storage=platform.backend,
+                has_moments=has_moments,
+                run_id=run.run_id,
+                parent=run.parent,
+                config=recorded_settings(run.config),
+                state=copy.deepcopy(state),
+                data_fingerprint=run.corpus.fingerprint,
+                tokenizer=run.corpus.tokenizer,
+                eod_id=run.corpus.eod_id,
+                backend=platform.backend,
+                kernel=platform.kernel,
+                versions=common_versions() | platform.versions,
+                files={},
+            )
+        )
+
+    def _saved(self, path: Path, manifest: Manifest, pause_s: float, total_s: float) -> None:
+        self._log.event("save", manifest.step, f"saved {path} in {total_s:.2f} s; training paused {pause_s:.2f} s")
+        if manifest.has_moments:
+            self._log.status(last_checkpoint=manifest.step)

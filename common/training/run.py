@@ -1,0 +1,123 @@
+"""Everything that a run needs but the backend, checked and agreed between the ranks before the framework starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from common.checkpoints.catalog import manifest_only, verifier
+from common.cluster.peers import AgreedError, Peers
+from common.cluster.preflight import compare_ranks, prove_shared_folder
+from common.cluster.progress import Progress
+from common.config.checks import check_config, divisors
+from common.config.schema import Config
+from common.config.sources import Request
+from common.context.layout import Layout
+from common.data.corpus import Corpus, open_corpus
+from common.errors import InputError
+from common.model.parameters import StateReader, initial_state
+from common.training.origin import Origin, find_origin, named_folder
+from common.training.resume import starting_state
+from common.training.run_folder import RunFolder, claim_numbered_folder, recorded_settings
+from common.training.state import RunState
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    layout: Layout
+    origin: Origin
+    corpus: Corpus
+    state: RunState
+    first_step: int
+    path: Path
+    folder: RunFolder | None  # on rank 0
+    run_id: str
+    peers: Peers
+    progress: Progress
+    warnings: list[str]
+
+    @property
+    def parent(self) -> str | None:
+        stored = self.origin.stored
+        if stored and self.origin.kind == "branch":
+            return str(stored.path.absolute())
+        return stored.manifest.parent if stored and stored.manifest and self.origin.kind == "resume" else None
+
+    @property
+    def validates_first(self) -> bool:
+        stored = self.origin.stored
+        if stored and stored.manifest and self.origin.kind == "resume":
+            return stored.manifest.saved_config().rope != self.config.rope
+        return stored is not None
+
+    def read_start(self) -> StateReader:
+        return _start_reader(self.origin, self.config)
+
+
+def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
+    """Settles `parallel.dp`, and checks the whole config."""
+    dp, cp = config.parallel.dp, config.parallel.cp
+    if job_size is None:
+        dp = dp or max(1, (0 if config.run.device == "cpu" else count_gpus()) // cp)
+    elif job_size % cp or dp not in (None, job_size // cp):
+        meshes = " or ".join(f"{job_size // size} x {size}" for size in divisors(job_size))
+        raise InputError(
+            f"the job has {job_size} ranks, but parallel.dp x parallel.cp is {dp or 'auto'} x {cp}; try {meshes}"
+        )
+    config = replace(config, parallel=replace(config.parallel, dp=dp or (job_size or cp) // cp))
+    check_config(config)
+    return config
+
+
+def prepare_run(
+    request: Request,
+    backend: str,
+    peers: Peers,
+    progress: Progress,
+    job_size: int | None,
+    count_gpus: Callable[[], int],
+) -> Run:
+    """A refusal leaves no new folder behind, and changes nothing in an old one."""
+    warnings: list[str] = []
+    folder: RunFolder | None = None
+
+    def hold(path: Path | None) -> list[str]:
+        nonlocal folder
+        folder = folder or RunFolder(path or claim_numbered_folder(), warnings.append)
+        folder.require_checkpoints_present()
+        return [str(folder.path), folder.status["run_id"]]
+
+    path = peers.agree("the run folder", lambda: named_folder(request))
+    compare_ranks(peers, {"run.dir": str(path), "backend": backend, **request.settings})
+    if path and peers.from_first("the run folder", path.is_dir):
+        peers.from_first("the lock", lambda: hold(path))
+        prove_shared_folder(peers, path)
+    origin = _agreed_origin(request, path, backend, peers, job_size)
+    config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
+    corpus = peers.agree("the data", lambda: open_corpus(config.data, config.model.vocab_size))
+    compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
+    state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
+    peers.agree("the starting weights", lambda: _start_reader(origin, config))
+    name, run_id = peers.from_first("the lock", lambda: hold(path))
+    prove_shared_folder(peers, Path(name))
+    layout = Layout.of(config, peers.ranks_per_node if peers.world > 1 else None)
+    return Run(config, layout, origin, corpus, state, state.step, Path(name), folder, run_id, peers, progress, warnings)
+
+
+def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Peers, job_size: int | None) -> Origin:
+    """A first pass reads only manifests, so that every rank is known to have the same checkpoints to verify."""
+    glance = peers.agree("the starting point", lambda: find_origin(request, path, backend, job_size, manifest_only))
+    compare_ranks(peers, {"the starting point": glance.stored and glance.stored.manifest and glance.stored.path.name})
+    if not (glance.stored and glance.stored.manifest):
+        return glance
+    try:
+        return find_origin(request, path, backend, job_size, verifier(peers))
+    except InputError as error:
+        raise AgreedError(str(error)) from None
+
+
+def _start_reader(origin: Origin, config: Config) -> StateReader:
+    if origin.stored is None:
+        return initial_state(config.run.seed)
+    keeps_moments = origin.kind == "resume" or (origin.kind == "branch" and not config.checkpoint.reset_optimizer)
+    return origin.stored.reader(keeps_moments)

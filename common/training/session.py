@@ -1,0 +1,122 @@
+"""One rank's life, from a prepared run to the last save."""
+
+import contextlib
+
+from common.checkpoints.retention import clear_leftovers, point_at_best, set_aside_after
+from common.cluster.preflight import compare_ranks
+from common.cluster.watchdog import Watchdog
+from common.files import set_aside
+from common.model.flops import peak_tflops
+from common.training.backend import Backend, Engine, Setup
+from common.training.banner import Rows, banner
+from common.training.console import Console
+from common.training.log import Log
+from common.training.loop import Trainer
+from common.training.run import Run
+from common.training.stop import StopRequests
+from common.training.tables import EVAL, METRICS, read_rows
+
+
+def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
+    if reason := run.peers.from_first("the work that is left", lambda: _nothing_to_train(run)):
+        return console.say(f"trained nothing: {reason}")
+
+    def mark_failed(reason: str) -> None:
+        console.close()
+        if run.folder:
+            with contextlib.suppress(OSError):
+                run.folder.update_status(state="failed", reason=reason)
+
+    with Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed):
+        manifest = run.origin.stored.manifest if run.origin.stored and run.origin.kind == "resume" else None
+        backend = engine.start(
+            Setup(run.config, run.layout, run.peers, run.progress, console.warn, manifest.kernel if manifest else None)
+        )
+        compare_ranks(run.peers, {"run.device": backend.platform.device, **backend.platform.versions})
+        console.say(
+            banner(
+                run.config,
+                run.layout,
+                engine.name,
+                backend.platform.device,
+                _facts(run, backend),
+                run.state.rewarmup_anchor,
+            )
+        )
+        run.progress.enter("load")
+        run.peers.agree("the load", lambda: backend.load(run.read_start(), run.state.adam_steps))
+        log = _open_log(run, backend, console)
+        trainer = Trainer(run, backend, log, stop)
+        reason, step = trainer.train(), trainer.state.step
+        console.close()
+        log.status(state="stopped" if reason else "finished", step=step, reason=reason)
+        goes_on = (
+            "the same command goes on" if run.config.checkpoint.every else "checkpoint.every=0, so nothing is saved"
+        )
+        log.event(
+            "end",
+            step,
+            f"stopped after {step} steps, for {reason}; {goes_on}"
+            if reason
+            else f"finished {step} steps in {run.path}",
+        )
+    backend.close()
+
+
+def _nothing_to_train(run: Run) -> str | None:
+    """Asked on rank 0."""
+    assert run.folder is not None
+    train, status, step = run.config.train, run.folder.status, run.state.step
+    if run.origin.kind != "resume":
+        unsaved = status.get("state") == "finished" and status.get("step") == train.steps
+        return f"{run.path} holds a finished run without checkpoints; give a new run.dir" if unsaved else None
+    if step >= train.steps:
+        if status.get("state") != "finished" and step == train.steps:  # killed between its last save and saying so
+            run.folder.update_status(state="finished", step=step, reason=None)
+        return f"{run.path} has finished its {step} steps; raise train.steps to go on"
+    if train.stop_at is not None and step >= train.stop_at:
+        return f"{run.path} is at step {step}, and train.stop_at={train.stop_at}; drop that key to go on"
+    return None
+
+
+def _facts(run: Run, backend: Backend) -> Rows:
+    config, platform, stored = run.config, backend.platform, run.origin.stored
+    peak = config.run.peak_tflops or peak_tflops(platform.device_name)
+    versions = ", ".join(f"{name} {version}" for name, version in platform.versions.items())
+    start = f"random weights, seed {config.run.seed}"
+    if stored:
+        verb = {"init": "weights from", "branch": "a branch of", "resume": "resuming"}[run.origin.kind]
+        start = f"{verb} {stored.path}, at step {run.state.step} with {run.state.tokens:,} tokens read"
+    return {
+        "data": run.corpus.describe(config.data.seq_len, config.train.steps * config.train.global_batch_tokens),
+        "device": [
+            f"{platform.device_name}, {f'peak {peak:g} TFLOP/s' if peak else 'peak unknown, so no MFU'}; "
+            f"attention kernel {platform.kernel}; {versions}"
+        ],
+        "start": [start],
+        "changed": run.origin.overridden(config),
+        "run folder": [str(run.path)],
+    }
+
+
+def _open_log(run: Run, backend: Backend, console: Console) -> Log:
+    """The first changes to the folder, made only now that the run is sure to start."""
+    stored, step, resumes = run.origin.stored, run.state.step, run.origin.kind == "resume"
+    warnings = [f"{damage}; going back to an older checkpoint" for _, damage in stored.passed_over] if stored else []
+    if run.folder:
+        clear_leftovers(run.path)
+        warnings += [f"set aside {path}" for path in set_aside_after(run.path, step if resumes else -1, "damaged")]
+        point_at_best(run.path, run.state.best_step)
+        for table in () if resumes else (run.path / METRICS, run.path / EVAL):
+            if table.exists() and (read_rows(table) or "state" not in run.folder.status):
+                warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
+        run.folder.write_config(run.config)
+    if run.origin.kind == "branch" and run.config.checkpoint.reset_optimizer:
+        warnings.append("checkpoint.reset_optimizer: AdamW starts from zero moments; expect the loss to jump")
+    log = Log(run.config, backend.platform, run.layout.world, console, run.folder)
+    log.rewind(step)
+    log.status(state="running", step=step, reason=None, parent=run.parent, backend=backend.platform.backend)
+    for warning in warnings + run.warnings:
+        log.event("warning", step, warning, warning=True)
+    log.event(run.origin.kind, step, f"training from step {step}")
+    return log

@@ -1,0 +1,37 @@
+"""Reasons to save and leave early. Any one rank may find one; the loop shares it, so all stop on the same step."""
+
+import signal
+import time
+from pathlib import Path
+
+import psutil
+
+STOP_FILE = "STOP"
+
+
+class StopRequests:
+    def __init__(self) -> None:
+        self._signal: str | None = None
+        self._started = psutil.Process().create_time()
+
+    def listen(self) -> None:
+        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+            # A rank under our own launcher ignores SIGINT, and hears of a Ctrl-C as SIGTERM.
+            if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, self._note)
+
+    def reason(self, folder: Path | None, max_minutes: float | None, step_s: float) -> str | None:
+        """`folder` is given on rank 0 only."""
+        if self._signal:
+            return self._signal
+        if folder and (folder / STOP_FILE).exists():
+            (folder / STOP_FILE).unlink(missing_ok=True)  # or the next start would stop at once
+            return f"the file {STOP_FILE}"
+        if max_minutes and time.time() - self._started + step_s > 60 * max_minutes:
+            return f"train.max_minutes={max_minutes:g}"
+        return None
+
+    def _note(self, number: int, _frame: object) -> None:
+        if number == signal.SIGINT and self._signal:
+            raise KeyboardInterrupt  # a second Ctrl-C does not wait for a save
+        self._signal = signal.Signals(number).name

@@ -1,0 +1,28 @@
+"""Scores any number of rows with a backend that takes one micro-batch at a time."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from common.data.batch import Batch
+from common.training.backend import Backend, Scores
+
+
+def score_rows(backend: Backend, batch: Batch, rows_at_once: int, tick: Callable[[], None] = lambda: None) -> Scores:
+    """The last row fills up the last micro-batch, so that its shape never changes; its copies are dropped."""
+    total, parts = len(batch.tokens), []
+    for first in range(0, total, rows_at_once):
+        tick()
+        parts.append(backend.score(batch.rows(np.arange(first, first + rows_at_once).clip(max=total - 1))))
+    return Scores(*(np.concatenate(column)[:total] for column in zip(*parts, strict=True)))
+
+
+def loss_by_position(
+    backend: Backend, batches: Iterable[Batch], rows_at_once: int, tick: Callable[[], None] = lambda: None
+) -> np.ndarray:
+    """The mean over all rows, [seq_len]. Its own mean is the validation loss."""
+    total, rows = np.float64(0), 0
+    for batch in batches:
+        total = total + score_rows(backend, batch, rows_at_once, tick).loss.sum(axis=0, dtype=np.float64)
+        rows += len(batch.tokens)
+    return np.asarray(total / rows)
