@@ -1,0 +1,87 @@
+"""The kernels by name, and the trials that decide between them."""
+
+import time
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.context.kernel_check import Attended, Case
+from common.context.kernel_choice import Unavailable, choose_kernel
+from common.context.layout import Layout
+from common.context.plan import ring_plan
+from common.training.backend import Setup
+from torch_impl.attention.gpu_kernels import AtenFlash, Cudnn, Flash2, Flash3, Flash4
+from torch_impl.attention.kernel import FusedCpu, Kernel, Tiled
+from torch_impl.attention.ring import Ring
+from torch_impl.attention.transport import Transport, run_loopback
+
+KERNELS: dict[str, type[Kernel]] = {
+    "flash4": Flash4,
+    "cudnn": Cudnn,
+    "flash3": Flash3,
+    "flash2": Flash2,
+    "aten_flash": AtenFlash,
+    "cpu": FusedCpu,
+    "tiled": Tiled,
+}
+
+
+def make_kernel(name: str, device: torch.device, dtype: torch.dtype, masked: bool) -> Kernel:
+    kind = KERNELS[name]
+    if kind.device not in (None, device.type):
+        raise Unavailable(f"needs run.device={kind.device}")
+    if dtype not in kind.dtypes:
+        raise Unavailable("needs bf16 attention")
+    if masked and not kind.serves_documents:
+        raise Unavailable("does not serve data.document_mask")
+    kernel = kind()
+    if torch.are_deterministic_algorithms_enabled() and not kernel.can_repeat:
+        raise Unavailable("does not serve speed.deterministic")
+    return kernel
+
+
+def run_case(
+    kernel: Kernel, case: Case, device: torch.device, dtype: torch.dtype, cp: int = 2, headtail: bool = True
+) -> Attended:
+    """The case through a ring on one device, put back in order."""
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail)
+
+    def rank_main(rank: int, transport: Transport) -> list[Tensor]:
+        mine = layout.positions(rank)
+        q, k, v, dout = (torch.tensor(x[:, mine]).to(device, dtype).contiguous() for x in case.inputs())
+        ring = Ring(kernel, transport, ring_plan(layout, rank, case.documents))
+        out, lse = ring.forward(q, k, v)
+        return [out, lse.transpose(1, 2), *ring.backward(q, k, v, out, lse, dout)]
+
+    by_rank = run_loopback(cp, device, rank_main)
+    order = np.argsort(np.concatenate([layout.positions(rank) for rank in range(cp)]))
+    out, lse, *gradients = (torch.cat(x, dim=1).double().cpu().numpy()[:, order] for x in zip(*by_rank, strict=True))
+    return Attended(out, lse.swapaxes(1, 2), *gradients)
+
+
+def time_kernel(kernel: Kernel, q: Tensor, k: Tensor) -> float:
+    """Seconds for a causal block, forward and backward; the best of three, since the first builds plans."""
+    seconds = []
+    for _ in range(3):
+        started = time.perf_counter()
+        out, lse = kernel.forward(q, k, k, True)
+        kernel.backward(q, k, k, out, lse, q, True)[0][0, 0, 0, 0].item()
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)
+
+
+def pick_kernel(setup: Setup, device: torch.device, dtype_name: str) -> tuple[str, Kernel]:
+    config, layout, dtype = setup.config, setup.layout, getattr(torch, dtype_name)
+
+    def make(name: str) -> Kernel:
+        return make_kernel(name, device, dtype, config.data.document_mask)
+
+    def at_real_shape(name: str) -> float:
+        q, k = (torch.randn(shape, device=device, dtype=dtype) for shape in layout.attention_shapes(config))
+        return time_kernel(make(name), q, k)
+
+    name = choose_kernel(
+        setup, list(KERNELS), dtype_name, lambda name, case: run_case(make(name), case, device, dtype), at_real_shape
+    )
+    return name, make(name)

@@ -1,0 +1,160 @@
+"""The PyTorch backend: one process for each rank."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
+from common.context.plan import ring_plan
+from common.data.batch import Batch
+from common.model.flops import loss_chunk_tokens
+from common.model.parameters import Kind, Parameter, StateReader
+from common.model.precision import Precision
+from common.model.rope import rope_tables
+from common.training.backend import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
+from torch_impl.attention.allgather import AllGather
+from torch_impl.attention.choice import pick_kernel
+from torch_impl.attention.kernel import Kernel
+from torch_impl.attention.op import Attention
+from torch_impl.attention.ring import Ring
+from torch_impl.checkpoint import Saver
+from torch_impl.loss import add_terms, head_loss, logit_gradients, score_tokens
+from torch_impl.model import Context, Llama
+from torch_impl.parallel.apply import parallelize
+from torch_impl.parallel.mesh import Mesh, join
+from torch_impl.parallel.optimizer import AdamW
+from torch_impl.timer import PhaseTimer
+
+
+def start(setup: Setup) -> "TorchBackend":
+    speed = setup.config.speed
+    if speed.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    mesh = join(setup)
+    torch.set_float32_matmul_precision("highest")  # fp32 means fp32, not TF32
+    precision = Precision.of(setup.config.precision, mesh.device.type)
+    name, kernel = pick_kernel(setup, mesh.device, precision.attention)
+    compiled = mesh.device.type == "cuda" if speed.compile is None else speed.compile
+    compiler = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
+    return TorchBackend(setup, mesh, precision, name, kernel, compiler)
+
+
+class TorchBackend:
+    def __init__(
+        self, setup: Setup, mesh: Mesh, precision: Precision, kernel_name: str, kernel: Kernel, compiler: Callable
+    ) -> None:
+        config, device = setup.config, mesh.device
+        self._config, self._layout, self._mesh, self._kernel = config, setup.layout, mesh, kernel
+        self.model = Llama(config.model, precision, config.speed.mlp_chunk_tokens)
+        self._sharding = parallelize(self.model, config, mesh, precision, compiler)
+        self._optimizer = AdamW(config.optim, self._sharding.pieces, device)
+        self._logit_gradients = compiler(logit_gradients)
+        self._chunk_tokens = loss_chunk_tokens(config, device.type)
+        self._wide = getattr(torch, precision.wide)
+        tables = rope_tables(config.rope, config.model.head_dim, setup.layout.positions(mesh.world.index))
+        self._cos, self._sin = (torch.from_numpy(table).to(device, self._wide) for table in tables)
+        self._timer = PhaseTimer(device, setup.progress)
+        self._saver = Saver(mesh, config.watchdog)
+        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
+        self.platform = Platform("torch", device.type, device_name, kernel_name, {"torch": str(torch.__version__)})
+
+    def load(self, read: StateReader, adam_steps: int) -> None:
+        self._optimizer.load(read, adam_steps)
+        self._sharding.publish()
+
+    def train_step(self, batch: Batch, lr: float) -> StepResult:
+        losses, norm, finite = self.launch_step(batch, lr)
+        *values, grad_norm, updated = torch.stack([*losses.values(), norm, finite]).tolist()  # the step's one wait
+        self._optimizer.steps += int(updated)
+        return StepResult(dict(zip(losses, values, strict=True)), grad_norm, bool(updated), self._timer.collect())
+
+    def launch_step(self, batch: Batch, lr: float) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+        """Queues a whole step on the device. Returns the loss terms, the gradient norm, and whether all is finite."""
+        optimizer, mesh, clip = self._optimizer, self._mesh, self._config.optim.grad_clip
+        losses = self._accumulate(batch)
+        with self._timer("reduce"):
+            gradients = self._sharding.gradients()
+        with self._timer("clip"):
+            sums = torch.stack([*losses.values(), optimizer.squared_norm(gradients) / mesh.replica.size])
+            mesh.world.all_reduce(sums, "the loss and the gradient norm")()
+            norm, finite = sums[-1].sqrt(), sums.isfinite().all()
+            if clip:
+                optimizer.scale(gradients, (clip / (norm + CLIP_EPSILON)).clamp(max=1))
+        with self._timer("optimizer"):
+            optimizer.update(gradients, lr, finite)
+            self._sharding.publish()
+        return dict(zip(losses, sums[:-1], strict=True)), norm, finite
+
+    def _accumulate(self, batch: Batch) -> dict[str, Tensor]:
+        inputs, targets, attentions = self._share(batch)
+        scale = 1 / self._config.train.global_batch_tokens  # so that every sum over tokens and ranks is the mean
+        losses: dict[str, Tensor] = {}
+        for index, attention in enumerate(attentions):
+            with self._timer("forward"):
+                hidden, head = self.model(inputs[index], Context(self._cos, self._sin, attention.route()))
+            with self._timer("loss"):
+                sums, dhidden, dhead = head_loss(
+                    hidden.flatten(0, 1), head, targets[index].flatten(), scale, self._chunk_tokens,
+                    self._logit_gradients,
+                )  # fmt: skip
+                losses = add_terms(losses, sums)
+            with self._timer("backward"):
+                self._sharding.before_backward(first=index == 0, last=index == len(attentions) - 1)
+                torch.autograd.backward([hidden, head], [dhidden.view_as(hidden), dhead])
+            del hidden, head, dhidden, dhead  # or they would sit through the next forward pass
+        return losses
+
+    @torch.no_grad()
+    def score(self, batch: Batch) -> Scores:
+        (inputs,), (targets,), (attention,) = self._share(batch)
+        hidden, head = self.model(inputs, Context(self._cos, self._sin, attention.route()))
+        mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens)
+        by_rank = (self._mesh.world.gather(values.view_as(targets), "scores")() for values in mine)
+        return Scores(*(self._layout.join(values.cpu().numpy()) for values in by_rank))
+
+    def _share(self, batch: Batch) -> tuple[Tensor, Tensor, list[Attention]]:
+        """This rank's inputs, targets and attention, for each micro-batch."""
+        layout, mesh, size = self._layout, self._mesh, self._config.train.micro_batch_size
+        tokens = torch.from_numpy(np.stack(layout.share(mesh.world.index, batch.tokens, size), dtype=np.int64))
+        if mesh.device.type == "cuda":
+            tokens = tokens.pin_memory()
+        inputs, targets = tokens.to(mesh.device, non_blocking=True)
+        gathers = self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1
+        attentions = []
+        for rows in layout.rows(mesh.world.index, len(batch.tokens), size):
+            plan = ring_plan(layout, mesh.ring.index, None if batch.documents is None else batch.documents[rows])
+            exchange = AllGather(self._kernel, mesh.ring, plan) if gathers else Ring(self._kernel, mesh.ring, plan)
+            attentions.append(Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads)))
+        return inputs, targets, attentions
+
+    def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
+        whole = torch.zeros(parameter.size, dtype=self._wide, device=self._mesh.device)
+        for piece, tensor in zip(self._optimizer.pieces, self._optimizer.state[kind], strict=True):
+            if piece.parameter == parameter:
+                whole[piece.start : piece.stop] = tensor
+        self._mesh.shard.all_reduce(whole, parameter.name)()
+        return whole.cpu().numpy().reshape(parameter.shape)
+
+    def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
+        return self._saver.start(folder, self._optimizer.pieces, {kind: self._optimizer.state[kind] for kind in kinds})
+
+    def probe(self) -> float:
+        device = self._mesh.device
+        square = torch.ones((PROBE_SIZE[device.type],) * 2, device=device)
+        return fastest_of_two(lambda: (square @ square)[0, 0].item())
+
+    def memory(self) -> Memory:
+        if self._mesh.device.type != "cuda":
+            return host_memory()
+        return Memory(torch.cuda.max_memory_allocated() / 2**20, torch.cuda.max_memory_reserved() / 2**20)
+
+    def close(self) -> None:
+        if dist.is_initialized():
+            dist.destroy_process_group()

@@ -1,0 +1,37 @@
+"""What `common` needs to know about this backend before torch is imported."""
+
+import json
+import sys
+from typing import Any
+
+from common.training.backend import Backend, Engine, Setup, require
+
+
+def _count_gpus() -> int:
+    return require("torch", extra="torch").cuda.device_count()
+
+
+def _start(setup: Setup) -> Backend:
+    setup.peers.agree("installed packages", lambda: require("torch", extra="torch"))
+    from torch_impl.backend import start
+
+    return start(setup)
+
+
+def _flight_record() -> Any:
+    """NCCL's; gloo's leaves out the ring's sends and receives."""
+    try:
+        dump = sys.modules["torch"]._C._distributed_c10d._dump_nccl_trace_json
+        return json.loads(dump(includeCollectives=True, onlyActive=True))
+    except (KeyError, AttributeError, RuntimeError, ValueError):
+        return None
+
+
+_COMPILER_FILES = (
+    "_dynamo/convert_frame",
+    "_inductor/compile_fx",
+    "_inductor/codecache",
+    "triton_heuristics",
+    "<frozen importlib",
+)
+ENGINE = Engine("torch", True, _count_gpus, _start, _COMPILER_FILES, _flight_record)

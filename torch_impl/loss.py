@@ -1,0 +1,69 @@
+"""Head and loss together, a chunk of tokens at a time, so that the logits never exist whole.
+
+Each chunk's gradient is taken while its logits are at hand, so nothing is computed twice.
+N is tokens, D width and V vocabulary.
+"""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def loss_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
+    """By token. Training lowers the sum of all terms, and each gets a column in metrics.csv."""
+    return {"loss": F.cross_entropy(logits_NV, targets_N, reduction="none")}
+
+
+def logit_gradients(logits_NV: Tensor, targets_N: Tensor, scale: float) -> tuple[Tensor, dict[str, Tensor]]:
+    def objective(logits_NV: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        sums = {name: term.sum() * scale for name, term in loss_terms(widen(logits_NV), targets_N).items()}
+        return torch.stack(list(sums.values())).sum(), sums
+
+    return torch.func.grad(objective, has_aux=True)(logits_NV)
+
+
+@torch.no_grad()
+def head_loss(
+    hidden_ND: Tensor,
+    head_VD: Tensor,
+    targets_N: Tensor,
+    scale: float,
+    chunk_tokens: int,
+    gradients: Callable[[Tensor, Tensor, float], tuple[Tensor, dict[str, Tensor]]] = logit_gradients,
+) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
+    hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    dhidden_ND = torch.empty_like(hidden_ND)
+    dhead_VD = torch.zeros_like(head_VD, dtype=torch.promote_types(head_VD.dtype, torch.float32))
+    totals: dict[str, Tensor] = {}
+    for hidden, targets, dhidden in zip(
+        *(x.split(chunk_tokens) for x in (hidden_ND, targets_N, dhidden_ND)), strict=True
+    ):
+        dlogits_NV, sums = gradients(hidden @ head_VD.T, targets, scale)
+        torch.mm(dlogits_NV, head_VD, out=dhidden)
+        if dhead_VD.dtype == hidden.dtype:
+            dhead_VD.addmm_(dlogits_NV.T, hidden)
+        else:
+            dhead_VD += dlogits_NV.T @ hidden
+        totals = add_terms(totals, sums)
+    return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
+
+
+def score_tokens(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, chunk_tokens: int) -> tuple[Tensor, Tensor]:
+    """Each token's cross-entropy, and the likeliest next token."""
+    losses, likeliest = [], []
+    for hidden, targets in zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True):
+        logits_NV = widen(hidden @ head_VD.T)
+        losses.append(loss_terms(logits_NV, targets)["loss"])
+        likeliest.append(logits_NV.argmax(dim=-1))
+    return torch.cat(losses), torch.cat(likeliest)
+
+
+def add_terms(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: value.double() + totals.get(name, 0) for name, value in sums.items()}
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))

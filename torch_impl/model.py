@@ -1,0 +1,110 @@
+"""The Llama, as single-device code. jax_impl/model.py matches it block for block.
+
+Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head size, F feed-forward, V vocabulary.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from common.config.schema import Group, ModelConfig
+from common.model.parameters import Parameter, block_parameters, parameters
+from common.model.precision import Precision
+from torch_impl.attention.op import Route, attend
+
+
+class Context(NamedTuple):
+    """Where this rank's tokens lie, and how they reach the others."""
+
+    cos_TK: Tensor
+    sin_TK: Tensor
+    route: Route
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
+
+
+def rotate(x_BTHK: Tensor, context: Context) -> Tensor:
+    cos, sin = context.cos_TK[:, None], context.sin_TK[:, None]
+    first, second = x_BTHK.to(cos.dtype).chunk(2, dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+
+
+class Layer(nn.Module):
+    """Holds the parameters of its rows of the table, without memory until they are sharded."""
+
+    def __init__(self, model: ModelConfig, precision: Precision, table: Iterable[Parameter]) -> None:
+        super().__init__()
+        self.model, self.precision = model, precision
+        for entry in table:
+            empty = torch.empty(entry.shape, dtype=getattr(torch, precision.wide), device="meta")
+            self.register_parameter(entry.leaf, nn.Parameter(empty))
+
+    def cast(self, x: Tensor, group: Group) -> Tensor:
+        return x.to(getattr(torch, self.precision.dtype(group)))
+
+    def linear(self, x: Tensor, weight: Tensor, group: Group) -> Tensor:
+        # The weight already has this type, unless FSDP holds it in a block of mixed types.
+        return F.linear(self.cast(x, group), self.cast(weight, group))
+
+
+class Block(Layer):
+    attn_norm: Tensor
+    qkv: Tensor
+    q_norm: Tensor
+    k_norm: Tensor
+    wo: Tensor
+    mlp_norm: Tensor
+    gate_up: Tensor
+    down: Tensor
+
+    def __init__(self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0) -> None:
+        super().__init__(model, precision, block_parameters(model))
+        self.mlp_chunk_tokens = mlp_chunk_tokens
+
+    def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
+        x_BTD = x_BTD + self.attention(x_BTD, context)
+        return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
+
+    def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
+        model = self.model
+        heads_BTHK = self.linear(rms_norm(x_BTD, self.attn_norm, model.norm_eps), self.qkv, "qkv")
+        heads_BTHK = heads_BTHK.unflatten(-1, (-1, model.head_dim))
+        q, k, v = heads_BTHK.split([model.n_heads, model.n_kv_heads, model.n_kv_heads], dim=2)
+        if model.qk_norm:
+            q, k = rms_norm(q, self.q_norm, model.norm_eps), rms_norm(k, self.k_norm, model.norm_eps)
+        q, k = self.cast(rotate(q, context), "qkv"), self.cast(rotate(k, context), "qkv")
+        return self.linear(attend(q, k, v, context.route).flatten(2), self.wo, "wo")
+
+    def mlp(self, x_BTD: Tensor) -> Tensor:
+        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), self.gate_up, "mlp")
+        gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
+        return self.linear(F.silu(gate_BTF) * up_BTF, self.down, "mlp")
+
+    def mlp_in_chunks(self, x_BTD: Tensor) -> Tensor:
+        chunks = x_BTD.split(self.mlp_chunk_tokens, dim=1)
+        return torch.cat([checkpoint(self.mlp, chunk, use_reentrant=False) for chunk in chunks], dim=1)
+
+
+class Llama(Layer):
+    embed: Tensor
+    final_norm: Tensor
+    head: Tensor
+
+    def __init__(self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0) -> None:
+        super().__init__(model, precision, (entry for entry in parameters(model) if entry.layer is None))
+        self.layers = nn.ModuleList(Block(model, precision, mlp_chunk_tokens) for _ in range(model.n_layers))
+
+    def forward(self, tokens_BT: Tensor, context: Context) -> tuple[Tensor, Tensor]:
+        """The last hidden states and the head, which the loss multiplies a chunk at a time."""
+        x_BTD = F.embedding(tokens_BT, self.embed)
+        for block in self.layers:
+            x_BTD = block(x_BTD, context)
+        hidden_BTD = rms_norm(x_BTD, self.final_norm, self.model.norm_eps)
+        head_VD = self.embed if self.model.tie_embeddings else self.head
+        return self.cast(hidden_BTD, "head"), self.cast(head_VD, "head")

@@ -1,0 +1,83 @@
+"""FSDP2: each block's matrices exist whole only while the block runs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from common.config.schema import ParallelConfig
+from common.model.parameters import Parameter
+from common.model.precision import Precision
+from torch_impl.model import Llama
+from torch_impl.parallel.mesh import Mesh
+from torch_impl.parallel.optimizer import Piece
+from torch_impl.parallel.zero1 import Zero1
+
+
+class Fsdp:
+    """FSDP gathers a unit in one type. The norm gains must stay fp32, and are tiny, so ZeRO-1 keeps those."""
+
+    def __init__(
+        self, model: Llama, table: Sequence[Parameter], mesh: Mesh, precision: Precision, config: ParallelConfig
+    ) -> None:
+        matrices = [entry for entry in table if entry.is_matrix]
+        gains = [entry for entry in table if not entry.is_matrix]
+        ignored = {model.get_parameter(entry.name) for entry in gains}
+        device_mesh = _device_mesh(mesh)
+
+        def shard(module: nn.Module, layer: int | None) -> FSDPModule:
+            dtypes = {precision.dtype(entry.group) for entry in matrices if entry.layer == layer}
+            gathered = dtypes.pop() if len(dtypes) == 1 else precision.wide
+            policy = MixedPrecisionPolicy(
+                getattr(torch, gathered), getattr(torch, precision.reduce), cast_forward_inputs=False
+            )
+            # The loss uses the head after the model's forward has returned, so the outermost unit stays whole.
+            unit = fully_shard(
+                module, mesh=device_mesh, mp_policy=policy, ignored_params=ignored,
+                reshard_after_forward=layer is not None,
+            )  # fmt: skip
+            unit.set_gradient_divide_factor(1.0)  # the loss is already over the whole step's tokens
+            unit.set_force_sum_reduction_for_comms(True)
+            return unit
+
+        for layer, block in enumerate(model.layers):
+            shard(block, layer)
+        self._root = shard(model, None)
+        model.to_empty(device=mesh.device)
+        self._gains = Zero1(model, gains, mesh, precision, config)
+        self._all_weights: list[Any] = [model.get_parameter(entry.name) for entry in matrices]
+        self._weights: list[Any] = []
+        self.pieces = list(self._gains.pieces)
+        for entry, weight in zip(matrices, self._all_weights, strict=True):
+            if (local := weight.detach().to_local()).numel():
+                first_row = -(-entry.shape[0] // mesh.shard.size) * mesh.shard.index
+                self.pieces.append(Piece(entry, first_row * entry.size // entry.shape[0], local.view(-1)))
+                self._weights.append(weight)
+
+    def before_backward(self, first: bool, last: bool) -> None:
+        if first:
+            for weight in self._all_weights:
+                weight.grad = None
+        self._gains.before_backward(first, last)
+        self._root.set_requires_all_reduce(last)  # across replicas once a step; within the shard group every time
+
+    def gradients(self) -> list[Tensor]:
+        return [*self._gains.gradients(), *(weight.grad.to_local().view(-1) for weight in self._weights)]
+
+    def publish(self) -> None:
+        self._gains.publish()
+        self._root.reshard()  # a validation leaves it gathered, and that copy is now stale
+
+
+def _device_mesh(mesh: Mesh) -> DeviceMesh:
+    """From our own groups, which carry our timeout."""
+    assert mesh.shard.handle is not None and mesh.replica.handle is not None
+    kind = "cuda" if mesh.device.type == "cuda" else "cpu"
+    if mesh.replica.size == 1:
+        return DeviceMesh.from_group(mesh.shard.handle, kind)
+    ranks = torch.arange(mesh.world.size).view(mesh.replica.size, mesh.shard.size)
+    groups = [mesh.replica.handle, mesh.shard.handle]
+    return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replica", "shard"))

@@ -1,0 +1,93 @@
+"""A group of ranks and its exchanges. Each is reported to the watchdog, and returns the call that waits for it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from common.cluster.progress import Progress
+
+# torch 2.13 renamed these two.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
+Wait = Callable[[], None]
+
+
+@dataclass(frozen=True)
+class Group:
+    name: str
+    ranks: list[int]  # global ranks
+    index: int  # this rank's place among them
+    handle: dist.ProcessGroup | None  # None in a job of one rank
+    progress: Progress
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
+        following, previous = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
+        received = [torch.empty_like(x) for x in tensors]
+        # One batch, in one order on every rank: in a ring of two, order alone matches sends to receives.
+        operations = [dist.P2POp(dist.isend, x, following, self.handle) for x in tensors]
+        operations += [dist.P2POp(dist.irecv, x, previous, self.handle) for x in received]
+        label = f"{name}, hop {hop} (send to {following}, receive from {previous})"
+        done = self._post(label, tensors[0], lambda: dist.batch_isend_irecv(operations), {previous, following})
+
+        def wait() -> list[Tensor]:
+            done()
+            return received
+
+        return wait
+
+    def gather(self, mine: Tensor, name: str) -> Callable[[], Tensor]:
+        """Every member's tensor, stacked."""
+        everyone = mine.new_empty((self.size, *mine.shape))
+        if self.size == 1:
+            everyone.copy_(mine)
+        done = self.all_gather(everyone.view(-1), mine.reshape(-1), name)
+
+        def wait() -> Tensor:
+            done()
+            return everyone
+
+        return wait
+
+    def all_gather(self, whole: Tensor, mine: Tensor, name: str) -> Wait:
+        return self._post(f"all-gather of {name}", mine, lambda: [_all_gather(whole, mine, **self._options)])
+
+    def reduce_scatter(self, mine: Tensor, whole: Tensor, name: str) -> Wait:
+        return self._post(f"reduce-scatter of {name}", mine, lambda: [_reduce_scatter(mine, whole, **self._options)])
+
+    def all_reduce(self, values: Tensor, name: str) -> Wait:
+        return self._post(f"all-reduce of {name}", values, lambda: [dist.all_reduce(values, **self._options)])
+
+    def all_to_all(self, parts: Tensor, name: str) -> Tensor:
+        received = torch.empty_like(parts)
+        self._post(f"all-to-all of {name}", parts, lambda: [dist.all_to_all_single(received, parts, **self._options)])()
+        return received
+
+    @property
+    def _options(self) -> dict[str, Any]:
+        return {"group": self.handle, "async_op": True}
+
+    def _post(self, name: str, tensor: Tensor, start: Callable[[], list[Any]], peers: set[int] | None = None) -> Wait:
+        """In a group of one nothing moves, so a call whose output is not its input must do its own copy."""
+        if self.size == 1:
+            return lambda: None
+        exchange = self.progress.post(name, self.ranks, self.name, sorted(peers or ()))
+        works, on_gpu = start(), tensor.is_cuda
+
+        def wait() -> None:
+            while works:
+                works.pop().wait()
+            if on_gpu:  # NCCL's wait holds the stream, not the host
+                exchange.finish(torch.cuda.current_stream().record_event().query)
+            else:
+                exchange.finish()
+
+        return wait

@@ -1,0 +1,92 @@
+"""Joins the job: picks this rank's device and makes its process groups."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from common.cluster.devices import interface_of, resolve_device, too_few_gpus
+from common.cluster.hub import listener
+from common.cluster.limits import transport_timeout_s
+from common.training.backend import Setup
+from torch_impl.parallel.group import Group
+
+
+@dataclass(frozen=True)
+class Mesh:
+    device: torch.device
+    world: Group
+    ring: Group
+    all_to_all: Group
+    shard: Group
+    replica: Group
+
+
+def join(setup: Setup) -> Mesh:
+    peers = setup.peers
+    device = peers.agree("devices", lambda: _pick_device(setup))
+    if peers.world > 1:
+        _start_process_group(setup, device)
+    return make_mesh(setup, device, peers.rank)
+
+
+def make_mesh(setup: Setup, device: torch.device, rank: int) -> Mesh:
+    layout = setup.layout
+    timeout = timedelta(seconds=transport_timeout_s(setup.config.watchdog))
+
+    def group(name: str, partition: list[list[int]]) -> Group:
+        ranks = next(members for members in partition if rank in members)
+        handle = None
+        if layout.world > 1 and (len(ranks) > 1 or setup.config.parallel.sharding == "fsdp"):
+            # Each has its own communicator, so that the ring never queues behind a bucket of gradients.
+            handle, _ = dist.new_subgroups_by_enumeration(partition, timeout=timeout)
+        return Group(name, ranks, ranks.index(rank), handle, setup.progress)
+
+    everyone = Group("world", list(range(layout.world)), rank, dist.group.WORLD, setup.progress)
+    return Mesh(
+        device,
+        everyone,
+        group("ring", layout.ring_groups()),
+        group("all-to-all", layout.all_to_all_groups()),
+        group("shard", layout.shard_groups()),
+        group("replica", layout.replica_groups()),
+    )
+
+
+def _pick_device(setup: Setup) -> torch.device:
+    asked, local_rank = setup.config.run.device, setup.peers.job.local_rank
+    gpus = 0 if asked == "cpu" else torch.cuda.device_count()
+    if resolve_device(asked, gpus, "torch", setup.warn) == "cpu":
+        return torch.device("cpu")
+    if gpus == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_RANK" not in os.environ:
+        local_rank = 0  # Slurm has bound one GPU to each task
+    if local_rank >= gpus:
+        raise too_few_gpus(setup.peers.hosts.count(setup.peers.hosts[setup.peers.rank]), gpus)
+    torch.cuda.set_device(local_rank)
+    return torch.device("cuda", local_rank)
+
+
+def _start_process_group(setup: Setup, device: torch.device) -> None:
+    peers = setup.peers
+    timeout = timedelta(seconds=transport_timeout_s(setup.config.watchdog))
+    # gloo would go by the host's name, which often resolves to loopback on a cluster and off it on a laptop.
+    if interface := interface_of(peers.local_address):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder, for a hang report
+    listening = listener(peers.job) if peers.rank == 0 else None
+    port = peers.gather("the framework's port", listening and listening.getsockname()[1])[0]
+    store = dist.TCPStore(
+        peers.job.address, port, peers.world, peers.rank == 0, timeout,
+        master_listen_fd=listening.detach() if listening else None,
+    )  # fmt: skip
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=peers.rank,
+        world_size=peers.world,
+        timeout=timeout,
+        device_id=device if on_gpu else None,
+    )

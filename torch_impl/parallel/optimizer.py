@@ -1,0 +1,80 @@
+"""Clipping and AdamW on whatever this rank owns. Every kind of sharding goes through here."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from common.config.schema import OptimConfig
+from common.model.parameters import Kind, Parameter, StateReader
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A run of one flattened parameter that this rank updates."""
+
+    parameter: Parameter
+    start: int
+    master: Tensor
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.master)
+
+
+class Sharding(Protocol):
+    pieces: list[Piece]
+
+    def before_backward(self, first: bool, last: bool) -> None:
+        """Told where the coming micro-batch stands in its step."""
+
+    def gradients(self) -> list[Tensor]:
+        """Summed over micro-batches and ranks, one for each piece."""
+
+    def publish(self) -> None:
+        """Bring the weights that the model computes with in line with the masters."""
+
+
+class AdamW:
+    def __init__(self, config: OptimConfig, pieces: list[Piece], device: torch.device) -> None:
+        self._config, self._device = config, device
+        self.pieces = pieces
+        self.steps = 0
+        self.state: dict[Kind, list[Tensor]] = {
+            "weights": [piece.master for piece in pieces],
+            "exp_avg": [torch.zeros_like(piece.master) for piece in pieces],
+            "exp_avg_sq": [torch.zeros_like(piece.master) for piece in pieces],
+        }
+
+    def load(self, read: StateReader, steps: int) -> None:
+        self.steps = steps
+        for kind, tensors in self.state.items():
+            for piece, tensor in zip(self.pieces, tensors, strict=True):
+                tensor.copy_(torch.tensor(read(kind, piece.parameter, piece.start, piece.stop)))
+
+    def squared_norm(self, gradients: list[Tensor]) -> Tensor:
+        if not gradients:
+            return torch.zeros((), dtype=torch.float64, device=self._device)
+        # The CPU adds squares one after another, which in fp32 loses digits on a large tensor; GPUs add in a tree.
+        norms = torch._foreach_norm(gradients, 2, torch.float64 if self._device.type == "cpu" else None)
+        return torch.stack(norms).double().square().sum()
+
+    def scale(self, gradients: list[Tensor], factor: Tensor) -> None:
+        if gradients:
+            torch._foreach_mul_(gradients, factor.to(gradients[0].dtype))
+
+    def update(self, gradients: list[Tensor], lr: float, finite: Tensor) -> None:
+        """Changes nothing unless `finite`, and does not wait for the device to find out. The caller counts `steps`."""
+        config = self._config
+        step = torch.full((), self.steps + 1, dtype=torch.float32, device=self._device)
+        columns = (self.state["weights"], gradients, self.state["exp_avg"], self.state["exp_avg_sq"])
+        for decays in (True, False):
+            chosen = [index for index, piece in enumerate(self.pieces) if piece.parameter.is_matrix == decays]
+            if chosen:
+                weights, grads, first, second = ([column[index] for index in chosen] for column in columns)
+                torch._fused_adamw_(
+                    weights, grads, first, second, [], [step] * len(chosen),
+                    lr=lr, beta1=config.beta1, beta2=config.beta2, weight_decay=config.weight_decay * decays,
+                    eps=config.eps, amsgrad=False, maximize=False, found_inf=(~finite).float(),
+                )  # fmt: skip
