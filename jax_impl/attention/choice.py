@@ -1,0 +1,76 @@
+"""The kernels by name, and the trials that decide between them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.custom_batching import sequential_vmap
+
+from common.context.kernel_check import Attended, Case
+from common.context.kernel_choice import Unavailable, choose_kernel
+from common.context.layout import Layout
+from common.training.backend import Setup
+from jax_impl.attention.cudnn import Cudnn
+from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.op import Attention
+from jax_impl.attention.tiled import Tiled
+from jax_impl.attention.transport import Transport
+
+KERNELS = ("cudnn", "tiled")
+
+
+def make_kernel(name: str, device: Any, dtype: str) -> Kernel:
+    if name == "tiled":
+        return Tiled() if device.platform == "cpu" else Tiled(tile=1024)
+    if "cuda" not in device.client.platform_version.lower():
+        raise Unavailable("needs an NVIDIA GPU")
+    if dtype != "bfloat16":
+        raise Unavailable("needs bf16 attention")
+    return Cudnn()
+
+
+@dataclass(frozen=True)
+class _RankByRank:
+    """Under the loopback's `vmap`, gives a kernel the very shapes that it gets on a real ring."""
+
+    kernel: Kernel
+
+    def forward(self, *inputs: Any, causal: bool) -> Any:
+        return sequential_vmap(lambda *one: self.kernel.forward(*one, causal=causal))(*inputs)
+
+    def backward(self, *inputs: Any, causal: bool) -> Any:
+        return sequential_vmap(lambda *one: self.kernel.backward(*one, causal=causal))(*inputs)
+
+
+def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
+    """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
+    attention = Attention(_RankByRank(kernel), Transport(layout, ("ring",)))
+
+    def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
+        ring = attention.exchange(documents)
+        out, lse = ring.forward(q, k, v)
+        return [out, lse.swapaxes(1, 2), *ring.backward(q, k, v, out, lse, dout)]
+
+    return jax.jit(jax.vmap(rank_main, in_axes=(None, 0, 0, 0, 0), axis_name="ring"))
+
+
+def run_case(kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True) -> Attended:
+    """The case through a ring on one device, put back in order."""
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail)
+    positions = np.stack([layout.positions(rank) for rank in range(cp)])
+    documents = None if case.documents is None else case.documents[:, positions].swapaxes(0, 1)
+    inputs = [x[:, positions].swapaxes(0, 1).astype(dtype) for x in case.inputs()]
+    by_rank = loopback_ring(kernel, layout)(documents, *inputs)
+    order = np.argsort(positions.ravel())
+    out, lse, *gradients = (np.concatenate(np.asarray(x, np.float64), axis=1)[:, order] for x in by_rank)
+    return Attended(out, lse.swapaxes(1, 2), *gradients)
+
+
+def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
+    make = partial(make_kernel, device=jax.local_devices()[0], dtype=dtype)
+    # The tiled kernel is a last resort, so there are never two to time.
+    name = choose_kernel(setup, KERNELS, dtype, lambda name, case: run_case(make(name), case, dtype), time=None)
+    return name, make(name)

@@ -1,0 +1,31 @@
+"""What the ring needs from an attention kernel.
+
+Heads are [batch, tokens, heads, head_dim], with unrepeated KV heads. The log-sum-exp is [batch, heads, tokens], in
+fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Blocks are square: causal
+ones lie on the diagonal, and in the others every key precedes every query. Documents are traced values, so new ones
+compile nothing; a query that they leave without keys gets a zero output and a log-sum-exp of minus infinity.
+"""
+
+from typing import NamedTuple, Protocol
+
+from jax import Array
+
+Gradients = tuple[Array, Array, Array]
+
+
+class Documents(NamedTuple):
+    """Each token's document, [batch, tokens], never falling along the tokens."""
+
+    of_queries: Array
+    of_keys: Array
+
+
+class Kernel(Protocol):
+    def forward(
+        self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
+    ) -> tuple[Array, Array]: ...
+
+    def backward(
+        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, documents: Documents | None, *,
+        causal: bool,
+    ) -> Gradients: ...  # fmt: skip

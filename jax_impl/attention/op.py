@@ -1,0 +1,59 @@
+"""Attention as one `custom_vjp` around the whole exchange. Autodiff through a merge would be silently wrong."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from jax_impl.attention.allgather import AllGather
+from jax_impl.attention.blocks import Blocks
+from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.ring import Ring
+from jax_impl.attention.transport import Transport
+
+
+@dataclass(frozen=True)
+class Attention:
+    kernel: Kernel
+    transport: Transport
+    gathers: bool = False
+
+    def __call__(self, q: Array, k: Array, v: Array, documents: Array | None) -> Array:
+        """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
+        layout, all_to_all = self.transport.layout, self.transport.all_to_all
+        if layout.all_to_all_size == 1:
+            return _attention(self, q, k, v, documents)
+        # Ulysses: a share of the tokens with all heads becomes all of the group's tokens with a share of the heads.
+        k, v = (jnp.repeat(x, layout.kv_repeats(x.shape[2]), axis=2) for x in (k, v))
+        q, k, v = (checkpoint_name(all_to_all(x, split_axis=2, concat_axis=1), "exchanged") for x in (q, k, v))
+        out = _attention(self, q, k, v, documents)
+        return checkpoint_name(all_to_all(out, split_axis=1, concat_axis=2), "exchanged")
+
+    def exchange(self, documents: Array | None) -> Ring | AllGather:
+        layout = self.transport.layout
+        blocks = Blocks(self.kernel, layout, self.transport.ring_rank(), documents)
+        return (AllGather if self.gathers and layout.ring_size > 1 else Ring)(blocks, self.transport)
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _attention(attention: Attention, q: Array, k: Array, v: Array, documents: Array | None) -> Array:
+    return _forward(attention, q, k, v, documents)[0]
+
+
+def _forward(attention: Attention, q: Array, k: Array, v: Array, documents: Array | None) -> tuple[Array, Any]:
+    with jax.named_scope("attention"):
+        out, lse = checkpoint_name(attention.exchange(documents).forward(q, k, v), "attention")
+    return out, (documents, (q, k, v, out, lse))
+
+
+def _backward(attention: Attention, saved: Any, dout: Array) -> tuple[Array | None, ...]:
+    documents, tensors = saved
+    with jax.named_scope("attention"):
+        return *attention.exchange(documents).backward(*tensors, dout), None  # type: ignore[call-arg]
+
+
+_attention.defvjp(_forward, _backward)

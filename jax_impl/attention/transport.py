@@ -1,0 +1,42 @@
+"""How arrays reach the other ranks: collectives over named axes, of `shard_map` or, on one device, of `vmap`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+import jax
+from jax import Array
+
+from common.context.layout import Layout
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Transport:
+    layout: Layout
+    axes: tuple[str, ...]  # together they count the ranks
+    on_arrival: Callable[..., None] | None = None  # told on the host of each finished hop: (name, rank, hop, _)
+
+    def ring_rank(self) -> Array:
+        return jax.lax.axis_index(self.axes) % self.layout.cp // self.layout.all_to_all_size
+
+    def shift(self, arrays: T, name: str, hop: Array | int) -> T:
+        """To the next rank of the ring. XLA overlaps this with whatever does not depend on its result."""
+        pairs = [(ring[i - 1], ring[i]) for ring in self.layout.ring_groups() for i in range(len(ring))]
+        received = jax.lax.ppermute(arrays, self.axes, pairs)
+        if self.on_arrival:
+            witness = jax.tree.leaves(received)[0].ravel()[0]
+            jax.debug.callback(partial(self.on_arrival, name), jax.lax.axis_index(self.axes), hop, witness)
+        return received
+
+    def all_gather(self, arrays: T) -> T:
+        return jax.lax.all_gather(arrays, self.axes, axis_index_groups=self.layout.ring_groups())
+
+    def reduce_scatter(self, arrays: T) -> T:
+        return jax.lax.psum_scatter(arrays, self.axes, axis_index_groups=self.layout.ring_groups())
+
+    def all_to_all(self, x: Array, split_axis: int, concat_axis: int) -> Array:
+        groups = self.layout.all_to_all_groups()
+        return jax.lax.all_to_all(x, self.axes, split_axis, concat_axis, axis_index_groups=groups, tiled=True)

@@ -1,0 +1,114 @@
+"""The JAX backend: one process for all local devices, or one for each rank of a launched job."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+from jax.sharding import Mesh, NamedSharding
+
+from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
+from common.data.batch import Batch
+from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
+from common.model.precision import Precision
+from common.model.rope import rope_tables
+from common.training.backend import Memory, Platform, Scores, Setup, StepResult
+from jax_impl.attention.choice import pick_kernel
+from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.op import Attention
+from jax_impl.attention.transport import Transport
+from jax_impl.checkpoint import start_save
+from jax_impl.model import Weights
+from jax_impl.parallel.mesh import AXES, join
+from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
+
+
+def start(setup: Setup) -> "JaxBackend":
+    mesh, device = join(setup)
+    precision = Precision.of(setup.config.precision, device)
+    return JaxBackend(setup, mesh, device, precision, *pick_kernel(setup, precision.attention))
+
+
+class JaxBackend:
+    _state: State
+
+    def __init__(
+        self, setup: Setup, mesh: Mesh, device: str, precision: Precision, kernel_name: str, kernel: Kernel
+    ) -> None:
+        config, layout = setup.config, setup.layout
+        self._config, self._layout, self._mesh, self._wide = config, layout, mesh, np.dtype(precision.wide)
+        self._progress, self._processes = setup.progress, range(setup.peers.world)
+        transport = Transport(layout, AXES, self._note_hop if config.watchdog.trace_ring else None)
+        attention = Attention(kernel, transport, gathers=config.parallel.cp_mode == "allgather")
+        self._programs = Programs(config, precision, mesh, attention, device)
+        self._ranks = [rank for rank, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
+        tables = [rope_tables(config.rope, config.model.head_dim, layout.positions(rank)) for rank in self._ranks]
+        self._rope = self._by_rank(np.array(tables, self._wide))
+        self._replicate = jax.jit(lambda x, row: x[row], out_shardings=NamedSharding(mesh, SAME))
+        device_name = cpu_name() if device == "cpu" else jax.local_devices()[0].device_kind
+        self.platform = Platform("jax", device, device_name, kernel_name, {"jax": jax.__version__})
+
+    def load(self, read: StateReader, adam_steps: int) -> None:
+        self.__dict__.pop("_state", None)  # free the old state before the new one arrives
+        weights, first, second = (self._programs.sharding.load(read, kind) for kind in KINDS)
+        count = jax.make_array_from_callback((), NamedSharding(self._mesh, SAME), lambda _: np.int32(adam_steps))
+        self._state = State(weights, optax.ScaleByAdamState(count, first, second))
+
+    def train_step(self, batch: Batch, lr: float) -> StepResult:
+        inputs = self._share(batch)
+        self._progress.enter("step")
+        with self._progress.exchange("the step's program", self._processes, "device"):
+            self._state, results = self._programs.step(self._state, inputs, self._rope, self._wide.type(lr))
+            losses, norm, finite = jax.device_get(results)  # the step's one wait
+        terms = {name: float(losses[name]) for name in sorted(losses, key=lambda name: name != "loss")}
+        return StepResult(terms, float(norm), bool(finite))
+
+    def score(self, batch: Batch) -> Scores:
+        with self._progress.exchange("the scoring program", self._processes, "device"):
+            by_rank = jax.device_get(self._programs.score(self._state.weights, self._share(batch), self._rope))
+        return Scores(*map(self._layout.join, by_rank))
+
+    def _note_hop(self, name: str, rank: Array, hop: Array, _witness: Array) -> None:
+        ring = next(ring for ring in self._layout.ring_groups() if int(rank) in ring)
+        self._progress.post(f"{name}, hop {int(hop)}", ring, "ring").finish()
+
+    def _share(self, batch: Batch) -> Inputs:
+        layout, size = self._layout, self._config.train.micro_batch_size
+        tokens, targets = np.stack([layout.share(rank, batch.tokens, size) for rank in self._ranks], axis=1)
+        documents = None
+        if batch.documents is not None:
+            rows = np.stack([layout.rows(rank, len(batch.tokens), size) for rank in self._ranks])
+            positions = np.stack([layout.ring_positions(rank) for rank in range(layout.ring_size)])
+            documents = batch.documents[rows][..., positions].swapaxes(2, 3)
+        return jax.tree.map(self._by_rank, Inputs(tokens, targets, documents))
+
+    def _by_rank(self, local: np.ndarray) -> Array:
+        return jax.make_array_from_process_local_data(NamedSharding(self._mesh, BY_RANK), local)
+
+    def _arrays(self, kind: Kind) -> Weights:
+        return dict(zip(KINDS, (self._state.weights, self._state.adam.mu, self._state.adam.nu), strict=True))[kind]
+
+    def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
+        flat = np.array(self._replicate(self._arrays(kind)[stack_name(parameter)], parameter.layer or 0))
+        return flat[: parameter.size].reshape(parameter.shape)
+
+    def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
+        arrays = {f"{kind}.{name}": x for kind in kinds for name, x in self._arrays(kind).items()}
+        return start_save(folder, arrays, self._config.watchdog)
+
+    def probe(self) -> float:
+        square = jax.numpy.ones((PROBE_SIZE[self.platform.device],) * 2, np.float32)
+        return fastest_of_two(lambda: (square @ square).block_until_ready())
+
+    def memory(self) -> Memory:
+        if self.platform.device == "cpu":
+            return host_memory()
+        statistics = [self._mesh.devices.flat[rank].memory_stats() or {} for rank in self._ranks]
+        live = max(entry.get("peak_bytes_in_use", 0) for entry in statistics)
+        held = max(entry.get("peak_pool_bytes", live) for entry in statistics)
+        return Memory(live / 2**20, held / 2**20)
+
+    def close(self) -> None:
+        jax.distributed.shutdown()

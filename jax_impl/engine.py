@@ -1,0 +1,34 @@
+"""What `common` needs to know about this backend before JAX is imported."""
+
+import importlib.util
+import os
+import subprocess
+import sys
+
+from common.training.backend import Backend, Engine, Setup, require
+
+
+def _count_gpus() -> int:
+    """In another process: JAX fixes its devices and flags on first use, and those depend on this count."""
+    if importlib.util.find_spec("jax_plugins") is None:
+        return 0
+    program = "import jax; print(sum(device.platform != 'cpu' for device in jax.local_devices()))"
+    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    answer = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=False)
+    return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
+
+
+def _start(setup: Setup) -> Backend:
+    setup.peers.agree("installed packages", lambda: [require(name, extra="jax") for name in ("jax", "flax", "optax")])
+    from jax_impl.backend import start
+
+    return start(setup)
+
+
+_COMPILER_FILES = (
+    "jax/_src/compiler",
+    "jax/_src/interpreters/partial_eval",
+    "jax/_src/interpreters/mlir",
+    "<frozen importlib",
+)
+ENGINE = Engine("jax", False, _count_gpus, _start, _COMPILER_FILES)

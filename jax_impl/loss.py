@@ -1,0 +1,64 @@
+"""Head and loss together, a chunk of tokens at a time, so that the logits never exist whole.
+
+Each chunk's gradient is taken while its logits are at hand, so nothing is computed twice.
+N is tokens, D width and V vocabulary.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+
+def loss_terms(logits_NV: Array, targets_N: Array) -> dict[str, Array]:
+    """By token. Training lowers the sum of all terms, and each gets a column in metrics.csv."""
+    is_target_NV = targets_N[:, None] == jnp.arange(logits_NV.shape[-1])  # unlike a gather, this fuses both ways
+    return {"loss": jax.nn.logsumexp(logits_NV, axis=-1) - jnp.where(is_target_NV, logits_NV, 0).sum(axis=-1)}
+
+
+def logit_gradients(logits_NV: Array, targets_N: Array, scale_N: Array) -> tuple[Array, dict[str, Array]]:
+    def objective(logits_NV: Array) -> tuple[Array, dict[str, Array]]:
+        sums = {name: (term * scale_N).sum() for name, term in loss_terms(widen(logits_NV), targets_N).items()}
+        return jnp.stack(list(sums.values())).sum(), sums
+
+    return jax.grad(objective, has_aux=True)(logits_NV)
+
+
+def head_loss(
+    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float, chunk_tokens: int
+) -> tuple[dict[str, Array], Array, Array]:
+    """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
+
+    def one_chunk(dhead_VD: Array, chunk: list[Array]) -> tuple[Array, Any]:
+        hidden, targets, scales = chunk
+        dlogits_NV, sums = logit_gradients(hidden @ head_VD.T, targets, scales)
+        return dhead_VD + dlogits_NV.T @ hidden, (sums, dlogits_NV @ head_VD)
+
+    dhead_VD = widen(jnp.zeros_like(head_VD))
+    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_VD.dtype)], chunk_tokens)
+    dhead_VD, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_VD, chunks)
+    dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[: len(hidden_ND)]
+    return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_VD.astype(head_VD.dtype)
+
+
+def score_tokens(hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int) -> tuple[Array, Array]:
+    """Each token's cross-entropy, and the likeliest next token."""
+
+    def one_chunk(chunk: list[Array]) -> tuple[Array, Array]:
+        logits_NV = widen(chunk[0] @ head_VD.T)
+        return loss_terms(logits_NV, chunk[1])["loss"], logits_NV.argmax(axis=-1)
+
+    losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N], chunk_tokens))
+    return losses.ravel()[: len(targets_N)], likeliest.ravel()[: len(targets_N)]
+
+
+def widen(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _in_chunks(arrays: list[Array], most: int) -> list[Array]:
+    """Chunks of one size; zeros fill the last."""
+    count = -(-len(arrays[0]) // most)
+    padding = -len(arrays[0]) % count
+    return [jnp.pad(x, [(0, padding)] + [(0, 0)] * (x.ndim - 1)).reshape(count, -1, *x.shape[1:]) for x in arrays]

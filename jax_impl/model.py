@@ -1,0 +1,112 @@
+"""The Llama, as single-device code. torch_impl/model.py matches it block for block.
+
+Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head size, F feed-forward, V vocabulary.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from common.config.schema import Group, ModelConfig
+from common.model.precision import Precision
+
+Weights = dict[str, Array]
+
+
+class Context(NamedTuple):
+    """Where this rank's tokens lie, and how they reach the others."""
+
+    cos_TK: Array
+    sin_TK: Array
+    attend: Callable[[Array, Array, Array], Array]
+
+
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    x = x.astype(gain.dtype)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
+
+
+def rotate(x_BTHK: Array, context: Context) -> Array:
+    cos, sin = context.cos_TK[:, None], context.sin_TK[:, None]
+    first, second = jnp.split(x_BTHK.astype(cos.dtype), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+
+
+class Layer(nnx.Module):
+    """Holds the parameters of its rows of the table."""
+
+    def __init__(self, model: ModelConfig, precision: Precision, weights: Weights) -> None:
+        self.model, self.precision = model, precision
+        for leaf, values in weights.items():
+            setattr(self, leaf, nnx.Param(values))
+
+    def cast(self, x: Array, group: Group) -> Array:
+        return x.astype(self.precision.dtype(group))
+
+    def linear(self, x: Array, weight: nnx.Param, group: Group) -> Array:
+        # The name lets the recomputation policy keep a product for the backward pass.
+        return checkpoint_name(jnp.einsum("...i,oi->...o", self.cast(x, group), weight[...]), group)
+
+
+class Block(Layer):
+    attn_norm: nnx.Param
+    qkv: nnx.Param
+    q_norm: nnx.Param
+    k_norm: nnx.Param
+    wo: nnx.Param
+    mlp_norm: nnx.Param
+    gate_up: nnx.Param
+    down: nnx.Param
+
+    def __init__(self, model: ModelConfig, precision: Precision, weights: Weights, mlp_chunk_tokens: int = 0) -> None:
+        super().__init__(model, precision, weights)
+        self.mlp_chunk_tokens = mlp_chunk_tokens
+
+    def __call__(self, x_BTD: Array, context: Context) -> Array:
+        x_BTD = x_BTD + self.attention(x_BTD, context)
+        return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
+
+    def attention(self, x_BTD: Array, context: Context) -> Array:
+        model, tokens = self.model, x_BTD.shape[:2]
+        heads_BTHK = self.linear(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), self.qkv, "qkv")
+        heads_BTHK = heads_BTHK.reshape(*tokens, -1, model.head_dim)
+        q, k, v = jnp.split(heads_BTHK, [model.n_heads, model.n_heads + model.n_kv_heads], axis=2)
+        if model.qk_norm:
+            q, k = rms_norm(q, self.q_norm[...], model.norm_eps), rms_norm(k, self.k_norm[...], model.norm_eps)
+        q, k = self.cast(rotate(q, context), "qkv"), self.cast(rotate(k, context), "qkv")
+        return self.linear(context.attend(q, k, v).reshape(*tokens, -1), self.wo, "wo")
+
+    def mlp(self, x_BTD: Array) -> Array:
+        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm[...], self.model.norm_eps), self.gate_up, "mlp")
+        gate_BTF, up_BTF = jnp.split(both_BTF, 2, axis=-1)
+        return self.linear(jax.nn.silu(gate_BTF) * up_BTF, self.down, "mlp")
+
+    def mlp_in_chunks(self, x_BTD: Array) -> Array:
+        by_token = jax.lax.map(jax.checkpoint(self.mlp), x_BTD.swapaxes(0, 1), batch_size=self.mlp_chunk_tokens)
+        return by_token.swapaxes(0, 1)
+
+
+class Llama(Layer):
+    embed: nnx.Param
+    final_norm: nnx.Param
+    head: nnx.Param
+
+    def __init__(self, model: ModelConfig, precision: Precision, weights: Weights) -> None:
+        """`layers.NAME` holds that parameter of every block, stacked."""
+        super().__init__(model, precision, {name: w for name, w in weights.items() if "." not in name})
+        self.layers = nnx.Param({name.removeprefix("layers."): w for name, w in weights.items() if "." in name})
+
+    def __call__(
+        self, tokens_BT: Array, run_block: Callable[[Weights, Array], Array], unroll: bool = False
+    ) -> tuple[Array, Array]:
+        """The last hidden states and the head, which the loss multiplies a chunk at a time."""
+        x_BTD = self.embed[...][tokens_BT]
+        x_BTD, _ = jax.lax.scan(lambda x, w: (run_block(w, x), None), x_BTD, self.layers.get_value(), unroll=unroll)
+        hidden_BTD = rms_norm(x_BTD, self.final_norm[...], self.model.norm_eps)
+        head_VD = self.embed if self.model.tie_embeddings else self.head
+        return self.cast(hidden_BTD, "head"), self.cast(head_VD[...], "head")

@@ -1,0 +1,78 @@
+"""Joins the job and lays its devices out as a mesh."""
+
+import os
+
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from common.cluster.devices import resolve_device, too_few_gpus
+from common.cluster.hub import bind_address
+from common.cluster.limits import transport_timeout_s
+from common.context.layout import Layout
+from common.errors import InputError
+from common.training.backend import Setup
+
+# The state is sharded over one axis and replicated over the other. Together they count the ranks of `Layout`, whose
+# groups give the ring and the all-to-all, so any shard size goes with any dp x cp.
+AXES = ("replica", "shard")
+
+
+def join(setup: Setup) -> tuple[Mesh, str]:
+    """The mesh, and its kind of device."""
+    config, peers = setup.config, setup.peers
+    flags = ["--xla_gpu_enable_latency_hiding_scheduler=true"]
+    flags += [f"--xla_cpu_collective_call_terminate_timeout_seconds={transport_timeout_s(config.watchdog):.0f}"]
+    flags += ["--xla_gpu_deterministic_ops=true"] if config.speed.deterministic else []
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])  # the user's come last, and win
+    if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
+    jax.config.update("jax_enable_x64", config.precision.compute == "fp64")
+    jax.config.update("jax_default_matmul_precision", "highest")  # fp32 means fp32, not TF32
+    jax.config.update("jax_num_cpu_devices", setup.layout.world // peers.world)
+    if config.run.device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    if peers.world > 1:
+        _start_distributed(setup)
+    device = peers.agree("devices", lambda: _check_devices(setup))
+    return make_mesh(setup.layout), device
+
+
+def make_mesh(layout: Layout) -> Mesh:
+    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))[: layout.world]
+    return Mesh(np.array(devices).reshape(-1, layout.shard_size), AXES)
+
+
+def _check_devices(setup: Setup) -> str:
+    needed = setup.layout.world // setup.peers.world
+    try:
+        gpus = sum(device.platform != "cpu" for device in jax.local_devices())
+    except RuntimeError as error:
+        raise InputError(f"JAX cannot start its devices: {error}; see docs/install.md, or use run.device=cpu") from None
+    device = resolve_device(setup.config.run.device, gpus, "jax", setup.warn)
+    if device == "cuda" and gpus < needed:
+        raise too_few_gpus(needed, gpus)
+    return device
+
+
+def _start_distributed(setup: Setup) -> None:
+    job, port = setup.peers.job, setup.peers.framework_port()
+    timeout = int(transport_timeout_s(setup.config.watchdog))
+    # Left on, these would take SIGTERM from us, and end every process before the watchdog can name a lost one.
+    jax.config.update("jax_enable_preemption_service", False)
+    jax.config.update("jax_enable_recoverability", True)
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
+    bound_to_one_gpu = visible is not None and "," not in visible
+
+    def with_port(host: str) -> str:
+        return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+    jax.distributed.initialize(
+        coordinator_address=with_port(job.address),
+        num_processes=job.world,
+        process_id=job.rank,
+        local_device_ids=[0 if bound_to_one_gpu else job.local_rank],
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=with_port(bind_address(job)[1] or "0.0.0.0"),
+        heartbeat_timeout_seconds=timeout,
+    )
