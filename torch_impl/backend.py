@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
+from common.cluster.devices import PROBE_SIZE, compile_cache, cpu_name, fastest_of_two, host_memory
 from common.context.plan import ring_plan
 from common.data.batch import Batch
 from common.model.flops import loss_chunk_tokens
@@ -42,8 +42,17 @@ def start(setup: Setup) -> "TorchBackend":
     precision = Precision.of(setup.config.precision, mesh.device.type)
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)
     compiled = mesh.device.type == "cuda" if speed.compile is None else speed.compile
+    if compiled:
+        _use_cache(setup.peers.agree("the compile cache", lambda: compile_cache(speed.compile_cache, "torch")))
     compiler = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
     return TorchBackend(setup, mesh, precision, name, kernel, compiler)
+
+
+def _use_cache(folder: Path | None) -> None:
+    if folder is None:
+        torch.compiler.config.force_disable_caches = True
+    else:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
 
 
 class TorchBackend:

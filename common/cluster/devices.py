@@ -1,5 +1,6 @@
 """What both backends need to know about this machine."""
 
+import os
 import platform
 import resource
 import sys
@@ -29,6 +30,20 @@ def too_few_gpus(needed: int, found: int) -> InputError:
         f"parallel.dp x parallel.cp puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp "
         "or parallel.cp, start on more machines, or use run.device=cpu"
     )
+
+
+def compile_cache(setting: str | None, backend: str) -> Path | None:
+    """None if it is switched off, or if there is nowhere to write."""
+    if setting == "off":
+        return None
+    try:
+        root = Path(setting or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "twinring").expanduser()
+        (root / backend).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        if setting:
+            raise InputError(f"cannot make speed.compile_cache={setting}: {error}; give another, or off") from None
+        return None
+    return root / backend
 
 
 def cpu_name() -> str:

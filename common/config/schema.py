@@ -117,6 +117,7 @@ class SpeedConfig:
     attention: str = key("auto", "a kernel's name; auto times those that pass their check and takes the fastest")
     deterministic: bool = key(False, "on GPUs, use only kernels that repeat bit for bit; slower")
     compile: bool | None = key(None, "PyTorch: compile each block; auto: on GPUs. JAX always compiles")
+    compile_cache: str | None = key(None, "folder that keeps compiled programs; auto: ~/.cache/twinring; off: none")
     recompute: Literal["none", "selective", "full"] = key(
         "none", "selective keeps a block's input and attention's output; full keeps the input only"
     )

@@ -47,7 +47,7 @@ class _RankByRank:
 
 def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
     """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
-    attention = Attention(_RankByRank(kernel), Transport(layout, ("ring",)))
+    attention = Attention(_RankByRank(kernel) if layout.cp > 1 else kernel, Transport(layout, ("ring",)))
 
     def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
         ring = attention.exchange(documents)
@@ -71,6 +71,10 @@ def run_case(kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool
 
 def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
     make = partial(make_kernel, device=jax.local_devices()[0], dtype=dtype)
-    # The tiled kernel is a last resort, so there are never two to time.
-    name = choose_kernel(setup, KERNELS, dtype, lambda name, case: run_case(make(name), case, dtype), time=None)
+
+    def run(name: str, case: Case) -> Attended:
+        # The tiled kernel leans on no private contract, and a ring of it takes seconds more to compile.
+        return run_case(make(name), case, dtype, cp=1 if name == "tiled" else 2)
+
+    name = choose_kernel(setup, KERNELS, dtype, run, time=None)  # tiled is a last resort: there are never two to time
     return name, make(name)

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from common.cluster.devices import resolve_device, too_few_gpus
+from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
 from common.cluster.hub import bind_address
 from common.cluster.limits import transport_timeout_s
 from common.context.layout import Layout
@@ -30,6 +30,10 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     jax.config.update("jax_enable_x64", config.precision.compute == "fp64")
     jax.config.update("jax_default_matmul_precision", "highest")  # fp32 means fp32, not TF32
     jax.config.update("jax_num_cpu_devices", setup.layout.world // peers.world)
+    cache = peers.agree("the compile cache", lambda: compile_cache(config.speed.compile_cache, "jax"))
+    if cache and (config.speed.compile_cache or not jax.config.jax_compilation_cache_dir):
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if config.run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if peers.world > 1:
