@@ -1,6 +1,6 @@
 """Rules that span several keys. Each refusal names values that work."""
 
-from common.config.schema import Config, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
+from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
 from common.errors import InputError
 from common.training.schedule import decay_steps, min_lr
 
@@ -14,6 +14,7 @@ def check_config(config: Config) -> None:
     _check_batch(config)
     _check_schedule(config.schedule, config.train.steps)
     _check_documents(config)
+    check_sources(config.data)
     if config.checkpoint.reset_optimizer and not config.checkpoint.resume_from:
         raise InputError(
             "checkpoint.reset_optimizer applies to a branch; give checkpoint.resume_from and a new run.dir"
@@ -95,6 +96,16 @@ def _check_documents(config: Config) -> None:
     eod_id, vocab_size = config.data.eod_id, config.model.vocab_size
     if eod_id is not None and eod_id >= vocab_size:
         raise InputError(f"data.eod_id={eod_id} must be below model.vocab_size={vocab_size}")
+
+
+def check_sources(data: DataConfig) -> None:
+    if data.weights and data.train and len(data.weights) != len(data.train):
+        raise InputError(
+            f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}; "
+            "give one weight for each source, or --data.weights=none"
+        )
+    if data.val and data.val_fraction:
+        raise InputError("data.val and data.val_fraction are both set; give --data.val=none or --data.val_fraction=0")
 
 
 def divisors(number: int) -> list[int]:

@@ -49,6 +49,11 @@ class RopeConfig:
 class DataConfig:
     train: tuple[str, ...] = key((), "training shards: a file, folder, glob or prefix, or a list of them")
     val: tuple[str, ...] = key((), "validation shards, in the same forms; optional")
+    weights: tuple[float, ...] = key((), "mix the entries of train in these proportions; none: join them", above=0)
+    val_fraction: float = key(0.0, "with no val: hold out this share at the end of each source", at_least=0, below=1)
+    bin_dtype: Literal["auto", "uint16", "uint32", "int64"] = key(
+        "auto", "token type of a .bin with no header or index; auto: the narrowest that holds the vocabulary"
+    )
     seq_len: int = key(2048, "tokens in a training sequence", at_least=1, at_most=2**26)
     shuffle: bool = key(True, "visit the windows in an order set by the seed and the epoch")
     document_mask: bool = key(False, "a token attends only within its document")

@@ -21,7 +21,7 @@ def builtin_tokens(name: str, vocab_size: int) -> np.ndarray:
         raise InputError(f"{name} has {BYTES_EOD + 1} kinds of token; raise model.vocab_size={vocab_size} to that")
     modules = sorted(Path(sysconfig.get_path("stdlib")).glob("[a-z]*.py"))
     held_out = name == _SPLITS[1]
-    parts = []
+    parts: list[np.ndarray] = []
     for index, module in enumerate(modules):
         if (index % _HELD_OUT_EVERY == _HELD_OUT_EVERY - 1) == held_out:
             parts += [np.fromfile(module, np.uint8), np.array([BYTES_EOD], np.uint16)]

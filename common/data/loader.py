@@ -1,6 +1,6 @@
 """The batch as a function of the step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -8,41 +8,48 @@ import numpy as np
 from common.config.schema import DataConfig
 from common.data.batch import Batch
 from common.data.corpus import Corpus, whole_windows
+from common.data.mixture import Source, apportion, apportion_once
 from common.data.order import permute
-from common.data.stream import TokenStream
 
 
 @dataclass(frozen=True)
 class Cursor:
     """A place in the data: all that a checkpoint needs to go on reading."""
 
-    windows: int = 0  # read so far, over all epochs
-    first_token: int = 0  # where the first epoch began; not 0 after a change of seq_len without shuffling
+    windows: int = 0  # read so far, over all sources and epochs
+    first_tokens: tuple[int, ...] = ()  # where each source's first epoch began, after a change of seq_len
     order: int = 0  # how many fresh shuffles came before this one
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "first_tokens", tuple(self.first_tokens))  # JSON brings it back as a list
 
 
 class Loader:
     def __init__(
         self, corpus: Corpus, data: DataConfig, seed: int, batch_tokens: int, first_step: int, cursor: Cursor
     ) -> None:
-        self._corpus, self._data, self._seed = corpus, data, seed
+        self._corpus, self._data = corpus, data
         self._rows = batch_tokens // data.seq_len
         self._first_step, self._cursor = first_step, cursor
+        self._walks = _walks(corpus, data, seed, cursor)
 
     def cursor_at(self, step: int) -> Cursor:
         return replace(self._cursor, windows=self._cursor.windows + (step - self._first_step) * self._rows)
 
     def batch(self, step: int) -> Batch:
-        cursor = self.cursor_at(step)
-        starts = _window_starts(self._corpus.train, self._data, self._seed, cursor, self._rows)
+        starts = [walk.starts(first, stop) for walk, first, stop in self._turns(step)]
         return _read(self._corpus.train, starts, self._data, self._corpus.eod_id)
 
     def notices(self, step: int) -> list[str]:
         """What a user should hear about the data of this step."""
-        stream, length = self._corpus.train, self._data.seq_len
-        cursor = self.cursor_at(step)
-        epochs, _ = _epochs_and_places(stream, length, cursor, np.array([-1, self._rows - 1]) + cursor.windows)
-        return ["the training data starts to repeat: its first epoch is over"] if epochs[0] < 1 <= epochs[1] else []
+        repeating = [walk.source for walk, first, stop in self._turns(step) if first <= walk.in_first_epoch < stop]
+        names = ["the training data" if source.share == 1 else f"source {source.name}" for source in repeating]
+        return [f"{name} starts to repeat: its first epoch is over" for name in names]
+
+    def _turns(self, step: int) -> Iterator[tuple["_Walk", int, int]]:
+        """Each source, with how many of its windows have been read before this step and after it."""
+        before, after = (_read_so_far(self._corpus, self.cursor_at(s)) for s in (step, step + 1))
+        return zip(self._walks, before, after, strict=True)
 
 
 def carry_cursor(
@@ -56,37 +63,67 @@ def carry_cursor(
         return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
     if before.seq_len == now.seq_len:
         return cursor, None
-    token = int(_window_starts(corpus.train, before, seed, cursor, 1)[0])
-    return Cursor(first_token=token), f"data.seq_len changed; the data goes on at token {token:,}"
+    places = zip(_walks(corpus, before, seed, cursor), _read_so_far(corpus, cursor), strict=True)
+    tokens = tuple(int(walk.starts(read, read + 1)[0]) for walk, read in places)
+    listed = " and ".join(f"{token:,}" for token in tokens)
+    return Cursor(first_tokens=tokens, order=cursor.order), f"data.seq_len changed; the data goes on at token {listed}"
 
 
 def validation_batches(corpus: Corpus, data: DataConfig, batch_tokens: int, batches: int) -> Iterator[Batch]:
-    """The first windows of the validation data; the last batch may be short."""
+    """The first windows of the validation data, each at most once; the last batch may be short."""
     if corpus.val is None:
         return
     rows = batch_tokens // data.seq_len
-    total = min(rows * batches, whole_windows(corpus.val, data.seq_len))
-    for first in range(0, total, rows):
-        yield _read(corpus.val, np.arange(first, min(total, first + rows)) * data.seq_len, data, corpus.eod_id)
+    shares = [source.share for source in corpus.val]
+    available = [whole_windows(source.stream, data.seq_len) for source in corpus.val]
+    for first in range(0, min(rows * batches, sum(available)), rows):
+        before, after = (apportion_once(windows, shares, available) for windows in (first, first + rows))
+        starts = [np.arange(*span) * data.seq_len for span in zip(before, after, strict=True)]
+        yield _read(corpus.val, starts, data, corpus.eod_id)
 
 
-def _epochs_and_places(
-    stream: TokenStream, seq_len: int, cursor: Cursor, indices: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    per_epoch = whole_windows(stream, seq_len)
-    in_first_epoch = (len(stream) - 1 - cursor.first_token) // seq_len
-    return np.divmod(np.where(indices < in_first_epoch, indices, indices - in_first_epoch + per_epoch), per_epoch)
+@dataclass(frozen=True)
+class _Walk:
+    """The endless sequence of one source's windows."""
+
+    source: Source
+    seq_len: int
+    first_token: int
+    shuffle_key: tuple[int, ...] | None
+
+    @property
+    def in_first_epoch(self) -> int:
+        return (len(self.source.stream) - 1 - self.first_token) // self.seq_len
+
+    def starts(self, first: int, stop: int) -> np.ndarray:
+        """The first token of windows `first` to `stop` of that sequence."""
+        per_epoch = whole_windows(self.source.stream, self.seq_len)
+        indices = np.arange(first, stop)
+        indices[indices >= self.in_first_epoch] += per_epoch - self.in_first_epoch
+        epochs, places = np.divmod(indices, per_epoch)
+        if self.shuffle_key is not None:
+            for epoch in np.unique(epochs):
+                chosen = epochs == epoch
+                places[chosen] = permute(places[chosen], per_epoch, (*self.shuffle_key, epoch))
+        return places * self.seq_len + np.where(epochs == 0, self.first_token, 0)
 
 
-def _window_starts(stream: TokenStream, data: DataConfig, seed: int, cursor: Cursor, count: int) -> np.ndarray:
-    epochs, places = _epochs_and_places(stream, data.seq_len, cursor, cursor.windows + np.arange(count))
-    if data.shuffle:
-        for epoch in np.unique(epochs):
-            chosen = epochs == epoch
-            places[chosen] = permute(places[chosen], whole_windows(stream, data.seq_len), (seed, cursor.order, epoch))
-    return places * data.seq_len + np.where(epochs == 0, cursor.first_token, 0)
+def _walks(corpus: Corpus, data: DataConfig, seed: int, cursor: Cursor) -> list[_Walk]:
+    first_tokens = cursor.first_tokens or (0,) * len(corpus.train)
+    return [
+        _Walk(source, data.seq_len, first_token, (seed, cursor.order, number) if data.shuffle else None)
+        for number, (source, first_token) in enumerate(zip(corpus.train, first_tokens, strict=True))
+    ]
 
 
-def _read(stream: TokenStream, starts: np.ndarray, data: DataConfig, eod_id: int | None) -> Batch:
-    tokens = np.stack([stream.read(start, start + data.seq_len + 1) for start in starts.tolist()])
-    return Batch.of(tokens, eod_id if data.document_mask else None)
+def _read_so_far(corpus: Corpus, cursor: Cursor) -> list[int]:
+    return apportion(cursor.windows, [source.share for source in corpus.train])
+
+
+def _read(sources: Sequence[Source], starts: list[np.ndarray], data: DataConfig, eod_id: int | None) -> Batch:
+    windows = [
+        source.stream.read(start, start + data.seq_len + 1)
+        for source, its_starts in zip(sources, starts, strict=True)
+        for start in its_starts.tolist()
+    ]
+    return Batch.of(np.stack(windows), eod_id if data.document_mask else None)

@@ -1,7 +1,6 @@
 """Shards as one stream of tokens."""
 
 import hashlib
-import mmap
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
@@ -23,7 +22,7 @@ class TokenStream(Protocol):
 
 
 class ShardStream:
-    """Maps only the pages of each read, so memory and open files stay flat however much has been read."""
+    """Maps nothing and holds no file open, so memory stays flat however much has been read."""
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int) -> None:
         self.shards = [shard for shard in shards if shard.length]
@@ -43,16 +42,8 @@ class ShardStream:
         return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
     def _read_shard(self, shard: Shard, first: int, count: int) -> np.ndarray:
-        begin = shard.offset + first * shard.dtype.itemsize
-        lead = begin % mmap.ALLOCATIONGRANULARITY
-        size = lead + count * shard.dtype.itemsize
-        try:
-            with shard.path.open("rb", buffering=0) as file:
-                pages = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=begin - lead)
-        except (OSError, ValueError) as error:
-            raise InputError(f"{shard.path} changed or vanished during the run ({error}); restore it") from None
-        tokens = np.frombuffer(pages, shard.dtype, count, lead)
-        if tokens.max() >= self._vocab_size or tokens.min() < 0:
+        tokens = read_tokens(shard, first, count)
+        if int(tokens.max()) >= self._vocab_size or (shard.dtype.kind == "i" and tokens.min() < 0):
             where = int(np.argmax((tokens >= self._vocab_size) | (tokens < 0)))
             raise InputError(
                 f"{shard.path} holds token {tokens[where]} at position {first + where}, outside "
@@ -70,6 +61,28 @@ class ArrayStream:
 
     def read(self, start: int, stop: int) -> np.ndarray:
         return self._tokens[start:stop].astype(np.int32)
+
+
+class StreamPart:
+    def __init__(self, whole: TokenStream, start: int, stop: int) -> None:
+        self._whole, self._start, self._stop = whole, start, stop
+
+    def __len__(self) -> int:
+        return self._stop - self._start
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        return self._whole.read(self._start + start, self._start + stop)
+
+
+def read_tokens(shard: Shard, first: int, count: int) -> np.ndarray:
+    """A plain read: on a mapped file that shrinks or whose server is lost, the process would die of SIGBUS."""
+    try:
+        with shard.path.open("rb") as file:
+            file.seek(shard.offset + first * shard.dtype.itemsize)
+            return np.frombuffer(file.read(count * shard.dtype.itemsize), shard.dtype, count)
+    except (OSError, ValueError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "it is shorter now"
+        raise InputError(f"{shard.path} changed or vanished during the run ({reason}); restore it") from None
 
 
 def fingerprint(stream: TokenStream) -> str:

@@ -1,0 +1,56 @@
+"""What `twinring prepare` records beside a shard, so that nobody has to say it again."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from common.data.tokenizer import BYTES
+from common.errors import InputError
+from common.files import read_json
+
+RECORD_SUFFIX = ".twinring.json"
+TOKENIZER_SUFFIX = ".tokenizer"
+
+
+@dataclass(frozen=True)
+class Origin:
+    tokenizer: str  # as the user named it
+    tokenizer_digest: str
+    vocab_size: int
+    bos_id: int | None  # what was put before each document
+    eod_id: int | None  # and after it
+    tokenizer_copy: str | None = None  # a folder beside the shard
+    job: str | None = None  # a digest of the inputs and options
+
+    def loadable_tokenizer(self, shard: Path) -> str:
+        """The copy, which needs no network, unless the shard has moved without it."""
+        if self.tokenizer == BYTES or not self.tokenizer_copy:
+            return self.tokenizer
+        copy = shard.absolute().parent / self.tokenizer_copy
+        return str(copy) if copy.is_dir() else self.tokenizer
+
+
+def read_origin(shard: Path) -> Origin | None:
+    path = shard.with_suffix(RECORD_SUFFIX)
+    if not path.is_file():
+        return None
+    record = read_json(path, limit_mb=1)
+    for field in fields(Origin):
+        if not isinstance(record.get(field.name), field.type):  # type: ignore[arg-type]
+            raise InputError(f"{path} has no valid {field.name}; restore it, or delete it to use the shard without")
+    return Origin(**{field.name: record.get(field.name) for field in fields(Origin)})  # type: ignore[arg-type]
+
+
+def common_origin(origins: Iterable[tuple[Path, Origin | None]]) -> tuple[Path, Origin] | None:
+    """The first shard that has a record, once it is clear that the others agree with it."""
+    known = [(path, origin) for path, origin in origins if origin]
+    if not known:
+        return None
+    first_path, first = known[0]
+    for path, origin in known:
+        if (origin.tokenizer_digest, origin.eod_id) != (first.tokenizer_digest, first.eod_id):
+            raise InputError(
+                f"{first_path} was made with tokenizer {first.tokenizer} and end of document {first.eod_id}, but "
+                f"{path} with {origin.tokenizer} and {origin.eod_id}; prepare both with the same --tokenizer and --eod"
+            )
+    return max(known, key=lambda pair: pair[1].vocab_size)  # added tokens may make one a superset of the others
