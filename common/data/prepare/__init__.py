@@ -1,0 +1,1 @@
+"""From text files to token shards: find, read, tokenize in parallel, write, publish."""

@@ -1,0 +1,133 @@
+"""Reading a corpus as chunks of records. Where a chunk ends depends on the file alone, so a resume can count them."""
+
+import io
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from common.data.prepare import splitting
+from common.data.prepare.compression import DAMAGE, unpacked
+from common.data.prepare.inputs import LINES_SUFFIXES, TEXT_SUFFIXES, InputFile, content_suffix
+from common.data.prepare.options import Reading
+from common.data.prepare.records import TOO_DEEP, Kind, Oversize
+from common.errors import InputError
+from common.files import encoding_of
+
+CHUNK_SIZE = 2**18  # characters
+_RECORD_OVERHEAD = 32  # so that empty records fill a chunk too
+_HEAD_BYTES = 2**16
+_UNREAD_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".bin", ".idx", ".npy")
+_SEPARATORS = {"file": None, "paragraph": r"\n[ \t]*\n", "line": r"\n"}
+
+Records = Iterator[tuple[int, Any, float]]  # a record's number, the record, and the share of the file read so far
+
+
+@dataclass(frozen=True)
+class Place:
+    """Before chunk `chunk` of input `file`."""
+
+    file: int = 0
+    chunk: int = 0
+
+
+@dataclass(frozen=True)
+class Chunk:
+    path: Path
+    kind: Kind
+    records: list[tuple[int, Any]]  # each with its line or row number
+    following: Place
+    bytes_read: int  # of all inputs, as they lie on disk
+
+
+def read_chunks(files: Sequence[InputFile], reading: Reading, start: Place, skip_bad: bool) -> Iterator[Chunk]:
+    """Every file ends with a chunk, if only an empty one."""
+    bytes_before = sum(file.size for file in files[: start.file])
+    for number, file in enumerate(files[start.file :], start.file):
+        try:
+            with ExitStack() as stack:
+                kind, records = _open(stack, file, reading)
+                for count, (batch, share, is_last) in enumerate(_batched(records), 1):
+                    if number > start.file or count > start.chunk:
+                        following = Place(number + 1) if is_last else Place(number, count)
+                        yield Chunk(file.path, kind, batch, following, bytes_before + int(share * file.size))
+                        if batch and isinstance(batch[-1][1], Oversize) and not skip_bad:
+                            return  # that chunk will be refused: do not search gigabytes for the record's end
+        except splitting.Unsplittable as error:
+            raise InputError(f"{file.path}, {error}; repair the file (only in JSONL can a record be skipped)") from None
+        except UnicodeError as error:
+            raise InputError(f"{file.path} is cut or in another encoding ({error}); see --encoding") from None
+        except DAMAGE as error:
+            raise InputError(f"{file.path} is cut or damaged ({str(error)[:200]}); copy or download it again") from None
+        bytes_before += file.size
+
+
+def _batched(records: Records) -> Iterator[tuple[list[tuple[int, Any]], float, bool]]:
+    batch, size = [], 0
+    for number, record, share in records:
+        batch.append((number, record))
+        size += CHUNK_SIZE if isinstance(record, Oversize) else len(record or "") + _RECORD_OVERHEAD
+        if size >= CHUNK_SIZE:
+            yield batch, share, False
+            batch, size = [], 0
+    yield batch, 1.0, True
+
+
+def _open(stack: ExitStack, file: InputFile, reading: Reading) -> tuple[Kind, Records]:
+    raw = stack.enter_context(file.path.open("rb", buffering=2**16))
+    head, content = unpacked(raw).read(_HEAD_BYTES), unpacked(raw)
+    suffix = content_suffix(file.path)
+    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and suffix not in TEXT_SUFFIXES):
+        return Kind.ROW, _parquet_rows(stack, raw, content, file.path, reading.text_field)
+    if suffix in (".parquet", ".pq"):
+        raise OSError("it does not begin as Parquet does")
+    if reading.format == "auto" and suffix in _UNREAD_SUFFIXES:
+        raise InputError(f"{file.path}: {suffix} files are not read; convert it to JSONL, Parquet or plain text")
+    if head.startswith(b"version https://git-lfs"):
+        raise InputError(f"{file.path} is a Git LFS pointer, not the data; run `git lfs pull`")
+    encoding = encoding_of(head)
+    if reading.encoding and encoding == "utf-8-sig" and not head.startswith(b"\xef\xbb\xbf"):
+        encoding = reading.encoding  # a byte-order mark knows better than a flag meant for other files
+    kind = _kind(head.decode(encoding, "replace").lstrip(splitting.PADDING), suffix, reading)
+    pieces = _pieces(io.TextIOWrapper(content, encoding, "surrogateescape"), kind, reading)
+    return kind, ((line, Oversize() if text is None else text, raw.tell() / max(1, file.size)) for line, text in pieces)
+
+
+def _parquet_rows(stack: ExitStack, raw: IO[bytes], content: IO[bytes], path: Path, field: str) -> Records:
+    from common.data.prepare.parquet import rows  # pyarrow is slow to import, and only Parquet needs it
+
+    if content is raw:
+        return rows(raw, path, field)
+    seekable = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(content, seekable)
+    return rows(seekable, path, field)
+
+
+def _kind(head: str, suffix: str, reading: Reading) -> Kind:
+    named_lines = suffix in LINES_SUFFIXES
+    looks_like_records = bool(re.match(r'(\[\s*)?\{\s*"', head))
+    if suffix in TEXT_SUFFIXES:  # Notepad saves corpus.jsonl as corpus.jsonl.txt
+        looks_like_records &= f'"{reading.text_field}"' in head
+    is_json = named_lines or suffix == ".json" or looks_like_records
+    if reading.format == "text" or (reading.format == "auto" and not is_json):
+        return Kind.TEXT
+    first_line = head.partition("\n")[0].partition("\r")[0].rstrip()
+    if named_lines:  # an odd or broken first record must not change how the others are read
+        spans_lines = first_line == "{" or bool(re.match(r"\[\s*(\{|$)", first_line))
+    else:
+        spans_lines = first_line.startswith("[") or (first_line.endswith((",", "[", "{")) and first_line != head)
+    return Kind.JSON_VALUE if spans_lines else Kind.JSON_LINE
+
+
+def _pieces(stream: IO[str], kind: Kind, reading: Reading) -> splitting.Pieces:
+    if kind is Kind.JSON_LINE:
+        return splitting.lines(stream, reading.max_characters)
+    if kind is Kind.JSON_VALUE:
+        return splitting.json_values(stream, reading.max_characters, reading.too_long, TOO_DEEP)
+    pattern = re.escape(reading.separator) if reading.separator else _SEPARATORS[reading.split]
+    pieces = splitting.separated(stream, re.compile(pattern) if pattern else None, reading.max_characters)
+    return ((line, text) for line, text in pieces if text is None or text.strip(splitting.PADDING))

@@ -1,0 +1,121 @@
+"""The unfinished output: a hidden folder beside the prefix, with enough of a record to carry on from."""
+
+import fcntl
+import hashlib
+import os
+import shutil
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from common.data.prepare.chunks import Place
+from common.data.prepare.encoding import SPLITS, Encoded
+from common.data.prepare.inputs import InputFile
+from common.errors import InputError
+from common.files import read_json, write_json
+
+_PROGRESS = "progress.json"
+_PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths")]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """How far the work has come. Never changed in place, so an interruption cannot leave half of one."""
+
+    place: Place = Place()  # noqa: RUF009
+    bytes_read: int = 0
+    sizes: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_PARTS, 0))  # of the draft's files
+    counts: dict[str, int] = field(default_factory=dict)
+    firsts: dict[str, str] = field(default_factory=dict)
+
+    def documents(self, split: str) -> int:
+        return self.sizes[f"{split}.lengths"] // 4
+
+
+@contextmanager
+def claimed_folder(prefix: Path) -> Iterator[Path]:
+    """Only one preparation at a time may hold it. It is removed unless it holds progress."""
+    folder = prefix.with_name(f".{prefix.name}.partial")
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InputError(f"another preparation is writing {prefix}; wait for it, or choose another --out") from None
+        except OSError:
+            pass  # some cluster file systems have no locks
+        try:
+            yield folder
+        finally:
+            if not (folder / _PROGRESS).exists():
+                lock.close()  # NFS cannot remove a folder with an open file in it
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def digest_of(settings: str, files: Sequence[InputFile]) -> str:
+    return hashlib.sha256(ascii([settings, *(file.stamp for file in files)]).encode()).hexdigest()[:32]
+
+
+class Draft:
+    """Keeps two marks: the latest, and the start of the current file, for when that file gets repaired."""
+
+    def __init__(self, folder: Path, settings: str, files: Sequence[InputFile]) -> None:
+        self.folder, self._settings, self._files = folder, settings, files
+        self.had_progress = (folder / _PROGRESS).exists()
+        marks = self._usable_marks()
+        self.mark = marks[0] if marks else Mark()
+        self._file_start = next((mark for mark in marks if not mark.place.chunk), Mark())
+        self._record()  # first, so that no record promises bytes that are about to go
+        with ExitStack() as stack:
+            self._open = {name: stack.enter_context((folder / name).open("ab", buffering=0)) for name in _PARTS}
+            for name, file in self._open.items():
+                file.truncate(self.mark.sizes[name])
+            self.close = stack.pop_all().close
+
+    def add(self, result: Encoded) -> None:
+        sizes = dict(self.mark.sizes)
+        for split in SPLITS:
+            for name, content in ((f"{split}.bin", result.tokens[split]), (f"{split}.lengths", result.lengths[split])):
+                sizes[name] += len(content)
+                while content:  # a write to a nearly full disk may take only a part
+                    content = content[self._open[name].write(content) :]
+        counts = dict(Counter(self.mark.counts) + result.counts)
+        self.mark = Mark(result.following, result.bytes_read, sizes, counts, result.firsts | self.mark.firsts)
+        if not result.following.chunk:
+            self._file_start = self.mark
+
+    def counts_in_file(self) -> Counter[str]:
+        """Of the input file that is being read."""
+        return Counter(self.mark.counts) - Counter(self._file_start.counts)
+
+    def save(self) -> None:
+        for file in self._open.values():
+            os.fsync(file.fileno())
+        self._record()
+
+    def forget(self) -> None:
+        (self.folder / _PROGRESS).unlink(missing_ok=True)
+
+    def _record(self) -> None:
+        if not any(self.mark.sizes.values()):
+            self.forget()
+            return
+        marks = [asdict(mark) | {"digest": self._digest(mark.place)} for mark in (self.mark, self._file_start)]
+        write_json(self.folder / _PROGRESS, {"marks": marks})
+
+    def _usable_marks(self) -> list[Mark]:
+        with suppress(InputError, KeyError, TypeError, OSError):  # a damaged record only means starting again
+            return [mark for saved in read_json(self.folder / _PROGRESS)["marks"] if (mark := self._usable(saved))]
+        return []
+
+    def _usable(self, saved: dict[str, Any]) -> Mark | None:
+        mark = Mark(Place(**saved["place"]), saved["bytes_read"], saved["sizes"], saved["counts"], saved["firsts"])
+        intact = all((self.folder / name).stat().st_size >= mark.sizes[name] for name in _PARTS)
+        return mark if intact and saved["digest"] == self._digest(mark.place) else None
+
+    def _digest(self, place: Place) -> str:
+        """Only the files read so far matter: later ones may be repaired, added or removed."""
+        return digest_of(self._settings, self._files[: place.file + (place.chunk > 0)])

@@ -1,0 +1,108 @@
+"""A worker's task: one chunk of records to the bytes of its tokens."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from common.data import megatron
+from common.data.prepare.chunks import Chunk, Place
+from common.data.prepare.options import Reading
+from common.data.prepare.records import Broken, Kind, NoText, first_lone_surrogate, text_of, without_lone_surrogates
+from common.data.tokenizer import load_tokenizer
+from common.errors import InputError
+
+SPLITS = ("train", "val")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that decides which tokens a record becomes."""
+
+    tokenizer: str
+    literal_specials: bool
+    bos_id: int | None
+    eod_id: int | None
+    reading: Reading
+    val_fraction: float
+
+
+@dataclass
+class Encoded:
+    path: Path
+    following: Place
+    bytes_read: int
+    tokens: dict[str, bytes] = field(default_factory=dict)  # by split
+    lengths: dict[str, bytes] = field(default_factory=dict)  # by split: an int32 for each document
+    counts: Counter[str] = field(default_factory=Counter)  # records, and how many were empty, odd, broken or repaired
+    firsts: dict[str, str] = field(default_factory=dict)  # where each of those was first seen
+    fields: list[str] = field(default_factory=list)  # of a record that lacks the text field
+
+
+class Encoder:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe = recipe
+        self._tokenizer = load_tokenizer(recipe.tokenizer, literal_specials=recipe.literal_specials)
+        self._dtype = megatron.dtype_for(self._tokenizer.vocab_size)
+
+    def __call__(self, chunk: Chunk) -> Encoded:
+        result = Encoded(chunk.path, chunk.following, chunk.bytes_read)
+        texts: dict[str, list[str]] = {split: [] for split in SPLITS}
+        for text in self._texts(chunk, result):
+            texts["val" if _is_held_out(text, self._recipe.val_fraction) else "train"].append(text)
+        for split, its_texts in texts.items():
+            try:
+                ids, lengths = self._tokenizer.encode_many(its_texts)
+            except Exception as error:  # the library raises nothing narrower
+                raise InputError(f"the tokenizer fails on {chunk.path}: {error}; check its tokenizer.json") from None
+            result.counts["empty"] += int((lengths == 0).sum())
+            ids, lengths = _framed(ids.astype(self._dtype), lengths[lengths > 0], self._recipe)
+            result.tokens[split], result.lengths[split] = ids.tobytes(), lengths.astype("<i4").tobytes()
+        return result
+
+    def _texts(self, chunk: Chunk, result: Encoded) -> list[str]:
+        def count(what: str, number: int, reason: str = "") -> None:
+            result.counts[what] += 1
+            result.firsts.setdefault(what, f"{chunk.path}, {unit} {number}{reason}")
+
+        texts, unit = [], "row" if chunk.kind is Kind.ROW else "line"
+        result.counts["records"] = len(chunk.records)
+        for number, record in chunk.records:
+            try:
+                text = text_of(record, chunk.kind, self._recipe.reading)
+            except Broken as error:
+                count("broken", number + error.lines_in, f": {error}")
+            except NoText as error:
+                count("odd", number)
+                if error.fields is not None:
+                    result.counts["fieldless"] += 1
+                    result.fields = error.fields[:20] or result.fields
+            else:
+                if first_lone_surrogate(text) is not None:
+                    count("repaired", number)
+                    text = without_lone_surrogates(text)
+                if text:
+                    texts.append(text)
+                else:
+                    count("empty", number)
+        return texts
+
+
+def _is_held_out(text: str, fraction: float) -> bool:
+    """By the text's hash, so that copies of a document fall on the same side, in any order of files."""
+    return fraction > 0 and int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) < fraction * 2**64
+
+
+def _framed(ids: np.ndarray, lengths: np.ndarray, recipe: Recipe) -> tuple[np.ndarray, np.ndarray]:
+    """Put the begin and end tokens around each document, unless its text already spells them there."""
+    if recipe.bos_id is not None:
+        starts = np.cumsum(lengths) - lengths
+        lacking = ids[starts] != recipe.bos_id
+        ids, lengths = np.insert(ids, starts[lacking], recipe.bos_id), lengths + lacking
+    if recipe.eod_id is not None:
+        ends = np.cumsum(lengths)
+        lacking = ids[ends - 1] != recipe.eod_id
+        ids, lengths = np.insert(ids, ends[lacking], recipe.eod_id), lengths + lacking
+    return ids, lengths

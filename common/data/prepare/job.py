@@ -1,0 +1,156 @@
+"""A whole preparation, from the request to the published shards."""
+
+import hashlib
+import shutil
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from common.data import megatron
+from common.data.origin import Origin
+from common.data.prepare import chunks, output, report
+from common.data.prepare.draft import Draft, claimed_folder, digest_of
+from common.data.prepare.encoding import Encoded, Recipe
+from common.data.prepare.inputs import InputFile, find_inputs
+from common.data.prepare.options import Request
+from common.data.prepare.report import say
+from common.data.prepare.workers import encode_in_order
+from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from common.errors import InputError
+
+_SAVE_EVERY_S = 5.0
+_RECORDS_TO_FIND_FIELD = 10_000
+
+
+def prepare(request: Request) -> None:
+    files, passed_over = find_inputs(request.inputs)
+    tokenizer = load_tokenizer(request.tokenizer)
+    bos_id = _special_id("--bos", request.bos, tokenizer.bos_id, tokenizer)
+    eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
+    if eod_id is None and request.eod.lower() == "auto":
+        raise InputError(f"tokenizer {request.tokenizer} names no end token; give --eod TOKEN_OR_ID, or --eod none")
+    say(f"input: {len(files):,} {'file' if len(files) == 1 else 'files'}, {sum(f.size for f in files):,} bytes")
+    if passed_over:
+        say(f"other files passed over: {len(passed_over):,} (first: {passed_over[0]}); name a file to have it read")
+    say(f"tokenizer: {request.tokenizer}, {tokenizer.vocab_size} tokens")
+    say(f"bos: {_spelled(bos_id, tokenizer)}; eod: {_spelled(eod_id, tokenizer)}")
+    is_path = request.tokenizer != BYTES and Path(request.tokenizer).expanduser().exists()
+    name = str(Path(request.tokenizer).expanduser().absolute()) if is_path else request.tokenizer
+    origin = Origin(name, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
+    try:
+        with claimed_folder(request.out) as folder:
+            _prepare_in(folder, request, files, tokenizer, origin)
+    except OSError as error:
+        raise InputError(
+            f"cannot write {request.out}: {error.strerror}; check the folder and its free space, and repeat the command"
+        ) from None
+
+
+def _prepare_in(folder: Path, request: Request, files: list[InputFile], tokenizer: Tokenizer, origin: Origin) -> None:
+    recipe, settings = _recipe(request, tokenizer, origin, folder / output.TOKENIZER_DRAFT)
+    origin = replace(origin, job=digest_of(settings, files))
+    if not request.overwrite and output.was_made_by(request.out, str(origin.job)):
+        say(f"{request.out}.bin was already made from these files with these options; nothing to do")
+        return
+    _replaceable(request)
+    token_bytes = megatron.dtype_for(tokenizer.vocab_size).itemsize
+    with closing(Draft(folder, settings, files)) as draft:
+        if draft.mark.place != chunks.Place():
+            say(f"carrying on after {draft.mark.counts.get('records', 0):,} records")
+        elif draft.had_progress:
+            say("starting again: the files or options differ from those of the unfinished preparation")
+        _fill(draft, request, files, recipe, token_bytes)
+        for line in report.left_out(draft.mark):
+            say(line)
+        if not draft.mark.documents("train"):
+            draft.forget()
+            cause = "lower --val_fraction" if draft.mark.documents("val") else "check the files and --text_field"
+            raise InputError(f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}")
+        output.publish(draft, request.out, origin, _replaceable(request))
+    if request.val_fraction and not draft.mark.documents("val"):
+        say(f"no document fell into the validation split; raise --val_fraction={request.val_fraction}")
+    for line in report.written(draft.mark, request.out, token_bytes):
+        say(line)
+
+
+def _recipe(request: Request, tokenizer: Tokenizer, origin: Origin, copy: Path) -> tuple[Recipe, str]:
+    """What the workers follow, and a text that changes whenever their output would."""
+    shutil.rmtree(copy, ignore_errors=True)
+    tokenizer.save(copy)  # the workers read this, and never ask the Hub
+    content = hashlib.sha256((copy / "tokenizer.json").read_bytes()).hexdigest()
+    recipe = Recipe(
+        content, request.literal_specials, origin.bos_id, origin.eod_id, request.reading, request.val_fraction
+    )
+    loadable = BYTES if request.tokenizer == BYTES else str(copy.absolute())
+    return replace(recipe, tokenizer=loadable), f"{recipe} {chunks.CHUNK_SIZE}"
+
+
+def _fill(draft: Draft, request: Request, files: Sequence[InputFile], recipe: Recipe, token_bytes: int) -> None:
+    total_bytes = sum(file.size for file in files)
+    workers = min(request.workers, total_bytes // chunks.CHUNK_SIZE + 1)  # a worker takes longer to start than a chunk
+    pending = chunks.read_chunks(files, request.reading, draft.mark.place, request.skip_bad)
+    saved_at = time.monotonic()
+    try:
+        with (
+            closing(report.Progress(total_bytes, draft.mark, token_bytes)) as progress,
+            closing(encode_in_order(pending, recipe, workers)) as results,
+        ):
+            for result in results:
+                if not request.skip_bad:
+                    _refuse_bad(result, draft.counts_in_file(), request.reading.text_field)
+                draft.add(result)
+                progress.update(draft.mark)
+                if time.monotonic() - saved_at >= _SAVE_EVERY_S:
+                    draft.save()
+                    saved_at = time.monotonic()
+    except BaseException:
+        with suppress(OSError):  # on a full disk, the last saved record still holds
+            draft.save()
+            if draft.mark.documents("train"):
+                say(f"progress is kept in {draft.folder}; the same command carries on from it")
+        raise
+    draft.save()
+
+
+def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str) -> None:
+    """Stop at a broken record, and at a file in which no record has the text field."""
+    if result.counts["broken"]:
+        raise InputError(f"{result.firsts['broken']}; repair it, or give --skip_bad to skip and count such records")
+    in_file = earlier_in_file + result.counts
+    seen_enough = not result.following.chunk or in_file["records"] >= _RECORDS_TO_FIND_FIELD
+    if seen_enough and 0 < in_file["fieldless"] == in_file["records"]:
+        others = f", one of {[name[:40] for name in result.fields]}" if result.fields else ""
+        raise InputError(
+            f"no record in {result.path} has a field {text_field!r}; "
+            f"give --text_field{others}, or --skip_bad to pass over such files"
+        )
+
+
+def _replaceable(request: Request) -> list[Path]:
+    existing = output.existing_outputs(request.out, request.val_fraction > 0)
+    if existing and not request.overwrite:
+        raise InputError(f"{existing[0]} exists; choose another --out, or give --overwrite to replace it")
+    return existing
+
+
+def _special_id(flag: str, choice: str, usual: int | None, tokenizer: Tokenizer) -> int | None:
+    if choice.lower() in ("none", "false"):
+        return None
+    if choice.lower() == "auto":
+        return usual
+    if choice.lower() == "true" and usual is not None:
+        return usual
+    token = int(choice) if choice.isdecimal() and len(choice) < 10 else tokenizer.token_id(choice)
+    if token is None or token >= tokenizer.vocab_size:
+        raise InputError(
+            f"{flag} {choice[:80]} names no token of this tokenizer; "
+            f"give auto, none, a token's text or an id below {tokenizer.vocab_size}"
+        )
+    return token
+
+
+def _spelled(token: int | None, tokenizer: Tokenizer) -> str:
+    return "none" if token is None else f"{token} {tokenizer.decode([token])!r}"

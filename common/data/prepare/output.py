@@ -1,0 +1,66 @@
+"""The finished files, and how they take their names."""
+
+import shutil
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from common.data import megatron
+from common.data.origin import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin
+from common.data.prepare.draft import Draft
+from common.data.prepare.encoding import SPLITS
+from common.data.shards import open_shard
+from common.errors import InputError
+from common.files import sync, write_json
+
+TOKENIZER_DRAFT = "tokenizer"
+_SUFFIXES = (".idx", RECORD_SUFFIX, ".bin")  # the .bin takes its name last: where it exists, all is there
+
+
+def split_prefix(prefix: Path, split: str) -> Path:
+    return prefix if split == "train" else Path(f"{prefix}_{split}")
+
+
+def existing_outputs(prefix: Path, with_val: bool) -> list[Path]:
+    splits = SPLITS if with_val else SPLITS[:1]
+    paths = [Path(f"{split_prefix(prefix, split)}{suffix}") for split in splits for suffix in reversed(_SUFFIXES)]
+    return [path for path in (*paths, Path(f"{prefix}{TOKENIZER_SUFFIX}")) if path.exists() or path.is_symlink()]
+
+
+def was_made_by(prefix: Path, job: str) -> bool:
+    try:
+        origin = open_shard(Path(f"{prefix}.bin"), None).origin
+    except InputError:
+        return False
+    return origin is not None and origin.job == job
+
+
+def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) -> None:
+    """Everything slow or fallible happens in the draft; only renames are left at the end."""
+    copy = Path(f"{prefix}{TOKENIZER_SUFFIX}")
+    dtype = megatron.dtype_for(origin.vocab_size)
+    moves = [(draft.folder / TOKENIZER_DRAFT, copy)]
+    for split in filter(draft.mark.documents, reversed(SPLITS)):
+        stem = draft.folder / split
+        megatron.write_index(stem.with_suffix(".idx"), stem.with_suffix(".lengths"), dtype)
+        sync(stem.with_suffix(".idx"))
+        sizes = {"documents": draft.mark.documents(split), "tokens": draft.mark.sizes[f"{split}.bin"] // dtype.itemsize}
+        write_json(stem.with_suffix(RECORD_SUFFIX), asdict(replace(origin, tokenizer_copy=copy.name)) | sizes)
+        moves += [(stem.with_suffix(suffix), Path(f"{split_prefix(prefix, split)}{suffix}")) for suffix in _SUFFIXES]
+    old = draft.folder / "replaced"
+    shutil.rmtree(old, ignore_errors=True)
+    old.mkdir()
+    _rename_all([(path, old / path.name) for path in replaced] + moves)
+    draft.forget()
+    sync(prefix.parent)
+
+
+def _rename_all(moves: list[tuple[Path, Path]]) -> None:
+    """All of them, or none."""
+    done = []
+    try:
+        for source, target in moves:
+            done.append((source.rename(target), source))
+    except BaseException:
+        for target, source in reversed(done):
+            target.rename(source)
+        raise

@@ -1,0 +1,78 @@
+"""What a preparation tells its user: progress while it runs, and the counts at the end."""
+
+import shlex
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+from common.data.prepare.draft import Mark
+from common.data.prepare.encoding import SPLITS
+from common.data.prepare.output import split_prefix
+from common.data.terminal import printable
+
+_LOG_EVERY_S = 10.0
+_TERMINAL_EVERY_S = 0.25
+_COUNTED = {
+    "empty": "empty records left out",
+    "odd": "records without text left out",
+    "broken": "broken records skipped",
+    "repaired": "records with half a surrogate pair replaced by U+FFFD",
+}
+
+
+def say(line: str) -> None:
+    print(printable(line), flush=True)
+
+
+class Progress:
+    """One line that is redrawn on a terminal, and a line now and then in a log."""
+
+    def __init__(self, total_bytes: int, start: Mark, token_bytes: int) -> None:
+        self._total_bytes, self._start, self._token_bytes = total_bytes, start, token_bytes
+        self._redraws = sys.stderr.isatty()
+        self._began = self._shown = time.monotonic()
+        self._width = 0
+
+    def update(self, mark: Mark) -> None:
+        now = time.monotonic()
+        if now - self._shown < (_TERMINAL_EVERY_S if self._redraws else _LOG_EVERY_S):
+            return
+        self._shown, line = now, self.line(mark, now - self._began)
+        if self._redraws:
+            self._width = max(self._width, len(line))
+            line = f"\r{line:<{self._width}}"
+        print(line, end="" if self._redraws else "\n", file=sys.stderr, flush=True)
+
+    def line(self, mark: Mark, elapsed_s: float) -> str:
+        read = mark.bytes_read - self._start.bytes_read
+        left = timedelta(seconds=round((self._total_bytes - mark.bytes_read) * elapsed_s / read)) if read > 0 else "?"
+        rate = (self._tokens(mark) - self._tokens(self._start)) / elapsed_s
+        return (
+            f"{mark.bytes_read / max(1, self._total_bytes):.1%}  {sum(map(mark.documents, SPLITS)):,} documents  "
+            f"{self._tokens(mark):,} tokens  {rate / 1e6:.2f}M/s  {left} left"
+        )
+
+    def close(self) -> None:
+        if self._width:
+            print(f"\r{'':<{self._width}}\r", end="", file=sys.stderr, flush=True)
+
+    def _tokens(self, mark: Mark) -> int:
+        return sum(mark.sizes[f"{split}.bin"] for split in SPLITS) // self._token_bytes
+
+
+def left_out(mark: Mark) -> list[str]:
+    return [
+        f"{label}: {mark.counts[what]:,}" + (f" (first: {mark.firsts[what]})" if what in mark.firsts else "")
+        for what, label in _COUNTED.items()
+        if mark.counts.get(what)
+    ]
+
+
+def written(mark: Mark, prefix: Path, token_bytes: int) -> list[str]:
+    lines, flags = [], []
+    for split in filter(mark.documents, SPLITS):
+        name, tokens = split_prefix(prefix, split), mark.sizes[f"{split}.bin"] // token_bytes
+        lines.append(f"wrote {name}.bin and .idx: {mark.documents(split):,} documents, {tokens:,} tokens")
+        flags.append(shlex.quote(f"--data.{split}={name}"))
+    return [*lines, f"train on it with {' '.join(flags)}"]

@@ -1,0 +1,89 @@
+"""Encoding chunks on many cores, with the results in order and only a few in memory."""
+
+import math
+import multiprocessing
+import os
+import signal
+import threading
+from collections import deque
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+
+from common.data.prepare.chunks import Chunk
+from common.data.prepare.encoding import Encoded, Encoder, Recipe
+from common.errors import Fault, InputError
+
+_AHEAD = 4  # chunks in flight for each worker
+
+
+def granted_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """The least of the affinity mask, a container's quota and Slurm's grant."""
+    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
+    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
+            limits.append(math.ceil(quota / period))
+    with suppress(KeyError, ValueError):
+        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return min(limit for limit in limits if limit > 0)
+
+
+def encode_in_order(chunks: Iterator[Chunk], recipe: Recipe, workers: int) -> Generator[Encoded, None, None]:
+    if workers == 1:
+        yield from map(Encoder(recipe), chunks)
+        return
+    # Processes, because parsing JSON holds the interpreter's lock. Spawned, because a fork would copy held locks.
+    pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
+    pending: deque[Future[Encoded]] = deque()
+    unreadable = None
+    try:
+        while True:
+            try:
+                chunk = next(chunks, None)
+            except InputError as error:
+                chunk, unreadable = None, error  # what came before it is still good, or has an earlier error
+            if chunk is None:
+                break
+            with _interrupts_deferred():  # a new worker inherits this until it can ignore them
+                pending.append(pool.submit(_encode, recipe, chunk))
+            if len(pending) >= _AHEAD * workers:
+                yield pending.popleft().result()
+        while pending:
+            yield pending.popleft().result()
+    except BrokenProcessPool:
+        raise Fault("a worker was killed, most likely for memory; repeat the command with fewer --workers") from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+    if unreadable:
+        raise unreadable
+
+
+@contextmanager
+def _interrupts_deferred() -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _start_worker() -> None:
+    def leave_with_parent() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent speaks for all
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    threading.Thread(target=leave_with_parent, daemon=True).start()
+
+
+_encoder_of = cache(Encoder)
+
+
+def _encode(recipe: Recipe, chunk: Chunk) -> Encoded:
+    return _encoder_of(recipe)(chunk)

@@ -1,0 +1,157 @@
+"""How fast text becomes shards, and shards become batches: `python -m experiments.data_speed`."""
+
+import argparse
+import itertools
+import json
+import os
+import statistics
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from common.config.schema import DataConfig
+from common.data.corpus import open_corpus
+from common.data.loader import Cursor, Loader
+from common.data.prepare.workers import granted_cores
+from common.data.tokenizer import load_tokenizer
+from common.errors import InputError, exit_status
+from common.files import read_json
+
+_DOCUMENT_CHARACTERS = 3000  # about a web page
+_BARE_BATCH = 1000  # documents
+_BATCH_TOKENS = 524_288
+_LOADER_STEPS = 40
+_LOADER_TOKENS = 2**27
+_VOCAB_SIZE = 50304
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
+    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
+    parser.add_argument("--corpus", type=Path, help="JSONL with a text field; default: Python's standard library")
+    parser.add_argument("--megabytes", type=float, help="of text; default: 50 for each core")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--only", choices=("prepare", "memory", "loader"))
+    flags = parser.parse_args()
+    cores = granted_cores()
+    megabytes = flags.megabytes or 50 * cores
+    print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        if flags.only != "loader":
+            load_tokenizer(flags.tokenizer).save(folder / "tokenizer")
+        if flags.only in (None, "prepare"):
+            compare_preparation(folder, write_corpus(folder, flags.corpus, megabytes), cores, flags.repeats)
+        if flags.only in (None, "memory"):
+            for size in (megabytes / 10, megabytes):
+                peak = peak_memory(prepare_command(folder, write_corpus(folder, flags.corpus, size), cores))
+                print(f"prepare, {size:g} MB of text: peak {peak / 2**20:.0f} MiB over all its processes")
+        if flags.only in (None, "loader"):
+            measure_loader(folder, flags.repeats)
+
+
+def documents(corpus: Path | None) -> Iterator[str]:
+    if corpus:
+        try:
+            with corpus.open(encoding="utf-8-sig") as lines:
+                yield from (json.loads(line)["text"] for line in lines if line.strip())
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"--corpus {corpus} must be UTF-8 JSONL with a text field ({error!r})") from None
+        return
+    for module in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")):
+        text = module.read_text(encoding="utf-8")
+        yield from (text[start : start + _DOCUMENT_CHARACTERS] for start in range(0, len(text), _DOCUMENT_CHARACTERS))
+
+
+def write_corpus(folder: Path, source: Path | None, megabytes: float) -> Path:
+    """That much of the source, repeated if it is shorter."""
+    path, written = folder / "corpus.jsonl", 0
+    with path.open("w", encoding="utf-8") as file:
+        for text in itertools.cycle(documents(source)):
+            file.write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
+            written += len(text.encode())
+            if written >= megabytes * 1e6:
+                break
+    return path
+
+
+def prepare_command(folder: Path, corpus: Path, cores: int) -> list[str]:
+    flags = [f"--out={folder / 'out'}", f"--tokenizer={folder / 'tokenizer'}", f"--workers={cores}", "--overwrite"]
+    return [sys.executable, "-m", "common", "prepare", str(corpus), *flags]
+
+
+def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) -> None:
+    """The whole command, start-up included, against the library's fastest call on texts already in memory."""
+    os.environ.update(TOKENIZERS_PARALLELISM="true", RAYON_NUM_THREADS=str(cores))
+    import tokenizers  # after its threads are set
+
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json"))
+    texts = list(documents(corpus))
+
+    def bare() -> None:
+        for first in range(0, len(texts), _BARE_BATCH):
+            backend.encode_batch_fast(texts[first : first + _BARE_BATCH], add_special_tokens=False)
+
+    def whole() -> None:
+        subprocess.run(prepare_command(folder, corpus, cores), check=True, capture_output=True)
+
+    pairs = [(seconds(bare), seconds(whole)) for _ in range(repeats)]  # in turn, so that both meet the same machine
+    tokens = read_json(folder / "out.twinring.json")["tokens"]
+    print(f"{len(texts):,} documents, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
+    print(f"bare encode_batch_fast: {spread([tokens / 1e6 / pair[0] for pair in pairs])} M tokens/s")
+    print(f"twinring prepare:       {spread([tokens / 1e6 / pair[1] for pair in pairs])} M tokens/s")
+    print(f"prepare / bare:         {spread([bare_s / whole_s for bare_s, whole_s in pairs])}")
+
+
+def peak_memory(command: list[str]) -> int:
+    """Resident bytes of a command and its children, sampled twenty times a second."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.Error):  # one of them has just left
+                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            time.sleep(0.05)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    return peak
+
+
+def measure_loader(folder: Path, repeats: int) -> None:
+    """One thread, shuffled, with the files in the page cache."""
+    shards = tuple(str(folder / f"shard_{number}.npy") for number in range(4))
+    random = np.random.default_rng(0)
+    for shard in shards:
+        np.save(shard, random.integers(0, 50257, _LOADER_TOKENS // len(shards), np.uint16))
+    for seq_len in (2048, 32768):
+        plain = DataConfig(train=shards, seq_len=seq_len)
+        mixed = DataConfig(train=shards, seq_len=seq_len, weights=(4, 3, 2, 1), document_mask=True, eod_id=50256)
+        for name, data in (("one stream", plain), ("4 sources, document mask", mixed)):
+            rates = [loader_rate(data, seed) / 1e6 for seed in range(repeats)]
+            print(f"loader, seq_len {seq_len}, {name}: {spread(rates, digits=0)} M tokens/s")
+
+
+def loader_rate(data: DataConfig, seed: int) -> float:
+    loader = Loader(open_corpus(data, _VOCAB_SIZE), data, seed, _BATCH_TOKENS, 0, Cursor())
+    return _LOADER_STEPS * _BATCH_TOKENS / seconds(lambda: [len(loader.batch(s).tokens) for s in range(_LOADER_STEPS)])
+
+
+def seconds(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def spread(values: list[float], digits: int = 2) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))
