@@ -37,12 +37,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
     parser.add_argument("--corpus", type=Path, help="JSONL with a text field; default: Python's standard library")
-    parser.add_argument("--megabytes", type=float, help="of text; default: 50 for each core")
+    parser.add_argument("--megabytes", type=float, help="of text; default: 75 for each core")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=("prepare", "memory", "loader"))
     flags = parser.parse_args()
     cores = granted_cores()
-    megabytes = flags.megabytes or 50 * cores
+    megabytes = flags.megabytes or 75 * cores
     print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
@@ -128,9 +129,10 @@ class FileTokenizer:
 
     def encode_many(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        lengths = np.fromiter(map(len, encodings), np.int64)
-        ids = chain.from_iterable(encoding.ids for encoding in encodings)
-        return np.fromiter(ids, np.int32, int(lengths.sum())), lengths
+        ids = array("I")  # takes a list of ints faster than NumPy does
+        for encoding in encodings:
+            ids.fromlist(encoding.ids)
+        return np.frombuffer(ids, np.uint32), np.fromiter(map(len, encodings), np.int64)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
@@ -164,7 +166,7 @@ class FileTokenizer:
 
     def _probe(self) -> "tokenizers.Encoding":
         """Any encoding of at least one token, which a small vocabulary may not have for a letter."""
-        for text in chain(["a"], self._backend.get_vocab()):
+        for text in chain(["a"], filter(None, map(self._backend.id_to_token, range(self.vocab_size)))):
             try:
                 if encoding := self._backend.encode(text, add_special_tokens=False):
                     return encoding
