@@ -4,7 +4,6 @@ import argparse
 import itertools
 import json
 import os
-import statistics
 import subprocess
 import sys
 import sysconfig
@@ -20,6 +19,7 @@ import psutil
 from common.config.schema import DataConfig
 from common.data.corpus import open_corpus
 from common.data.loader import Cursor, Loader
+from common.data.prepare.chunks import CHUNK_SIZE
 from common.data.prepare.workers import granted_cores
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
@@ -37,12 +37,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
     parser.add_argument("--corpus", type=Path, help="JSONL with a text field; default: Python's standard library")
-    parser.add_argument("--megabytes", type=float, help="of text; default: 75 for each core")
-    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--megabytes", type=float, help="of text; default: 30 for each core")
+    parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--only", choices=("prepare", "memory", "loader"))
     flags = parser.parse_args()
     cores = granted_cores()
-    megabytes = flags.megabytes or 75 * cores
+    megabytes = flags.megabytes or 30 * cores
     print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -73,7 +73,7 @@ def documents(corpus: Path | None) -> Iterator[str]:
 
 def write_corpus(folder: Path, source: Path | None, megabytes: float) -> Path:
     """That much of the source, repeated if it is shorter."""
-    path, written = folder / "corpus.jsonl", 0
+    path, written = folder / f"{megabytes}.jsonl", 0
     with path.open("w", encoding="utf-8") as file:
         for text in itertools.cycle(documents(source)):
             file.write(json.dumps({"text": text}, ensure_ascii=False) + "\n")
@@ -100,15 +100,21 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
         for first in range(0, len(texts), _BARE_BATCH):
             backend.encode_batch_fast(texts[first : first + _BARE_BATCH], add_special_tokens=False)
 
-    def whole() -> None:
-        subprocess.run(prepare_command(folder, corpus, cores), check=True, capture_output=True)
+    def command_s(path: Path) -> float:
+        return seconds(lambda: subprocess.run(prepare_command(folder, path, cores), check=True, capture_output=True))
 
-    pairs = [(seconds(bare), seconds(whole)) for _ in range(repeats)]  # in turn, so that both meet the same machine
+    # Just enough to start every worker: what this takes is what any preparation pays once.
+    least = write_corpus(folder, corpus, cores * CHUNK_SIZE / 1e6)
+    extra_share = 1 - least.stat().st_size / corpus.stat().st_size
+    # In turn, so that all three meet the same machine.
+    least_s, bare_s, whole_s = np.array(
+        [(command_s(least), seconds(bare), command_s(corpus)) for _ in range(repeats)]
+    ).T
     tokens = read_json(folder / "out.twinring.json")["tokens"]
     print(f"{len(texts):,} documents, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
-    print(f"bare encode_batch_fast: {spread([tokens / 1e6 / pair[0] for pair in pairs])} M tokens/s")
-    print(f"twinring prepare:       {spread([tokens / 1e6 / pair[1] for pair in pairs])} M tokens/s")
-    print(f"prepare / bare:         {spread([bare_s / whole_s for bare_s, whole_s in pairs])}")
+    print(f"bare encode_batch_fast: {spread(tokens / 1e6 / bare_s)} M tokens/s")
+    print(f"twinring prepare: {spread(tokens / 1e6 / whole_s)} M tokens/s, {spread(bare_s / whole_s)} of bare")
+    print(f"without its start-up of {spread(least_s)} s: {spread(bare_s * extra_share / (whole_s - least_s))} of bare")
 
 
 def peak_memory(command: list[str]) -> int:
@@ -149,8 +155,8 @@ def seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def spread(values: list[float], digits: int = 2) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def spread(values: list[float] | np.ndarray, digits: int = 2) -> str:
+    return f"{np.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 if __name__ == "__main__":

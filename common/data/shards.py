@@ -128,11 +128,13 @@ def _apparent_type(head: bytes) -> str | None:
     low, high = quarters[:, ::2], quarters[:, 1::2]
     if len(np.unique(low)) < 3:
         return None
+    if not quarters[:, 2:].any():
+        return "int64"
     # The high half of a wide token is mostly zero, and below 16 even in the largest vocabulary.
     mostly_zero = (high == 0).mean() > 0.9 and (low == 0).mean() < 0.5
     if not (mostly_zero or (high.max() < 16 and low.max() >= 256 and (low >= 16).mean() > 0.5)):
         return "uint16" if high.any() else None
-    return "uint32" if quarters[:, 2:].any() else "int64"
+    return "uint32"
 
 
 def _refuse_other_formats(path: Path, head: bytes) -> None:

@@ -25,6 +25,8 @@ MAX_FILE_MB = 256
 # For tokenizers that declare no end token, as GPT-2's does not.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
 _ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+_KEPT = ("chat_template", "split_special_tokens")
+_CACHED_WORDS = 50_000  # BPE remembers the first words that it meets; its own 10,000 are few for a corpus
 # Without a class of its own, AutoTokenizer would take the model's, which splits text by other rules.
 _GENERIC_CONFIG = {
     "tokenizer_class": "PreTrainedTokenizerFast",
@@ -148,8 +150,7 @@ class FileTokenizer:
         # Naming a token that is not special yet would make transformers add it, and split texts at it.
         special = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         config = {role: token for role, token in named.items() if isinstance(token, str) and token in special}
-        kept = {name: self._config[name] for name in ("chat_template", "split_special_tokens") if name in self._config}
-        _save(folder, self._backend, config | kept)
+        _save(folder, self._backend, config | {name: self._config[name] for name in _KEPT if name in self._config})
 
     def _declared(self, role: str) -> int | None:
         token, number = self._config.get(f"{role}_token"), self._config.get(f"{role}_token_id")
@@ -160,8 +161,8 @@ class FileTokenizer:
     def _added_around_text(self) -> tuple[int | None, int | None]:
         probe = self._backend.post_process(self._probe())
         first, last = (probe.ids[end] if probe.special_tokens_mask[end] else None for end in (0, -1))
-        if first is None and self._config.get("add_bos_token"):
-            first = self._declared("bos")
+        if first is None and self._config.get("add_bos_token") and (first := self._declared("bos")) is not None:
+            _put_before_texts(self._backend, first)
         return first, last
 
     def _probe(self) -> "tokenizers.Encoding":
@@ -187,7 +188,18 @@ def _read_backend(file: Path) -> "tokenizers.Tokenizer":
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None  # it would give other ids each time
+    if hasattr(backend.model, "_resize_cache"):
+        backend.model._resize_cache(_CACHED_WORDS)
     return backend
+
+
+def _put_before_texts(backend: "tokenizers.Tokenizer", token: int) -> None:
+    """Older configs ask for this with a flag that a saved copy's generic class would ignore."""
+    from tokenizers import processors
+
+    special = {"id": "bos", "ids": [token], "tokens": [backend.id_to_token(token)]}
+    template = processors.TemplateProcessing("bos $A", special_tokens=[special])
+    backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), template])
 
 
 def _settings_beside(file: Path) -> dict[str, Any]:
