@@ -11,7 +11,6 @@ from typing import NoReturn
 from common.data.prepare.job import prepare
 from common.data.prepare.options import MAX_RECORD_MB, MAX_WORKERS, Reading, Request
 from common.data.prepare.workers import granted_cores
-from common.data.terminal import printable
 from common.errors import InputError
 
 _SPECIAL_HELP = "auto (the tokenizer's own convention; the default), none, a token's text or its id"
@@ -21,10 +20,7 @@ def run(arguments: list[str]) -> None:
     # A worker is one core's work; the libraries' own thread pools would crowd the others out.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop keeps the progress, as Ctrl-C does
-    try:
-        prepare(parse(arguments))
-    except InputError as error:
-        raise InputError(printable(error)) from None
+    prepare(parse(arguments))
 
 
 def parse(arguments: list[str]) -> Request:

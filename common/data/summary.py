@@ -9,9 +9,8 @@ from common.data.discovery import find_shards
 from common.data.origin import common_origin
 from common.data.shards import Shard, damaged, open_shard
 from common.data.stream import ShardStream
-from common.data.terminal import printable
 from common.data.tokenizer import Tokenizer, load_tokenizer
-from common.errors import InputError
+from common.errors import InputError, printable
 
 SCAN_TOKENS = 2**28
 _BLOCK_TOKENS = 2**22
@@ -51,7 +50,10 @@ def describe_shards(
     else:
         lines += documents.lines(extent)
     sample = stream.read(0, min(len(stream), _SAMPLE_TOKENS)).tolist()
-    lines.append(f"sample: {decoder.decode(sample)}" if decoder else f"sample (--tokenizer decodes it): {sample[:24]}")
+    if decoder:
+        lines.append("sample: " + decoder.decode(sample).replace("\n", "\\n"))
+    else:
+        lines.append(f"sample (--tokenizer decodes it): {sample[:24]}")
     return [printable(line) for line in lines]
 
 

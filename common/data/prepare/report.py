@@ -9,7 +9,7 @@ from pathlib import Path
 from common.data.prepare.draft import Mark
 from common.data.prepare.encoding import SPLITS
 from common.data.prepare.output import split_prefix
-from common.data.terminal import printable
+from common.errors import printable
 
 _LOG_EVERY_S = 10.0
 _TERMINAL_EVERY_S = 0.25

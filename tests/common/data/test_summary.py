@@ -2,6 +2,7 @@ import struct
 
 import pytest
 
+from common.cli import inspect
 from common.data import summary
 from common.errors import InputError
 
@@ -55,3 +56,8 @@ def test_every_entry_of_an_index_is_checked(write_shard, tmp_path):
         index.write(struct.pack("<i", 2))
     with pytest.raises(InputError, match=r"a\.idx disagree"):
         described(path)
+
+
+def test_inspect_passes_its_flags_on(write_shard, capsys):
+    inspect.run([str(write_shard("a", TOKENS)), "--seq-len=3", "--eod_id=256"])
+    assert "tokens in documents longer than 3: 75.0%" in capsys.readouterr().out
