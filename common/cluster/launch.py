@@ -18,6 +18,11 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def own_command() -> list[str]:
+    """The arguments to `python` that started this process."""
+    return sys.orig_argv[1:]
+
+
 def rank_environment(rank: int, world: int, port: int) -> dict[str, str]:
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
     threads = {"OMP_NUM_THREADS": max(1, usable_cores() // world)}

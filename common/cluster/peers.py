@@ -125,8 +125,9 @@ class Peers:
         return f"{name_ranks(ranks)} ({', '.join(dict.fromkeys(self.hosts[rank] for rank in ranks))})"
 
     @property
-    def ranks_per_node(self) -> int:
-        return math.gcd(*Counter(self.hosts).values())
+    def ranks_per_node(self) -> int | None:
+        """None where one process holds every rank."""
+        return math.gcd(*Counter(self.hosts).values()) if self.world > 1 else None
 
     @property
     def local_address(self) -> str:

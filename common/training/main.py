@@ -43,8 +43,8 @@ def train(engine: Engine, arguments: list[str]) -> int:
             return _dry_run(request, engine, job)
     if job is None and engine.process_per_rank and (mesh := _local_mesh(request, engine)):
         dp, cp = mesh
-        flags = [*arguments, f"--parallel.dp={dp}", f"--parallel.cp={cp}"]
-        return run_local_ranks([*sys.orig_argv[1 : len(sys.orig_argv) - len(sys.argv) + 1], *flags], dp * cp)
+        command = ["-m", f"{engine.name}_impl.train", *arguments, f"--parallel.dp={dp}", f"--parallel.cp={cp}"]
+        return run_local_ranks(command, dp * cp)
 
     def rank_main(peers: Peers, progress: Progress) -> None:
         console, stop = Console(speaks=peers.rank == 0), StopRequests()

@@ -100,7 +100,7 @@ def prepare_run(
     peers.agree("the starting weights", lambda: _start_reader(origin, config))
     name, run_id = peers.from_first("the lock", lambda: hold(path))
     prove_shared_folder(peers, Path(name))
-    layout = Layout.of(config, peers.ranks_per_node if peers.world > 1 else None)
+    layout = Layout.of(config, peers.ranks_per_node)
     return Run(config, layout, origin, corpus, state, state.step, Path(name), folder, run_id, peers, progress, warnings)
 
 

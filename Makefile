@@ -1,0 +1,37 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+# JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
+EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
+
+.PHONY: setup demo test test-quick lint gpu-check docs
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Twinring needs Python 3.11 or later: make PYTHON=python3.11 ...")'
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$(EXTRAS)]'
+	touch $@
+
+demo: setup
+	$(BIN)/python -m experiments.demo
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test: lint
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+
+test-quick: setup
+	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+
+# `make gpu-check PY=python` uses an environment that is already there, and installs nothing.
+gpu-check: $(if $(PY),,setup)
+	$(or $(PY),$(BIN)/python) -m experiments.gpu_check $(ARGS)
+
+docs: setup
+	$(BIN)/python -m common.config.reference > docs/config.md

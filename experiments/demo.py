@@ -1,0 +1,62 @@
+"""Train the demo preset on both backends, and show that the two curves agree. Other flags go to both trainers."""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+from common.errors import exit_status
+from common.training.run_folder import claim_numbered_folder
+from common.training.tables import METRICS, read_rows
+from experiments.harness import BACKENDS, new_figure, table
+
+# Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
+EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 10, 1e-5, 1e-2
+
+
+def main() -> int:
+    _, extra = argparse.ArgumentParser(description=__doc__).parse_known_args()
+    folder, seconds = claim_numbered_folder(), {}
+    for backend in BACKENDS:
+        started = time.monotonic()
+        command = [sys.executable, "-m", f"{backend}_impl.train", "--config=demo", "--precision.compute=fp32"]
+        trainer = subprocess.run([*command, "--run.device=cpu", f"--run.dir={folder / backend}", *extra], check=False)
+        if trainer.returncode:
+            return trainer.returncode
+        seconds[backend] = time.monotonic() - started
+        print()
+    losses = {name: np.array([float(row["loss"]) for row in read_rows(folder / name / METRICS)]) for name in BACKENDS}
+    return compare(losses["torch"], losses["jax"], folder, seconds)
+
+
+def compare(in_torch: np.ndarray, in_jax: np.ndarray, folder: Path, seconds: dict[str, float]) -> int:
+    if len(in_torch) != len(in_jax) or not len(in_torch):
+        print(f"The runs have {len(in_torch)} and {len(in_jax)} steps, so there is nothing to compare.")
+        return 1
+    gap = np.abs(in_torch - in_jax) / in_torch
+    shown = np.unique(np.linspace(0, len(gap) - 1, 9).astype(int))
+    rows = [(step, f"{in_torch[step]:.6f}", f"{in_jax[step]:.6f}", f"{gap[step]:.1e}") for step in shown]
+    print(table(("step", "PyTorch loss", "JAX loss", "relative gap"), rows))
+    plot(in_torch, in_jax, gap, folder / "curves.png")
+    agree = gap[:EARLY_STEPS].max() < EARLY_TOLERANCE and gap.max() < TOLERANCE
+    print(f"\nPyTorch took {seconds['torch']:.0f} s and JAX {seconds['jax']:.0f} s. Picture: {folder / 'curves.png'}")
+    print(f"The curves {'agree' if agree else 'DO NOT AGREE'}: the largest gap in {len(gap)} steps is {gap.max():.1e}.")
+    return 0 if agree else 1
+
+
+def plot(in_torch: np.ndarray, in_jax: np.ndarray, gap: np.ndarray, path: Path) -> None:
+    figure, (left, right) = new_figure(2)
+    left.plot(in_torch, linewidth=3, color="#f4a582", label="PyTorch")
+    left.plot(in_jax, linewidth=1, color="#053061", label="JAX")
+    left.set(title="One run, computed twice", xlabel="step", ylabel="loss")
+    left.legend()
+    right.semilogy(np.flatnonzero(gap), gap[gap > 0], ".", markersize=3, color="#053061")
+    right.set(title="Relative gap between the losses", xlabel="step", ylim=(1e-9, 1e-1))
+    figure.savefig(path)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

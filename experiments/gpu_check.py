@@ -1,0 +1,120 @@
+"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape, and parity.
+
+Each part runs in its own process under a time limit. A failure is noted and the check goes on.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from common.errors import InputError, exit_status
+from common.model.flops import peak_tflops
+from experiments.harness import BACKENDS, RESULTS, flags, run_job, table
+
+BUDGET_S = 465
+_KERNELS_S, _STEPS_S = 70, 130
+_WHOLE_RUN_FITS_GB = 120  # one card doing the work of the reference run's two, without recomputation
+_SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 1, "precision.compute": "bf16", "data.seq_len": 64}
+Row = dict[str, Any]
+
+
+def find_cards() -> list[tuple[str, float]]:
+    program = (
+        "import json, torch; cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count())); "
+        "print(json.dumps([(card.name, card.total_memory / 1e9) for card in cards]))"
+    )
+    answer = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    if answer.returncode or not (cards := json.loads(answer.stdout.splitlines()[-1])):
+        raise InputError(
+            "torch finds no GPU here; see docs/install.md, or try the small CPU mode: make gpu-check ARGS=--cpu"
+        )
+    return cards
+
+
+def reference_shape(cards: list[tuple[str, float]]) -> dict[str, Any]:
+    """Two micro-batches in place of sixteen, which understates tokens/s by the optimizer's share."""
+    cp = min(2, len(cards))
+    fits = cp * cards[0][1] >= _WHOLE_RUN_FITS_GB
+    return {
+        "config": "llama_1b_32k",
+        "run.device": "cuda",
+        "parallel.dp": 1,
+        "parallel.cp": cp,
+        "train.global_batch_tokens": 65536,
+        "speed.recompute": "none" if fits else "selective",
+    }
+
+
+def check_kernels(backend: str, device: str, limit_s: float) -> Iterator[Row]:
+    outcome = run_job("experiments.kernels", [f"--backend={backend}", f"--device={device}"], limit_s)
+    yield from outcome.result or ()
+    if outcome.problem:
+        yield {"check": f"{backend} kernels", "status": "FAILED", "detail": outcome.problem}
+
+
+def check_steps(backend: str, shape: dict[str, Any], limit_s: float) -> Iterator[Row]:
+    outcome = run_job("experiments.measure", [f"--system={backend}", "--warmup=1", "--steps=2", *flags(shape)], limit_s)
+    row = {"check": f"{backend} steps of {shape['config']}", "settings": shape}
+    if outcome.problem:
+        yield row | {"status": "FAILED", "detail": outcome.problem}
+        return
+    found = outcome.result
+    rate = statistics.median(found["tokens_per_s"]) / found["ranks"]
+    tflops, peak = rate * found["flops_per_token"] / 1e12, peak_tflops(found["device"])
+    detail = f"{rate:,.0f} tokens/s a device, {tflops:.3g} TFLOP/s" + (f", MFU {tflops / peak:.1%}" if peak else "")
+    detail += f", peak {found['peak_mb']:,.0f} MiB, kernel {found['kernel']}, first loss {found['losses'][0]:.4f}"
+    finite = all(loss < float("inf") for loss in found["losses"])
+    yield row | {"status": "passed" if finite else "FAILED", "detail": detail, "measured": found}
+
+
+def check_parity(out: Path, limit_s: float) -> Iterator[Row]:
+    outcome = run_job("parity_tests", ["--gpu", f"--out={out / 'parity'}"], limit_s)
+    detail = outcome.problem or f"see {out / 'parity'}"
+    yield {"check": "parity on the GPU", "status": "FAILED" if outcome.problem else "passed", "detail": detail}
+
+
+def all_checks(cards: list[tuple[str, float]], out: Path) -> Iterator[Row]:
+    deadline = time.monotonic() + BUDGET_S
+
+    def at_most(seconds: float) -> float:
+        return min(seconds, deadline - time.monotonic())
+
+    for backend in BACKENDS:
+        yield from check_kernels(backend, "cuda" if cards else "cpu", at_most(_KERNELS_S))
+    for backend in BACKENDS:
+        yield from check_steps(backend, reference_shape(cards) if cards else _SMALL, at_most(_STEPS_S))
+    if cards:
+        yield from check_parity(out, at_most(BUDGET_S))
+    else:
+        yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
+    parser.add_argument("--out", type=Path, default=RESULTS / "gpu_check", help="folder for the report")
+    options = parser.parse_args()
+    cards = [] if options.cpu else find_cards()
+    machine = f"{len(cards)} x {cards[0][0]}" if cards else "CPU mode: this says nothing about any GPU"
+    options.out.mkdir(parents=True, exist_ok=True)
+    print(machine)
+    rows: list[Row] = []
+    for row in all_checks(cards, options.out):
+        rows.append(row)
+        print(f"{row['status']:<8} {row['check']}: {row['detail']}", flush=True)
+        report = table(("check", "status", "detail"), ((r["check"], r["status"], r["detail"]) for r in rows))
+        (options.out / "report.md").write_text(f"# GPU check\n\n{machine}\n\n{report}\n")
+        (options.out / "report.json").write_text(json.dumps({"machine": machine, "checks": rows}, indent=1))
+    counts = {status: sum(row["status"] == status for row in rows) for status in ("passed", "FAILED", "not run")}
+    print(f"{', '.join(f'{status}: {count}' for status, count in counts.items())}. Report: {options.out / 'report.md'}")
+    return 1 if counts["FAILED"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

@@ -1,0 +1,70 @@
+"""Every attention kernel of one backend against the plain formula: alone, and in a ring of 4 by loopback."""
+
+import argparse
+import json
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from common.config.build import load_config
+from common.context.kernel_check import Attended, Case, check_kernel, make_case
+from common.context.kernel_choice import Unavailable
+from experiments.harness import BACKENDS
+
+Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
+
+
+def in_torch(device_type: str, dtype_name: str) -> tuple[Sequence[str], Run]:
+    import torch
+
+    from torch_impl.attention.choice import KERNELS, make_kernel, run_case
+
+    device, dtype = torch.device(device_type, 0 if device_type == "cuda" else None), getattr(torch, dtype_name)
+
+    def run(cp: int, name: str, case: Case) -> Attended:
+        return run_case(make_kernel(name, device, dtype, case.documents is not None), case, device, dtype, cp)
+
+    return list(KERNELS), run
+
+
+def in_jax(device_type: str, dtype: str) -> tuple[Sequence[str], Run]:
+    import jax
+
+    from jax_impl.attention.choice import KERNELS, make_kernel, run_case
+
+    if device_type == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    device = jax.devices("cpu" if device_type == "cpu" else "gpu")[0]
+    return KERNELS, lambda cp, name, case: run_case(make_kernel(name, device, dtype), case, dtype, cp)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--backend", choices=BACKENDS, required=True)
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
+    options = parser.parse_args()
+    on_gpu = options.device == "cuda"
+    names, run = {"torch": in_torch, "jax": in_jax}[options.backend](options.device, "bfloat16")
+    model = load_config("llama_1b_32k" if on_gpu else "demo").model
+    trials = [(1, False), (4, False), (4, True)] if on_gpu or options.backend == "torch" else [(4, True)]
+    rows: list[dict[str, Any]] = []
+    for name in names:
+        for cp, masked in trials:
+            row = {"check": f"{options.backend} {name}, ring of {cp}{', documents' if masked else ''}"}
+            try:
+                errors = check_kernel(
+                    partial(run, cp), name, make_case(model, masked, 1024 if on_gpu else 64), "bfloat16"
+                )
+                row |= {"status": "passed", "detail": f"largest error {max(errors.values()):.1e}"}
+            except Unavailable as reason:
+                row |= {"status": "not run", "detail": str(reason)}
+            except Exception as error:
+                row |= {"status": "FAILED", "detail": f"{type(error).__name__}: {error}"[:600]}
+            rows.append(row)
+            options.out.write_text(json.dumps(rows))  # after each, since a bad kernel can take the process down
+
+
+if __name__ == "__main__":
+    main()

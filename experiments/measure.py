@@ -1,0 +1,88 @@
+"""Times one system's training steps on random tokens. The other experiments run this, one process at a time."""
+
+import argparse
+import importlib
+import json
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from common.cluster.entry import exit_after
+from common.config.build import assemble
+from common.config.schema import Config
+from common.config.sources import parse_request
+from common.data.batch import Batch
+from common.model.flops import flops_per_token
+from common.model.parameters import initial_state
+from common.training.backend import Engine, Setup
+from common.training.standalone import on_every_rank
+from experiments.harness import BACKENDS
+
+PEERS = ("transformers", "transformers_compiled", "torch_cp")
+_EOD = 0
+
+
+def random_batch(config: Config, step: int, mean_document: int) -> Batch:
+    generator, length = np.random.default_rng(step), config.data.seq_len
+    shape = (config.train.global_batch_tokens // length, length + 1)
+    tokens = generator.integers(_EOD + 1, config.model.vocab_size, shape, dtype=np.int32)
+    tokens[generator.random(shape) < 1 / mean_document] = _EOD
+    return Batch.of(tokens, _EOD if config.data.document_mask else None)
+
+
+def engine_of(system: str) -> Engine:
+    if system in BACKENDS:
+        return importlib.import_module(f"{system}_impl.engine").ENGINE
+    from experiments.peers import peer_engine
+
+    return peer_engine(system)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--system", choices=(*BACKENDS, *PEERS), required=True)
+    parser.add_argument("--steps", type=int, default=3, help="timed, after the warm-up")
+    parser.add_argument("--warmup", type=int, default=2)
+    parser.add_argument("--mean_document", type=int, default=1000)
+    options, rest = parser.parse_known_args()
+    engine = engine_of(options.system)
+
+    def measure(setup: Setup) -> None:
+        config, backend = setup.config, engine.start(setup)
+        idle_mb = psutil.Process().memory_info().rss / 2**20
+        backend.load(initial_state(config.run.seed), 0)
+        seconds, contexts, losses = [], [], []
+        for step in range(options.warmup + options.steps):
+            batch = random_batch(config, step, options.mean_document)
+            started = time.perf_counter()
+            result = backend.train_step(batch, 1e-4)
+            seconds.append(time.perf_counter() - started)
+            contexts.append(batch.mean_context())
+            losses.append(result.losses["loss"])
+            if step == 0:
+                first_step_s = time.time() - psutil.Process().create_time()
+        timed = slice(options.warmup, None)
+        report = {
+            "tokens_per_s": [config.train.global_batch_tokens / s for s in seconds[timed]],
+            "flops_per_token": flops_per_token(config.model, float(np.mean(contexts[timed]))),
+            "first_step_s": first_step_s,
+            "peak_mb": max(setup.peers.gather("memory", backend.memory().peak_mb)),
+            "idle_mb": idle_mb,
+            "losses": losses,
+            "phases_ms": result.phases_ms,
+            "ranks": setup.layout.world,
+            "device": backend.platform.device_name,
+            "kernel": backend.platform.kernel,
+        }
+        if setup.peers.rank == 0:
+            options.out.write_text(json.dumps(report))
+        backend.close()
+
+    return on_every_rank(engine, assemble(parse_request(rest).settings), measure)
+
+
+if __name__ == "__main__":
+    exit_after(main)
