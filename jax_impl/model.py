@@ -101,12 +101,10 @@ class Llama(Layer):
         super().__init__(model, precision, {name: w for name, w in weights.items() if "." not in name})
         self.layers = nnx.Param({name.removeprefix("layers."): w for name, w in weights.items() if "." in name})
 
-    def __call__(
-        self, tokens_BT: Array, run_block: Callable[[Weights, Array], Array], unroll: bool = False
-    ) -> tuple[Array, Array]:
+    def __call__(self, tokens_BT: Array, run_block: Callable[[Weights, Array], Array]) -> tuple[Array, Array]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""
         x_BTD = self.embed[...][tokens_BT]
-        x_BTD, _ = jax.lax.scan(lambda x, w: (run_block(w, x), None), x_BTD, self.layers.get_value(), unroll=unroll)
+        x_BTD, _ = jax.lax.scan(lambda x, w: (run_block(w, x), None), x_BTD, self.layers.get_value())
         hidden_BTD = rms_norm(x_BTD, self.final_norm[...], self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
         return self.cast(hidden_BTD, "head"), self.cast(head_VD[...], "head")

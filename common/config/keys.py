@@ -55,7 +55,7 @@ class Key:
             return list(value) if isinstance(value, list | tuple) else [value]
         if value.lower() in ("", "none"):
             return []
-        if self.choices:
+        if self.kind is not str:
             return [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
         # A path may hold a comma or open with a bracket, so only a JSON array is a list of paths.
         return json.loads(value) if value.startswith(('["', "[]")) else [value]

@@ -12,7 +12,7 @@ Generated from `common/config/schema.py` by `make docs`.
 
 Flags override the `--config` file or preset, which overrides a checkpoint's settings, which override these defaults.
 `--a.b=1` and `--a.b 1`, `-` and `_` in names, `2_000`, `5e-5` and `true` or `True` all work. On the command line, write
-a list of paths as a JSON array and a list of choices with commas. Paths are relative to the working directory.
+a list of paths as a JSON array and any other list with commas. Paths are relative to the working directory.
 A TOML file holds `key = value` lines under `[section]` headings, in UTF-8 or UTF-16, up to {MAX_FILE_MB} MiB.
 """
 

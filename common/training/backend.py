@@ -16,6 +16,7 @@ from common.context.layout import Layout
 from common.data.batch import Batch
 from common.errors import InputError
 from common.model.parameters import Kind, Parameter, StateReader
+from common.profiling.summary import Span
 
 PHASES = ("data", "forward", "loss", "backward", "reduce", "clip", "optimizer")
 CLIP_EPSILON = 1e-6
@@ -81,6 +82,9 @@ class Backend(Protocol):
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
         """Copy this state to host memory. The returned call, made from another thread, ends with it on disk."""
+
+    def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
+        """Start this process's profiler. The returned call stops it, and writes a trace and a memory snapshot."""
 
     def probe(self) -> float:
         """Seconds that this process's device takes for a small fixed matmul, with no other rank involved."""

@@ -7,6 +7,7 @@ from dataclasses import replace
 from common.cluster.pace import Pace
 from common.data.loader import Loader, validation_batches
 from common.data.prefetch import Prefetcher
+from common.profiling.window import ProfileWindow
 from common.training.backend import Backend, Memory
 from common.training.guards import judge
 from common.training.log import Log
@@ -23,6 +24,7 @@ class Trainer:
         self._config, self._peers, self._progress = run.config, run.peers, run.progress
         self._recovery = Recovery(run, backend, log)
         self._pace = Pace(run.peers, backend.probe, log.console.warn, enabled=bool(run.config.watchdog.timeout_s))
+        self._profile = ProfileWindow(run.config.profile, run.path, run.peers.rank, backend, log.console.say)
         self.state = run.state
         self._open_data()
 
@@ -33,7 +35,8 @@ class Trainer:
             self._validate()
         stop, _ = self._confer()
         while not stop and self.state.step < config.train.steps:
-            stop, trouble = self._step()
+            with self._profile.around(self.state.step):
+                stop, trouble = self._step()
             if trouble:
                 self.state = self._recovery.roll_back(self.state, trouble)
                 self._open_data()
@@ -44,6 +47,7 @@ class Trainer:
                 self._recovery.save(self.state)
             if _is_due(self.state.step, config.checkpoint.weights_every):
                 self._recovery.save_weights(self.state)
+        self._profile.close()
         self._recovery.save(self.state)
         self._recovery.finish()
         return stop if self.state.step < config.train.steps else None

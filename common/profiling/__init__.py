@@ -1,0 +1,1 @@
+"""Traces of a window of steps, and where their time went."""

@@ -1,0 +1,83 @@
+"""The JAX backend's own step as a program: its operations are counted, and XLA says how much memory it takes."""
+
+import math
+from typing import Any
+
+import jax
+import jax.extend.core
+import numpy as np
+import optax
+from jax.sharding import NamedSharding
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.model.precision import Precision
+from experiments.counting.tally import Tally
+from jax_impl.attention.cudnn import Cudnn
+from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.op import Attention
+from jax_impl.attention.tiled import Tiled
+from jax_impl.attention.transport import Transport
+from jax_impl.parallel.mesh import AXES, make_mesh
+from jax_impl.parallel.sharding import STATE_SPEC
+from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
+
+_COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")
+
+
+def trace_step(config: Config, kernel: Kernel) -> Any:
+    """Needs as many devices, virtual or not, as the config has ranks."""
+    layout, precision = Layout.of(config), Precision.of(config.precision, "cuda")
+    mesh, rows = make_mesh(layout), config.train.micro_batch_size
+    attention = Attention(kernel, Transport(layout, AXES), config.parallel.cp_mode == "allgather")
+    programs = Programs(config, precision, mesh, attention, "cuda")
+
+    def array(shape: tuple[int, ...], dtype: Any, spec: Any) -> Any:
+        return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
+
+    arrays = {name: array(stack.shape, precision.wide, STATE_SPEC) for name, stack in programs.sharding.stacks.items()}
+    micro_batches = layout.world, config.train.global_batch_tokens // (layout.seq_len * rows * layout.dp)
+    tokens = array((*micro_batches, rows, layout.local_length), np.int32, BY_RANK)
+    documents = array((*micro_batches, layout.ring_size, rows, layout.ring_length), np.int32, BY_RANK)
+    return programs.step.trace(
+        State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays)),
+        Inputs(tokens, tokens, documents if config.data.document_mask else None),
+        array((layout.world, 2, layout.local_length, config.model.head_dim // 2), precision.wide, BY_RANK),
+        array((), precision.wide, SAME),
+    )
+
+
+def count_operations(config: Config) -> Tally:
+    """With the cuDNN kernel. All ranks run this one program."""
+    from jax._src.interpreters.partial_eval import dce_jaxpr
+
+    tally, program = Tally(graphs=1), trace_step(config, Cudnn()).jaxpr.jaxpr
+    _walk(dce_jaxpr(program, [True] * len(program.outvars))[0], tally, 1)
+    return tally
+
+
+def count_memory(config: Config) -> Tally:
+    """Compiled for the CPU with the tiled kernel, since XLA cannot plan for a GPU that it does not have."""
+    analysis = trace_step(config, Tiled(1024)).lower().compile().memory_analysis()
+    held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
+    return Tally(peak_bytes=held + analysis.temp_size_in_bytes, state_bytes=analysis.argument_size_in_bytes)
+
+
+def _walk(jaxpr: Any, tally: Tally, times: int) -> None:
+    for equation in jaxpr.eqns:
+        name, inputs = equation.primitive.name, [variable.aval for variable in equation.invars]
+        if name == "dot_general":
+            summed = math.prod(inputs[0].shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+            tally.matmul_flops += times * 2 * summed * equation.outvars[0].aval.size
+        elif name.startswith("dot_product_attention"):
+            causal = "CAUSAL" in equation.params["mask_type"].name
+            tally.add_attention(inputs[0].shape, inputs[1].shape[1], causal, "bwd" in name, times)
+            tally.order.append("kernel")
+        elif name in _COLLECTIVES:
+            whole = [variable.aval for variable in equation.outvars] if name == "all_gather" else inputs
+            tally.bytes_by_exchange[name] += times * sum(x.size * x.dtype.itemsize for x in whole)
+            tally.order.append(f"post {name}")
+        elif "callback" in name:
+            tally.order.append("host callback")
+        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+            _walk(inner, tally, times * equation.params["length"] if name == "scan" else times)
