@@ -8,6 +8,7 @@ from common.errors import InputError, exit_status
 # Each is a module of this package with `run(arguments)`, imported only when asked for.
 COMMANDS = {
     "prepare": "tokenize JSONL, JSON, Parquet or plain text into shards",
+    "plan": "estimate memory, traffic and days for a config, and rank the layouts that fit",
     "fetch": "stage a Hub model or tokenizer in a folder, for machines that are offline",
     "inspect": "describe and verify a checkpoint, a run folder or token shards",
     "export": "write a checkpoint as a Hugging Face folder",
