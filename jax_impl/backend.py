@@ -14,6 +14,7 @@ from common.data.batch import Batch
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
 from common.model.precision import Precision
 from common.model.rope import rope_tables
+from common.profiling.summary import Span
 from common.training.backend import Memory, Platform, Scores, Setup, StepResult
 from jax_impl.attention.choice import pick_kernel
 from jax_impl.attention.kernel import Kernel
@@ -23,6 +24,7 @@ from jax_impl.checkpoint import start_save
 from jax_impl.model import Weights
 from jax_impl.parallel.mesh import AXES, join
 from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
+from jax_impl.tracing import start_trace
 
 
 def start(setup: Setup) -> "JaxBackend":
@@ -33,6 +35,7 @@ def start(setup: Setup) -> "JaxBackend":
 
 class JaxBackend:
     _state: State
+    _inputs: Inputs  # of the last step
 
     def __init__(
         self, setup: Setup, mesh: Mesh, device: str, precision: Precision, kernel_name: str, kernel: Kernel
@@ -57,7 +60,7 @@ class JaxBackend:
         self._state = State(weights, optax.ScaleByAdamState(count, first, second))
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
-        inputs = self._share(batch)
+        inputs = self._inputs = self._share(batch)
         self._progress.enter("step")
         with self._progress.exchange("the step's program", self._processes, "device"):
             self._state, results = self._programs.step(self._state, inputs, self._rope, self._wide.type(lr))
@@ -97,6 +100,13 @@ class JaxBackend:
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
         arrays = {f"{kind}.{name}": x for kind in kinds for name, x in self._arrays(kind).items()}
         return start_save(folder, arrays, self._config.watchdog)
+
+    def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
+        def program_text() -> str:
+            lowered = self._programs.step.lower(self._state, self._inputs, self._rope, self._wide.type(0))
+            return lowered.compile().as_text() or ""
+
+        return start_trace(folder, program_text)
 
     def probe(self) -> float:
         square = jax.numpy.ones((PROBE_SIZE[self.platform.device],) * 2, np.float32)

@@ -98,9 +98,9 @@ class Programs:
 
         @partial(jax.checkpoint, policy=_kept_for_backward(speed), prevent_cse=False)
         def run_block(weights: Weights, x: Array) -> Array:
-            return Block(model, self._precision, self.sharding.gather_block(weights), speed.mlp_chunk_tokens)(
-                x, context
-            )
+            with jax.named_scope("layer"):
+                block = Block(model, self._precision, self.sharding.gather_block(weights), speed.mlp_chunk_tokens)
+                return block(x, context)
 
         hidden, head = Llama(model, self._precision, weights)(inputs.tokens, run_block)
         return hidden.reshape(-1, model.d_model), head

@@ -17,6 +17,7 @@ from common.model.flops import loss_chunk_tokens
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
+from common.profiling.summary import Span
 from common.training.backend import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.choice import pick_kernel
@@ -30,6 +31,7 @@ from torch_impl.parallel.apply import parallelize
 from torch_impl.parallel.mesh import Mesh, join
 from torch_impl.parallel.optimizer import AdamW
 from torch_impl.timer import PhaseTimer
+from torch_impl.tracing import start_trace
 
 
 def start(setup: Setup) -> "TorchBackend":
@@ -153,6 +155,9 @@ class TorchBackend:
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
         return self._saver.start(folder, self._optimizer.pieces, {kind: self._optimizer.state[kind] for kind in kinds})
+
+    def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
+        return start_trace(folder, self._mesh.device)
 
     def probe(self) -> float:
         device = self._mesh.device

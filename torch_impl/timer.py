@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from common.cluster.progress import Progress
+from torch_impl.tracing import named
 
 
 class PhaseTimer:
@@ -20,7 +21,8 @@ class PhaseTimer:
     def __call__(self, phase: str) -> Iterator[None]:
         self._progress.enter(phase)
         start = self._now()
-        yield
+        with named(phase):
+            yield
         self._spans.append((phase, start, self._now()))
 
     def collect(self) -> dict[str, float]:

@@ -168,7 +168,6 @@ class ProfileConfig:
     steps: int = key(0, "trace this many steps into the run folder; 0: none", at_least=0, at_most=100)
     start: int = key(3, "the first of those steps", at_least=0)
     ranks: tuple[int, ...] = key((0,), "the processes that record", at_least=0)
-    nvtx: bool = key(False, "PyTorch: name phases, layers and ring hops for Nsight. JAX always does")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 Activity = Literal["attention", "matmul", "other", "communication"]
 _COMPUTE: tuple[Activity, ...] = ("attention", "matmul", "other")
 _LABELS = {"other": "other compute", "communication": "exposed communication"}
-_LONGEST = 12
+_LONGEST = 25
 
 
 class Span(NamedTuple):

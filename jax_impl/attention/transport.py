@@ -25,7 +25,8 @@ class Transport:
     def shift(self, arrays: T, name: str, hop: Array | int) -> T:
         """To the next rank of the ring. XLA overlaps this with whatever does not depend on its result."""
         pairs = [(ring[i - 1], ring[i]) for ring in self.layout.ring_groups() for i in range(len(ring))]
-        received = jax.lax.ppermute(arrays, self.axes, pairs)
+        with jax.named_scope(f"ring hop of {name}"):
+            received = jax.lax.ppermute(arrays, self.axes, pairs)
         if self.on_arrival:
             witness = jax.tree.leaves(received)[0].ravel()[0]
             jax.debug.callback(partial(self.on_arrival, name), jax.lax.axis_index(self.axes), hop, witness)

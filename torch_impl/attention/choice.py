@@ -13,6 +13,7 @@ from common.context.plan import ring_plan
 from common.training.backend import Setup
 from torch_impl.attention.gpu_kernels import AtenFlash, Cudnn, Flash2, Flash3, Flash4
 from torch_impl.attention.kernel import FusedCpu, Kernel, Tiled
+from torch_impl.attention.onednn import OneDnn, outruns_fused
 from torch_impl.attention.ring import Ring
 from torch_impl.attention.transport import Transport, run_loopback
 
@@ -23,6 +24,7 @@ KERNELS: dict[str, type[Kernel]] = {
     "flash2": Flash2,
     "aten_flash": AtenFlash,
     "cpu": FusedCpu,
+    "onednn": OneDnn,
     "tiled": Tiled,
 }
 
@@ -32,7 +34,7 @@ def make_kernel(name: str, device: torch.device, dtype: torch.dtype, masked: boo
     if kind.device not in (None, device.type):
         raise Unavailable(f"needs run.device={kind.device}")
     if dtype not in kind.dtypes:
-        raise Unavailable("needs bf16 attention")
+        raise Unavailable(f"does not serve {str(dtype).removeprefix('torch.')} attention")
     if masked and not kind.serves_documents:
         raise Unavailable("does not serve data.document_mask")
     kernel = kind()
@@ -81,7 +83,11 @@ def pick_kernel(setup: Setup, device: torch.device, dtype_name: str) -> tuple[st
         q, k = (torch.randn(shape, device=device, dtype=dtype) for shape in layout.attention_shapes(config))
         return time_kernel(make(name), q, k)
 
-    name = choose_kernel(
-        setup, list(KERNELS), dtype_name, lambda name, case: run_case(make(name), case, device, dtype), at_real_shape
-    )
+    def run(name: str, case: Case) -> Attended:
+        return run_case(make(name), case, device, dtype)
+
+    names = list(KERNELS)
+    if device.type == "cpu" and setup.peers.from_first("the CPU's kernel", lambda: outruns_fused(layout.ring_length)):
+        names.sort(key=lambda name: name != "onednn")
+    name = choose_kernel(setup, names, dtype_name, run, None if device.type == "cpu" else at_real_shape)
     return name, make(name)

@@ -8,6 +8,7 @@ from common.context.plan import RingPlan
 from torch_impl.attention.blocks import Backward, Forward
 from torch_impl.attention.kernel import Gradients, Kernel
 from torch_impl.attention.transport import Transport
+from torch_impl.tracing import named
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,8 @@ class Ring:
             visitor = arriving()
             if hop < len(visits):
                 arriving = self.transport.shift(visitor, "forward keys", hop + 1)
-            merged.add(blocks, *visitor)
+            with named(f"ring hop {hop}"):
+                merged.add(blocks, *visitor)
         return merged.result()
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
@@ -42,7 +44,8 @@ class Ring:
             visitor = arriving()
             if hop < len(visits):
                 arriving = self.transport.shift(visitor, "backward keys", hop + 1)
-            parts = gradients.run(blocks, *visitor)
+            with named(f"ring hop {hop}"):
+                parts = gradients.run(blocks, *visitor)
             arriving_sums = self.transport.shift([gradients.add_to(arriving_sums()[0], parts)], "key gradients", hop)
         late = gradients.run(self.plan.own_late, k, v)
         return gradients.result(gradients.add_to(arriving_sums()[0], early + late))

@@ -14,12 +14,13 @@ from torch_impl.model import Block, Context, Llama
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.optimizer import Sharding
 from torch_impl.parallel.zero1 import Zero1
+from torch_impl.tracing import named
 
 
 def parallelize(model: Llama, config: Config, mesh: Mesh, precision: Precision, compiler: Callable) -> Sharding:
     run_block = compiler(_RECOMPUTE[config.speed.recompute])  # one function for every block, so it compiles once
-    for block in model.layers:
-        block.forward = partial(run_block, block)
+    for layer, block in enumerate(model.layers):
+        block.forward = named(f"layer {layer}")(partial(run_block, block))
     table = parameters(config.model)
     if config.parallel.sharding == "fsdp" and mesh.shard.size > 1:
         from torch_impl.parallel.fsdp import Fsdp  # slow to import

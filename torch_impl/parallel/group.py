@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common.cluster.progress import Progress
+from torch_impl.tracing import named
 
 # torch 2.13 renamed these two.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
@@ -83,8 +84,9 @@ class Group:
         works, on_gpu = start(), tensor.is_cuda
 
         def wait() -> None:
-            while works:
-                works.pop().wait()
+            with named(f"wait for {name}"):
+                while works:
+                    works.pop().wait()
             if on_gpu:  # NCCL's wait holds the stream, not the host
                 exchange.finish(torch.cuda.current_stream().record_event().query)
             else:
