@@ -4,6 +4,9 @@ import codecs
 import json
 import os
 import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +68,27 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_new_folder(out: Path) -> None:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} exists and is not empty; give a new folder")
+
+
+@contextmanager
+def draft_folder(out: Path) -> Iterator[Path]:
+    """A hidden folder to fill, which becomes `out` only if all goes well."""
+    require_new_folder(out)
+    target = out.resolve()
+    draft = target.with_name(f".draft_{target.name}_{os.getpid()}")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        draft.replace(target)
+    except OSError as error:
+        raise InputError(f"cannot write {out}: {error}; free some space, or give another folder") from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_json(path: Path, content: Any) -> None:

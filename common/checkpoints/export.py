@@ -1,8 +1,6 @@
 """The portable checkpoint: a Hugging Face folder, with the moments and a manifest if asked."""
 
 import json
-import os
-import shutil
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +14,7 @@ from common.checkpoints.stored import Stored
 from common.config.schema import Config
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError
-from common.files import write_json
+from common.files import draft_folder, write_json
 from common.hub import TOKENIZER_FILES
 from common.model.huggingface import to_hf_config
 from common.model.parameters import MOMENTS
@@ -36,16 +34,11 @@ def export(
 ) -> None:
     """`out` appears only when it is complete."""
     manifest = checkpoint.manifest
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{out} exists and is not empty; give a new folder")
     if with_optimizer and not manifest.has_moments:
         raise InputError(f"{checkpoint.path} holds weights only; drop --with_optimizer, or give a full checkpoint")
     if with_optimizer and dtype == "bfloat16":
         raise InputError("--with_optimizer keeps the exact master weights, so it cannot be bf16; drop --dtype")
-    out = out.resolve()
-    draft = out.with_name(f".draft_{out.name}_{os.getpid()}")
-    try:
-        draft.mkdir(parents=True)
+    with draft_folder(out) as draft:
         stored, model = Stored.of(checkpoint), manifest.saved_config().model
         _write_description(draft, stored, manifest, dtype, tokenizer, say)
         read = stored.reader(moments=with_optimizer)
@@ -54,11 +47,6 @@ def export(
             for kind in MOMENTS:
                 write_tensors(draft / MOMENTS_PART / kind, read, kind, model, dtype, file_bytes)
             write_manifest(draft, replace(manifest, storage="portable", files=seal_files(draft)))
-        draft.replace(out)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error}; free some space, or give another folder") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _write_description(

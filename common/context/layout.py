@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from common.config.schema import Config
+from common.config.schema import Config, TrainConfig
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,10 @@ class Layout:
     def ring_length(self) -> int:
         """Tokens that a rank attends for, after any all-to-all."""
         return self.seq_len // self.ring_size
+
+    def micro_batches(self, train: TrainConfig) -> int:
+        """In a step, on each rank."""
+        return train.global_batch_tokens // (self.seq_len * train.micro_batch_size * self.dp)
 
     def ring_rank(self, rank: int) -> int:
         return rank % self.cp // self.all_to_all_size

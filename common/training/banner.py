@@ -32,6 +32,10 @@ def banner(config: Config, layout: Layout, backend: str, device: str, extra: Row
     return "\n".join([f"Twinring, {backend} backend", *lines])
 
 
+def _count(number: int, one: str, several: str) -> str:
+    return f"{number} {one if number == 1 else several}"
+
+
 def _model(config: Config, precision: Precision) -> list[str]:
     model, table = config.model, parameters(config.model)
     total = sum(entry.size for entry in table)
@@ -57,7 +61,7 @@ def describe_rope(rope: RopeConfig, head_dim: int) -> str:
 
 
 def _mesh(config: Config, layout: Layout) -> str:
-    text = f"{layout.world} rank{'s' * (layout.world > 1)}, dp={layout.dp} x cp={layout.cp}"
+    text = f"{_count(layout.world, 'rank', 'ranks')}, dp={layout.dp} x cp={layout.cp}"
     if layout.cp > 1:
         text += f", {config.parallel.cp_mode} attention"
     if config.parallel.cp_mode == "hybrid":
@@ -70,10 +74,10 @@ def _mesh(config: Config, layout: Layout) -> str:
 
 def _batch(config: Config, layout: Layout) -> list[str]:
     train, length = config.train, config.data.seq_len
-    count = train.global_batch_tokens // (length * train.micro_batch_size * layout.dp)
+    count = _count(layout.micro_batches(config.train), "micro-batch", "micro-batches")
     flops = flops_per_token(config.model, length)
     return [
-        f"{train.global_batch_tokens:,} tokens a step: {count} micro-batches of {train.micro_batch_size} x {length} "
+        f"{train.global_batch_tokens:,} tokens a step: {count} of {train.micro_batch_size} x {length} "
         f"for each dp rank; {train.steps * train.global_batch_tokens:,} tokens in all",
         f"{flops / 1e9:.4g} GFLOP a token, {attention_flops_per_token(config.model, length) / flops:.0%} in attention"
         + ("; less under the document mask" if config.data.document_mask else ""),
@@ -110,16 +114,15 @@ def _schedule(config: Config, anchor: int | None) -> list[str]:
 def _sharding(config: Config, layout: Layout, precision: Precision, backend: str) -> list[str]:
     parallel, ranks = config.parallel, layout.shard_size
     name = {"zero1": "ZeRO-1", "fsdp": "FSDP", "none": "none"}[parallel.sharding]
-    lines = [name if parallel.sharding == "none" else f"{name} over {ranks} rank{'s' * (ranks > 1)}"]
+    lines = [name if parallel.sharding == "none" else f"{name} over {_count(ranks, 'rank', 'ranks')}"]
     lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
     if parallel.sharding == "fsdp":
         return lines
     for group in flat_groups(parameters(config.model), precision, parallel.bucket_mb, ranks):
         # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
         width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
-        buckets = (
-            f"{len(group.buckets)} buckets of {parallel.bucket_mb:g} MiB ({len(group.buckets[0]) // ranks:,} a rank); "
-        )
+        buckets = _count(len(group.buckets), "bucket", "buckets")
+        buckets += f" of {parallel.bucket_mb:g} MiB ({len(group.buckets[0]) // ranks:,} a rank); "
         lines.append(
             f"{SHORT_NAMES[group.dtype]} group: shard {group.shard_size:,}; {buckets if backend == 'torch' else ''}"
             f"state {group.shard_size * width / 2**20:.6g} MiB a rank against {group.size * width / 2**20:.6g}"

@@ -36,7 +36,7 @@ def trace_step(config: Config, kernel: Kernel) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     arrays = {name: array(stack.shape, precision.wide, STATE_SPEC) for name, stack in programs.sharding.stacks.items()}
-    micro_batches = layout.world, config.train.global_batch_tokens // (layout.seq_len * rows * layout.dp)
+    micro_batches = layout.world, layout.micro_batches(config.train)
     tokens = array((*micro_batches, rows, layout.local_length), np.int32, BY_RANK)
     documents = array((*micro_batches, layout.ring_size, rows, layout.ring_length), np.int32, BY_RANK)
     return programs.step.trace(
