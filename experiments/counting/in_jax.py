@@ -9,7 +9,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
-from common.config.schema import Config
+from common.config.schema import Config, Group
 from common.context.layout import Layout
 from common.model.precision import Precision
 from experiments.counting.tally import Tally
@@ -25,9 +25,16 @@ from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
 _COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")
 
 
-def trace_step(config: Config, kernel: Kernel) -> Any:
+class _InHalfFloats(Precision):
+    """XLA's CPU compiler keeps an fp32 twin of every bf16 array in a loop. fp16 has the same size, and no twin."""
+
+    def dtype(self, group: Group | None) -> str:
+        return super().dtype(group).replace("bfloat16", "float16")
+
+
+def trace_step(config: Config, kernel: Kernel, policy: type[Precision] = Precision) -> Any:
     """Needs as many devices, virtual or not, as the config has ranks."""
-    layout, precision = Layout.of(config), Precision.of(config.precision, "cuda")
+    layout, precision = Layout.of(config), policy.of(config.precision, "cuda")
     mesh, rows = make_mesh(layout), config.train.micro_batch_size
     attention = Attention(kernel, Transport(layout, AXES), config.parallel.cp_mode == "allgather")
     programs = Programs(config, precision, mesh, attention, "cuda")
@@ -58,7 +65,7 @@ def count_operations(config: Config) -> Tally:
 
 def count_memory(config: Config) -> Tally:
     """Compiled for the CPU with the tiled kernel, since XLA cannot plan for a GPU that it does not have."""
-    analysis = trace_step(config, Tiled(1024)).lower().compile().memory_analysis()
+    analysis = trace_step(config, Tiled(1024), _InHalfFloats).lower().compile().memory_analysis()
     held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     return Tally(peak_bytes=held + analysis.temp_size_in_bytes, state_bytes=analysis.argument_size_in_bytes)
 
