@@ -2,21 +2,25 @@
 
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import psutil
 
 from common.config.keys import show
+from common.display import RESULTS as RESULTS
+from common.display import new_figure as new_figure
+from common.display import table as table
 
+BackendName = Literal["torch", "jax"]
 BACKENDS = ("torch", "jax")
-RESULTS = Path("results")
 
 
 @dataclass(frozen=True)
@@ -32,20 +36,28 @@ def flags(settings: Mapping[str, Any]) -> list[str]:
 
 def run_job(module: str, arguments: Sequence[str], timeout_s: float = 3600, cap_gb: float | None = None) -> Outcome:
     """`python -m MODULE --out FILE ARGUMENTS`. A failure, a timeout or too much host memory is an outcome too."""
-    cap = cap_gb * 1e9 if cap_gb else 0.8 * psutil.virtual_memory().available
     with tempfile.TemporaryDirectory() as scratch:
-        out, log, started = Path(scratch, "out.json"), Path(scratch, "log"), time.monotonic()
-        with log.open("w") as file:
-            job = psutil.Popen([sys.executable, "-m", module, f"--out={out}", *arguments], stdout=file, stderr=file)
-        try:
-            problem = _supervise(job, started + timeout_s, cap)
-        finally:
-            end_family(job)
-        text = log.read_text(errors="replace")
-        if not problem and job.returncode:
-            ran_out = any(words in text for words in ("out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory"))
-            problem = "out of memory" if ran_out else f"exit status {job.returncode}: {text.strip()[-1500:]}"
+        out, started = Path(scratch, "out.json"), time.monotonic()
+        problem = run_logged(module, [f"--out={out}", *arguments], Path(scratch, "log"), timeout_s, cap_gb)
         return Outcome(json.loads(out.read_text()) if out.exists() else None, problem, time.monotonic() - started)
+
+
+def run_logged(
+    module: str, arguments: Sequence[str], log: Path, timeout_s: float = math.inf, cap_gb: float | None = None
+) -> str | None:
+    """`python -m MODULE ARGUMENTS`, with its output in `log`. Returns what went wrong, if anything."""
+    cap = cap_gb * 1e9 if cap_gb else 0.8 * psutil.virtual_memory().available
+    with log.open("w") as file:
+        job = psutil.Popen([sys.executable, "-m", module, *arguments], stdout=file, stderr=file)
+    try:
+        problem = _supervise(job, time.monotonic() + timeout_s, cap)
+    finally:
+        end_family(job)
+    if problem or not job.returncode:
+        return problem
+    text = log.read_text(errors="replace")
+    ran_out = any(words in text for words in ("out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory"))
+    return "out of memory" if ran_out else f"exit status {job.returncode}: {text.strip()[-1500:]}"
 
 
 def _supervise(job: psutil.Popen, deadline: float, cap: float) -> str | None:
@@ -67,18 +79,3 @@ def end_family(job: psutil.Popen) -> None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
     job.wait()
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Markdown, aligned so that it also reads well in a terminal."""
-    cells = [[str(cell).replace("|", "/").replace("\n", " ") for cell in row] for row in (header, *rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
-
-
-def new_figure(columns: int = 1) -> tuple[Any, Any]:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(5.2 * columns, 3.6), dpi=130, layout="constrained")
-    return figure, figure.subplots(1, columns)

@@ -134,6 +134,14 @@ class SpeedConfig:
 class EvalConfig:
     every: int = key(100, "updates between validations; 0: only at the end", at_least=0)
     batches: int = key(4, "global batches of data.val to score", at_least=1)
+    position_bins: int = key(16, "spans of the sequence in loss_by_position.csv; 0: none", at_least=0, at_most=4096)
+
+
+@dataclass(frozen=True)
+class LogConfig:
+    tensorboard: bool = key(False, "also write TensorBoard events into the run folder")
+    wandb: bool = key(False, "also log to Weights & Biases; offline where it is out of reach")
+    wandb_project: str | None = key(None, "the W&B project; auto: WANDB_PROJECT, or else twinring")
 
 
 @dataclass(frozen=True)
@@ -183,6 +191,7 @@ class Config:
     precision: PrecisionConfig
     speed: SpeedConfig
     eval: EvalConfig
+    log: LogConfig
     checkpoint: CheckpointConfig
     guard: GuardConfig
     watchdog: WatchdogConfig

@@ -58,6 +58,15 @@ def open_corpus(data: DataConfig, vocab_size: int) -> Corpus:
         _open_source("data.train", group, share, data, vocab_size)
         for group, share in zip(groups, shares_of(data.weights or [1]), strict=True)
     ]
+    return _with_validation(train, data, vocab_size)
+
+
+def open_validation(data: DataConfig, vocab_size: int) -> Corpus:
+    """For scoring alone: the training data need not exist, unless `val_fraction` cuts from it."""
+    return _with_validation([], data, vocab_size) if data.val else open_corpus(data, vocab_size)
+
+
+def _with_validation(train: list[Source], data: DataConfig, vocab_size: int) -> Corpus:
     val = [_open_source("data.val", data.val, Fraction(1), data, vocab_size)] if data.val else []
     warnings = _overlap(train, val)
     eod_id, tokenizer, digest = data.eod_id, None, None

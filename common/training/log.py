@@ -1,31 +1,40 @@
-"""Turns each step's results into a row, and sends it to the console and the run folder."""
+"""Turns each step's results into a row, and sends it to the console, the run folder and the trackers."""
 
-import math
 import statistics
 import threading
 from collections import deque
 from typing import Any
+
+import numpy as np
 
 from common.config.schema import Config
 from common.model.flops import flops_per_token, peak_tflops
 from common.training.backend import PHASES, Memory, Platform, StepResult
 from common.training.console import Console
 from common.training.run_folder import RunFolder
-from common.training.tables import EVAL, METRICS, Table
+from common.training.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
+from common.training.trackers import Trackers
+from common.training.validation import perplexity, position_rows
 
 
 class Log:
     """`folder` is None on every rank but 0, where the methods then do nothing."""
 
     def __init__(
-        self, config: Config, platform: Platform, ranks: int, console: Console, folder: RunFolder | None
+        self,
+        config: Config,
+        platform: Platform,
+        ranks: int,
+        console: Console,
+        folder: RunFolder | None,
+        trackers: Trackers,
     ) -> None:
-        self._config, self._ranks, self._folder = config, ranks, folder
+        self._config, self._ranks, self._folder, self._trackers = config, ranks, folder, trackers
         self.console = console
         self._peak = config.run.peak_tflops or peak_tflops(platform.device_name)
         self._recent_s: deque[float] = deque(maxlen=20)
         self._status_lock = threading.Lock()  # a save reports from its own thread
-        self._tables = {name: Table(folder.path / name) for name in (METRICS, EVAL)} if folder else {}
+        self._tables = {name: Table(folder.path / name) for name in TABLES} if folder else {}
 
     def step(
         self, step: int, result: StepResult, lr: float, tokens: int, context: float, seconds: float, memory: Memory
@@ -51,6 +60,7 @@ class Log:
             **result.losses,
         }
         self._tables[METRICS].append(row)
+        self._trackers.write(step, "train", row)
         self._recent_s.append(seconds)
         self.console.step(row, train.steps, (train.steps - 1 - step) * self.typical_step_s)
 
@@ -58,12 +68,18 @@ class Log:
     def typical_step_s(self) -> float:
         return statistics.median_low(self._recent_s or [0.0])
 
-    def validation(self, step: int, loss: float) -> None:
-        if self._folder:
-            perplexity = math.inf if loss > 700 else math.exp(loss)
-            self._tables[EVAL].drop_from(step)
-            self._tables[EVAL].append({"step": step, "val_loss": loss, "val_ppl": perplexity})
-            self.console.say(f"validation after {step} steps: loss {loss:.4f}, perplexity {perplexity:.2f}")
+    def validation(self, step: int, by_position: np.ndarray) -> None:
+        if not self._folder:
+            return
+        loss = float(by_position.mean())
+        row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss)}
+        spans = position_rows(step, by_position, self._config.eval.position_bins)
+        for name, rows in ((EVAL, [row]), (POSITIONS, spans)):
+            self._tables[name].drop_from(step)
+            for entry in rows:
+                self._tables[name].append(entry)
+        self._trackers.write(step, "eval", row)
+        self.console.say(f"validation after {step} steps: loss {loss:.4f}, perplexity {row['val_ppl']:.2f}")
 
     def event(self, kind: str, step: int, text: str, warning: bool = False) -> None:
         (self.console.warn if warning else self.console.say)(text)
@@ -80,3 +96,9 @@ class Log:
         if self._folder:
             self._tables[METRICS].drop_from(step)
             self._tables[EVAL].drop_from(step + 1)
+            self._tables[POSITIONS].drop_from(step + 1)
+            self._trackers.rewind(step)
+            # A tracker forgets all of `step`, but the validation made after that many updates still stands.
+            for row in read_rows(self._folder.path / EVAL)[-1:] if self._trackers else ():
+                if int(row["step"]) == step:
+                    self._trackers.write(step, "eval", row)

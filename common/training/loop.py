@@ -99,8 +99,9 @@ class Trainer:
         )
         rows = self._run.layout.dp * config.train.micro_batch_size
         agreed = iter(lambda: self._peers.agree("the validation batch", lambda: next(batches, None)), None)
-        loss = float(loss_by_position(self._backend, agreed, rows, lambda: self._progress.enter("validation")).mean())
-        self._log.validation(state.step, loss)
+        by_position = loss_by_position(self._backend, agreed, rows, lambda: self._progress.enter("validation"))
+        self._log.validation(state.step, by_position)
+        loss = float(by_position.mean())
         is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
         if config.checkpoint.best and is_best and state.step > self._run.first_step:
             state.best_step, state.best_val_loss = state.step, loss

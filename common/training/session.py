@@ -14,7 +14,8 @@ from common.training.log import Log
 from common.training.loop import Trainer
 from common.training.run import Run
 from common.training.stop import StopRequests
-from common.training.tables import EVAL, METRICS, read_rows
+from common.training.tables import TABLES, read_rows
+from common.training.trackers import Trackers
 
 
 def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
@@ -27,7 +28,8 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
             with contextlib.suppress(OSError):
                 run.folder.update_status(state="failed", reason=reason)
 
-    with Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed):
+    trackers = Trackers(console.warn)  # outside the watchdog: a slow upload at the end is no hang
+    with trackers, Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed):
         manifest = run.origin.stored.manifest if run.origin.stored and run.origin.kind == "resume" else None
         backend = engine.start(
             Setup(run.config, run.layout, run.peers, run.progress, console.warn, manifest.kernel if manifest else None)
@@ -45,7 +47,7 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         )
         run.progress.enter("load")
         run.peers.agree("the load", lambda: backend.load(run.read_start(), run.state.adam_steps))
-        log = _open_log(run, backend, console)
+        log = _open_log(run, backend, console, trackers)
         trainer = Trainer(run, backend, log, stop)
         reason, step = trainer.train(), trainer.state.step
         console.close()
@@ -99,7 +101,7 @@ def _facts(run: Run, backend: Backend) -> Rows:
     }
 
 
-def _open_log(run: Run, backend: Backend, console: Console) -> Log:
+def _open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) -> Log:
     """The first changes to the folder, made only now that the run is sure to start."""
     stored, step, resumes = run.origin.stored, run.state.step, run.origin.kind == "resume"
     warnings = [f"{damage}; going back to an older checkpoint" for _, damage in stored.passed_over] if stored else []
@@ -107,13 +109,14 @@ def _open_log(run: Run, backend: Backend, console: Console) -> Log:
         clear_leftovers(run.path)
         warnings += [f"set aside {path}" for path in set_aside_after(run.path, step if resumes else -1, "damaged")]
         point_at_best(run.path, run.state.best_step)
-        for table in () if resumes else (run.path / METRICS, run.path / EVAL):
+        for table in () if resumes else (run.path / name for name in TABLES):
             if table.exists() and (read_rows(table) or "state" not in run.folder.status):
                 warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
         run.folder.write_config(run.config)
+        trackers.start(run.config, run.path, run.run_id, {"backend": backend.platform.backend, "parent": run.parent})
     if run.origin.kind == "branch" and run.config.checkpoint.reset_optimizer:
         warnings.append("checkpoint.reset_optimizer: AdamW starts from zero moments; expect the loss to jump")
-    log = Log(run.config, backend.platform, run.layout.world, console, run.folder)
+    log = Log(run.config, backend.platform, run.layout.world, console, run.folder, trackers)
     log.rewind(step)
     log.status(state="running", step=step, reason=None, parent=run.parent, backend=backend.platform.backend)
     for warning in warnings + run.warnings:

@@ -1,4 +1,4 @@
-"""metrics.csv and eval.csv: each step once, at full precision, flushed as it is written."""
+"""A run's CSV files: each step once, at full precision, flushed as it is written."""
 
 import csv
 import io
@@ -7,7 +7,7 @@ from typing import Any
 
 from common.files import read_text, write_atomically
 
-METRICS, EVAL = "metrics.csv", "eval.csv"
+METRICS, EVAL, POSITIONS = TABLES = "metrics.csv", "eval.csv", "loss_by_position.csv"
 _MAX_MB = 2048
 
 

@@ -1,6 +1,9 @@
 """Scores any number of rows with a backend that takes one micro-batch at a time."""
 
+import math
 from collections.abc import Callable, Iterable
+from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -26,3 +29,17 @@ def loss_by_position(
         total = total + score_rows(backend, batch, rows_at_once, tick).loss.sum(axis=0, dtype=np.float64)
         rows += len(batch.tokens)
     return np.asarray(total / rows)
+
+
+def position_rows(step: int, by_position: np.ndarray, bins: int) -> list[dict[str, Any]]:
+    """For loss_by_position.csv: the mean loss of the predictions made at positions `first` to `last`."""
+    bins = min(bins, len(by_position))
+    edges = [index * len(by_position) // bins for index in range(bins + 1)] if bins else []
+    return [
+        {"step": step, "first": start, "last": stop - 1, "loss": float(by_position[start:stop].mean())}
+        for start, stop in pairwise(edges)
+    ]
+
+
+def perplexity(loss: float) -> float:
+    return math.inf if loss > 700 else math.exp(loss)
