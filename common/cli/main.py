@@ -13,6 +13,7 @@ COMMANDS = {
     "inspect": "describe and verify a checkpoint, a run folder or token shards",
     "export": "write a checkpoint as a Hugging Face folder",
     "diagnose": "name the rank at fault after a hang",
+    "report": "chart one run, or several overlaid, as an HTML page and PNGs",
 }
 
 

@@ -1,0 +1,1 @@
+"""Run folders as charts and one HTML page."""

@@ -1,0 +1,85 @@
+"""What a run folder says, read without its lock, so that the run may be in progress."""
+
+import math
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.config.keys import Settings
+from common.config.sources import read_config
+from common.errors import InputError
+from common.training.run_folder import CONFIG, read_events, read_status
+from common.training.tables import EVAL, METRICS, POSITIONS, read_rows
+
+
+class Columns(dict[str, np.ndarray]):
+    """A CSV file as numbers. An empty cell is NaN, and so is a column that the file lacks."""
+
+    @classmethod
+    def read(cls, path: Path) -> "Columns":
+        rows = read_rows(path)
+        return cls({name: np.array([_number(row[name]) for row in rows]) for name in (rows[0] if rows else ["step"])})
+
+    def __missing__(self, name: str) -> np.ndarray:
+        return np.full(len(self["step"]), math.nan)
+
+    def finite(self, name: str) -> np.ndarray:
+        return self[name][np.isfinite(self[name])]
+
+    def median(self, name: str) -> float:
+        return float(np.median(values)) if len(values := self.finite(name)) else math.nan
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    settings: Settings
+    status: dict[str, Any]
+    events: list[dict[str, Any]]
+    metrics: Columns
+    validation: Columns
+    positions: Columns
+
+    @property
+    def last_val_loss(self) -> float:
+        losses = self.validation["val_loss"]
+        return float(losses[-1]) if len(losses) else math.nan
+
+    def last_spans(self) -> list[dict[str, float]]:
+        """The loss by position at the newest validation."""
+        steps = self.positions["step"]
+        newest = np.flatnonzero(steps == steps[-1]) if len(steps) else ()
+        return [{name: self.positions[name][index] for name in ("first", "last", "loss")} for index in newest]
+
+
+def read_records(folders: Sequence[Path]) -> list[Record]:
+    """Each is named by as much of its path as tells it from the others."""
+    for folder in folders:
+        if not any((folder / name).is_file() for name in (METRICS, EVAL, CONFIG)):
+            inside = sorted(path.parent for path in folder.glob(f"*/{CONFIG}"))
+            remedy = f"try {inside[-1]}" if inside else "give a run folder, or the output of evaluate"
+            raise InputError(f"{folder} has no {METRICS} or {CONFIG}; {remedy}")
+    paths = list(dict.fromkeys(folder.resolve() for folder in folders))
+    shared = os.path.commonpath([path.parent for path in paths])
+    return [_read_record(path, str(path.relative_to(shared))) for path in paths]
+
+
+def _read_record(folder: Path, name: str) -> Record:
+    return Record(
+        name,
+        read_config(str(folder / CONFIG)) if (folder / CONFIG).is_file() else {},
+        read_status(folder),
+        [event for event in read_events(folder) if isinstance(event, dict) and isinstance(event.get("step"), int)],
+        *(Columns.read(folder / table) for table in (METRICS, EVAL, POSITIONS)),
+    )
+
+
+def _number(cell: str) -> float:
+    try:
+        return float(cell)
+    except ValueError:
+        return math.nan
