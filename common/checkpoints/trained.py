@@ -1,0 +1,80 @@
+"""A stored model as those who only run it need it: its weights, its tokenizer and the length that it knows."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from common.checkpoints.catalog import manifest_only, verifier
+from common.checkpoints.manifest import Damaged
+from common.checkpoints.stored import Stored, open_weights
+from common.cluster.peers import AgreedError, Peers
+from common.cluster.preflight import compare_ranks
+from common.config.keys import Settings
+from common.data.tokenizer import Tokenizer, load_tokenizer
+from common.errors import InputError
+from common.files import read_json
+from common.model.parameters import StateReader
+
+SOURCE_HELP = "a run folder, for its newest checkpoint; a checkpoint; a Hugging Face folder; or a Hub name"
+TOKENIZER_HELP = "bytes, a Hub name, a folder or a tokenizer.json, if the model came with none"
+
+
+@dataclass(frozen=True)
+class Trained:
+    stored: Stored
+
+    @classmethod
+    def open(cls, source: str) -> "Trained":
+        """Reads no array yet."""
+        stored = open_weights(source, "SOURCE", manifest_only)
+        if stored.passed_over:
+            raise InputError(f"{stored.passed_over[0][1]}; restore it, or give the older {stored.path}")
+        return cls(stored)
+
+    def settings(self, asked: Settings) -> Settings:
+        """The model's, under those asked for. A stretch starts from the trained length unless told otherwise."""
+        settings = self.stored.settings | asked
+        scaling = settings.get("rope.scaling", "none")
+        if scaling == "none" and asked.get("rope.factor", 1) != 1:
+            raise InputError(f"rope.factor={asked['rope.factor']:g} does nothing alone; add --rope.scaling=yarn")
+        if scaling in ("yarn", "llama3") and not settings.get("rope.original_context"):
+            settings["rope.original_context"] = self.context
+        return settings
+
+    def weights(self, peers: Peers) -> StateReader:
+        """Every rank calls this, and they share the work of checking the files."""
+        if self.stored.manifest:
+            compare_ranks(peers, {"the checkpoint": self.stored.path.name})
+            try:
+                verifier(peers)(self.stored.path, False)
+            except Damaged as damage:
+                raise AgreedError(f"{damage}; restore it, or give an older checkpoint") from None
+        return peers.agree("the weights", lambda: self.stored.reader(moments=False))
+
+    def described(self, file: str) -> dict[str, Any]:
+        """config.json or generation_config.json of the Hugging Face model that this is, or started from."""
+        path = self.stored.source_folder / file
+        return read_json(path) if path.is_file() else {}
+
+    @property
+    def context(self) -> int | None:
+        """The longest sequence that it was trained on, if that is known."""
+        own = self.stored.manifest.state.longest_context if self.stored.manifest else 0
+        stated = self.described("config.json").get("max_position_embeddings")
+        return max(own, stated if isinstance(stated, int) else 0) or None
+
+    @property
+    def tokenizer_name(self) -> str | None:
+        if (self.stored.source_folder / "tokenizer.json").is_file():
+            return str(self.stored.source_folder)
+        return self.stored.manifest.tokenizer if self.stored.manifest else None
+
+    def tokenizer(self, asked: str | None) -> Tokenizer:
+        if not (name := asked or self.tokenizer_name):
+            raise InputError(f"{self.stored.path} does not say which tokenizer it uses; give --tokenizer")
+        tokenizer = load_tokenizer(name, "--tokenizer" if asked else "(give --tokenizer) the model's tokenizer")
+        if tokenizer.vocab_size > (rows := self.stored.settings["model.vocab_size"]):
+            raise InputError(
+                f"the tokenizer {name} has {tokenizer.vocab_size} tokens, but model.vocab_size={rows}; "
+                "give the --tokenizer that the model was trained with"
+            )
+        return tokenizer

@@ -1,0 +1,1 @@
+"""Scoring a stored model: loss, loss by position and passkey retrieval."""

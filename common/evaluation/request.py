@@ -1,0 +1,120 @@
+"""What the command line of `evaluate` asks for, settled and checked before any rank starts."""
+
+import argparse
+import contextlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
+from common.config.build import assemble
+from common.config.keys import Settings
+from common.config.schema import Config, DataConfig
+from common.config.tool_flags import ToolParser, value_of
+from common.data.corpus import Corpus, open_validation
+from common.data.tokenizer import load_tokenizer
+from common.errors import InputError
+from common.evaluation.passkey import Prompts, draw_keys
+
+KEYS_THAT_APPLY = (
+    "run.device", "run.seed", "rope.", "data.val", "data.bin_dtype", "data.seq_len", "data.document_mask",
+    "data.eod_id", "train.micro_batch_size", "parallel.dp", "parallel.cp", "parallel.all_to_all_size",
+    "parallel.load_balance", "parallel.shard", "precision.compute", "precision.bf16_layers", "speed.attention",
+    "speed.deterministic", "speed.compile", "speed.mlp_chunk_tokens", "speed.loss_chunk_tokens", "eval.batches",
+    "eval.position_bins", "watchdog.timeout_s",
+)  # fmt: skip
+_FROM_THE_RUN = ("data.", "eval.", "train.global_batch_tokens", "precision.compute", "precision.bf16_layers")
+_ABOUT = """Score a stored model: loss, perplexity and loss by position on data.val, and passkey retrieval.
+A checkpoint brings its own data, length, RoPE and precision; flags override them."""
+
+
+@dataclass(frozen=True)
+class Passkey:
+    prompts: Prompts
+    lengths: list[int]
+    depths: list[float]
+    keys: list[int]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    trained: Trained
+    config: Config
+    corpus: Corpus | None
+    windows: int
+    passkey: Passkey | None
+    out: Path | None
+
+
+def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
+    options, asked = _parser(program).parse(arguments)
+    trained = Trained.open(options.source)
+    config = assemble(_inherited(trained, asked, options.lengths) | trained.settings(asked))
+    corpus = _open_data(trained, config) if config.data.val or config.data.val_fraction else None
+    wants_passkey = options.passkey or any(x is not None for x in (options.lengths, options.depths, options.trials))
+    passkey = _passkey(trained, config, options) if wants_passkey else None
+    if not (corpus or passkey):
+        raise InputError(f"there is nothing to score {options.source} on; give --data.val=SHARDS, or --passkey")
+    windows = options.windows or max(1, config.eval.batches * config.train.global_batch_tokens // config.data.seq_len)
+    # No step is taken, so no mesh is refused for the size of one.
+    config = replace(config, train=replace(config.train, global_batch_tokens=0))
+    return Evaluation(trained, config, corpus, windows, passkey, options.out)
+
+
+def _parser(program: str) -> ToolParser:
+    parser = ToolParser(program, _ABOUT, KEYS_THAT_APPLY)
+    add = parser.add_argument
+    add("source", metavar="SOURCE", help=SOURCE_HELP)
+    add("--out", type=Path, help="a new folder; by default the next number under results/evaluate")
+    add("--windows", type=value_of("--windows", int, at_least=1), help="of data.val; by default, as in training")
+    add("--passkey", action="store_true", help="also test retrieval; each of the next three implies it")
+    add("--lengths", type=value_of("--lengths", int, is_list=True, at_least=1, at_most=2**26), help="such as 1024,4096")
+    add("--depths", type=value_of("--depths", float, is_list=True, at_least=0, at_most=1), help="0,0.25,0.5,0.75,1")
+    add("--trials", type=value_of("--trials", int, at_least=1, at_most=10_000), help="keys for each length and depth")
+    add("--tokenizer", help=TOKENIZER_HELP)
+    return parser
+
+
+def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None) -> Settings:
+    manifest = trained.stored.manifest
+    settings = {"data.seq_len": min(DataConfig.seq_len, trained.context or DataConfig.seq_len)}
+    if manifest:
+        settings |= {name: value for name, value in manifest.config.items() if name.startswith(_FROM_THE_RUN)}
+    if "data.val" in asked:
+        settings["data.val_fraction"] = 0
+    elif "data.val_fraction" in asked:
+        if not manifest:
+            raise InputError("data.val_fraction cuts from a run's training data, and this is no run; give --data.val")
+        del settings["data.val"]
+    settings["data.seq_len"] = max([settings["data.seq_len"], *(lengths or ())])
+    return settings
+
+
+def _open_data(trained: Trained, config: Config) -> Corpus:
+    corpus, name, digest = open_validation(config.data, config.model.vocab_size), trained.tokenizer_name, None
+    if name and corpus.tokenizer_digest and name != corpus.tokenizer:
+        with contextlib.suppress(InputError):  # the loss needs no tokenizer, so one that has gone is no obstacle
+            digest = load_tokenizer(name).digest
+    if digest not in (None, corpus.tokenizer_digest):
+        raise InputError(
+            f"data.val was made with tokenizer {corpus.tokenizer}, but the model uses {name}; "
+            f"prepare the data again with --tokenizer {name}"
+        )
+    return corpus
+
+
+def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> Passkey:
+    prompts, seq_len = Prompts(trained.tokenizer(options.tokenizer)), config.data.seq_len
+    keys = draw_keys(config.run.seed, options.trials or 4)
+    shortest = max(map(prompts.shortest, keys))
+    lengths = sorted(
+        set(options.lengths or [n for part in (8, 4, 2) if (n := seq_len // part) >= shortest] + [seq_len])
+    )
+    if lengths[0] < shortest:
+        raise InputError(
+            f"a passkey prompt takes {shortest} tokens with this tokenizer, so a length of {lengths[0]} is too short; "
+            f"try --lengths={1 << shortest.bit_length()}"
+        )
+    if lengths[-1] > seq_len:
+        raise InputError(f"--lengths has {lengths[-1]}, which is past data.seq_len={seq_len}; drop that key")
+    return Passkey(prompts, lengths, sorted(set(options.depths or (0.0, 0.25, 0.5, 0.75, 1.0))), keys)

@@ -1,0 +1,1 @@
+"""Text from a stored model. A backend supplies only the logits."""

@@ -1,0 +1,50 @@
+"""The decoding loop, and what it needs from a framework."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+
+from common.data.tokenizer import Tokenizer
+from common.generation.sampling import Sampler
+
+_MOST_SCORES = 2**28  # 1 GiB of attention scores
+
+
+class Decoder(Protocol):
+    """A model on one device, with a cache of the keys and values of one sequence."""
+
+    def feed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+        """Puts these tokens at positions `start` onwards, and returns the logits that follow the last."""
+
+
+def prompt_chunk(heads: int, capacity: int) -> int:
+    """Tokens of a prompt to feed at once, so that a long one never has a whole score matrix."""
+    return max(1, min(256, _MOST_SCORES // (heads * capacity)))
+
+
+def decode(
+    decoder: Decoder, prompt: Sequence[int], chunk: int, sample: Sampler, most: int, ends: Collection[int]
+) -> Iterator[int]:
+    """Up to `most` new tokens. One of `ends` stops it, and is left out."""
+    for start in range(0, len(prompt), chunk):
+        logits = decoder.feed(prompt[start : start + chunk], start)
+    for count in range(most):
+        if (token := sample(logits)) in ends:
+            return
+        yield token
+        if count + 1 < most:
+            logits = decoder.feed([token], len(prompt) + count)
+
+
+def stream_text(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
+    """Text as soon as it is certain. A token may hold part of a character, and its spacing depends on the last."""
+    shown, pending, text = list(prompt), [], ""
+    for token in tokens:
+        pending.append(token)
+        text = tokenizer.decode(shown + pending)[len(tokenizer.decode(shown)) :]
+        if text and not text.endswith("\ufffd"):
+            yield text
+            shown, pending, text = pending, [], ""
+    if text:
+        yield text

@@ -1,0 +1,68 @@
+"""The model of model.py, with a cache of keys and values in the place of the ring. torch_impl/decoder.py matches it."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from common.generation.decoding import prompt_chunk
+from common.model.parameters import StateReader, parameters, read_whole, stack_name
+from common.model.precision import Precision
+from common.model.rope import rope_tables
+from common.training.backend import Setup
+from jax_impl.loss import widen
+from jax_impl.model import Block, Context, Llama, Weights
+from jax_impl.parallel.mesh import join
+
+_ROOM_STEP = 256  # caches of nearly one size share their compiled programs
+
+
+def attend_cached(cache: Any, layer: Array, start: Array, q: Array, k: Array, v: Array) -> Array:
+    """`cache` is a JAX reference, so the write is in place. Its unused end is masked, since shapes are fixed."""
+    (_, count, _, size), kv_heads = q.shape, k.shape[2]
+    cache[layer, :, :, jax.ds(start, count)] = jnp.stack([k[0], v[0]]).swapaxes(1, 2)
+    keys, values = cache[layer]
+    visible = jnp.arange(keys.shape[1]) <= start + jnp.arange(count)[:, None]
+    grouped = q[0].reshape(count, kv_heads, -1, size)
+    scores = jnp.einsum("thgk,hsk->hgts", grouped, keys, preferred_element_type=widen(q).dtype) / size**0.5
+    weights = jax.nn.softmax(jnp.where(visible, scores, -jnp.inf))
+    return jnp.einsum("hgts,hsk->thgk", weights.astype(values.dtype), values).reshape(q.shape)
+
+
+class JaxDecoder:
+    def __init__(self, setup: Setup, read: StateReader, capacity: int) -> None:
+        self._config, model = setup.config, setup.config.model
+        self._precision = precision = Precision.of(setup.config.precision, join(setup)[1])
+        table = parameters(model)
+        self._weights = {"layers.index": jnp.arange(model.n_layers)}  # scanned with the weights, to tell each block
+        for name, first in {stack_name(entry): entry for entry in table}.items():
+            stack = np.stack([read_whole(read, "weights", entry) for entry in table if stack_name(entry) == name])
+            self._weights[name] = jnp.asarray(stack[0] if first.layer is None else stack, precision.dtype(first.group))
+        self._chunk = prompt_chunk(model.n_heads, capacity)
+        room = -(-(capacity + self._chunk) // _ROOM_STEP) * _ROOM_STEP  # with space for a last chunk's padding
+        self._cache = jnp.zeros((model.n_layers, 2, model.n_kv_heads, room, model.head_dim), precision.attention)
+        self._program = jax.jit(self._forward, donate_argnums=1)
+
+    def feed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+        """Two shapes are compiled: one token, and a chunk. The padding's keys are overwritten before any is seen."""
+        padded = np.pad(np.array(tokens, np.int32), (0, -len(tokens) % self._chunk if len(tokens) > 1 else 0))
+        tables = rope_tables(self._config.rope, self._config.model.head_dim, start + np.arange(len(padded)))
+        rope = np.array(tables, self._precision.wide)
+        logits, self._cache = self._program(self._weights, self._cache, padded, rope, start, len(tokens) - 1)
+        return np.asarray(logits)
+
+    def _forward(
+        self, weights: Weights, cache: Array, tokens: Array, rope: Array, start: Array, last: Array
+    ) -> tuple[Array, Array]:
+        model, reference = self._config.model, jax.new_ref(cache)
+
+        def run_block(weights: Weights, x: Array) -> Array:
+            attend = partial(attend_cached, reference, weights.pop("index"), start)
+            return Block(model, self._precision, weights)(x, Context(rope[0], rope[1], attend))
+
+        hidden, head = Llama(model, self._precision, weights)(tokens[None], run_block)
+        return widen(head @ hidden[0, last]), reference[...]

@@ -1,0 +1,7 @@
+"""python -m jax_impl.evaluate --help"""
+
+from common.evaluation.main import main
+from jax_impl.engine import ENGINE
+
+if __name__ == "__main__":
+    main(ENGINE)

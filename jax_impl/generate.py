@@ -1,0 +1,19 @@
+"""python -m jax_impl.generate --help"""
+
+from common.generation.decoding import Decoder
+from common.generation.main import main
+from common.model.parameters import StateReader
+from common.training.backend import Setup, require
+from jax_impl.engine import ENGINE
+
+
+def start_decoder(setup: Setup, read: StateReader, capacity: int) -> Decoder:
+    for name in ("jax", "flax"):
+        require(name, extra="jax")
+    from jax_impl.decoder import JaxDecoder
+
+    return JaxDecoder(setup, read, capacity)
+
+
+if __name__ == "__main__":
+    main(ENGINE, start_decoder)

@@ -1,0 +1,59 @@
+"""The model of model.py, with a cache of keys and values in the place of the ring. jax_impl/decoder.py matches it."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from common.model.parameters import StateReader, parameters, read_whole
+from common.model.precision import Precision
+from common.model.rope import rope_tables
+from common.training.backend import Setup
+from torch_impl.attention.op import Attention
+from torch_impl.loss import widen
+from torch_impl.model import Context, Llama
+from torch_impl.parallel.mesh import join
+
+
+class CachedExchange:
+    """Serves one forward pass, whose blocks come in order, each for its own layer of the cache."""
+
+    def __init__(self, cache: Tensor, start: int) -> None:
+        self._layers, self._start = iter(cache), start
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        (_, count, heads, _), kv_heads = q.shape, k.shape[2]
+        keys, values = next(self._layers)[:, :, : self._start + count]
+        keys[:, self._start :], values[:, self._start :] = k[0].transpose(0, 1), v[0].transpose(0, 1)
+        visible = torch.ones(count, self._start + count, dtype=torch.bool, device=q.device).tril(self._start)
+        # The query heads of a group go in as one long head, so that no kernel repeats the cache for each.
+        grouped = q[0].transpose(0, 1).reshape(1, kv_heads, -1, q.shape[3])
+        out = F.scaled_dot_product_attention(grouped, keys[None], values[None], visible.repeat(heads // kv_heads, 1))
+        return out.reshape(1, heads, count, -1).transpose(1, 2), q.new_empty(0)  # only a backward pass needs an LSE
+
+
+class TorchDecoder:
+    def __init__(self, setup: Setup, read: StateReader, capacity: int) -> None:
+        self._config, self._device, model = setup.config, join(setup).device, setup.config.model
+        torch.set_float32_matmul_precision("highest")
+        precision = Precision.of(setup.config.precision, self._device.type)
+        self._wide, self._model = getattr(torch, precision.wide), Llama(model, precision)
+        for entry in parameters(model):
+            dtype = getattr(torch, precision.dtype(entry.group))
+            weight = torch.tensor(read_whole(read, "weights", entry), dtype=dtype, device=self._device)
+            self._model.get_submodule(entry.name.rpartition(".")[0]).register_parameter(
+                entry.leaf, nn.Parameter(weight)
+            )
+        shape = (model.n_layers, 2, model.n_kv_heads, capacity, model.head_dim)
+        self._cache = torch.empty(shape, dtype=getattr(torch, precision.attention), device=self._device)
+
+    @torch.no_grad()
+    def feed(self, tokens: Sequence[int], start: int) -> np.ndarray:
+        tables = rope_tables(self._config.rope, self._config.model.head_dim, start + np.arange(len(tokens)))
+        cos, sin = (torch.from_numpy(table).to(self._device, self._wide) for table in tables)
+        attention = Attention(cast(Any, CachedExchange(self._cache, start)))
+        hidden, head = self._model(torch.tensor([tokens], device=self._device), Context(cos, sin, attention.route()))
+        return widen(head @ hidden[0, -1]).cpu().numpy()

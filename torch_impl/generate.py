@@ -1,0 +1,18 @@
+"""python -m torch_impl.generate --help"""
+
+from common.generation.decoding import Decoder
+from common.generation.main import main
+from common.model.parameters import StateReader
+from common.training.backend import Setup, require
+from torch_impl.engine import ENGINE
+
+
+def start_decoder(setup: Setup, read: StateReader, capacity: int) -> Decoder:
+    require("torch", extra="torch")
+    from torch_impl.decoder import TorchDecoder
+
+    return TorchDecoder(setup, read, capacity)
+
+
+if __name__ == "__main__":
+    main(ENGINE, start_decoder)
