@@ -1,0 +1,152 @@
+"""Checks that the PyTorch and JAX trainers compute the same run as an independent oracle. See docs/parity.md."""
+
+import argparse
+import fnmatch
+import importlib.util
+import math
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from common.config.sources import parse_request
+from common.errors import FAULT, InputError, exit_status, printable
+from parity_tests.case import BACKENDS, Case
+from parity_tests.cases import cpu_cases
+from parity_tests.gpu_cases import gpu_cases
+from parity_tests.judge import Judge, not_run
+from parity_tests.own_config import cases_for
+from parity_tests.records import ORACLE, Records
+from parity_tests.report import Report, status_of
+from parity_tests.rungs import STAGES
+from parity_tests.suite import DEFAULT_TIMEOUT_S, Suite
+
+
+def seconds(text: str) -> float:
+    if not float(text) > 0:
+        raise ValueError
+    return float(text)
+
+
+def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
+    parser = argparse.ArgumentParser(
+        "python -m parity_tests", description=__doc__, allow_abbrev=False,
+        epilog="With --config, any --section.key=VALUE overrides the file, as it does for the trainers.",
+    )  # fmt: skip
+    add = parser.add_argument
+    add("--config", metavar="NAME_OR_TOML", help="check this model and mesh in place of the built-in cases")
+    add("--gpu", action="store_true", help="run the GPU cases, or --config on GPUs")
+    add("--only", metavar="PATTERN", nargs="+", help="only the cases with such names, as in 'ring*'")
+    add("--list", action="store_true", help="show the cases and their rungs, and run nothing")
+    add("--backends_only", action="store_true", help="hold the whole model against the other backend, not the oracle")
+    add("--out", type=Path, default=Path("results/parity"), metavar="DIR", help="for the report (%(default)s)")
+    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT_S, metavar="S", help="for one job (%(default)g)")
+    add("--time_limit", type=seconds, default=math.inf, metavar="S", help="for all; what is unfinished then fails")
+    return parser.parse_known_args(arguments)
+
+
+def choose_cases(options: argparse.Namespace, overrides: list[str], report: Report) -> list[Case]:
+    flags = parse_request(overrides).settings
+    if options.config is not None:
+        given = parse_request([f"--config={options.config or '(empty)'}", *overrides]).settings
+        cases, changes = cases_for(given, flags, options.gpu)
+        if changes:
+            report.notes.append(f"changed for this check, which a flag overrides: {'; '.join(changes)}")
+    elif overrides:
+        raise InputError(f"{overrides[0]} changes a config of your own; give --config too")
+    else:
+        cases = gpu_cases() if options.gpu else [*cpu_cases(), *gpu_cases()]
+    if not options.only:
+        return cases
+    for pattern in options.only:
+        if not fnmatch.filter((case.name for case in cases), pattern):
+            raise InputError(f"--only {pattern} matches no case; --list shows them")
+    chosen = [case for case in cases if any(fnmatch.fnmatch(case.name, pattern) for pattern in options.only)]
+    needed = {name for case in chosen for name in (case.name, *case.refers_to)}
+    return [case for case in cases if case.name in needed]
+
+
+def count_gpus() -> dict[str, int]:
+    """In other processes, so that this one imports neither framework."""
+    program = "from parity_tests.probes import engine_of; print(engine_of('{}').count_gpus())"
+    answers = (subprocess.run([sys.executable, "-c", program.format(name)], capture_output=True) for name in BACKENDS)
+    return {name: 0 if a.returncode else int(a.stdout.split()[-1]) for name, a in zip(BACKENDS, answers, strict=True)}
+
+
+def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) -> None:
+    with tempfile.TemporaryDirectory(prefix="parity_") as scratch, Suite(options.timeout, options.time_limit) as suite:
+        for count, case in enumerate(suite.run(cases, Path(scratch)), start=1):
+            judge, records = Judge(case, Path(scratch), options.backends_only), Records(Path(scratch, case.name))
+            findings = judge.findings()
+            report.findings += findings
+            report.cases[case.name] = _facts(case, records)
+            if rung := next((rung for rung in case.rungs if judge.beyond_oracle(rung)), None):
+                report.notes.append(f"{judge.beyond_oracle(rung)}: {_BACKENDS_ONLY}")
+            if status_of(findings) == "FAILED":
+                for log in records.folder.glob("*.log"):
+                    (options.out / "logs").mkdir(exist_ok=True)
+                    shutil.copy(log, options.out / "logs" / f"{case.name}.{log.name}")
+            print(f"[{count:>2}/{len(cases)}] {status_of(findings):<7} {case.name}", flush=True)
+
+
+_BACKENDS_ONLY = "where that matters, the two backends are compared with each other and not with the oracle"
+
+
+def _facts(case: Case, records: Records) -> dict[str, object]:
+    notes = {party: [records.noted(party, stage) for stage in STAGES] for party in (*case.backends, ORACLE)}
+    return {
+        "settings": case.settings,
+        "platforms": {backend: records.noted(backend, "platform") for backend in case.backends},
+        "cpu_s": {party: round(sum(note.get("cpu_s", 0) for note in notes[party]), 2) for party in notes},
+    }
+
+
+def _open_folder(out: Path) -> None:
+    """An earlier report goes now, so that a run which is cut short cannot seem to have passed."""
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=out).close()
+        logs = (log for stage in STAGES for log in out.glob(f"logs/*.*.{stage}.log"))
+        for earlier in (*(out / f"parity.{kind}" for kind in ("txt", "json", "png")), *logs):
+            earlier.unlink(missing_ok=True)
+    except OSError as error:
+        raise InputError(f"cannot write to --out={out}: {error.strerror}; give another folder") from None
+
+
+def main(arguments: list[str]) -> int:
+    options, overrides = parse_options(arguments)
+    report, started = Report(), time.monotonic()
+    cases = choose_cases(options, overrides, report)
+    if options.list:
+        print("\n".join(f"{case.name:<24}{case.precision}  {', '.join(case.rungs)}" for case in cases))
+        return 0
+    if missing := [name for name in (*BACKENDS, "transformers") if importlib.util.find_spec(name) is None]:
+        raise InputError(f"parity needs {', '.join(missing)}; in Twinring's checkout run: pip install '.[parity]'")
+    _open_folder(options.out)
+    cards = count_gpus() if options.gpu else dict.fromkeys(BACKENDS, 0)
+    poorest = min(cards, key=lambda backend: cards[backend])
+    for case in cases:
+        if case.gpus > cards[poorest]:
+            lack = f"too few GPUs: {poorest} finds {cards[poorest]}" if options.gpu else "needs --gpu"
+            report.findings += not_run(case, lack)
+    run_cases([case for case in cases if case.gpus <= cards[poorest]], options, report)
+
+    from parity_tests.plot import write_plot  # matplotlib is slow to import
+
+    text = printable(report.text())
+    (options.out / "parity.txt").write_text(text + "\n")
+    report.write_json(options.out / "parity.json")
+    write_plot(report.findings, options.out / "parity.png")
+    print(f"\n{text}\n{time.monotonic() - started:.0f} s. Report: {options.out / 'parity'}.txt, .json and .png")
+    if status_of(report.findings) == "not run":
+        remedy = "see docs/install.md, lower the mesh, or drop --gpu" if options.gpu else "add --gpu"
+        raise InputError(f"no case could run, so nothing is proved; {remedy}")
+    return FAULT if report.failed else 0
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the scratch folder goes too
+    sys.exit(exit_status(lambda: main(sys.argv[1:])))

@@ -1,0 +1,53 @@
+"""A case is a config, the rungs that it climbs, and what is special about its inputs."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from common.config.build import load_config
+from common.config.keys import Settings
+from common.config.schema import Config
+from common.context.layout import Layout
+
+BACKENDS = ("torch", "jax")
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    settings: Settings
+    rungs: tuple[str, ...]
+    backends: tuple[str, ...] = BACKENDS
+    sharpness: float = 1.0  # multiplies the q, k and v projections
+    huge_scores: bool = False  # attention scores of 1e4
+    zero_gradients: bool = False
+    loopback: int = 0  # the ring rung runs every kernel in a ring of this size on one device, in place of the mesh
+    jax_processes: bool = False  # JAX trains with a process for each rank, as under a launcher
+    takeover: Settings = field(default_factory=dict)  # what changes when the other backend takes the run over
+    smaller_ring: str | None = None  # bf16: the case with the same inputs whose error this one may not outgrow
+    fp64_twin: str | None = None  # bf16: the case with the same inputs that stands in where the oracle cannot
+
+    @cached_property
+    def config(self) -> Config:
+        return load_config(None, self.settings)
+
+    @property
+    def precision(self) -> str:
+        """The narrowest type that the case asks for."""
+        precision = self.config.precision
+        return "bf16" if precision.reduce == "bf16" else precision.compute
+
+    @property
+    def gpus(self) -> int:
+        return Layout.of(self.config).world if self.config.run.device == "cuda" else 0
+
+    @property
+    def refers_to(self) -> set[str]:
+        return {name for name in (self.smaller_ring, self.fp64_twin) if name}
+
+    @property
+    def handover_step(self) -> int:
+        return self.config.train.steps // 2
+
+
+def other(backend: str) -> str:
+    return BACKENDS[1 - BACKENDS.index(backend)]

@@ -1,0 +1,124 @@
+"""The cases of the default run. A JAX program takes seconds to compile, so each case combines several options."""
+
+from common.config.keys import Settings
+from parity_tests.case import Case
+from parity_tests.rungs import between
+
+# No two sizes are equal, and few are multiples of a mesh's size, so that a swap or a ragged shard shows.
+SMALL: Settings = {
+    "run.device": "cpu",
+    "model.d_model": 22,
+    "model.n_layers": 2,
+    "model.n_heads": 6,
+    "model.n_kv_heads": 2,
+    "model.head_dim": 8,
+    "model.ffn_hidden": 35,
+    "model.vocab_size": 67,
+    "model.qk_norm": True,
+    "rope.theta": 1000,
+    "data.seq_len": 48,
+    "data.eod_id": 3,
+    "train.steps": 200,
+    "train.micro_batch_size": 2,
+    "optim.grad_clip": 100,
+    "schedule.max_lr": 2e-3,
+    "schedule.warmup_steps": 20,
+    "schedule.decay_fraction": 0.6,
+    "parallel.bucket_mb": 0.02,  # five buckets in fp64, three in fp32
+    "speed.loss_chunk_tokens": 20,
+}
+
+DOCUMENTS = {"data.document_mask": True}
+LLAMA = {"model.qk_norm": False}
+ONE_KV_HEAD = {"model.n_kv_heads": 1}
+TIED = {"model.tie_embeddings": True}
+UNBALANCED = {"parallel.load_balance": "none"}
+FSDP, UNSHARDED = {"parallel.sharding": "fsdp"}, {"parallel.sharding": "none"}
+IN_PAIRS = {"parallel.shard_size": 2}
+SELECTIVE, FULL = {"speed.recompute": "selective"}, {"speed.recompute": "full"}
+MLP_CHUNKS = {"speed.mlp_chunk_tokens": 5}
+ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ulysses"}
+HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
+BITING_CLIP = {"optim.grad_clip": 0.25}
+YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
+
+STEP = between("ring", "update")
+BACKWARD = ("gradients", "update")
+WHOLE_RUN = ("training", "handover")
+
+
+def settings(precision: str, *options: Settings, dp: int = 1, cp: int = 1, micro_batches: int = 1) -> Settings:
+    merged = SMALL | {"precision.compute": precision, "parallel.dp": dp, "parallel.cp": cp}
+    for option in options:
+        merged |= option
+    rows = dp * micro_batches * merged["train.micro_batch_size"]
+    return merged | {"train.global_batch_tokens": rows * merged["data.seq_len"]}
+
+
+def _rope_cases() -> list[Case]:
+    million = {"data.seq_len": 2**20, "model.head_dim": 16, "rope.theta": 500_000}
+    stretched = million | {"rope.factor": 8, "rope.original_context": 2**17}
+    reference = YARN | {"data.seq_len": 32768, "model.head_dim": 128}
+    return [
+        Case("rope_1m", settings("fp32", million, cp=2), ("rope",)),
+        Case("rope_1m_yarn", settings("fp64", stretched, {"rope.scaling": "yarn"}), ("rope",)),
+        Case("rope_1m_llama3", settings("fp64", stretched, {"rope.scaling": "llama3"}), ("rope",)),
+        Case("rope_1m_linear", settings("fp64", stretched, {"rope.scaling": "linear"}), ("rope",)),
+        Case("rope_32k_bf16", settings("bf16", reference, cp=2), ("rope",)),
+    ]
+
+
+def _attention_cases() -> list[Case]:
+    # Longer than any kernel's tile, and a multiple of none.
+    long = {"data.seq_len": 1100, "train.micro_batch_size": 1, "model.n_heads": 4}
+    wide = {"data.seq_len": 128, "model.head_dim": 16}
+    four_rows = {"train.micro_batch_size": 4}
+    return [
+        Case("kernels_fp64", settings("fp64", long, DOCUMENTS), ("norm", "kernel")),
+        Case("kernels_fp32", settings("fp32", long), between("norm", "ring"), loopback=2),
+        Case("kernels_bf16", settings("bf16", long, DOCUMENTS), ("norm", "kernel")),
+        Case("ring8_documents", settings("fp64", DOCUMENTS, four_rows, cp=8), ("ring",)),
+        Case("ring4_huge_scores", settings("fp64", cp=4), ("ring",), huge_scores=True),
+        Case("ring2_bf16", settings("bf16", wide, cp=2), ("ring",)),
+        Case("ring8_bf16", settings("bf16", wide, cp=8), ("ring",), smaller_ring="ring2_bf16"),
+        Case("allgather4_unbalanced", settings("fp32", ALLGATHER, UNBALANCED, cp=4), ("ring",)),
+        Case("hybrid6_unbalanced", settings("fp64", HYBRID, UNBALANCED, cp=6), ("ring",)),
+    ]
+
+
+def _step_cases() -> list[Case]:
+    ring3 = settings("fp64", DOCUMENTS, ONE_KV_HEAD, SELECTIVE, cp=3, micro_batches=4)
+    ring4 = settings("fp64", DOCUMENTS, UNBALANCED, UNSHARDED, FULL, TIED, cp=4)
+    allgather = settings("fp64", ALLGATHER, DOCUMENTS, MLP_CHUNKS, IN_PAIRS, dp=2, cp=2, micro_batches=2)
+    ulysses = settings("fp64", ULYSSES, DOCUMENTS, FSDP, FULL, TIED, cp=3)
+    hybrid = settings("fp64", HYBRID, ONE_KV_HEAD, DOCUMENTS, FSDP, IN_PAIRS, SELECTIVE, cp=4, micro_batches=2)
+    mixed = {"precision.bf16_layers": ("qkv", "mlp"), "precision.reduce": "bf16"}
+    return [
+        Case("ring3", ring3, STEP),
+        Case("ring4_unsharded", ring4, ("ring", "gradients")),
+        Case("allgather_dp2_cp2", allgather, ("ring", *BACKWARD)),
+        Case("ulysses3_fsdp", ulysses, ("ring", "start", *BACKWARD)),
+        Case("hybrid4_fsdp", hybrid, STEP),
+        Case("one_device", settings("fp64", LLAMA, {"optim.grad_clip": 0}), STEP, sharpness=2),
+        Case("dp2_clip", settings("fp64", BITING_CLIP, dp=2), ("update",)),
+        Case("dp2_zero_gradients", settings("fp64", BITING_CLIP, dp=2), ("update",), zero_gradients=True),
+        Case("bf16_64_micro_batches", settings("bf16", micro_batches=64), ("gradients",), sharpness=0.25),
+        Case("bf16_mixed_fsdp", settings("bf16", mixed, FSDP, MLP_CHUNKS, dp=2, micro_batches=2), BACKWARD),
+    ]
+
+
+def _run_cases() -> list[Case]:
+    clip = {"optim.grad_clip": 1}  # bites on some of the steps
+    cosine = {"schedule.kind": "cosine"}
+    fp64 = settings("fp64", LLAMA, clip, cp=2, micro_batches=2)
+    to_dp2 = {"parallel.dp": 2, "parallel.cp": 1}
+    return [
+        Case("run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=to_dp2),
+        Case("run_fp32_dp2_cp2", settings("fp32", clip, cosine, DOCUMENTS, dp=2, cp=2), (*STEP, "training")),
+        Case("run_bf16_cp2", settings("bf16", clip, cp=2), (*STEP, *WHOLE_RUN), jax_processes=True),
+    ]
+
+
+def cpu_cases() -> list[Case]:
+    """The slowest first, so that no core is left waiting at the end."""
+    return [*_run_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]

@@ -1,0 +1,134 @@
+"""Seeded inputs, made once for all parties. bf16 holds their values exactly, so no party starts with an error."""
+
+from collections.abc import Callable
+
+import ml_dtypes
+import numpy as np
+
+from common.config.keys import settings_of
+from common.model.parameters import Parameter, initial_state, parameters, read_whole
+from parity_tests.case import Case
+from parity_tests.records import Records, Tensors
+
+_MOST_POSITIONS_KEPT = 2048
+_NEIGHBOURS_THAT_BF16_MERGES = (32_766, 32_767)
+
+
+def write_inputs(case: Case, records: Records) -> None:
+    records.folder.mkdir(parents=True)
+    records.note("inputs", "settings", settings_of(case.config))
+    for make, rungs in _NEEDED_BY.items():
+        if set(rungs) & set(case.rungs):
+            records.save("inputs", make.__name__.removeprefix("_"), make(case, np.random.default_rng(0)))
+    if "training" in case.rungs:
+        config = case.config
+        # Each token lies a few ids past the one before it, which a model can learn.
+        strides = np.random.default_rng(0).geometric(0.5, config.train.steps * config.train.global_batch_tokens + 1)
+        np.save(records.stream, (strides.cumsum() % config.model.vocab_size).astype(np.uint32))
+
+
+def _normal(generator: np.random.Generator, shape: tuple[int, ...], std: float = 1, mean: float = 0) -> np.ndarray:
+    values = mean + std * generator.standard_normal(shape, np.float32)
+    return values.astype(ml_dtypes.bfloat16).astype(np.float32)
+
+
+def _micro_batch_rows(case: Case) -> int:
+    return (case.config.parallel.dp or 1) * case.config.train.micro_batch_size
+
+
+def _rope(case: Case, generator: np.random.Generator) -> Tensors:
+    length = case.config.data.seq_len
+    chosen = [*np.linspace(0, length - 1, 64).astype(int), 1, length - 2, *_NEIGHBOURS_THAT_BF16_MERGES]
+    positions = np.unique(np.clip(chosen, 0, length - 1))
+    return {"positions": positions, "x": _normal(generator, (1, len(positions), 2, case.config.model.head_dim))}
+
+
+def _norm(case: Case, generator: np.random.Generator) -> Tensors:
+    """Rows of many sizes: in the smallest the epsilon decides the result."""
+    shape = (16, case.config.model.d_model)
+    sizes = 2.0 ** np.arange(-12, 4, dtype=np.float32)[:, None]
+    gain = _normal(generator, shape[1:], 0.2, mean=1)
+    return {"x": _normal(generator, shape) * sizes, "gain": gain, "dout": _normal(generator, shape)}
+
+
+def _batch(case: Case, generator: np.random.Generator) -> Tensors:
+    config = case.config
+    length, vocabulary, eod_id = config.data.seq_len, config.model.vocab_size, config.data.eod_id or 0
+    rows = config.train.global_batch_tokens // length
+    tokens, others = (eod_id + generator.integers(1, vocabulary, (2, rows, length + 1), np.int32)) % vocabulary
+    if not config.data.document_mask:
+        return {"tokens": tokens}
+    # Documents of one token, documents that end on a chunk's last token, and documents that span several ranks.
+    ends = (
+        [0, 1, length // 4 - 1, length // 4, length * 7 // 8],
+        [length // 7, length // 2 - 1, length // 2],
+        [],
+        [*range(length // 3), length - 2],
+    )
+    for index, row in enumerate(tokens):
+        row[ends[index % len(ends)]] = eod_id
+    # The same batch with other words in one document of the first row, and the tokens that must not notice.
+    edited, untouched = tokens.copy(), np.ones((rows, length), bool)
+    edited[0, 3 : length // 4 - 1] = others[0, 3 : length // 4 - 1]
+    untouched[0, 2 : length // 4] = False
+    return {"tokens": tokens, "edited": edited, "untouched": untouched}
+
+
+def _heads(case: Case, generator: np.random.Generator) -> Tensors:
+    model, length = case.config.model, case.config.data.seq_len
+    q, k, v, dout = (
+        _normal(generator, (_micro_batch_rows(case), length, heads, model.head_dim))
+        for heads in (model.n_heads, model.n_kv_heads, model.n_kv_heads, model.n_heads)
+    )
+    if case.huge_scores:  # some runs of keys lead by 1e4 or trail by as much, and the softmax within a run stays soft
+        q[..., 0] = generator.choice([-1, 1], q.shape[:-1]) * 2 ** np.ceil(np.log2(1e4 * model.head_dim**0.5))
+        k[..., 0] = (np.arange(length) * 5 // length % 2)[:, None]
+    stride = -(-length // _MOST_POSITIONS_KEPT) | 1  # odd, so that it meets every place in a kernel's tile
+    return {"q": q, "k": k, "v": v, "dout": dout, "kept": np.arange(length - 1, -1, -stride)[::-1]}
+
+
+def _hidden(case: Case, generator: np.random.Generator) -> Tensors:
+    return {"x": _normal(generator, (_micro_batch_rows(case), case.config.data.seq_len, case.config.model.d_model))}
+
+
+def _initial(case: Case, _generator: np.random.Generator) -> Tensors:
+    read = initial_state(case.config.run.seed)
+    return {entry.name: read_whole(read, "weights", entry) for entry in parameters(case.config.model)}
+
+
+def _weights(case: Case, generator: np.random.Generator) -> Tensors:
+    """Larger than initial weights, under which attention is nearly uniform and hides wrong positions and masks."""
+
+    def values(entry: Parameter) -> np.ndarray:
+        if case.zero_gradients and entry.name in ("final_norm", "head"):
+            return np.zeros(entry.shape, np.float32)
+        if not entry.is_matrix:
+            return _normal(generator, entry.shape, 0.2, mean=1)
+        return _normal(generator, entry.shape, (case.sharpness if entry.leaf == "qkv" else 1) * entry.shape[-1] ** -0.5)
+
+    return {entry.name: values(entry) for entry in parameters(case.config.model)}
+
+
+def _optimizer(case: Case, generator: np.random.Generator) -> Tensors:
+    """A run under way. From zero moments an update is the gradient's sign, which hides its size.
+
+    The rate is large so that the change of a weight stands well above the weight's own rounding.
+    """
+    state = {"lr": np.array(0.125), "steps": np.array(7)}
+    for entry in parameters(case.config.model):
+        size = 0.0 if case.zero_gradients else 2.0**-9
+        state[f"exp_avg.{entry.name}"] = _normal(generator, entry.shape, size)
+        state[f"exp_avg_sq.{entry.name}"] = np.square(_normal(generator, entry.shape, size / 8, mean=size))
+    return state
+
+
+_NEEDED_BY: dict[Callable[[Case, np.random.Generator], Tensors], tuple[str, ...]] = {
+    _rope: ("rope",),
+    _norm: ("norm",),
+    _batch: ("kernel", "ring", "block", "loss", "gradients", "update"),
+    _heads: ("kernel", "ring"),
+    _hidden: ("block",),
+    _initial: ("start", "training"),
+    _weights: ("block", "loss", "gradients", "update"),
+    _optimizer: ("update",),
+}

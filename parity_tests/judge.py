@@ -1,0 +1,181 @@
+"""Holds a case's records against each other: one finding for each backend and tensor."""
+
+import math
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from common.model.huggingface import beyond_transformers
+from parity_tests.case import Case, other
+from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors
+from parity_tests.rungs import BY_STEP, RUNGS, STAGES, WHOLE_MODEL, WHOLE_OBJECTIVE
+from parity_tests.tolerances import BF16_RING_GROWTH, errors, tolerances
+
+Status = Literal["passed", "FAILED", "not run"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    case: str
+    precision: str
+    rung: str
+    backend: str
+    status: Status
+    detail: str = ""
+    against: str = ""
+    tensor: str = ""
+    error: float | None = None  # at `step`
+    tolerance: float | None = None
+    step: int = 0  # the first that fails, or else the worst
+    by_step: tuple[float, ...] = ()  # of the loss, from the run's first step
+    backends_agree: bool = False  # on a failure against the oracle
+
+    @property
+    def layer(self) -> int | None:
+        return int(match[1]) if (match := re.search(r"layers\.(\d+)\.", self.tensor)) else None
+
+    @property
+    def share(self) -> float:
+        """Of its tolerance that the error uses."""
+        if self.error is None or self.tolerance is None:
+            return math.inf if self.status == "FAILED" else 0.0
+        return self.error / self.tolerance if self.tolerance else (math.inf if self.error else 0.0)
+
+
+def first_failure(findings: Sequence[Finding]) -> Finding | None:
+    """The lowest rung, then the earliest step, then the first tensor to be computed."""
+    failures = [finding for finding in findings if finding.status == "FAILED"]
+    return min(failures, key=lambda finding: (RUNGS.index(finding.rung), finding.step), default=None)
+
+
+def not_run(case: Case, reason: str) -> list[Finding]:
+    return [
+        Finding(case.name, case.precision, rung, backend, "not run", reason)
+        for rung in case.rungs
+        for backend in case.backends
+    ]
+
+
+class Judge:
+    """The records of any case that this one refers to must be complete too."""
+
+    def __init__(self, case: Case, folder: Path, backends_only: bool = False) -> None:
+        self._case, self._folder, self._backends_only = case, folder, backends_only
+        self._records = Records(folder / case.name)
+
+    def findings(self) -> list[Finding]:
+        case = self._case
+        return [found for rung in case.rungs for backend in case.backends for found in self._rung(rung, backend)]
+
+    def beyond_oracle(self, rung: str) -> str | None:
+        """Why the backends are held against each other at this rung, if they are."""
+        if rung in WHOLE_MODEL and self._backends_only:
+            return "--backends_only was given"
+        if rung in WHOLE_MODEL and (addition := beyond_transformers(self._case.config.model)):
+            return f"transformers cannot represent {addition}"
+        terms = {name for backend in self._case.backends for name in self._records.noted(backend, "terms")} - {"loss"}
+        return f"the oracle lacks the loss term {min(terms)}" if rung in WHOLE_OBJECTIVE and terms else None
+
+    def _rung(self, rung: str, backend: str) -> Iterator[Finding]:
+        case, records = self._case, self._records
+        blank = Finding(case.name, case.precision, rung, backend, "not run")
+        found = records.load(backend, rung)
+        if trouble := self._trouble(blank, recorded=found is not None):
+            yield trouble
+        if found is None:
+            return
+        if rung == "kernel" or (rung == "ring" and case.loopback):
+            for kernel, reason in records.noted(backend, "kernels").items():
+                yield replace(blank, tensor=kernel, detail=reason)
+        if self.beyond_oracle(rung):
+            yield from self._against_other_backend(blank, found)
+        elif (expected := records.load(ORACLE, rung)) and self._has_yardstick(plain := records.load(PLAIN_BF16, rung)):
+            yield from self._compare(replace(blank, against=ORACLE), found, expected, plain)
+            if rung == "ring" and case.smaller_ring:
+                yield from self._growth(blank, found, expected, Records(self._folder / case.smaller_ring))
+        else:
+            problem = records.noted(ORACLE, "step").get("problem")
+            yield replace(blank, status="FAILED", detail=f"the oracle gave no answer: {problem}")
+
+    def _has_yardstick(self, plain: Tensors | None) -> bool:
+        return self._case.precision != "bf16" or plain is not None
+
+    def _trouble(self, blank: Finding, recorded: bool) -> Finding | None:
+        """A crash or a hang counts against the first rung that has no record, or else against the stage's last."""
+        backend, records = blank.backend, self._records
+        stage = next(stage for stage, rungs in STAGES.items() if blank.rung in rungs)
+        if reason := stage == "step" and records.noted(backend, "unavailable").get("reason"):
+            return replace(blank, detail=reason)
+        if stage == "handover" and not records.has(other(backend), "training"):
+            return replace(blank, detail=f"{other(backend)} left no run to take over")
+        rungs = [rung for rung in self._case.rungs if rung in STAGES[stage]]
+        reached = next((rung for rung in rungs if not records.has(backend, rung)), rungs[-1])
+        problem = records.noted(backend, stage).get("problem")
+        if blank.rung == reached and (problem or not recorded):
+            return replace(blank, status="FAILED", detail=problem or "it ended without a record")
+        return None if recorded else replace(blank, detail=f"{backend} stopped at the rung {reached}")
+
+    def _against_other_backend(self, blank: Finding, found: Tensors) -> Iterator[Finding]:
+        """In bf16 the other backend gives both the truth, from the fp64 twin, and the yardstick."""
+        case, rung, rival = self._case, blank.rung, other(blank.backend)
+        expected = theirs = self._records.load(rival, rung)
+        if case.precision == "bf16":
+            expected = Records(self._folder / case.fp64_twin).load(rival, rung) if case.fp64_twin else None
+        if expected and theirs:
+            yield from self._compare(replace(blank, against=rival), found, expected, theirs)
+        else:
+            lacking = f"{rival} has no record" if not theirs else "the case has no fp64 twin"
+            yield replace(blank, detail=f"{self.beyond_oracle(rung)}, and {lacking}")
+
+    def _compare(self, blank: Finding, found: Tensors, expected: Tensors, plain: Tensors | None) -> Iterator[Finding]:
+        by_step = blank.rung in BY_STEP
+        limits = tolerances(blank.precision, blank.rung, expected, plain, by_step)
+        first_step = self._case.handover_step if blank.rung == "handover" else 0
+        theirs = None
+        for tensor, values in found.items():
+            name = _without_kernel(tensor)
+            if name not in limits:
+                yield replace(blank, status="FAILED", tensor=tensor, detail=f"{blank.against} has no such tensor")
+                continue
+            history = errors(values, expected[name], by_step)
+            wrong = np.flatnonzero(history > limits[name])
+            index = int(wrong[0] if len(wrong) else history.argmax())
+            finding = replace(
+                blank, status="passed", tensor=tensor, error=float(history[index]), tolerance=limits[name],
+                step=first_step + index, by_step=tuple(history.tolist()) if by_step and name == "loss" else (),
+            )  # fmt: skip
+            if len(wrong):
+                theirs = theirs or self._records.load(other(blank.backend), blank.rung) or {}
+                alike = errors(values, theirs[tensor], by_step).take(index, mode="clip") if tensor in theirs else np.inf
+                agree = blank.against == ORACLE and alike <= min(limits[name], history[index] / 10)
+                detail = "" if by_step else _where(values, expected[name])
+                finding = replace(finding, status="FAILED", detail=detail, backends_agree=bool(agree))
+            yield finding
+
+    def _growth(self, blank: Finding, found: Tensors, expected: Tensors, smaller: Records) -> Iterator[Finding]:
+        for tensor, values in (smaller.load(blank.backend, "ring") or {}).items():
+            name = _without_kernel(tensor)
+            if tensor in found and name != "lse":  # which is fp32
+                now, before = (float(errors(x, expected[name], by_step=False)[0]) for x in (found[tensor], values))
+                limit = BF16_RING_GROWTH * before
+                yield replace(
+                    blank, status="passed" if now <= limit else "FAILED", against=ORACLE, error=now, tolerance=limit,
+                    tensor=f"{tensor}, growth with cp", detail=f"the error is {before:.2g} in {smaller.folder.name}",
+                )  # fmt: skip
+
+
+def _without_kernel(tensor: str) -> str:
+    """`tiled: dq` is held against `dq`."""
+    return tensor.rpartition(": ")[2]
+
+
+def _where(found: np.ndarray, expected: np.ndarray) -> str:
+    if found.shape != expected.shape:
+        return f"its shape is {found.shape}, not {expected.shape}"
+    place = np.unravel_index(np.nan_to_num(np.abs(found - expected), nan=np.inf).argmax(), found.shape)
+    values = f"{found[place]:.9g} for {expected[place]:.9g}"
+    return f"the largest difference is at {list(map(int, place))}: {values}" if place else values

@@ -1,0 +1,120 @@
+"""What each rung should give. A method is named after its rung, as in parity_tests/climb.py."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+
+from parity_tests.oracle import formulas
+from parity_tests.oracle.llama import Llama, rotate
+from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors, digest, prefixed, stacked
+
+
+def write_answers(records: Records, rungs: list[str], with_plain_bf16: bool) -> None:
+    torch.set_float32_matmul_precision("highest")
+    parties = {ORACLE: Answers(records, in_bf16=False)}
+    if with_plain_bf16:
+        parties[PLAIN_BF16] = Answers(records, in_bf16=True)
+    for rung in rungs:
+        for party, answers in parties.items():
+            records.save(party, rung, getattr(answers, rung)())
+
+
+class Answers:
+    def __init__(self, records: Records, in_bf16: bool) -> None:
+        self._records, self._in_bf16 = records, in_bf16
+        self._settings = records.noted("inputs", "settings")
+
+    @cached_property
+    def _model(self) -> Llama:
+        return Llama(self._settings, self._in_bf16)
+
+    @cached_property
+    def _tokens(self) -> np.ndarray:
+        return self._records.inputs("batch")["tokens"]
+
+    def _loaded(self, name: str = "weights") -> Tensors:
+        weights = {name: values.astype(np.float64) for name, values in self._records.inputs(name).items()}
+        self._model.load(weights)
+        return weights
+
+    def rope(self) -> Tensors:
+        given = self._records.inputs("rope")
+        return {"rotated": rotate(given["x"], given["positions"], self._settings)}
+
+    def norm(self) -> Tensors:
+        given = self._records.inputs("norm")
+        return formulas.rms_norm(given["x"], given["gain"], given["dout"], self._settings["model.norm_eps"])
+
+    @cached_property
+    def _attention(self) -> Tensors:
+        settings = self._settings
+        narrow = (
+            self._in_bf16 and settings["precision.compute"] == "bf16" and "qkv" in settings["precision.bf16_layers"]
+        )
+        dtype = torch.bfloat16 if narrow else torch.float64
+        return formulas.attention(self._records.inputs("heads"), self._tokens, settings, dtype)
+
+    def kernel(self) -> Tensors:
+        return self._attention
+
+    def ring(self) -> Tensors:
+        return self._attention
+
+    def start(self) -> Tensors:
+        """Initial weights have no formula. They were drawn whole, in one process, and every mesh must match that."""
+        return self._records.inputs("initial")
+
+    def block(self) -> Tensors:
+        self._loaded()
+        return self._model.blocks(self._records.inputs("hidden")["x"], self._tokens)
+
+    def loss(self) -> Tensors:
+        self._loaded()
+        batch, answers = self._records.inputs("batch"), {"loss by token": self._model.loss_by_token(self._tokens)}
+        if "edited" in batch:
+            answers["change in other documents"] = np.zeros(batch["untouched"].sum())
+        return answers
+
+    @cached_property
+    def _step(self) -> tuple[np.ndarray, Tensors]:
+        self._loaded()
+        return self._model.gradients(self._tokens)
+
+    def gradients(self) -> Tensors:
+        losses, gradients = self._step
+        return {"loss": losses.mean(), "loss by token": losses, **gradients}
+
+    def update(self) -> Tensors:
+        before, state = self._loaded(), self._records.inputs("optimizer")
+        optimizer = formulas.AdamW(dict(before), self._settings)
+        optimizer.steps = int(state["steps"])
+        optimizer.exp_avg = {name: state[f"exp_avg.{name}"].astype(np.float64) for name in before}
+        optimizer.exp_avg_sq = {name: state[f"exp_avg_sq.{name}"].astype(np.float64) for name in before}
+        norm = optimizer.update(self._step[1], float(state["lr"]))
+        return {
+            "grad_norm": np.array(norm),
+            **prefixed("exp_avg of ", optimizer.exp_avg),
+            **prefixed("exp_avg_sq of ", optimizer.exp_avg_sq),
+            **prefixed("change of ", {name: optimizer.weights[name] - before[name] for name in before}),
+        }
+
+    @cached_property
+    def _run(self) -> Tensors:
+        length, step_tokens = self._settings["data.seq_len"], self._settings["train.global_batch_tokens"]
+        windows = np.lib.stride_tricks.sliding_window_view(np.load(self._records.stream), length + 1)[::length]
+        optimizer, steps = formulas.AdamW(self._loaded("initial"), self._settings), []
+        batches = windows.reshape(-1, step_tokens // length, length + 1)
+        for tokens, lr in zip(batches, formulas.learning_rates(self._settings), strict=True):
+            self._model.load(optimizer.weights)
+            losses, gradients = self._model.gradients(tokens)
+            norm = optimizer.update(gradients, lr)
+            weights = {name: digest(values) for name, values in optimizer.weights.items()}
+            steps.append({"lr": lr, "loss": losses.mean(), "grad_norm": np.array(norm), **weights})
+        return stacked(steps)
+
+    def training(self) -> Tensors:
+        return self._run
+
+    def handover(self) -> Tensors:
+        return {name: values[len(values) // 2 :] for name, values in self._run.items()}

@@ -1,0 +1,93 @@
+"""Textbook formulas, written for clarity alone."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+
+from parity_tests.records import Tensors
+
+Settings = dict[str, Any]
+_SCORES_AT_ONCE = 2**26
+
+
+def rms_norm(x: np.ndarray, gain: np.ndarray, dout: np.ndarray, eps: float) -> Tensors:
+    rows, gains = (torch.tensor(values, dtype=torch.float64, requires_grad=True) for values in (x, gain))
+    out = gains * rows / (rows.square().mean(dim=-1, keepdim=True) + eps).sqrt()
+    dx, dgain = torch.autograd.grad(out, (rows, gains), torch.tensor(dout, dtype=torch.float64))
+    return {"out": out.detach().numpy(), "dx": dx.numpy(), "dgain": dgain.numpy()}
+
+
+def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.Tensor:
+    """[rows, 1, queries, keys up to the last query]. A key is hidden once a document has ended at or after it."""
+    places = torch.arange(queries.stop, device=tokens.device)
+    mask = (places[queries.start :, None] >= places).expand(len(tokens), -1, -1)
+    if settings["data.document_mask"]:
+        is_end = tokens[:, : queries.stop] == settings["data.eod_id"]
+        first_key = torch.where(is_end, places + 1, 0).cummax(dim=1).values.roll(1, dims=1)
+        first_key[:, 0] = 0
+        mask = mask & (places >= first_key[:, queries.start :, None])
+    return mask[:, None]
+
+
+def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: torch.dtype) -> Tensors:
+    """softmax(q k / sqrt(d)) v and its gradients, with both products in `dtype`. All are [rows, tokens, heads, ...]."""
+    device, wide = settings["run.device"], torch.promote_types(dtype, torch.float32)
+    q, k, v = (torch.tensor(heads[name]).to(device, wide).transpose(1, 2).requires_grad_() for name in "qkv")
+    dout = torch.tensor(heads["dout"]).to(device, dtype).transpose(1, 2)
+    rows, count, length, size = q.shape
+    kv_head_of = torch.arange(count, device=device) // (count // k.shape[1])
+    outs, lses, strip = [], [], max(1, _SCORES_AT_ONCE // (rows * count * length))
+    for start in range(0, length, strip):
+        stop = min(start + strip, length)
+        keys, values = (x[:, kv_head_of, :stop].to(dtype) for x in (k, v))
+        scores = (q[:, :, start:stop].to(dtype) @ keys.mT).to(wide) / math.sqrt(size)
+        mask = visible(torch.tensor(tokens[:rows], device=device), range(start, stop), settings)
+        scores = scores.masked_fill(~mask, -math.inf)
+        out = scores.softmax(dim=-1).to(dtype) @ values
+        out.backward(dout[:, :, start:stop])
+        outs.append(out.detach())
+        lses.append(scores.detach().logsumexp(dim=-1))
+    found = {"out": torch.cat(outs, dim=2), "lse": torch.cat(lses, dim=2)}
+    found |= {name: x.grad.to(dtype) for name, x in {"dq": q, "dk": k, "dv": v}.items() if x.grad is not None}
+    return {name: x.transpose(1, 2)[:, heads["kept"]].double().cpu().numpy() for name, x in found.items()}
+
+
+class AdamW:
+    """Loshchilov and Hutter's algorithm, after a clip by the global norm. It replaces the arrays of `weights`."""
+
+    def __init__(self, weights: Tensors, settings: Settings) -> None:
+        self.weights, self._settings, self.steps = weights, settings, 0
+        self.exp_avg = {name: np.zeros(values.shape) for name, values in weights.items()}
+        self.exp_avg_sq = dict(self.exp_avg)
+
+    def update(self, gradients: Tensors, lr: float) -> float:
+        """Returns the norm before clipping."""
+        beta1, beta2, eps, decay, clip = (
+            self._settings[f"optim.{name}"] for name in ("beta1", "beta2", "eps", "weight_decay", "grad_clip")
+        )
+        norm = math.sqrt(sum(np.square(values).sum() for values in gradients.values()))
+        self.steps += 1
+        for name, weight in self.weights.items():
+            gradient = gradients[name] * (min(1, clip / (norm + 1e-6)) if clip else 1)
+            self.exp_avg[name] = beta1 * self.exp_avg[name] + (1 - beta1) * gradient
+            self.exp_avg_sq[name] = beta2 * self.exp_avg_sq[name] + (1 - beta2) * gradient**2
+            mean = self.exp_avg[name] / (1 - beta1**self.steps)
+            spread = np.sqrt(self.exp_avg_sq[name] / (1 - beta2**self.steps))
+            self.weights[name] = weight - lr * (mean / (spread + eps) + (decay * weight if weight.ndim > 1 else 0))
+        return norm
+
+
+def learning_rates(settings: Settings) -> np.ndarray:
+    """The whole schedule, phase after phase."""
+    steps, warmup, peak = settings["train.steps"], settings["schedule.warmup_steps"], settings["schedule.max_lr"]
+    floor, decay = settings["schedule.min_lr"], settings["schedule.decay_steps"]
+    floor = peak * settings["schedule.min_lr_ratio"] if floor is None else floor
+    decay = round(steps * settings["schedule.decay_fraction"]) if decay is None else decay
+    rest = np.full(steps - warmup, peak)
+    if settings["schedule.kind"] == "cosine":
+        rest = floor + (peak - floor) * np.cos(np.linspace(0, np.pi / 2, len(rest) + 1)[1:]) ** 2
+    if settings["schedule.kind"] == "wsd":
+        rest[len(rest) - decay :] = np.linspace(peak, floor, decay + 1)[1:]
+    return np.concatenate([np.linspace(0, peak, warmup + 1)[1:], rest])

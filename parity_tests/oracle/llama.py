@@ -1,0 +1,145 @@
+"""The whole model, by `transformers`: in float64 throughout, or in plain mixed precision."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+
+from parity_tests.oracle.formulas import Settings, visible
+from parity_tests.records import Tensors
+
+_SCORES_AT_ONCE = 2**24
+
+
+class InFloat64(TorchFunctionMode):
+    """`transformers` casts norms, RoPE and the softmax to float32. Under this mode those casts give float64."""
+
+    def __torch_function__(self, func: Callable, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widened(value: Any) -> Any:
+            return torch.float64 if value is torch.float32 else value
+
+        func = torch.Tensor.double if func is torch.Tensor.float else func
+        return func(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+def _config(settings: Settings) -> Any:
+    scaling = settings["rope.scaling"]
+    extras = {"yarn": ("beta_fast", "beta_slow"), "llama3": ("low_freq_factor", "high_freq_factor")}.get(scaling, ())
+    rope = {"rope_type": "default" if scaling == "none" else scaling, "rope_theta": settings["rope.theta"]}
+    rope |= {name: settings[f"rope.{name}"] for name in (() if scaling == "none" else ("factor", *extras))}
+    longest = settings["data.seq_len"]
+    if extras:
+        rope["original_max_position_embeddings"] = settings["rope.original_context"]
+        longest = round(settings["rope.factor"] * settings["rope.original_context"])
+    config = (Qwen3Config if settings["model.qk_norm"] else LlamaConfig)(
+        vocab_size=settings["model.vocab_size"],
+        hidden_size=settings["model.n_heads"],  # LlamaConfig wants a multiple of the heads; the model does not
+        intermediate_size=settings["model.ffn_hidden"],
+        num_hidden_layers=settings["model.n_layers"],
+        num_attention_heads=settings["model.n_heads"],
+        num_key_value_heads=settings["model.n_kv_heads"],
+        head_dim=settings["model.head_dim"],
+        rms_norm_eps=settings["model.norm_eps"],
+        tie_word_embeddings=settings["model.tie_embeddings"],
+        max_position_embeddings=longest,
+        rope_parameters=rope,
+        use_cache=False,
+        attn_implementation="eager",
+    )
+    config.hidden_size = settings["model.d_model"]
+    return config
+
+
+def rotate(x: np.ndarray, positions: np.ndarray, settings: Settings) -> np.ndarray:
+    heads = torch.tensor(x, dtype=torch.float64)
+    with InFloat64():
+        cos, sin = LlamaRotaryEmbedding(_config(settings))(heads, torch.tensor(positions)[None])
+    return apply_rotary_pos_emb(heads, heads, cos, sin, unsqueeze_dim=2)[0].numpy()
+
+
+class Llama:
+    def __init__(self, settings: Settings, in_bf16: bool) -> None:
+        self._settings, self._in_bf16, self._device = settings, in_bf16, settings["run.device"]
+        self._dtype = torch.float32 if in_bf16 else torch.float64
+        with InFloat64():
+            model = (Qwen3ForCausalLM if settings["model.qk_norm"] else LlamaForCausalLM)(_config(settings))
+        self._model = model.to(self._device, self._dtype)
+
+    def _parts(self, name: str) -> list[torch.Tensor]:
+        """The tensors that the trainers stack, by rows, under this name."""
+        body = self._model.model
+        if "." not in name:
+            return [{"embed": body.embed_tokens, "final_norm": body.norm, "head": self._model.lm_head}[name].weight]
+        _, index, leaf = name.split(".")
+        modules = {
+            "attn_norm": ["input_layernorm"],
+            "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
+            "wo": ["self_attn.o_proj"],
+            "mlp_norm": ["post_attention_layernorm"],
+            "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
+            "down": ["mlp.down_proj"],
+        }.get(leaf, [f"self_attn.{leaf}"])
+        return [body.layers[int(index)].get_submodule(module).weight for module in modules]
+
+    @torch.no_grad()
+    def load(self, weights: Tensors) -> None:
+        self._parameters = {name: self._parts(name) for name in weights}
+        given = {id(part) for parts in self._parameters.values() for part in parts}
+        if missing := [name for name, part in self._model.named_parameters() if id(part) not in given]:
+            raise KeyError(f"the trainers have no parameter for {missing[0]}")
+        for name, parts in self._parameters.items():
+            for part, values in zip(parts, torch.tensor(weights[name]).split(list(map(len, parts))), strict=True):
+                part.copy_(values)
+
+    def _arithmetic(self) -> AbstractContextManager:
+        return torch.autocast(self._device, torch.bfloat16) if self._in_bf16 else InFloat64()
+
+    def _mask(self, inputs: torch.Tensor) -> torch.Tensor:
+        seen = visible(inputs, range(inputs.shape[1]), self._settings)
+        return torch.zeros_like(seen, dtype=self._dtype).masked_fill(~seen, -torch.inf)
+
+    @torch.no_grad()
+    def blocks(self, hidden: np.ndarray, tokens: np.ndarray) -> Tensors:
+        x, body = torch.tensor(hidden).to(self._device, self._dtype), self._model.model
+        found, mask = {}, self._mask(torch.tensor(tokens[: len(x), :-1], device=self._device))
+        with self._arithmetic():
+            angles = body.rotary_emb(x, torch.arange(x.shape[1], device=self._device)[None])
+            context = {"position_embeddings": angles, "attention_mask": mask}
+            for index, layer in enumerate(body.layers):
+                found[f"layers.{index}.attention"] = layer.self_attn(layer.input_layernorm(x), **context)[0]
+                found[f"layers.{index}.mlp"] = layer.mlp(layer.post_attention_layernorm(x))
+                found[f"layers.{index}.output"] = layer(x, **context)
+        return {name: _to_numpy(values) for name, values in found.items()}
+
+    def _losses(self, windows: torch.Tensor) -> torch.Tensor:
+        inputs, targets = windows[:, :-1], windows[:, 1:]
+        with self._arithmetic():
+            logits = self._model(input_ids=inputs, attention_mask=self._mask(inputs)).logits
+        return -logits.to(self._dtype).log_softmax(dim=-1).gather(-1, targets[..., None])[..., 0]
+
+    def _in_parts(self, tokens: np.ndarray) -> tuple[torch.Tensor, ...]:
+        rows = max(1, _SCORES_AT_ONCE // (tokens.shape[1] ** 2 * self._settings["model.n_heads"]))
+        return torch.tensor(tokens.astype(np.int64), device=self._device).split(rows)
+
+    @torch.no_grad()
+    def loss_by_token(self, tokens: np.ndarray) -> np.ndarray:
+        return _to_numpy(torch.cat([self._losses(windows) for windows in self._in_parts(tokens)]))
+
+    def gradients(self, tokens: np.ndarray) -> tuple[np.ndarray, Tensors]:
+        """The loss by token, and the gradients of its mean."""
+        self._model.zero_grad()
+        losses = []
+        for windows in self._in_parts(tokens):
+            losses.append(self._losses(windows))
+            (losses[-1].sum() / tokens[:, 1:].size).backward()
+        gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in self._parameters.items()}
+        return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}
+
+
+def _to_numpy(values: torch.Tensor) -> np.ndarray:
+    return values.detach().double().cpu().numpy()

@@ -1,0 +1,107 @@
+"""Turns a user's config into cases: the same width, heads, RoPE, mesh and options, on a small synthetic batch."""
+
+from dataclasses import replace
+
+import psutil
+
+from common.config.build import assemble
+from common.config.checks import check_config, check_length
+from common.config.keys import Settings, show
+from common.config.schema import Config
+from common.config.sources import overlay
+from common.context.layout import Layout
+from common.errors import InputError
+from common.model.parameters import parameters
+from parity_tests.case import Case
+from parity_tests.rungs import RUNGS
+
+_KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.")
+_KEPT_KEYS = ("run.seed", "data.seq_len", "data.document_mask", "data.eod_id")
+_DROPPED_KEYS = ("train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
+_CPU_KERNELS = ("auto", "tiled")  # and both backends have them
+_STEPS, _TOKENS, _MICRO_BATCHES, _ROWS = 20, 256, 2, 2
+_LARGE_MODEL, _LAYERS, _VOCABULARY = 5_000_000, 2, 1024
+
+
+def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case], list[str]]:
+    """The cases, and what was changed to make them. `given` includes the `flags`, and no flag is ever changed."""
+    kept = {name: value for name, value in given.items() if name.startswith(_KEPT_SECTIONS) or name in _KEPT_KEYS}
+    if unused := [name for name in flags if name not in kept or name in _DROPPED_KEYS]:
+        raise InputError(f"--{unused[0]} does not apply: parity makes its own data, run folders and devices; drop it")
+    kept = {name: value for name, value in kept.items() if name not in _DROPPED_KEYS}
+    kept |= {"run.device": "cuda" if on_gpu else "cpu", "parallel.dp": kept.get("parallel.dp") or 1}
+    asked = assemble(kept)
+    check_length(asked.data.seq_len, asked.parallel)  # or a shorter length would hide what the trainers refuse
+    changes = {name: value for name, value in _made_small(asked, flags, on_gpu).items() if name not in flags}
+    settings = overlay(kept, changes)
+    config = assemble(settings)
+    check_config(config)
+    _check_limits(config, on_gpu)
+    precision = config.precision.compute
+    if precision == "auto":
+        precision = "bf16" if on_gpu else "fp32"
+    # A kernel's name belongs to one backend, so the kernel rung, which tries them all, stands in for it.
+    exact = {"precision.compute": "fp64", "precision.reduce": "fp32", "speed.attention": "auto"}
+    cases = [Case("own_fp64", settings | exact, RUNGS)]
+    if precision != "fp64":
+        cases.append(Case(f"own_{precision}", settings | {"precision.compute": precision}, RUNGS, fp64_twin="own_fp64"))
+    if config.data.seq_len < asked.data.seq_len:
+        whole_length = settings | exact | _one_row(asked)
+        cases.append(replace(cases[0], name="own_rope_whole_length", settings=whole_length, rungs=("rope",)))
+    said = (name for name in changes if name in kept and kept[name] != changes[name] and "schedule." not in name)
+    return cases, [f"{name}: {show(kept[name])} -> {show(changes[name])}" for name in said]
+
+
+def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
+    model, parallel, train = config.model, config.parallel, config.train
+    unit = 2 * parallel.cp
+    fitting = max(unit, _TOKENS // unit * unit)
+    length = flags.get("data.seq_len", min(config.data.seq_len, fitting))
+    steps = flags.get("train.steps", min(train.steps, _STEPS))
+    rows = flags.get("train.micro_batch_size", min(train.micro_batch_size, _ROWS))
+    small: Settings = {
+        "data.seq_len": length,
+        "train.steps": max(2, steps),
+        "train.micro_batch_size": rows,
+        "train.global_batch_tokens": length * rows * (parallel.dp or 1) * _MICRO_BATCHES,
+        "schedule.warmup_steps": min(config.schedule.warmup_steps, steps // 4),
+        "speed.mlp_chunk_tokens": min(config.speed.mlp_chunk_tokens, max(1, length // parallel.cp // 2)),
+    }
+    if not {"schedule.decay_steps", "schedule.decay_fraction"} & set(flags):
+        small["schedule.decay_steps"] = steps // 2
+    if sum(entry.size for entry in parameters(model)) > _LARGE_MODEL:
+        small["model.n_layers"] = min(model.n_layers, _LAYERS)
+        small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
+    vocabulary = flags.get("model.vocab_size", small.get("model.vocab_size", model.vocab_size))
+    small["data.eod_id"] = min(config.data.eod_id or 0, vocabulary - 1)
+    if config.speed.attention not in (*_CPU_KERNELS, *(("cudnn",) if on_gpu else ())):
+        small["speed.attention"] = "auto"
+    if not on_gpu:
+        small["parallel.symmetric_memory"] = False
+    return small
+
+
+def _one_row(config: Config) -> Settings:
+    length = min(config.data.seq_len, 2**20)
+    mesh = {"parallel.dp": 1, "parallel.cp": 1, "parallel.shard_size": None, "parallel.all_to_all_size": None}
+    return mesh | {"data.seq_len": length, "train.global_batch_tokens": length, "train.micro_batch_size": 1}
+
+
+def _check_limits(config: Config, on_gpu: bool) -> None:
+    if config.train.steps < 2:
+        raise InputError(f"train.steps={config.train.steps} leaves no run to hand over; use --train.steps=2 or more")
+    if config.data.seq_len < 8:
+        raise InputError(f"data.seq_len={config.data.seq_len} is too short for parity's inputs; use 8 or more")
+    model, ranks = config.model, Layout.of(config).world
+    count = sum(entry.size for entry in parameters(model))
+    # In float64: the three parties' states and records, each rank's own copies, and the oracle's scores and logits.
+    state = 8 * count * (24 + 4 * ranks)
+    oracle = 8 * config.data.seq_len * 4 * (model.n_layers * model.n_heads * config.data.seq_len + model.vocab_size)
+    stream = 24 * config.train.steps * config.train.global_batch_tokens
+    needed, free = state + oracle + stream + ranks * (10**9 if on_gpu else 10**8), psutil.virtual_memory().available
+    if needed > free:
+        raise InputError(
+            f"{count:,} parameters at data.seq_len={config.data.seq_len} on {ranks} ranks need about "
+            f"{needed / 1e9:.0f} GB in float64, and {free / 1e9:.0f} GB are free; lower --model.n_layers, "
+            "--model.d_model, --model.ffn_hidden, --data.seq_len or --parallel.dp"
+        )

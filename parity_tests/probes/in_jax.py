@@ -1,0 +1,100 @@
+"""The probe of the JAX backend, for one process that drives every device."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from common.context.kernel_check import Attended
+from common.context.kernel_check import Case as KernelCase
+from common.data.batch import Batch
+from common.model.precision import Precision
+from common.training.backend import Setup
+from jax_impl import model
+from jax_impl.attention import choice
+from jax_impl.backend import JaxBackend
+from jax_impl.loss import widen
+from jax_impl.parallel.sharding import STATE_SPEC
+from jax_impl.step import BY_RANK
+from parity_tests.records import Tensors
+
+
+class Probe:
+    kernels = choice.KERNELS
+
+    def __init__(self, backend: JaxBackend, setup: Setup) -> None:
+        self._backend, self._config, self._layout = backend, setup.config, setup.layout
+        self._attention, self._sharding = backend._programs._attention, backend._programs.sharding
+        self._precision = Precision.of(setup.config.precision, backend.platform.device)
+
+    def _on_every_rank(self, rank_main: Callable[..., Any], *by_rank: Any, masters: Any = None) -> Any:
+        """`rank_main` is given this rank's part of each array, after its shard of `masters` if there are any."""
+
+        def program(shards: Any, arrays: Any) -> Any:
+            mine = jax.tree.map(lambda x: x[0], arrays)
+            results = rank_main(*mine) if shards is None else rank_main(shards, *mine)
+            return jax.tree.map(lambda x: widen(x)[None], results)
+
+        specs = {"in_specs": (STATE_SPEC, BY_RANK), "out_specs": BY_RANK}
+        on_mesh = jax.shard_map(program, mesh=self._backend._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
+        return jax.device_get(jax.jit(on_mesh)(masters, by_rank))
+
+    def matmul_precision(self) -> str:
+        return str(jax.config.jax_default_matmul_precision)
+
+    def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+        def rank_main(rope: Array, rows: Array) -> Array:
+            context = model.Context(rope[0][rows], rope[1][rows], None)  # type: ignore[arg-type]
+            return model.rotate(jax.numpy.asarray(x, self._precision.attention), context)
+
+        return self._on_every_rank(rank_main, self._backend._rope, places)
+
+    def norm(self, x: np.ndarray, gain: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
+        def program(x: Array, gain: Array, dout: Array) -> list[Array]:
+            out, backward = jax.vjp(partial(model.rms_norm, eps=self._config.model.norm_eps), x, gain)
+            return [out, *backward(dout)]
+
+        return jax.device_get(jax.jit(program)(*(values.astype(self._precision.wide) for values in (x, gain, dout))))
+
+    def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
+        made = choice.make_kernel(kernel, jax.local_devices()[0], self._precision.attention)
+        return choice.run_case(made, heads, self._precision.attention, size, self._layout.headtail)
+
+    def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
+        def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
+            documents = None if documents is None else documents[0]
+            out, backward = jax.vjp(partial(self._attention, documents=documents), q, k, v)
+            found = {"out": out, **dict(zip(("dq", "dk", "dv"), backward(dout), strict=True))}
+            if self._layout.all_to_all_size == 1:
+                found["lse"] = self._attention.exchange(documents).forward(q, k, v)[1].swapaxes(1, 2)
+            return found
+
+        heads = (x.astype(self._precision.attention) for x in (q, k, v, dout))
+        found = self._on_every_rank(rank_main, self._backend._share(batch).documents, *heads)
+        return {name: found[name] for name in Attended._fields if name in found}
+
+    def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
+        config = self._config
+
+        def rank_main(masters: model.Weights, documents: Array | None, rope: Array, x: Array) -> tuple[Array, ...]:
+            attend = partial(self._attention, documents=None if documents is None else documents[0])
+            context = model.Context(rope[0], rope[1], attend)
+
+            def visit(weights: model.Weights) -> tuple[Array, ...]:
+                gathered = self._sharding.gather_block(weights)
+                block = model.Block(config.model, self._precision, gathered, config.speed.mlp_chunk_tokens)
+                return block.attention(x, context), block.mlp(x), block(x, context)
+
+            llama = model.Llama(config.model, self._precision, self._sharding.gather(masters))
+            return jax.lax.map(visit, llama.layers.get_value())
+
+        inputs = (self._backend._share(batch).documents, self._backend._rope, x.astype(self._precision.wide))
+        found = self._on_every_rank(rank_main, *inputs, masters=self._backend._state.weights)
+        return {
+            f"layers.{layer}.{name}": values[:, layer]
+            for layer in range(config.model.n_layers)
+            for name, values in zip(("attention", "mlp", "output"), found, strict=True)
+        }

@@ -1,0 +1,79 @@
+"""The probe of the PyTorch backend. Every rank calls it, and every rank gets all ranks' results."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from common.context.kernel_check import Attended
+from common.context.kernel_check import Case as KernelCase
+from common.data.batch import Batch
+from common.model.precision import Precision
+from common.training.backend import Setup
+from parity_tests.records import Tensors
+from torch_impl import model
+from torch_impl.attention import choice, op
+from torch_impl.backend import TorchBackend
+from torch_impl.loss import widen
+
+
+class Probe:
+    kernels = tuple(choice.KERNELS)
+
+    def __init__(self, backend: TorchBackend, setup: Setup) -> None:
+        self._backend, self._config, self._layout = backend, setup.config, setup.layout
+        self._device, self._world = backend._mesh.device, backend._mesh.world
+        precision = Precision.of(setup.config.precision, self._device.type)
+        self._wide, self._narrow = getattr(torch, precision.wide), getattr(torch, precision.attention)
+
+    def _mine(self, by_rank: np.ndarray, dtype: torch.dtype) -> Tensor:
+        return torch.tensor(by_rank[self._world.index]).to(self._device, dtype).contiguous()
+
+    def _by_rank(self, mine: Tensor) -> np.ndarray:
+        return self._world.gather(widen(mine.detach()).contiguous(), "a probe")().cpu().numpy()
+
+    def matmul_precision(self) -> str:
+        return torch.get_float32_matmul_precision()
+
+    def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+        rows = self._mine(places, torch.int64)
+        context = model.Context(self._backend._cos[rows], self._backend._sin[rows], None)  # type: ignore[arg-type]
+        return self._by_rank(model.rotate(torch.tensor(x).to(self._device, self._narrow), context))
+
+    def norm(self, x: np.ndarray, gain: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
+        rows, gains, douts = (torch.tensor(values).to(self._device, self._wide) for values in (x, gain, dout))
+        out = model.rms_norm(rows.requires_grad_(), gains.requires_grad_(), self._config.model.norm_eps)
+        return [values.detach().cpu().numpy() for values in (out, *torch.autograd.grad(out, (rows, gains), douts))]
+
+    def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
+        made = choice.make_kernel(kernel, self._device, self._narrow, heads.documents is not None)
+        return choice.run_case(made, heads, self._device, self._narrow, size, self._layout.headtail)
+
+    def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
+        (attention,) = self._backend._share(batch)[2]
+        queries, keys, values = (self._mine(x, self._narrow).requires_grad_() for x in (q, k, v))
+        found = {"out": op.attend(queries, keys, values, attention.route())}
+        if self._layout.all_to_all_size == 1:
+            with torch.no_grad():
+                found["lse"] = attention.exchange.forward(queries, keys, values)[1].transpose(1, 2)
+        gradients = torch.autograd.grad(found["out"], (queries, keys, values), self._mine(dout, self._narrow))
+        found |= zip(("dq", "dk", "dv"), gradients, strict=True)
+        return {name: self._by_rank(values) for name, values in found.items()}
+
+    def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
+        """From inside a real forward pass, where FSDP has gathered the block's weights."""
+        found, mine = {}, self._mine(x, self._wide)
+
+        def visit(layer: int, block: model.Block, arguments: tuple[Tensor, model.Context]) -> None:
+            found[f"layers.{layer}.attention"] = block.attention(mine, arguments[1])
+            found[f"layers.{layer}.mlp"] = block.mlp(mine)
+            found[f"layers.{layer}.output"] = block.forward(mine, arguments[1])
+
+        layers = enumerate(self._backend.model.layers)
+        hooks = [block.register_forward_pre_hook(partial(visit, layer)) for layer, block in layers]
+        self._backend.score(batch)
+        for hook in hooks:
+            hook.remove()
+        return {name: self._by_rank(values) for name, values in found.items()}

@@ -1,0 +1,152 @@
+"""Runs one stage of one case in fresh processes, a process for each rank.
+
+An import takes longer than most cases, so on the CPU a host process imports one party and forks the ranks. The host
+never computes, so each fork starts as clean as a new trainer. CUDA does not survive a fork: GPU ranks start anew.
+"""
+
+import gc
+import importlib
+import multiprocessing
+import multiprocessing.connection
+import os
+import signal
+import time
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from common.cluster.entry import exit_after
+from common.cluster.job import free_port
+from common.cluster.launch import rank_environment, usable_cores
+from common.config.build import load_config
+from common.context.layout import Layout
+from common.errors import FAULT
+from common.model.huggingface import beyond_transformers
+from common.threads import in_background
+from parity_tests.case import Case
+from parity_tests.climb import climb
+from parity_tests.records import ORACLE, Records
+from parity_tests.rungs import WHOLE_MODEL
+from parity_tests.whole_run import run_settings, run_trainer
+
+_SLOW_IMPORTS = {
+    "torch": ("parity_tests.probes.in_torch", "torch._dynamo", "torch_impl.parallel.fsdp", "torch_impl.dcp_writer"),
+    "jax": ("parity_tests.probes.in_jax", "orbax.checkpoint"),
+    ORACLE: ("parity_tests.oracle.answers",),
+}
+_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+_GRACE_S = 1  # for the other ranks to say why, after one has failed
+
+
+@dataclass(frozen=True)
+class Task:
+    case: Case
+    party: str
+    stage: str
+    records: Records
+    timeout_s: float
+    deadline: float  # of the whole suite, by `time.time`
+
+
+def prepare_host() -> None:
+    """The environment of every party, and an end to this process once its parent is gone."""
+    for name in list(os.environ):
+        if name.startswith("SLURM_") or name in (*_JOB_VARIABLES, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
+            del os.environ[name]
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the parties share a card
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // 4)))
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _follow_parent()
+
+
+@cache
+def import_party(party: str) -> None:
+    for module in _SLOW_IMPORTS[party]:
+        importlib.import_module(module)
+    gc.freeze()  # or each fork's first collection would copy every page
+
+
+def run_task(task: Task) -> None:
+    """In a host. A crash or a hang is noted in the records, and ends only this task."""
+    started, before = time.time(), os.times()
+    limit_s = min(task.timeout_s, task.deadline - started)
+    problem = _run_ranks(task, limit_s) if limit_s > 0 else "the time limit had passed before it could start"
+    after = os.times()
+    cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
+    task.records.note(task.party, task.stage, {"problem": problem, "cpu_s": cpu_s})
+
+
+def _run_ranks(task: Task, limit_s: float) -> str | None:
+    if not task.case.gpus:
+        import_party(task.party)
+    context: Any = multiprocessing.get_context("spawn" if task.case.gpus else "fork")
+    world, port = _process_count(task), free_port()
+    jobs = [rank_environment(rank, world, port) for rank in range(world)] if world > 1 else [{}]
+    ranks = [context.Process(target=_rank_main, args=(task, job)) for job in jobs]
+    end, failure = time.monotonic() + limit_s, 0
+    try:
+        for rank in ranks:
+            rank.start()
+        while (running := [rank for rank in ranks if rank.exitcode is None]) and time.monotonic() < end:
+            multiprocessing.connection.wait([rank.sentinel for rank in running], end - time.monotonic())
+            if not failure and (failure := next((rank.exitcode for rank in ranks if rank.exitcode), 0)):
+                end = time.monotonic() + _GRACE_S
+    finally:
+        for rank in ranks:
+            if rank.pid:
+                rank.kill()
+                rank.join()
+    if failure := failure or (0 if running else next((rank.exitcode for rank in ranks if rank.exitcode), 0)):
+        return f"a process was ended by {signal.Signals(-failure).name}" if failure < 0 else _last_error(task)
+    return f"it had not finished after {limit_s:.0f} s: a hang, or a --timeout too short" if running else None
+
+
+def _process_count(task: Task) -> int:
+    if task.party == "torch" and task.stage == "step":
+        return Layout.of(task.case.config).world
+    if task.party == "torch" or (task.party == "jax" and task.stage == "training" and task.case.jax_processes):
+        return Layout.of(load_config(None, run_settings(task.case, task.party, task.stage, task.records))).world
+    return 1
+
+
+def _last_error(task: Task) -> str:
+    lines = task.records.log(task.party, task.stage).read_text(errors="replace").splitlines()
+    errors = [line for line in lines if "error" in line.partition(": ")[0].lower() and not line.startswith(" ")]
+    return (errors[:1] or lines[-1:] or ["it failed without a word"])[0][:600]
+
+
+def _rank_main(task: Task, job: dict[str, str]) -> None:
+    os.environ.update(job)
+    _follow_parent()
+    with task.records.log(task.party, task.stage).open("a") as log:
+        os.dup2(log.fileno(), 1)
+        os.dup2(log.fileno(), 2)
+    if not task.case.gpus:
+        # LLVM's optimiser takes longer than the programs run. XLA's own passes, which set the arithmetic, stay on.
+        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    exit_after(lambda: _work(task, speaks=job.get("RANK", "0") == "0"))
+
+
+def _work(task: Task, speaks: bool) -> int:
+    case = task.case
+    if task.party == ORACLE:
+        from parity_tests.oracle.answers import write_answers
+
+        unknown = WHOLE_MODEL if beyond_transformers(case.config.model) else ()
+        write_answers(task.records, [rung for rung in case.rungs if rung not in unknown], case.precision == "bf16")
+        return 0
+    if task.stage == "step":
+        return climb(case, task.party, task.records)
+    return run_trainer(case, task.party, task.stage, task.records, speaks)
+
+
+def _follow_parent() -> None:
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        os._exit(FAULT)
+
+    in_background(watch, "parent")

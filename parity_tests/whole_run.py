@@ -1,0 +1,65 @@
+"""The top two rungs: the trainer's own command line on a token file, and the other backend's resume of that run."""
+
+import csv
+import os
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from common.checkpoints.catalog import CHECKPOINTS, checkpoint_name
+from common.config.keys import Settings, show
+from common.data.batch import Batch
+from common.model.parameters import parameters
+from common.training.backend import Backend, Setup, StepResult
+from common.training.main import train
+from common.training.tables import METRICS
+from parity_tests.case import Case, other
+from parity_tests.probes import engine_of
+from parity_tests.records import Records, Tensors, digest, stacked
+
+
+def run_settings(case: Case, backend: str, stage: str, records: Records) -> Settings:
+    settings = case.settings | {
+        "run.dir": str(records.run_folder(backend, stage)),
+        "data.train": str(records.stream),
+        "data.shuffle": False,
+        "checkpoint.every": case.handover_step if stage == "training" and "handover" in case.rungs else 0,
+        "checkpoint.keep": 0,
+    }
+    if stage == "handover":
+        source = records.run_folder(other(backend), "training") / CHECKPOINTS / checkpoint_name(case.handover_step)
+        settings |= case.takeover | {"checkpoint.resume_from": str(source)}
+    return settings
+
+
+def run_trainer(case: Case, backend: str, stage: str, records: Records, speaks: bool) -> int:
+    engine, steps = engine_of(backend), list[Tensors]()
+    watched = replace(engine, start=lambda setup: _Watched(engine.start(setup), setup, steps))
+    flags = [f"--{name}={show(value)}" for name, value in run_settings(case, backend, stage, records).items()]
+    status = train(watched, [f"--config={os.devnull}", *flags])  # with no file it would start from the demo preset
+    if speaks and not status:
+        with (records.run_folder(backend, stage) / METRICS).open() as file:
+            rates = np.array([float(row["lr"]) for row in csv.DictReader(file)])
+        records.save(backend, stage, {"lr": rates, **stacked(steps)})
+    return status
+
+
+class _Watched:
+    """The backend, with a note of each step. Only fp64 keeps runs close enough to compare more than their losses."""
+
+    def __init__(self, backend: Backend, setup: Setup, steps: list[Tensors]) -> None:
+        self._backend, self._config, self._steps = backend, setup.config, steps
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._backend, name)
+
+    def train_step(self, batch: Batch, lr: float) -> StepResult:
+        result = self._backend.train_step(batch, lr)
+        noted = {name: np.array(value) for name, value in result.losses.items()}
+        if self._config.precision.compute == "fp64":
+            noted["grad_norm"] = np.array(result.grad_norm)
+            for entry in parameters(self._config.model):
+                noted[entry.name] = digest(self._backend.read("weights", entry))
+        self._steps.append(noted)
+        return result
