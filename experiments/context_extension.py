@@ -1,0 +1,144 @@
+"""Train at a short length, then branch to a longer one with and without YaRN and a re-warm-up.
+
+The branches leave at train.stop_at, and the short run goes on beside them, so all end with the same number of tokens.
+Each is then scored by position at the long length.
+"""
+
+import argparse
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from common.config.keys import Settings
+from common.config.schema import Config
+from common.config.tool_flags import ToolParser, value_of
+from common.display import new_figure, table
+from common.errors import InputError, exit_status
+from common.report.charts import colour_of, draw_positions
+from common.report.records import Record
+from experiments.harness import BackendName
+from experiments.study import Study, checked, parse_study, require_validation, study_parser
+
+NAME = "context_extension"
+SMALL = {
+    "model.d_model": 96, "model.n_layers": 2, "model.n_heads": 3, "model.n_kv_heads": 3, "model.ffn_hidden": 256,
+    "data.seq_len": 64, "train.steps": 600, "train.micro_batch_size": 32, "schedule.max_lr": 6e-3,
+    "schedule.warmup_steps": 30, "parallel.cp": 1, "eval.every": 0, "eval.batches": 64,
+}  # fmt: skip
+_BINS_IN_SHORT = 4
+
+
+@dataclass(frozen=True)
+class Arm:
+    label: str
+    record: Record  # whose last validation was at the long length
+    is_branch: bool
+
+
+def main() -> None:
+    options, settings = parse_study(_parser(), SMALL)
+    config = checked(settings)
+    fork = _fork_step(config)
+    longer, yarn, rewarmup = changes(config, options, fork)
+    branches = {
+        "plain": ("extended", {}),
+        "rewarmup": ("extended, re-warm-up", rewarmup),
+        "yarn": ("extended, YaRN", yarn),
+        "yarn_rewarmup": ("extended, YaRN, re-warm-up", yarn | rewarmup),
+    }
+    checked(settings | longer | yarn | rewarmup)
+    keeping = {"checkpoint.every": config.train.steps, "checkpoint.keep": 0, "train.stop_at": None}
+    study, backend = Study(NAME, options.out, settings | keeping), options.backend
+    short = study.folder / "short"
+    study.train(backend, short.name, {"train.stop_at": fork})
+    start = {"checkpoint.resume_from": short}
+    arms = [
+        Arm(label, study.train(backend, name, start | longer | extra, from_base=False), is_branch=True)
+        for name, (label, extra) in branches.items()
+    ]
+    study.train(backend, short.name, {})
+    arms[:0] = [
+        Arm(label, study.evaluate(backend, name, short, longer | extra), is_branch=False)
+        for name, label, extra in (
+            ("short_scored", "short only", {}),
+            ("short_yarn", "short only, YaRN to score", yarn),
+        )
+    ]
+    rows = [{"arm": arm.label, **span} for arm in arms for span in arm.record.last_spans()]
+    study.publish(summary(arms, config.data.seq_len, options.factor, fork), rows, plot(arms, config.data.seq_len))
+
+
+def _parser() -> ToolParser:
+    parser = study_parser(NAME, __doc__)
+    add = parser.add_argument
+    add("--backend", type=value_of("--backend", BackendName), default="torch", help="torch or jax (torch)")
+    add("--factor", type=value_of("--factor", int, at_least=2, at_most=1024), default=4, help="long / short (4)")
+    add("--long_cp", type=value_of("--long_cp", int, at_least=1), help="parallel.cp at the long length (unchanged)")
+    add("--rewarmup_steps", type=value_of("--rewarmup_steps", int, at_least=1), help="a tenth of the branch")
+    return parser
+
+
+def _fork_step(config: Config) -> int:
+    require_validation(config)
+    steps, stop_at = config.train.steps, config.train.stop_at
+    fork = 3 * steps // 4 if stop_at is None else stop_at
+    if not 0 < fork < steps:
+        raise InputError(f"the branches would leave at step {fork} of train.steps={steps}; put train.stop_at inside it")
+    if config.rope.scaling != "none" or config.schedule.rewarmup_steps or config.train.max_minutes:
+        raise InputError("give the short stage's config, with no rope.scaling, rewarmup_steps or max_minutes")
+    return fork
+
+
+def changes(config: Config, options: argparse.Namespace, fork: int) -> tuple[Settings, Settings, Settings]:
+    """For the long length, for YaRN, and for the re-warm-up, whose peak is the config's schedule.rewarmup_peak."""
+    left = config.train.steps - fork
+    if (rewarmup_steps := options.rewarmup_steps or max(1, left // 10)) > left:
+        raise InputError(f"--rewarmup_steps={rewarmup_steps} is more than the {left} steps of a branch; lower it")
+    longer = {
+        "data.seq_len": options.factor * config.data.seq_len,
+        "train.micro_batch_size": max(1, config.train.micro_batch_size // options.factor),
+        "parallel.dp": config.parallel.dp,
+        "parallel.cp": options.long_cp or config.parallel.cp,
+        "eval.position_bins": options.factor * _BINS_IN_SHORT,
+    }
+    yarn = {"rope.scaling": "yarn", "rope.factor": options.factor, "rope.original_context": config.data.seq_len}
+    return longer, yarn, {"schedule.rewarmup_steps": rewarmup_steps}
+
+
+def summary(arms: list[Arm], short: int, factor: int, fork: int) -> str:
+    lines = []
+    for arm in arms:
+        spans, first = arm.record.last_spans(), arm.record.validation["val_loss"][0]
+        inside, beyond = (_mean([span for span in spans if (span["last"] < short) == side]) for side in (True, False))
+        at_fork = f"{first:.3f}" if arm.is_branch else ""
+        lines.append((arm.label, at_fork, f"{inside:.3f}", f"{beyond:.3f}", f"{arm.record.last_val_loss:.3f}"))
+    header = ("run", f"at step {fork}", f"positions 0-{short - 1}", f"{short}-{factor * short - 1}", "all")
+    note = "Validation loss at the long length: before a branch's first update, then at the end."
+    return f"{table(header, lines)}\n\n{note}"
+
+
+def plot(arms: list[Arm], short: int) -> Any:
+    figure, (whole, close) = new_figure(2)
+    for index, arm in enumerate(arms):
+        for axes in (whole, close) if arm.is_branch else (whole,):
+            dashes = "-" if arm.is_branch else "--"
+            draw_positions(axes, arm.record.last_spans(), color=colour_of(index), linestyle=dashes, label=arm.label)
+    for axes, title in (
+        (whole, f"Loss by position, after training at {short:,}"),
+        (close, "The extended runs, closer"),
+    ):
+        axes.axvline(short, color="grey", linewidth=1, linestyle=":")
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set_title(title)
+    figure.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
+    return figure
+
+
+def _mean(spans: list[dict[str, float]]) -> float:
+    return float(np.average([s["loss"] for s in spans], weights=[s["last"] - s["first"] + 1 for s in spans]))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

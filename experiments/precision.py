@@ -1,0 +1,149 @@
+"""What bf16 costs in loss: in each group of Linears, in all of them, and in the reduction of gradients.
+
+Every variant runs with each seed. It is compared with the fp32 run of the same seed, which has the same initial weights
+and the same data, and that difference is set against the spread between seeds.
+"""
+
+import math
+import sys
+from typing import Any, Literal, get_args
+
+import numpy as np
+
+from common.config.keys import Settings
+from common.config.schema import Group
+from common.config.tool_flags import ToolParser, value_of
+from common.display import new_figure, table
+from common.errors import InputError, exit_status
+from common.report.charts import colour_of, thin
+from common.report.records import Record
+from experiments.harness import BackendName
+from experiments.study import Study, checked, parse_study, require_validation, study_parser
+
+NAME = "precision"
+SMALL = {
+    "model.d_model": 64, "model.n_layers": 2, "model.head_dim": 16, "model.ffn_hidden": 160, "data.seq_len": 128,
+    "train.steps": 120, "train.global_batch_tokens": 1024, "parallel.dp": 2, "parallel.cp": 1, "eval.every": 0,
+    "eval.batches": 32,
+}  # fmt: skip
+GROUPS = get_args(Group)
+
+
+def _variant(groups: tuple[str, ...] = (), reduce: str = "fp32") -> Settings:
+    compute = "bf16" if groups else "fp32"
+    return {"precision.compute": compute, "precision.bf16_layers": groups, "precision.reduce": reduce}
+
+
+BASELINE = "fp32"
+VARIANTS = {
+    BASELINE: _variant(),
+    **{group: _variant((group,)) for group in GROUPS},
+    "all": _variant(GROUPS),
+    "reduce": _variant(reduce="bf16"),
+    "all+reduce": _variant(GROUPS, reduce="bf16"),
+}
+Runs = dict[str, list[Record]]  # by variant, then by seed
+
+
+def main() -> None:
+    options, settings = parse_study(_parser(), SMALL)
+    settings = settings | {"checkpoint.every": 0}
+    config, names = checked(settings), list(dict.fromkeys((BASELINE, *options.variants)))
+    require_validation(config)
+    if config.train.stop_at is not None or config.train.max_minutes:
+        raise InputError("every run must reach its last validation; give --train.stop_at=none --train.max_minutes=none")
+    if (config.parallel.dp or 1) * config.parallel.cp == 1 and any("reduce" in name for name in names):
+        raise InputError("one rank reduces nothing; give --parallel.dp=2, or --variants without reduce")
+    study, seeds = Study(NAME, options.out, settings), range(config.run.seed, config.run.seed + options.seeds)
+    runs = {
+        name: [
+            study.train(options.backend, f"{name}_seed{seed}", VARIANTS[name] | {"run.seed": seed}) for seed in seeds
+        ]
+        for name in names
+    }
+    rows = [
+        {"variant": name, "seed": seed, **against(run, baseline)}
+        for name in names
+        for seed, run, baseline in zip(seeds, runs[name], runs[BASELINE], strict=True)
+    ]
+    study.publish(summary(rows), rows, plot(runs, rows))
+
+
+def _parser() -> ToolParser:
+    parser = study_parser(NAME, __doc__)
+    add, others = parser.add_argument, tuple(VARIANTS)[1:]
+    add("--backend", type=value_of("--backend", BackendName), default="torch", help="torch or jax (torch)")
+    add("--seeds", type=value_of("--seeds", int, at_least=2, at_most=100), default=3, help="from run.seed on (3)")
+    add("--variants", type=value_of("--variants", Literal[others], True), default=others, help=",".join(others))
+    return parser
+
+
+def against(run: Record, baseline: Record) -> dict[str, float]:
+    """The first step is the only one at which both have the same weights, so its error is rounding alone."""
+    return {
+        "val_loss": run.last_val_loss,
+        "difference": run.last_val_loss - baseline.last_val_loss,
+        "first_grad_norm_error": abs(run.metrics["grad_norm"][0] / baseline.metrics["grad_norm"][0] - 1),
+        "tokens_per_s": run.metrics.median("tokens_per_s"),
+    }
+
+
+def summary(rows: list[dict[str, Any]]) -> str:
+    lines = []
+    for name in dict.fromkeys(row["variant"] for row in rows):
+        losses, differences = _column(rows, name, "val_loss"), _column(rows, name, "difference")
+        error = differences.std(ddof=1) / math.sqrt(len(differences))
+        compared = (
+            f"{differences.mean():+.5f} ± {error:.5f}",
+            f"{_column(rows, name, 'first_grad_norm_error').mean():.1e}",
+        )
+        lines.append((
+            _label(name),
+            f"{losses.mean():.4f} ± {losses.std(ddof=1):.4f}",
+            *(("", "") if name == BASELINE else compared),
+            f"{np.median(_column(rows, name, 'tokens_per_s')):,.0f}",
+        ))  # fmt: skip
+    header = ("in bf16", "validation loss", "less fp32's", "error of the first gradient norm", "tokens/s")
+    return (
+        f"{table(header, lines)}\n\nMeans over {len(losses)} seeds. The loss has its standard deviation, and the "
+        "difference, paired by seed, its standard error."
+    )
+
+
+def plot(runs: Runs, rows: list[dict[str, Any]]) -> Any:
+    figure, (ends, drift) = new_figure(2)
+    names = [name for name in runs if name != BASELINE]
+    for index, name in enumerate(names):
+        differences = _column(rows, name, "difference")
+        ends.plot(differences, [index] * len(differences), "o", color=colour_of(index), alpha=0.7)
+        gaps = [
+            np.abs(run.metrics["loss"] - base.metrics["loss"])
+            for run, base in zip(runs[name], runs[BASELINE], strict=True)
+        ]
+        steps, gap, *_ = thin(runs[name][0].metrics["step"], np.mean(gaps, axis=0), most=30)
+        drift.semilogy(steps, gap, color=colour_of(index))
+    ends.axvline(0, color="grey", linewidth=1)
+    ends.set_yticks(range(len(names)), [_label(name) for name in names])
+    ends.locator_params(axis="x", nbins=5)
+    spread = _column(rows, BASELINE, "val_loss").std(ddof=1)
+    ends.set(
+        title="Validation loss less fp32's, by seed",
+        xlabel=f"seeds themselves differ by ± {spread:.3f}",
+        ylim=(len(names) - 0.5, -0.5),
+    )
+    drift.set(title="Distance from fp32's training loss", xlabel="step")
+    drift.grid(alpha=0.25)
+    return figure
+
+
+def _column(rows: list[dict[str, Any]], variant: str, name: str) -> np.ndarray:
+    return np.array([row[name] for row in rows if row["variant"] == variant])
+
+
+def _label(name: str) -> str:
+    labels = {BASELINE: "nothing", "all": "all Linears", "reduce": "the reduction", "all+reduce": "both"}
+    return labels.get(name, name)
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))
