@@ -6,8 +6,8 @@ from pathlib import Path
 from common.display import RESULTS
 from common.errors import InputError, printable
 from common.files import write_atomically
-from common.report.charts import draw_charts
-from common.report.page import render_page
+from common.report.charts import CHARTS, draw_charts
+from common.report.page import is_report, render_page
 from common.report.records import read_records
 
 PAGE = "report.html"
@@ -22,14 +22,22 @@ def run(arguments: list[str]) -> None:
     records, out = read_records(options.runs), options.out
     charts = list(draw_charts(records, options.x))
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        if not (out / PAGE).exists() and (taken := [c.name for c in charts if (out / f"{c.name}.png").exists()]):
-            raise InputError(f"--out={out} has a {taken[0]}.png that is not from a report; give another folder")
+        _clear(out)
         write_atomically(out / PAGE, render_page(records, charts))
         for chart in charts:
             (out / f"{chart.name}.png").write_bytes(chart.png)
     except OSError as error:
         raise InputError(f"cannot write in --out={out}: {error.strerror}; give another folder") from None
-    print(
-        printable(f"wrote {out / PAGE}, and beside it: {', '.join(f'{c.name}.png' for c in charts) or 'no chart yet'}")
-    )
+    beside = f", and {len(charts)} PNG files beside it" if charts else "; there is nothing to chart yet"
+    print(printable(f"wrote {out / PAGE}{beside}"))
+
+
+def _clear(out: Path) -> None:
+    """An earlier report is replaced whole, so that no chart of other runs stays. Nothing else is."""
+    out.mkdir(parents=True, exist_ok=True)
+    page, pictures = out / PAGE, [out / f"{name}.png" for name in CHARTS]
+    if page.exists() and is_report(page):
+        for picture in pictures:
+            picture.unlink(missing_ok=True)
+    elif taken := [path.name for path in (page, *pictures) if path.exists()]:
+        raise InputError(f"--out={out} has a {taken[0]} that is not from a report; give another folder")

@@ -20,6 +20,7 @@ from common.data.batch import Batch
 from common.data.corpus import Corpus, whole_windows
 from common.data.loader import validation_batches
 from common.display import results_folder
+from common.errors import Fault
 from common.evaluation.passkey import retrieve, shares_rows
 from common.evaluation.request import KEYS_THAT_APPLY, Evaluation, parse_evaluation
 from common.evaluation.results import save_loss, save_passkey
@@ -99,7 +100,10 @@ def _score_text(backend: Backend, setup: Setup, corpus: Corpus, most: int, rows:
         tokens = [window.tokens for window in islice(windows, rows)]
         return Batch.of(np.concatenate(tokens), corpus.eod_id if data.document_mask else None) if tokens else None
 
-    return loss_by_position(backend, iter(lambda: setup.peers.agree("the batch", next_batch), None), rows), count
+    by_position = loss_by_position(backend, iter(lambda: setup.peers.agree("the batch", next_batch), None), rows)
+    if not np.isfinite(by_position).all():
+        raise Fault("the loss is not finite; the weights have diverged, so try an earlier checkpoint")
+    return by_position, count
 
 
 def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:

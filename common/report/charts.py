@@ -2,9 +2,8 @@
 
 import io
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,18 @@ _DASHES = ("-", "--", "-.", ":")
 _MARKS = {"resume": (":", "^"), "rollback": ("--", "X")}  # a line's style, and its marker on the axis
 _MOST_POINTS = 500
 _MOST_LETTERS = 40
+
+# By file name: the title, and the column that is drawn against the steps, if one is.
+CHARTS = {
+    "loss": ("Training loss", "loss"),
+    "validation": ("Validation loss", "val_loss"),
+    "loss_by_position": ("Loss by position, at the last validation", None),
+    "learning_rate": ("Learning rate", "lr"),
+    "gradient_norm": ("Gradient norm, before clipping", "grad_norm"),
+    "throughput": ("Tokens a second", "tokens_per_s"),
+    "memory": ("Peak memory in MiB", "peak_mem_mb"),
+    "phases": ("Phases of the median step", None),
+}
 
 Legend = dict[str, Any]  # label -> artist
 
@@ -37,20 +48,13 @@ def colour_of(index: int) -> str:
 
 def draw_charts(records: Sequence[Record], x: str) -> Iterator[Chart]:
     """Those that have anything to show. `x` is step or tokens."""
-    curves = partial(_curves, records, x)
-    charts: dict[str, tuple[str, Callable[[Any], Legend]]] = {
-        "loss": ("Training loss", partial(curves, "loss")),
-        "validation": ("Validation loss", partial(curves, "val_loss")),
-        "loss_by_position": ("Loss by position, at the last validation", partial(_positions, records)),
-        "learning_rate": ("Learning rate", partial(curves, "lr")),
-        "gradient_norm": ("Gradient norm, before clipping", partial(curves, "grad_norm")),
-        "throughput": ("Tokens a second", partial(curves, "tokens_per_s")),
-        "memory": ("Peak memory in MiB", partial(curves, "peak_mem_mb")),
-        "phases": ("Phases of the median step", partial(_phases, records)),
-    }
-    for name, (title, draw) in charts.items():
+    for name, (title, column) in CHARTS.items():
         figure, axes = new_figure()
-        if not (legend := draw(axes)):
+        if column:
+            legend = draw_curves(records, x, column, axes)
+        else:
+            legend = _phases(records, axes) if name == "phases" else _positions(records, axes)
+        if not legend:
             continue
         axes.set_title(title)
         axes.spines[["top", "right"]].set_visible(False)
@@ -88,7 +92,7 @@ def _style(index: int) -> dict[str, Any]:
     return {"color": colour_of(index), "linestyle": _DASHES[index // len(_COLOURS) % len(_DASHES)], "linewidth": 1.3}
 
 
-def _curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend:
+def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend:
     legend, marks = {}, {}
     for index, record in enumerate(records):
         is_validation = column == "val_loss"
@@ -104,8 +108,8 @@ def _curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend
     axes.set_xlabel(x)
     axes.grid(alpha=0.25)
     axes.locator_params(axis="x", integer=True, nbins=7)
-    if legend and column == "grad_norm" and axes.dataLim.y0 > 0:
-        axes.set_yscale("log")
+    if legend and column == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
+        axes.set_yscale("log")  # or one spike would flatten the rest
     if column in ("lr", "tokens_per_s", "peak_mem_mb"):
         axes.set_ylim(0, 1.08 * max(axes.dataLim.y1, 0) or 1)
     return legend | marks

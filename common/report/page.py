@@ -5,6 +5,7 @@ import html
 import math
 import time
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 from common.config.keys import KEYS, show
 from common.errors import printable
@@ -15,6 +16,7 @@ from common.training.console import duration
 _MOST_EVENTS = 200
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="generator" content="twinring report">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <style>
 body { font: 15px/1.45 system-ui, sans-serif; color: #1c2330; background: #fff; max-width: 1400px; margin: auto;
@@ -36,6 +38,11 @@ summary { cursor: pointer; margin-top: 1.2em }
 
 class _Markup(str):
     """Already HTML."""
+
+
+def is_report(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b'content="twinring report"' in file.read(1000)
 
 
 def render_page(records: Sequence[Record], charts: Sequence[Chart]) -> str:
@@ -87,17 +94,25 @@ def _summary(record: Record) -> dict[str, str]:
 
 def _configs(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:
     given = [key for key in KEYS if any(key in record.settings for record in records)]
-    values = {key: [show(r.settings[key]) if key in r.settings else "not set" for r in records] for key in given}
+    values = {key: [_setting(record, key) for record in records] for key in given}
+    kinds = {key: set(filter(None, shown)) for key, shown in values.items()}
     if len(records) > 1:
-        different = [(key, *shown) for key, shown in values.items() if len(set(shown)) > 1]
+        different = [(key, *shown) for key, shown in values.items() if len(kinds[key]) > 1]
         yield _tag("h2", "Differences between the configs")
         yield _table(("key", *names), different) if different else _tag("p", "None.")
-    same = [(key, shown[0]) for key, shown in values.items() if len(set(shown)) == 1]
+    same = [(key, *shown) for key, shown in kinds.items() if len(shown) == 1]
     yield _tag(
         "details",
         _tag("summary", "The config" if len(records) == 1 else "What they share"),
         _table(("key", "value"), same),
     )
+
+
+def _setting(record: Record, key: str) -> str:
+    """A config file leaves out what is auto, and an evaluation's also what only training uses."""
+    if key in record.settings:
+        return show(record.settings[key])
+    return "auto" if KEYS[key].optional and record.status.get("state") != "evaluated" else ""
 
 
 def _events(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:

@@ -13,7 +13,7 @@ from common.config.keys import Settings
 from common.config.sources import read_config
 from common.errors import InputError
 from common.training.run_folder import CONFIG, read_events, read_status
-from common.training.tables import EVAL, METRICS, POSITIONS, read_rows
+from common.training.tables import EVAL, METRICS, POSITIONS, first_row, read_rows
 
 
 class Columns(dict[str, np.ndarray]):
@@ -22,6 +22,8 @@ class Columns(dict[str, np.ndarray]):
     @classmethod
     def read(cls, path: Path) -> "Columns":
         rows = read_rows(path)
+        if not rows and path.exists() and "step" not in (first_row(path) or ["step"]):
+            raise InputError(f"{path} has no column named step; restore it as the trainer wrote it, with commas")
         return cls({name: np.array([_number(row[name]) for row in rows]) for name in (rows[0] if rows else ["step"])})
 
     def __missing__(self, name: str) -> np.ndarray:

@@ -78,7 +78,7 @@ class Log:
             self._tables[name].drop_from(step)
             for entry in rows:
                 self._tables[name].append(entry)
-        self._trackers.write(step, "eval", row)
+        self._track_validation(step, row, spans)
         self.console.say(f"validation after {step} steps: loss {loss:.4f}, perplexity {row['val_ppl']:.2f}")
 
     def event(self, kind: str, step: int, text: str, warning: bool = False) -> None:
@@ -101,4 +101,12 @@ class Log:
             # A tracker forgets all of `step`, but the validation made after that many updates still stands.
             for row in read_rows(self._folder.path / EVAL)[-1:] if self._trackers else ():
                 if int(row["step"]) == step:
-                    self._trackers.write(step, "eval", row)
+                    spans = [span for span in read_rows(self._folder.path / POSITIONS) if span["step"] == row["step"]]
+                    self._track_validation(step, row, spans)
+
+    def _track_validation(self, step: int, row: dict[str, Any], spans: list[dict[str, Any]]) -> None:
+        self._trackers.write(step, "eval", row)
+        if spans:
+            digits = len(str(spans[-1]["last"]))  # so that the charts sort by position
+            names = (f"{int(span['first']):0{digits}}-{int(span['last']):0{digits}}" for span in spans)
+            self._trackers.write(step, "loss_by_position", dict(zip(names, (s["loss"] for s in spans), strict=True)))

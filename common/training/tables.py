@@ -19,10 +19,17 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     return [row for row in rows if row.get("step", "").isdecimal() and None not in row]
 
 
+def first_row(path: Path) -> list[str]:
+    if not path.exists():
+        return []
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        return next(csv.reader([file.readline()]), [])
+
+
 class Table:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._columns = next(csv.reader([_first_line(path)]), [])
+        self._columns = first_row(path)
 
     def append(self, row: dict[str, Any]) -> None:
         if added := [name for name in row if name not in self._columns]:
@@ -58,13 +65,6 @@ class Table:
             writer.writeheader()
         writer.writerows(rows)
         return text.getvalue()
-
-
-def _first_line(path: Path) -> str:
-    if not path.exists():
-        return ""
-    with path.open(encoding="utf-8-sig", errors="replace") as file:
-        return file.readline()
 
 
 def _is_before(line: bytes, step: int) -> bool:

@@ -63,16 +63,16 @@ class WeightsAndBiases:
         settings = wandb.setup(wandb.Settings(silent=True, console="off")).settings
         project = project or settings.project or "twinring"
         name = settings.run_name or folder.resolve().name
-        start = partial(wandb.init, id=run_id, name=name, project=project, dir=folder, config=config)
+        start = partial(wandb.init, id=run_id, name=name, project=project, dir=folder, config=config, resume="allow")
         try:
             if settings.mode == "online":
                 _require_reach(settings.base_url)
                 if not wandb.login(prompt=False):
                     raise PermissionError("no API key; set WANDB_API_KEY, or run wandb login")
-            self._run = start(resume="allow" if settings.mode == "online" else None)
+            self._run = start()
         except (OSError, wandb.Error) as error:
             self._run = start(mode="offline")
-            warn(f"W&B is offline ({error}); upload later with: wandb sync {Path(self._run.dir).parent}")
+            warn(f"W&B is offline ({error}); upload later with: wandb sync {folder / 'wandb'}/offline-run-*")
         # W&B's own step cannot go back, and it would drop the steps that a resume repeats.
         self._run.define_metric("*", step_metric="step")
 
