@@ -11,7 +11,7 @@ from common.errors import InputError, exit_status
 from common.report.charts import colour_of
 from common.report.records import Record
 from experiments.harness import BACKENDS
-from experiments.study import Study, checked, parse_study, study_parser
+from experiments.study import Study, checked_with_data, parse_study, study_parser
 
 NAME = "compare_backends"
 SMALL = {"train.steps": 100, "parallel.cp": 1}
@@ -30,7 +30,7 @@ _LINES = {
 
 def main() -> None:
     options, settings = parse_study(study_parser(NAME, __doc__), SMALL)
-    config = checked(settings)
+    config = checked_with_data(settings)
     if (
         min(config.train.steps, config.train.steps if config.train.stop_at is None else config.train.stop_at)
         < _LEAST_STEPS

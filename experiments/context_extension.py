@@ -19,7 +19,7 @@ from common.errors import InputError, exit_status
 from common.report.charts import colour_of, draw_positions
 from common.report.records import Record
 from experiments.harness import BackendName
-from experiments.study import Study, checked, parse_study, require_validation, study_parser
+from experiments.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "context_extension"
 SMALL = {
@@ -39,7 +39,7 @@ class Arm:
 
 def main() -> None:
     options, settings = parse_study(_parser(), SMALL)
-    config = checked(settings)
+    config = checked_with_data(settings)
     fork = _fork_step(config)
     longer, yarn, rewarmup = changes(config, options, fork)
     branches = {
@@ -48,8 +48,8 @@ def main() -> None:
         "yarn": ("extended, YaRN", yarn),
         "yarn_rewarmup": ("extended, YaRN, re-warm-up", yarn | rewarmup),
     }
-    checked(settings | longer | yarn | rewarmup)
-    keeping = {"checkpoint.every": config.train.steps, "checkpoint.keep": 0, "train.stop_at": None}
+    checked_with_data(settings | longer | yarn | rewarmup)
+    keeping = {"checkpoint.every": config.checkpoint.every or config.train.steps, "train.stop_at": None}
     study, backend = Study(NAME, options.out, settings | keeping), options.backend
     short = study.folder / "short"
     study.train(backend, short.name, {"train.stop_at": fork})
@@ -120,18 +120,20 @@ def summary(arms: list[Arm], short: int, factor: int, fork: int) -> str:
 
 
 def plot(arms: list[Arm], short: int) -> Any:
-    figure, (whole, close) = new_figure(2)
+    """All arms score the same text, whose bumps hide the gaps between the branches, so those have a panel."""
+    figure, (whole, gaps) = new_figure(2)
+    plain = next(arm for arm in arms if arm.is_branch).record.last_spans()
     for index, arm in enumerate(arms):
-        for axes in (whole, close) if arm.is_branch else (whole,):
-            dashes = "-" if arm.is_branch else "--"
-            draw_positions(axes, arm.record.last_spans(), color=colour_of(index), linestyle=dashes, label=arm.label)
-    for axes, title in (
-        (whole, f"Loss by position, after training at {short:,}"),
-        (close, "The extended runs, closer"),
-    ):
+        spans, colour = arm.record.last_spans(), colour_of(index)
+        draw_positions(whole, spans, color=colour, linestyle="-" if arm.is_branch else "--", label=arm.label)
+        if arm.is_branch:
+            less = [span | {"loss": span["loss"] - base["loss"]} for span, base in zip(spans, plain, strict=True)]
+            draw_positions(gaps, less, color=colour)
+    whole.set_title(f"Trained at {short:,}, scored at {int(plain[-1]['last']) + 1:,}")
+    gaps.set(title="Each extension against the plain one", ylabel="difference in loss")
+    for axes in (whole, gaps):
         axes.axvline(short, color="grey", linewidth=1, linestyle=":")
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set_title(title)
     figure.legend(*whole.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False, fontsize=9)
     return figure
 

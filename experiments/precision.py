@@ -18,7 +18,7 @@ from common.errors import InputError, exit_status
 from common.report.charts import colour_of, thin
 from common.report.records import Record
 from experiments.harness import BackendName
-from experiments.study import Study, checked, parse_study, require_validation, study_parser
+from experiments.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "precision"
 SMALL = {
@@ -48,7 +48,7 @@ Runs = dict[str, list[Record]]  # by variant, then by seed
 def main() -> None:
     options, settings = parse_study(_parser(), SMALL)
     settings = settings | {"checkpoint.every": 0}
-    config, names = checked(settings), list(dict.fromkeys((BASELINE, *options.variants)))
+    config, names = checked_with_data(settings), list(dict.fromkeys((BASELINE, *options.variants)))
     require_validation(config)
     if config.train.stop_at is not None or config.train.max_minutes:
         raise InputError("every run must reach its last validation; give --train.stop_at=none --train.max_minutes=none")

@@ -8,6 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from common.checkpoints.catalog import manifest_only
+from common.checkpoints.stored import open_weights
 from common.config.build import assemble
 from common.config.checks import check_config
 from common.config.keys import Settings
@@ -15,6 +17,7 @@ from common.config.schema import Config
 from common.config.sources import overlay, parse_request, read_config
 from common.config.tool_flags import ToolParser
 from common.config.write import as_toml
+from common.data.corpus import open_corpus
 from common.display import results_folder, write_csv
 from common.errors import BAD_INPUT, Fault, InputError, printable
 from common.report.records import Record, read_records
@@ -32,15 +35,24 @@ def parse_study(parser: ToolParser, small: Settings) -> tuple[argparse.Namespace
     """The options, and the config's settings. With no `--config`, those are `small` on top of the demo preset."""
     options, rest = parser.parse_known(sys.argv[1:])
     request = parse_request(rest)
-    if request.dry_run or request.settings.get("run.dir"):
-        parser.error("--dry_run and run.dir do not apply to an experiment, whose runs go under --out")
-    return options, request.settings if request.config else overlay(read_config("demo"), small, request.settings)
+    settings = request.settings if request.config else overlay(read_config("demo"), small, request.settings)
+    if request.dry_run or settings.get("run.dir") or settings.get("checkpoint.resume_from"):
+        parser.error("runs go under --out and start at step 0; drop --dry_run, run.dir and checkpoint.resume_from")
+    if source := settings.get("checkpoint.init_from"):  # which brings the model's shape
+        settings = open_weights(source, "checkpoint.init_from", manifest_only, with_arrays=False).settings | settings
+    return options, settings
 
 
 def checked(settings: Settings) -> Config:
     """Call it for every run before the first starts, so that no refusal comes hours in."""
     config = assemble(settings)
     check_config(config)
+    return config
+
+
+def checked_with_data(settings: Settings) -> Config:
+    config = checked(settings)
+    open_corpus(config.data, config.model.vocab_size)
     return config
 
 
