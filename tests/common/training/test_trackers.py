@@ -1,0 +1,138 @@
+import json
+import os
+import socket
+import sys
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+
+from common.config.build import load_config
+from common.training import trackers as module
+from common.training.backend import Memory, Platform, StepResult
+from common.training.console import Console
+from common.training.log import Log
+from common.training.run_folder import RunFolder, read_status
+from common.training.tables import read_rows
+from common.training.trackers import Trackers
+from tests.forked import train_forked
+from tests.support import column, run_module
+from tests.wandb_server import WandbServer
+
+
+def start(folder, first, stop, loss, validate_at=(), **settings):
+    """One start of a run as its log sees it, with no model. Returns the warnings."""
+    config, warnings = load_config("demo", {"eval.position_bins": 2, **settings}), []
+    held = RunFolder(folder, warnings.append)
+    held.update_status()
+    with Trackers(warnings.append) as trackers:
+        trackers.start(config, folder, held.status["run_id"], {"backend": "torch"})
+        log = Log(config, Platform("torch", "cpu", "CPU", "cpu", {}), 1, Console(speaks=False), held, trackers)
+        log.rewind(first)
+        for step in range(first, stop):
+            log.step(step, StepResult({"loss": loss}, 1.0, True), 1e-3, 2048 * (step + 1), 256, 0.5, Memory(1, 1))
+            if step + 1 in validate_at:
+                log.validation(step + 1, np.repeat([loss + 1, loss - 1], 128))
+    held.release()
+    return warnings
+
+
+def on_the_board(folder, tag):
+    """As TensorBoard's own server reads it."""
+    events = EventAccumulator(str(folder / "tensorboard"), size_guidance={"tensors": 0}).Reload()
+    return [(event.step, event.tensor_proto.float_val[0]) for event in events.Tensors(tag)]
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """Every address that the client knows is the stand-in's, and every file that it writes is the test's."""
+    server = WandbServer()
+    for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    private = dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path / "client"))
+    addresses = dict.fromkeys(("BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"), server.url)
+    quiet = {"ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
+    for name, value in (private | addresses | quiet | {"API_KEY": "0" * 40}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    yield server
+    if "wandb" in sys.modules:
+        sys.modules["wandb"].teardown()
+    server.shutdown()
+    server.server_close()
+
+
+def test_after_a_resume_both_the_board_and_the_tables_hold_each_step_once(tmp_path):
+    start(tmp_path, 0, 5, 3.0, validate_at=(2, 4), **{"log.tensorboard": True})
+    start(tmp_path, 2, 4, 2.0, validate_at=(4,), **{"log.tensorboard": True})
+    assert on_the_board(tmp_path, "train/loss") == [(0, 3), (1, 3), (2, 2), (3, 2)]
+    assert on_the_board(tmp_path, "eval/val_loss") == [(2, 3), (4, 2)]
+    assert on_the_board(tmp_path, "loss_by_position/128-255") == [(2, 2), (4, 1)]
+    spans = [tuple(row.values()) for row in read_rows(tmp_path / "loss_by_position.csv")]
+    assert spans == [
+        ("2", "0", "127", "4.0"), ("2", "128", "255", "2.0"), ("4", "0", "127", "3.0"), ("4", "128", "255", "1.0"),
+    ]  # fmt: skip
+
+
+@pytest.mark.slow
+def test_a_resume_continues_its_wandb_run_and_a_branch_gets_its_own(tmp_path, server):
+    trunk, branch = tmp_path / "trunk", tmp_path / "branch"
+    tracked = {"log.wandb": True, "log.tensorboard": True, "log.wandb_project": "rings"}
+    train_forked(trunk, tracked | {"train.stop_at": 3})
+    train_forked(branch, tracked | {"checkpoint.resume_from": trunk, "optim.weight_decay": 0})
+    train_forked(trunk, tracked)
+    ids = {folder: read_status(folder)["run_id"] for folder in (trunk, branch)}
+    assert set(server.runs) == set(ids.values()) and len(server.runs) == 2
+    for folder, steps in ((trunk, range(6)), (branch, range(3, 6))):
+        assert server.logged(ids[folder], "train/loss") == list(zip(steps, column(folder), strict=True))
+        assert on_the_board(folder, "train/loss") == list(zip(steps, np.float32(column(folder)), strict=True))
+        assert (server.runs[ids[folder]]["project"], server.runs[ids[folder]]["displayName"]) == ("rings", folder.name)
+    assert json.loads(server.runs[ids[branch]]["config"])["parent"]["value"].startswith(str(trunk))
+
+
+@pytest.mark.slow
+def test_wandb_goes_offline_without_a_network_and_its_starts_upload_as_one_run(tmp_path, server, monkeypatch):
+    folder = tmp_path / "run"
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("WANDB_BASE_URL", f"http://127.0.0.1:{deaf.getsockname()[1]}")
+        (warning,) = start(folder, 0, 2, 3.0, **{"log.wandb": True})
+        start(folder, 2, 4, 2.0, **{"log.wandb": True})
+        sys.modules["wandb"].teardown()
+    assert "out of reach" in warning and f"wandb sync {folder}/wandb/offline-run-*" in warning
+    run_module("wandb", "sync", *folder.glob("wandb/offline-run-*"), cwd=tmp_path, WANDB_BASE_URL=server.url)
+    assert server.logged(read_status(folder)["run_id"], "train/loss") == [(0, 3), (1, 3), (2, 2), (3, 2)]
+
+
+@pytest.mark.slow
+def test_wandb_without_a_key_goes_offline_and_asks_for_none(tmp_path, server, monkeypatch):
+    monkeypatch.delenv("WANDB_API_KEY")
+    (warning,) = start(tmp_path / "run", 0, 2, 3.0, **{"log.wandb": True})
+    assert "WANDB_API_KEY" in warning and not server.runs
+    assert list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+
+
+def test_a_tracker_that_cannot_write_is_given_up_and_the_run_goes_on(tmp_path):
+    (tmp_path / "tensorboard").touch()
+    (warning,) = start(tmp_path, 0, 3, 2.0, **{"log.tensorboard": True})
+    assert "log.tensorboard is given up" in warning
+    assert column(tmp_path) == [2, 2, 2]
+
+
+def test_a_missing_library_names_its_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "wandb", None)
+    (warning,) = start(tmp_path, 0, 1, 2.0, **{"log.wandb": True})
+    assert "pip install '.[wandb]'" in warning
+
+
+def test_a_stuck_tracker_holds_up_neither_a_step_nor_the_exit(monkeypatch):
+    monkeypatch.setattr(module, "CLOSE_WITHIN_S", 0.05)
+    release, warnings = threading.Event(), []
+    with Trackers(warnings.append) as trackers:
+        trackers.add("stuck", lambda: SimpleNamespace(write=lambda *_: release.wait(), close=lambda _: None))
+        for step in range(3):
+            trackers.write(step, "train", {"loss": 1.0})
+    release.set()
+    assert len(warnings) == 1 and "did not finish" in warnings[0]

@@ -1,0 +1,44 @@
+"""Small stored models for the tests of evaluate and generate."""
+
+import json
+
+import numpy as np
+
+from common.data.tokenizer import ByteTokenizer
+
+
+def save_llama(folder, **changes):
+    """Written by transformers. Its weights are large, so that attention is sharp and a wrong position shows."""
+    import torch
+    import transformers
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 272}
+    rest = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32, "initializer_range": 0.3}
+    config = transformers.LlamaConfig(**sizes | rest | {"bos_token_id": None, "eos_token_id": 256} | changes)
+    model = transformers.LlamaForCausalLM(config).eval()
+    model.save_pretrained(folder)
+    ByteTokenizer().save(folder)
+    return model
+
+
+def with_yarn(folder, factor):
+    import transformers
+
+    config = json.loads((folder / "config.json").read_text())
+    rope = {
+        "rope_type": "yarn",
+        "factor": factor,
+        "original_max_position_embeddings": config["max_position_embeddings"],
+    }
+    return transformers.LlamaForCausalLM.from_pretrained(folder, rope_parameters=config["rope_parameters"] | rope)
+
+
+def token_losses(model, tokens):
+    """By transformers, [rows, length - 1]."""
+    import torch
+
+    tokens = torch.tensor(np.asarray(tokens, np.int64))
+    with torch.no_grad():
+        logits = model(tokens[:, :-1]).logits
+    return torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], reduction="none").numpy()
