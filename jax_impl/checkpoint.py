@@ -1,5 +1,6 @@
 """Writes the sharded state with Orbax. Each process writes the shards that it holds."""
 
+import logging
 from collections.abc import Callable
 from pathlib import Path
 
@@ -12,6 +13,9 @@ from common.config.schema import WatchdogConfig
 def start_save(folder: Path, arrays: dict[str, Array], watchdog: WatchdogConfig) -> Callable[[], None]:
     import orbax.checkpoint as ocp  # slow to import, and a run may never save
 
+    # A failure is raised, and told once. Orbax would also log it, with a traceback for every array.
+    for name in ("absl", "asyncio"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     checkpointer = ocp.AsyncCheckpointer(
         ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False),
         async_options=ocp.AsyncOptions(timeout_secs=int(transport_timeout_s(watchdog))),

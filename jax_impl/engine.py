@@ -31,4 +31,10 @@ _COMPILER_FILES = (
     "jax/_src/interpreters/mlir",
     "<frozen importlib",
 )
-ENGINE = Engine("jax", False, _count_gpus, _start, _COMPILER_FILES)
+
+
+def _gpu_bytes() -> int:
+    return (sys.modules["jax"].local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
+
+
+ENGINE = Engine("jax", False, _count_gpus, _start, _COMPILER_FILES, gpu_bytes=_gpu_bytes)

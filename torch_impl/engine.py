@@ -27,6 +27,11 @@ def _flight_record() -> Any:
         return None
 
 
+def _gpu_bytes() -> int:
+    cuda = sys.modules["torch"].cuda
+    return cuda.get_device_properties().total_memory if cuda.is_initialized() else 0
+
+
 _COMPILER_FILES = (
     "_dynamo/convert_frame",
     "_inductor/compile_fx",
@@ -34,4 +39,4 @@ _COMPILER_FILES = (
     "triton_heuristics",
     "<frozen importlib",
 )
-ENGINE = Engine("torch", True, _count_gpus, _start, _COMPILER_FILES, _flight_record)
+ENGINE = Engine("torch", True, _count_gpus, _start, _COMPILER_FILES, _flight_record, _gpu_bytes)

@@ -104,6 +104,7 @@ class Engine:
     start: Callable[[Setup], Backend]
     compiler_files: tuple[str, ...]  # a stack that passes through one of these is compiling, which is no hang
     flight_record: Callable[[], Any] = lambda: None  # the transport's own log of its last operations
+    gpu_bytes: Callable[[], int] = lambda: 0  # the memory of the GPU in use
 
 
 def require(module: str, extra: str) -> ModuleType:

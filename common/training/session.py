@@ -7,6 +7,7 @@ from common.cluster.preflight import compare_ranks
 from common.cluster.watchdog import Watchdog
 from common.files import set_aside
 from common.model.flops import peak_tflops
+from common.planning.advice import advice_on_memory
 from common.training.backend import Backend, Engine, Setup
 from common.training.banner import Rows, banner
 from common.training.console import Console
@@ -29,7 +30,8 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
                 run.folder.update_status(state="failed", reason=reason)
 
     trackers = Trackers(console.warn)  # outside the watchdog: a slow upload at the end is no hang
-    with trackers, Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed):
+    watchdog = Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed)
+    with trackers, watchdog, advice_on_memory(run.config, run.layout, engine.name, engine.gpu_bytes):
         manifest = run.origin.stored.manifest if run.origin.stored and run.origin.kind == "resume" else None
         backend = engine.start(
             Setup(run.config, run.layout, run.peers, run.progress, console.warn, manifest.kernel if manifest else None)

@@ -1,0 +1,57 @@
+"""What to say when a run has run out of device memory."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import psutil
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.errors import Fault
+from common.planning.cards import CARDS
+from common.planning.memory import footprint
+from common.planning.search import fewest_cards, rank_layouts
+
+_SIGNS = ("out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
+
+
+def says_out_of_memory(text: str) -> bool:
+    return any(sign in text for sign in _SIGNS)
+
+
+@contextmanager
+def advice_on_memory(config: Config, layout: Layout, backend: str, gpu_bytes: Callable[[], int]) -> Iterator[None]:
+    """Both frameworks raise a kind of RuntimeError, or in places a ValueError. `gpu_bytes` is 0 on a CPU."""
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        if not isinstance(error, MemoryError) and not says_out_of_memory(str(error)):
+            raise
+        cause = str(error).partition("\n")[0][:300]
+        device, capacity = (
+            ("cuda", gpu_bytes()) if gpu_bytes() else ("cpu", psutil.virtual_memory().total // layout.world)
+        )
+        raise Fault(f"out of memory ({cause}). {advice(config, layout, backend, device, capacity)}") from None
+
+
+def advice(config: Config, layout: Layout, backend: str, device: str, capacity: float) -> str:
+    if device == "cpu":  # the search assumes a GPU's defaults
+        compute = "fp32" if config.precision.compute == "auto" else config.precision.compute
+        precision, speed = (
+            replace(config.precision, compute=compute),
+            replace(config.speed, compile=bool(config.speed.compile)),
+        )
+        config = replace(config, precision=precision, speed=speed)
+    needed = footprint(config, layout, backend)
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed._asdict().items())
+    text = f"This layout needs an estimated {needed.total / 1e9:.1f} GB a device ({parts}), of {capacity / 1e9:.0f} GB."
+    card = replace(CARDS["h100"], memory_gb=capacity / 1e9)
+    if needed.total <= card.usable_bytes:
+        text += " That should fit, so check that no other process is using the device."
+        card = replace(card, memory_gb=needed.total / 1e9)  # whatever is offered must need less than this did
+    if layouts := rank_layouts(config, backend, card, layout.world):
+        return f"{text} To need {layouts[0].memory.total / 1e9:.1f} GB, try {layouts[0].flags(config)}"
+    if larger := fewest_cards(config, backend, card, layout.world):
+        return f"{text} No layout here is small enough; on {larger.layout.world} devices, try {larger.flags(config)}"
+    return f"{text} No layout is small enough; lower data.seq_len or the model's size"

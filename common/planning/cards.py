@@ -1,0 +1,36 @@
+"""The cards that the planner knows, from their makers' data sheets."""
+
+from dataclasses import dataclass
+
+from common.model.flops import peak_tflops
+
+USABLE_SHARE = 0.9  # the rest goes to the driver, NCCL's buffers and the allocator's gaps
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    memory_gb: float
+    link_gb_s: float  # one way, to the other cards of the node
+    network_gb_s: float  # one way, for each card, to other nodes
+    per_node: int = 8
+    tflops: float | None = None  # dense bf16; None: by the name
+
+    @property
+    def peak_flops(self) -> float:
+        return 1e12 * (self.tflops or peak_tflops(self.name) or 0)
+
+    @property
+    def usable_bytes(self) -> float:
+        return USABLE_SHARE * self.memory_gb * 1e9
+
+
+CARDS = {
+    "a100-40": Card("A100 40 GB", 40, 300, 25),
+    "a100": Card("A100 80 GB", 80, 300, 25),
+    "l40s": Card("L40S", 48, 32, 12.5),
+    "h100": Card("H100", 80, 450, 50),
+    "h200": Card("H200", 141, 450, 50),
+    "b200": Card("B200", 180, 900, 50),
+    "mi300x": Card("MI300X", 192, 64, 50),  # a full mesh: a ring's hop has one link of seven
+}

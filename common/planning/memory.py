@@ -1,0 +1,157 @@
+"""One rank's memory at the peak of a step, by part. experiments.memory holds these sums against real counts."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.model.flops import loss_chunk_tokens
+from common.model.parameters import Parameter, parameters
+from common.model.precision import BYTES, Precision
+
+
+class Footprint(NamedTuple):
+    """In bytes."""
+
+    weights: float  # as the model computes with them
+    gradients: float
+    optimizer: float  # master weights and moments
+    activations: float  # kept from the forward pass for the backward
+    working: float  # the larger of the loss's needs and those of one block's backward pass
+
+    @property
+    def total(self) -> float:
+        return sum(self)
+
+
+def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda") -> Footprint:
+    precision = Precision.of(config.precision, device)
+    state = (_state_in_torch if backend == "torch" else _state_in_jax)(config, layout, precision)
+    compiled = device != "cpu" if config.speed.compile is None else config.speed.compile
+    token = _Token.of(config, layout, precision)
+    style = "jax" if backend == "jax" else "compiled" if compiled else "eager"
+    tokens, speed = config.train.micro_batch_size * layout.local_length, config.speed
+    whole_block = token.of_attention(style) + (token.stream if speed.mlp_chunk_tokens else token.of_mlp(style))
+    kept = {"none": whole_block, "selective": token.stream + token.attended, "full": token.stream}[speed.recompute]
+    mlp_tokens = min(tokens, config.train.micro_batch_size * speed.mlp_chunk_tokens) or tokens
+    if style == "jax":
+        # XLA reserves one region for the loop's body: about every tensor of a block and its gradient, in fp32.
+        in_block = (
+            2 * token.widening * (tokens * token.of_attention("compiled") + mlp_tokens * token.of_mlp("compiled"))
+        )
+    else:
+        in_mlp = mlp_tokens * (3 * token.hidden + (token.of_mlp(style) if speed.mlp_chunk_tokens else 0))
+        in_attention = tokens * (token.attention_gradients(config, layout) - whole_block + token.of_attention(style))
+        in_block = tokens * (whole_block - kept + 2 * token.stream) + max(in_mlp, in_attention)
+    in_loss = _loss(config, precision, tokens, style, device)
+    return Footprint(*state, tokens * config.model.n_layers * kept, max(in_block, in_loss))
+
+
+def _size(entries: list[Parameter]) -> int:
+    return sum(entry.size for entry in entries)
+
+
+def _as_computed(entries: list[Parameter], precision: Precision) -> int:
+    return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
+
+
+def _state_in_torch(config: Config, layout: Layout, precision: Precision) -> tuple[float, float, float]:
+    table, wide, shards = parameters(config.model), BYTES[precision.wide], layout.shard_size
+    if config.parallel.sharding == "fsdp" and shards > 1:
+        outer = wide * _size([entry for entry in table if entry.layer is None])
+        block = [entry for entry in table if entry.layer == 0]
+        # The running block and the next are whole, as are the embedding and the head.
+        weights = outer + 2 * _as_computed(block, precision)
+        return weights, wide * (_size(table) / shards + _size(block)), 3 * wide * _size(table) / shards
+    narrow = [entry for entry in table if precision.dtype(entry.group) != precision.wide]
+    wire = BYTES[precision.reduce] if precision.reduce != precision.wide and layout.world > 1 else 0
+    optimizer = wide * (2 * _size(table) + _size(narrow)) / shards
+    return _as_computed(table, precision), (wide + wire) * _size(table), optimizer
+
+
+def _state_in_jax(config: Config, layout: Layout, precision: Precision) -> tuple[float, float, float]:
+    table, wide, shards = parameters(config.model), BYTES[precision.wide], layout.shard_size
+    sharded = [e for e in table if e.layer is not None and e.is_matrix] if config.parallel.sharding == "fsdp" else []
+    whole = list(set(table) - set(sharded))
+    copied = [entry for entry in whole if shards > 1 or precision.dtype(entry.group) != precision.wide]
+    weights = _as_computed(copied + [entry for entry in sharded if entry.layer == 0], precision)
+    # A micro-batch's gradients exist beside their sum, since the scan over the layers returns them all at once.
+    latest = _as_computed(whole, precision) + wide * _size(sharded) / shards
+    total = wide * (_size(whole) + _size(sharded) / shards) if layout.micro_batches(config.train) > 1 else 0
+    return weights, latest + total, 3 * wide * _size(table) / shards
+
+
+def _loss(config: Config, precision: Precision, tokens: int, style: str, device: str) -> float:
+    model, wide, narrow = config.model, BYTES[precision.wide], BYTES[precision.dtype("head")]
+    logits = min(tokens, loss_chunk_tokens(config, device)) * model.vocab_size
+    head = model.vocab_size * model.d_model
+    a_logit = {"compiled": 2 * narrow, "jax": 3 * wide, "eager": narrow + 3 * wide}[style]
+    return (
+        logits * a_logit
+        + head * (wide + (narrow if narrow < wide else 0))
+        + tokens * model.d_model * (wide + 2 * narrow)
+    )
+
+
+@dataclass(frozen=True)
+class _Token:
+    """The bytes of one token in each tensor of a block."""
+
+    stream: float  # the residual stream
+    into_qkv: float
+    queries: float
+    keys: float  # as the projection gives them; the values are the same
+    sent_keys: float  # with the copies that an all-to-all needs
+    attended: float  # attention's output and log-sum-exp
+    from_wo: float
+    into_mlp: float
+    hidden: float  # each of the gate, the up projection and their product
+    widening: float  # from attention's type to the residual stream's
+    head_norms: bool
+    exchanges_heads: bool
+
+    @classmethod
+    def of(cls, config: Config, layout: Layout, precision: Precision) -> "_Token":
+        model, wide = config.model, BYTES[precision.wide]
+        qkv, wo, mlp = (BYTES[precision.dtype(group)] for group in ("qkv", "wo", "mlp"))
+        queries, keys = (heads * model.head_dim * qkv for heads in (model.n_heads, model.n_kv_heads))
+        return cls(
+            stream=model.d_model * wide,
+            into_qkv=model.d_model * qkv,
+            queries=queries,
+            keys=keys,
+            sent_keys=keys * layout.kv_repeats(model.n_kv_heads),
+            attended=queries + model.n_heads * wide,
+            from_wo=model.d_model * wo,
+            into_mlp=model.d_model * mlp,
+            hidden=model.ffn_hidden * mlp,
+            widening=wide / qkv,
+            head_norms=model.qk_norm,
+            exchanges_heads=layout.all_to_all_size > 1,
+        )
+
+    def of_attention(self, style: str) -> float:
+        """What the first half of a block keeps, the block's input included."""
+        projected, rotated = self.queries + 2 * self.keys, self.queries + 2 * self.sent_keys
+        exchanged = self.exchanges_heads * self.queries  # the output, once by heads and once by tokens
+        if style == "jax":
+            return self.stream + projected + self.exchanges_heads * rotated + self.attended + exchanged
+        if style == "compiled":
+            return self.stream + self.into_qkv + self.head_norms * projected + rotated + self.attended + exchanged
+        in_head_norms = 2 * self.widening * (self.queries + self.keys) + self.keys if self.head_norms else 0
+        return 2 * self.stream + self.into_qkv + in_head_norms + rotated + self.attended + exchanged
+
+    def of_mlp(self, style: str) -> float:
+        if style == "jax":
+            return self.from_wo + 2 * self.hidden
+        if style == "compiled":
+            return self.from_wo + self.into_mlp + 3 * self.hidden
+        return 2 * self.stream + self.into_mlp + 4 * self.hidden
+
+    def attention_gradients(self, config: Config, layout: Layout) -> float:
+        pair = 2 * self.sent_keys
+        direct = 2 * self.queries + pair
+        if layout.ring_size == 1:
+            return direct
+        held = layout.ring_size if config.parallel.cp_mode == "allgather" else 2
+        return direct + self.widening * self.queries + held * pair * (1 + self.widening)

@@ -1,0 +1,84 @@
+"""Every layout of a config on a number of cards, the fastest of those that fit first."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+
+from common.config.build import assemble
+from common.config.checks import check_config, divisors
+from common.config.keys import Settings, settings_of, show
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.errors import InputError
+from common.planning.cards import Card
+from common.planning.memory import Footprint, footprint
+from common.planning.timing import DEFAULT_MFU, StepTime, step_time
+
+_MLP_CHUNK = 4096
+_MOST_CARDS = 1024
+_A_TIE = 0.01  # the model cannot tell times this close apart, so the plainer or smaller layout wins
+
+
+@dataclass(frozen=True)
+class Estimate:
+    config: Config
+    layout: Layout
+    memory: Footprint
+    time: StepTime
+
+    def flags(self, base: Config) -> str:
+        """Those that turn `base` into this layout."""
+        before, now = settings_of(base), settings_of(self.config)
+        named = [name for name in now if now[name] != before[name] or name in ("parallel.dp", "parallel.cp")]
+        return " ".join(f"--{name}={show(now[name])}" for name in named)
+
+
+def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> Estimate:
+    layout = Layout.of(config, card.per_node)
+    return Estimate(config, layout, footprint(config, layout, backend), step_time(config, layout, backend, card, mfu))
+
+
+def rank_layouts(config: Config, backend: str, card: Card, count: int, mfu: float = DEFAULT_MFU) -> list[Estimate]:
+    """The best way of each dp x cp to fit. Tokens a step stay the same, so every one computes the same run."""
+    best = []
+    for cp in divisors(count):
+        estimates = (estimate(variant, backend, card, mfu) for variant in _variants(config, count, cp, card.per_node))
+        if fitting := [found for found in estimates if found.memory.total <= card.usable_bytes]:
+            fastest = min(found.time.total_s for found in fitting)
+            best.append(next(found for found in fitting if found.time.total_s <= fastest * (1 + _A_TIE)))
+    fastest = min((found.time.total_s for found in best), default=1)
+    return sorted(best, key=lambda found: ((found.time.total_s / fastest - 1) // _A_TIE, found.memory.total))
+
+
+def _variants(config: Config, count: int, cp: int, per_node: int) -> Iterator[Config]:
+    """From the plainest on."""
+    base = settings_of(config) | {"parallel.dp": count // cp, "parallel.cp": cp, "parallel.all_to_all_size": None}
+    savings = [("none", 0), ("selective", 0), ("selective", _MLP_CHUNK), ("full", 0), ("full", _MLP_CHUNK)]
+    shardings = [("zero1", None), *[("fsdp", per_node)] * (count > per_node), *[("fsdp", None)] * (count > 1)]
+    modes = ("ring", "hybrid", "ulysses") if cp > 1 else ("ring",)
+    sizes = divisors(config.train.micro_batch_size)[::-1]
+    for size, (recompute, chunk), (sharding, shard_size), mode in product(sizes, savings, shardings, modes):
+        changes: Settings = {
+            "train.micro_batch_size": size,
+            "speed.recompute": recompute,
+            "speed.mlp_chunk_tokens": chunk,
+            "parallel.sharding": sharding,
+            "parallel.shard_size": shard_size,
+            "parallel.cp_mode": mode,
+        }
+        variant = assemble(base | changes)
+        try:
+            check_config(variant)
+        except InputError:
+            continue
+        yield variant
+
+
+def fewest_cards(config: Config, backend: str, card: Card, more_than: int, mfu: float = DEFAULT_MFU) -> Estimate | None:
+    """The best layout on the next power of two that has one."""
+    count = 1 << more_than.bit_length()
+    while count <= _MOST_CARDS:
+        if layouts := rank_layouts(config, backend, card, count, mfu):
+            return layouts[0]
+        count *= 2
+    return None

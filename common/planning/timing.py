@@ -1,0 +1,98 @@
+"""A step's compute and its transfers, and how much of those the compute hides."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.model.flops import attention_flops_per_token, matmul_flops_per_token
+from common.model.parameters import parameters
+from common.model.precision import BYTES, Precision
+from common.planning.cards import Card
+
+DEFAULT_MFU = 0.45
+LINK_EFFICIENCY = 0.7
+
+
+class Transfer(NamedTuple):
+    """All of one kind in a step."""
+
+    name: str
+    sent_bytes: float  # by each rank
+    seconds: float
+    cover_s: float  # of compute that runs meanwhile
+
+    @property
+    def exposed_s(self) -> float:
+        return max(0.0, self.seconds - self.cover_s)
+
+
+@dataclass(frozen=True)
+class StepTime:
+    compute_s: float
+    transfers: list[Transfer]
+
+    @property
+    def total_s(self) -> float:
+        return self.compute_s + sum(transfer.exposed_s for transfer in self.transfers)
+
+
+def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> StepTime:
+    """Counts a whole causal square, so it errs on the slow side under the document mask."""
+    seconds_a_flop = config.train.global_batch_tokens / layout.world / (card.peak_flops * mfu)
+    matmul_s = matmul_flops_per_token(config.model) * seconds_a_flop
+    attention_s = attention_flops_per_token(config.model, layout.seq_len) * seconds_a_flop
+    if not layout.headtail:
+        attention_s *= (2 * layout.ring_size - 1) / layout.ring_size  # all wait for the last rank
+    recompute = config.speed.recompute
+    # The forward pass is a third of the work.
+    matmul_s *= 4 / 3 if recompute != "none" or config.speed.mlp_chunk_tokens else 1
+    attention_s *= 4 / 3 if recompute == "full" else 1
+    compute_s = matmul_s + attention_s
+    transfers = _of_attention(config, layout, card, attention_s) + _of_state(config, layout, backend, card, compute_s)
+    return StepTime(compute_s, [transfer for transfer in transfers if transfer.sent_bytes])
+
+
+def _transfer(name: str, sent: float, groups: list[list[int]], card: Card, cover_s: float = 0) -> Transfer:
+    within_node = all(group[0] // card.per_node == group[-1] // card.per_node for group in groups)
+    rate = 1e9 * LINK_EFFICIENCY * (card.link_gb_s if within_node else card.network_gb_s)
+    return Transfer(name, sent, sent / rate, cover_s)
+
+
+def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float) -> list[Transfer]:
+    model, precision, recompute = config.model, Precision.of(config.precision, "cuda"), config.speed.recompute
+    narrow, wide = BYTES[precision.attention], BYTES[precision.wide]
+    elements_a_head = config.train.global_batch_tokens / layout.world * model.n_layers * model.head_dim
+    kv_heads = 2 * model.n_kv_heads * layout.kv_repeats(model.n_kv_heads)
+    # Keys travel forward and backward, and their gradients once, in fp32.
+    keys = elements_a_head * kv_heads * (layout.ring_size - 1) * (narrow * (3 if recompute == "full" else 2) + wide)
+    heads = elements_a_head * (2 * model.n_heads + kv_heads) * narrow * (2 if recompute == "none" else 3)
+    # A ring overlaps every hop. An all-gather overlaps only the rank's own block.
+    gathers = config.parallel.cp_mode == "allgather"
+    cover_s = attention_s / layout.ring_size if gathers else attention_s
+    return [
+        _transfer("keys, gathered" if gathers else "keys, round the ring", keys, layout.ring_groups(), card, cover_s),
+        _transfer("heads, all-to-all", heads * (1 - 1 / layout.all_to_all_size), layout.all_to_all_groups(), card),
+    ]
+
+
+def _of_state(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> list[Transfer]:
+    precision, table = Precision.of(config.precision, "cuda"), parameters(config.model)
+    weights = sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table)
+    gradients = sum(entry.size for entry in table) * BYTES[precision.reduce]
+    shards, micro_batches, groups = layout.shard_size, layout.micro_batches(config.train), layout.shard_groups()
+    others, replicas = 1 - 1 / shards, layout.world // shards
+    overlaps = backend == "torch" and config.parallel.overlap_reduce
+    last_backward_s = 2 / 3 * compute_s / micro_batches if overlaps else 0
+    across = 2 * gradients / shards * (1 - 1 / replicas)
+    among_replicas = _transfer(
+        "gradients, among replicas", across, layout.replica_groups(), card, last_backward_s if shards == 1 else 0
+    )
+    if config.parallel.sharding == "fsdp":
+        sent = micro_batches * (2 * weights + gradients) * others
+        return [_transfer("weights and gradients, by block", sent, groups, card, compute_s), among_replicas]
+    return [
+        _transfer("gradients, reduce-scatter", gradients * others, groups, card, last_backward_s),
+        among_replicas,
+        _transfer("weights, all-gather", weights * others, groups, card),
+    ]

@@ -1,0 +1,69 @@
+import re
+from dataclasses import replace
+
+import pytest
+
+from common.cli import plan
+from common.config.build import assemble, load_config
+from common.config.sources import parse_request
+from common.context.layout import Layout
+from common.errors import InputError
+from common.planning.advice import advice
+from common.planning.cards import CARDS
+from common.planning.search import estimate
+from tests.support import BACKENDS
+
+H100 = CARDS["h100"]
+
+
+def with_flags(preset, flags):
+    return assemble(parse_request([f"--config={preset}", *flags.split()]).settings)
+
+
+def test_the_plan_is_labelled_and_its_flags_give_the_layouts_that_it_ranked(capsys):
+    plan.run(["--config", "llama_1b_32k", "--gpu", "A100-40", "--gpus", "4", "--tokens", "10e9"])
+    printed = capsys.readouterr().out
+    assert printed.startswith("An estimate") and "DOES NOT FIT" in printed
+    rows = re.findall(r"^ +([\d.]+) +([\d,]+) +([\d.]+)  (--.*)", printed, re.MULTILINE)
+    assert len(rows) == 3
+    for gigabytes, rate, days, flags in rows:
+        found = estimate(with_flags("llama_1b_32k", flags), "torch", CARDS["a100-40"])
+        assert found.layout.world == 4 and found.memory.total / 1e9 == pytest.approx(float(gigabytes), abs=0.05)
+        assert float(gigabytes) < 36
+        assert float(days) == pytest.approx(10e9 / int(rate.replace(",", "")) / 86400, rel=0.01)
+
+
+def test_the_logged_mfu_gives_the_logged_step_time():
+    assert estimate(load_config("llama_1b_32k"), "torch", CARDS["h200"], 0.307).time.total_s == pytest.approx(
+        14.47, 0.01
+    )
+
+
+def test_a_ring_is_exposed_where_the_network_is_slow():
+    config = load_config("llama_1b_32k", {"parallel.cp": 16})
+    exposed = [estimate(config, "torch", replace(H100, per_node=size)).time.transfers[0].exposed_s for size in (16, 8)]
+    assert exposed[0] == 0 < exposed[1]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("preset", "dp"), [("llama_1b_32k", 1), ("llama_8b_128k", 1), ("llama_1b_1m", 1)])
+def test_the_presets_fit_80_gb_cards(preset, dp, backend):
+    assert estimate(load_config(preset, {"parallel.dp": dp}), backend, H100).memory.total < H100.usable_bytes
+
+
+@pytest.mark.parametrize("capacity", [80e9, 24e9, 12e9])
+def test_the_advice_after_running_out_names_a_layout_that_needs_less(capacity):
+    config = load_config("llama_1b_32k", {"parallel.dp": 1})
+    flags = advice(config, Layout.of(config), "torch", "cuda", capacity).partition(", try ")[2]
+    before, after = (estimate(c, "torch", H100).memory.total for c in (config, with_flags("llama_1b_32k", flags)))
+    assert after < 0.9 * min(capacity, before)
+
+
+def test_too_few_cards_get_the_number_that_would_do(capsys):
+    plan.run(["--config=llama_8b_128k", "--gpus=1"])
+    assert "No layout fits. On 4 cards" in capsys.readouterr().out
+
+
+def test_a_plan_needs_a_config():
+    with pytest.raises(InputError, match="give --config"):
+        plan.run(["--gpus=8"])
