@@ -1,4 +1,4 @@
-"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape, and parity.
+"""One command for a machine with a GPU: kernels, loopback rings, the benchmark at the reference shape, parity.
 
 Each part runs in its own process under a time limit. A failure is noted and the check goes on.
 """
@@ -58,11 +58,12 @@ def check_kernels(backend: str, device: str, limit_s: float) -> Iterator[Row]:
         yield {"check": f"{backend} kernels", "status": "FAILED", "detail": outcome.problem}
 
 
-def check_steps(backend: str, shape: dict[str, Any], limit_s: float) -> Iterator[Row]:
-    outcome = run_job("experiments.measure", [f"--system={backend}", "--warmup=1", "--steps=2", *flags(shape)], limit_s)
-    row = {"check": f"{backend} steps of {shape['config']}", "settings": shape}
+def check_steps(system: str, shape: dict[str, Any], limit_s: float) -> Iterator[Row]:
+    """One turn of experiments.benchmark. A peer that cannot run is no fault of ours."""
+    outcome = run_job("experiments.measure", [f"--system={system}", "--warmup=1", "--steps=2", *flags(shape)], limit_s)
+    row = {"check": f"{system} steps of {shape['config']}", "settings": shape}
     if outcome.problem:
-        yield row | {"status": "FAILED", "detail": outcome.problem}
+        yield row | {"status": "FAILED" if system in BACKENDS else "not run", "detail": outcome.problem}
         return
     found = outcome.result
     rate = statistics.median(found["tokens_per_s"]) / found["ranks"]
@@ -87,12 +88,14 @@ def all_checks(cards: list[tuple[str, float]], out: Path) -> Iterator[Row]:
 
     for backend in BACKENDS:
         yield from check_kernels(backend, "cuda" if cards else "cpu", at_most(_KERNELS_S))
+    shape = reference_shape(cards) if cards else _SMALL
     for backend in BACKENDS:
-        yield from check_steps(backend, reference_shape(cards) if cards else _SMALL, at_most(_STEPS_S))
+        yield from check_steps(backend, shape, at_most(_STEPS_S))
     if cards:
         yield from check_parity(out, at_most(BUDGET_S))
     else:
         yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
+    yield from check_steps("torch_cp" if len(cards) > 1 else "transformers", shape, at_most(_STEPS_S))
 
 
 def main() -> int:

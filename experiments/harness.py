@@ -18,6 +18,7 @@ from common.config.keys import show
 from common.display import RESULTS as RESULTS
 from common.display import new_figure as new_figure
 from common.display import table as table
+from common.planning.advice import says_out_of_memory
 
 BackendName = Literal["torch", "jax"]
 BACKENDS = ("torch", "jax")
@@ -56,8 +57,7 @@ def run_logged(
     if problem or not job.returncode:
         return problem
     text = log.read_text(errors="replace")
-    ran_out = any(words in text for words in ("out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory"))
-    return "out of memory" if ran_out else f"exit status {job.returncode}: {text.strip()[-1500:]}"
+    return "out of memory" if says_out_of_memory(text) else f"exit status {job.returncode}: {text.strip()[-1500:]}"
 
 
 def _supervise(job: psutil.Popen, deadline: float, cap: float) -> str | None:

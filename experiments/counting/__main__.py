@@ -17,6 +17,7 @@ def main() -> None:
     parser.add_argument("--out", type=Path, help="write JSON here")
     parser.add_argument("--backend", choices=("torch", "jax"), required=True)
     parser.add_argument("--rank", type=int, default=0)
+    parser.add_argument("--no_memory", action="store_true", help="JAX: skip the compilation that gives the memory")
     options, rest = parser.parse_known_args()
     config = fit_to_job(assemble(parse_request(rest).settings), None, lambda: 0)
     if options.backend == "torch":
@@ -32,12 +33,14 @@ def main() -> None:
 
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", Layout.of(config).world)
-        tally, memory = count_operations(config), count_memory(config)
-        tally.peak_bytes, tally.state_bytes = memory.peak_bytes, memory.state_bytes
+        tally = count_operations(config)
+        if not options.no_memory:
+            memory = count_memory(config)
+            tally.peak_bytes, tally.state_bytes = memory.peak_bytes, memory.state_bytes
     counts = {name: value for name, value in vars(tally).items() if name != "order"}
     print(json.dumps(counts, indent=1))
     if options.out:
-        options.out.write_text(json.dumps(counts))
+        options.out.write_text(json.dumps(vars(tally)))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from jax_impl.parallel.mesh import AXES, make_mesh
 from jax_impl.parallel.sharding import STATE_SPEC
 from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
 
+_KERNEL = "dot_product_attention"
 _COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")
 
 
@@ -70,20 +71,37 @@ def count_memory(config: Config) -> Tally:
     return Tally(peak_bytes=held + analysis.temp_size_in_bytes, state_bytes=analysis.argument_size_in_bytes)
 
 
+def _can_overlap(transfer: Any, equations: list[Any]) -> bool:
+    """Whether a kernel in the same body neither feeds the transfer nor needs it. XLA runs such pairs together."""
+
+    def reached(steps: list[Any], sources: str, targets: str) -> set[int]:
+        found, variables = set(), set(map(id, getattr(transfer, targets)))
+        for equation in steps:
+            if variables & set(map(id, getattr(equation, sources))):
+                found.add(id(equation))
+                variables |= set(map(id, getattr(equation, targets)))
+        return found
+
+    tied = reached(equations, "invars", "outvars") | reached(equations[::-1], "outvars", "invars")
+    return any(id(other) not in tied and other.primitive.name.startswith(_KERNEL) for other in equations)
+
+
 def _walk(jaxpr: Any, tally: Tally, times: int) -> None:
     for equation in jaxpr.eqns:
         name, inputs = equation.primitive.name, [variable.aval for variable in equation.invars]
         if name == "dot_general":
             summed = math.prod(inputs[0].shape[axis] for axis in equation.params["dimension_numbers"][0][0])
+            tally.matmuls += times
             tally.matmul_flops += times * 2 * summed * equation.outvars[0].aval.size
-        elif name.startswith("dot_product_attention"):
+        elif name.startswith(_KERNEL):
             causal = "CAUSAL" in equation.params["mask_type"].name
             tally.add_attention(inputs[0].shape, inputs[1].shape[1], causal, "bwd" in name, times)
             tally.order.append("kernel")
         elif name in _COLLECTIVES:
             whole = [variable.aval for variable in equation.outvars] if name == "all_gather" else inputs
             tally.bytes_by_exchange[name] += times * sum(x.size * x.dtype.itemsize for x in whole)
-            tally.order.append(f"post {name}")
+            is_exposed = name == "ppermute" and not _can_overlap(equation, jaxpr.eqns)
+            tally.order.append(f"{'exposed' if is_exposed else 'post'} {name}")
         elif "callback" in name:
             tally.order.append("host callback")
         for inner in jax.extend.core.jaxprs_in_params(equation.params):

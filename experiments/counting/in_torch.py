@@ -3,6 +3,8 @@
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -25,6 +27,7 @@ from experiments.counting.tally import Tally
 from experiments.measure import random_batch
 from torch_impl.attention import op
 from torch_impl.attention.gpu_kernels import AtenFlash
+from torch_impl.attention.kernel import Gradients
 from torch_impl.backend import TorchBackend
 from torch_impl.parallel.group import Group, Wait
 from torch_impl.parallel.mesh import Mesh
@@ -58,12 +61,31 @@ class CountingGroup(Group):
         return lambda: self.tally.order.append(f"wait {name}")
 
 
+class CountingFlash(AtenFlash):
+    """A packed call's cost depends on its edges, which a meta tensor does not hold."""
+
+    def __init__(self, tally: Tally) -> None:
+        self._tally = tally
+
+    def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+        self._count(q, bounds, backward=False)
+        return super().forward_packed(q, k, v, bounds)
+
+    def backward_packed(self, *inputs: Any) -> Gradients:  # type: ignore[override]
+        self._count(inputs[0], inputs[-1], backward=True)
+        return super().backward_packed(*inputs)
+
+    def _count(self, q: Tensor, bounds: tuple[int, ...], backward: bool) -> None:
+        for first, last in pairwise(bounds):
+            self._tally.add_attention(q[:, first:last].shape, last - first, True, backward)
+
+
 class Counting(TorchDispatchMode):
     def __init__(self, tally: Tally) -> None:
         super().__init__()
         self.live = 0
         self._tally, self._seen = tally, weakref.WeakSet[Any]()
-        self.fusing = False
+        self.fusing = self._in_attention = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -71,27 +93,34 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OPENED:
-            fusing, self.fusing = self.fusing, False
+            fusing, self.fusing, self._in_attention = self.fusing, False, True
             with self:
                 result = _OPENED[func](*args)  # type: ignore[operator]
-            self.fusing = fusing
+            self.fusing, self._in_attention = fusing, False
             return result
         if func.overloadpacket is aten._fused_adamw_:  # in place, and without a meta kernel in some releases
             return None
         result = func(*args, **(kwargs or {}))
         is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_)
         if is_product:
+            self._tally.matmuls += 1
             self._tally.matmul_flops += 2 * result.numel() * args[-1].shape[0]
         elif func.overloadpacket in (aten._flash_attention_forward, aten._flash_attention_backward):
-            backward = func.overloadpacket is aten._flash_attention_backward
-            q, k = args[backward : backward + 2]
-            self._tally.add_attention(q.shape, k.shape[1], args[11 if backward else 8], backward)
-            self._tally.order.append("kernel")
+            self._count_kernel(func, args)
+        elif self._in_attention and func.overloadpacket in (aten._to_copy, aten.clone, aten.cat):
+            self._tally.elements_copied_in_attention += result.numel() * result.is_meta
         if is_product:
             self.hold(args)
         if is_product or not self.fusing:
             self.hold(result)
         return result
+
+    def _count_kernel(self, func: Any, args: Any) -> None:
+        named = {entry.name: value for entry, value in zip(func._schema.arguments, args, strict=False)}
+        q, backward = named["query"], "grad_out" in named
+        if q.ndim == 4:
+            self._tally.add_attention(q.shape, named["key"].shape[1], named["is_causal"], backward)
+        self._tally.order.append("kernel")
 
     def hold(self, tensors: Any) -> None:
         for storage in (x.untyped_storage() for x in tree_leaves(tensors) if isinstance(x, Tensor) and x.is_meta):
@@ -132,6 +161,7 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
     )
     partitions = (layout.ring_groups(), layout.all_to_all_groups(), layout.shard_groups(), layout.replica_groups())
     groups = map(group, ("world", "ring", "all-to-all", "shard", "replica"), ([list(range(layout.world))], *partitions))
+    compiler = partial(torch.compile, backend=tracer, fullgraph=True, dynamic=False)
     torch.compiler.reset()
     with counting:
         backend = TorchBackend(
@@ -139,8 +169,8 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
             Mesh(torch.device("meta"), *groups),
             Precision.of(config.precision, "cuda"),
             "aten_flash",
-            AtenFlash(),
-            lambda function: torch.compile(function, backend=tracer, fullgraph=True, dynamic=False),
+            CountingFlash(tally),
+            (lambda function: function) if config.speed.compile is False else compiler,
         )
         tally.state_bytes = counting.live
         for step in range(steps):

@@ -1,0 +1,50 @@
+"""The rate, in FLOP/s, that each installed library reaches on one large matmul on one device."""
+
+import argparse
+import json
+import os
+import timeit
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+
+Products = dict[str, Callable[[], object]]
+_SIZE = {"cpu": 2048, "cuda": 8192}
+
+
+def in_torch(device: str, dtype: str) -> Products:
+    import torch
+
+    square = torch.randn((_SIZE[device],) * 2, device=device, dtype=getattr(torch, dtype))
+    products: Products = {"torch.mm": lambda: (square @ square)[0, 0].item()}
+    if device == "cpu" and dtype == "float32" and torch.backends.mkldnn.is_available():
+        products["oneDNN"] = lambda: torch.ops.mkldnn._linear_pointwise(square, square, None, "none", [], "")
+    return products
+
+
+def in_jax(device: str, dtype: str) -> Products:
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    import jax
+
+    if device == "cpu":
+        jax.config.update("jax_platforms", "cpu")
+    square = jax.random.normal(jax.random.key(0), (_SIZE[device],) * 2, dtype)
+    return {"XLA": lambda: jax.numpy.matmul(square, square, precision="highest").block_until_ready()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--device", choices=_SIZE, required=True)
+    parser.add_argument("--dtype", choices=("float32", "bfloat16"), required=True)
+    options = parser.parse_args()
+    products: Products = {}
+    for library, find in (("torch", in_torch), ("jax", in_jax)):
+        products |= find(options.device, options.dtype) if find_spec(library) else {}
+    flops = 2 * _SIZE[options.device] ** 3
+    rates = {name: flops / min(timeit.repeat(product, number=1, repeat=6)) for name, product in products.items()}
+    options.out.write_text(json.dumps(rates))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,114 @@
+"""The planner's memory against counts at real shapes, which need no GPU, and against the peaks of small CPU runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from common.config.build import load_config
+from common.config.keys import Settings
+from common.config.tool_flags import value_of
+from common.context.layout import Layout
+from common.display import results_folder, table, write_csv
+from common.errors import Fault, exit_status
+from common.planning.memory import footprint
+from experiments.harness import BackendName, flags, run_job
+
+Row = dict[str, Any]
+
+COUNTED: dict[str, tuple[str, Settings]] = {
+    "reference run, cp=2": ("llama_1b_32k", {}),
+    "cp=8": ("llama_1b_32k", {"parallel.cp": 8}),
+    "cp=2, ten times the length": ("llama_1b_32k", {"data.seq_len": 327_680}),
+    "cp=2, MLP in chunks of 4096": ("llama_1b_32k", {"speed.mlp_chunk_tokens": 4096}),
+    "cp=2, selective recompute": ("llama_1b_32k", {"speed.recompute": "selective"}),
+    "cp=2, full recompute": ("llama_1b_32k", {"speed.recompute": "full"}),
+    "cp=4, Ulysses": ("llama_1b_32k", {"parallel.cp": 4, "parallel.cp_mode": "ulysses"}),
+    "1B at 1M, cp=16": ("llama_1b_1m", {}),
+}
+_MANY_TOKENS = {"train.micro_batch_size": 32, "train.global_batch_tokens": 16384}
+_WIDE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 3072, "model.n_layers": 8}
+_WIDE |= {"data.seq_len": 256, "train.micro_batch_size": 1, "train.global_batch_tokens": 512, "parallel.cp": 2}
+MEASURED: dict[str, Settings] = {
+    "width 256, 32 x 512 tokens": _MANY_TOKENS,
+    "the same, full recompute": _MANY_TOKENS | {"speed.recompute": "full"},
+    "width 1024, cp=2, ZeRO-1": _WIDE,
+    "width 1024, cp=2, FSDP": _WIDE | {"parallel.sharding": "fsdp"},
+}
+_NEXT_TO_NOTHING = {"model.d_model": 16, "model.n_heads": 2, "model.ffn_hidden": 16, "model.vocab_size": 16}
+_NEXT_TO_NOTHING |= {"data.seq_len": 16, "train.micro_batch_size": 1, "train.global_batch_tokens": 32}
+
+
+def counted(backend: str) -> Iterator[Row]:
+    for name, (preset, changes) in COUNTED.items():
+        length = changes.get("data.seq_len") or load_config(preset).data.seq_len
+        # The peak is the same for any number of micro-batches above one.
+        settings = changes | {"parallel.dp": 1, "train.global_batch_tokens": 2 * length}
+        config = load_config(preset, settings)
+        tally = _run("experiments.counting", {"backend": backend, "config": preset} | settings)
+        planned = footprint(config, Layout.of(config), backend)
+        state = planned.weights + planned.gradients + planned.optimizer
+        yield _row(name, backend, "counted", tally["peak_bytes"], planned.total, state)
+
+
+def measured(backend: str) -> Iterator[Row]:
+    """A process's peak resident size, less that of a run with next to nothing in it, which is its libraries."""
+    os.environ["MALLOC_MMAP_THRESHOLD_"] = "65536"  # so that a freed tensor leaves the resident size
+
+    @cache
+    def peak(*settings: tuple[str, Any]) -> float:
+        job = {"system": backend, "warmup": 0, "steps": 2, "config": "benchmark", "run.device": "cpu"}
+        return _run("experiments.measure", job | {"speed.compile_cache": "off"} | dict(settings))["peak_mb"] * 2**20
+
+    for name, settings in MEASURED.items():
+        config = load_config("benchmark", settings)
+        mesh = {key: value for key, value in settings.items() if key.startswith("parallel.")}
+        used = peak(*settings.items()) - peak(*(mesh | _NEXT_TO_NOTHING).items())
+        ranks_a_process = config.parallel.cp if backend == "jax" else 1
+        planned = footprint(config, Layout.of(config), backend, "cpu")
+        state = planned.weights + planned.gradients + planned.optimizer
+        yield _row(name, backend, "measured", used / ranks_a_process, planned.total, state)
+
+
+def _run(module: str, settings: Settings) -> Any:
+    outcome = run_job(module, flags(settings))
+    if outcome.problem:
+        raise Fault(f"{module} {' '.join(flags(settings))} failed: {outcome.problem}")
+    return outcome.result
+
+
+def _row(name: str, backend: str, method: str, found: float, planned: float, state: float) -> Row:
+    sizes = {"peak_gb": found, "beyond_state_gb": found - state, "planned_gb": planned}
+    return {"case": name, "backend": backend, "method": method} | {key: size / 1e9 for key, size in sizes.items()}
+
+
+def _cells(row: Row) -> list[str]:
+    sizes = (f"{row[name]:.2f}" for name in ("peak_gb", "beyond_state_gb", "planned_gb"))
+    return [row["case"], row["backend"], row["method"], *sizes, f"{row['planned_gb'] / row['peak_gb'] - 1:+.0%}"]
+
+
+def main() -> None:
+    methods = {"counted": counted, "measured": measured}
+    parser = argparse.ArgumentParser(prog="python -m experiments.memory", description=__doc__)
+    parser.add_argument("--out", type=Path, help="a new folder; by default the next number under results/memory")
+    parser.add_argument("--backends", type=value_of("--backends", BackendName, True), default="torch,jax")
+    parser.add_argument("--only", choices=methods)
+    options = parser.parse_args()
+    folder, rows = results_folder(options.out, "memory"), []
+    for method, backend in product([options.only] if options.only else methods, options.backends):
+        for row in methods[method](backend):
+            rows.append(row)
+            print(*_cells(row), sep=" | ", flush=True)
+    header = ("case", "backend", "method", "peak GB a rank", "beyond the state", "planned", "planner's error")
+    text = table(header, map(_cells, rows))
+    write_csv(folder / "memory.csv", rows)
+    (folder / "memory.md").write_text(text + "\n")
+    print(f"\n{text}\n\nwrote {folder / 'memory'}.md and .csv")
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

@@ -1,0 +1,73 @@
+"""The demo, the GPU check and the benchmarks, each at its smallest."""
+
+import csv
+import json
+
+import numpy as np
+import pytest
+
+from common.config.build import load_config
+from common.errors import InputError
+from experiments import ablation, benchmark, demo, gpu_check
+from experiments.harness import Outcome, run_job
+from tests.support import TINY, flags, run_module
+
+SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
+
+
+@pytest.mark.slow
+def test_the_demo_ends_by_showing_that_the_curves_agree(tmp_path):
+    printed = run_module("experiments.demo", *SMALL, cwd=tmp_path)
+    assert printed.splitlines()[-1].startswith("The curves agree") and (tmp_path / "runs/0001/curves.png").exists()
+
+
+@pytest.mark.slow
+def test_the_demo_fails_where_they_do_not(tmp_path, capsys):
+    assert demo.compare(np.ones(20), np.full(20, 1.001), tmp_path, {"torch": 1, "jax": 1}) == 1
+    assert "DO NOT AGREE" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
+    run_module("experiments.gpu_check", "--cpu", f"--out={tmp_path}", timeout=600)
+    status = {row["check"]: row["status"] for row in json.loads((tmp_path / "report.json").read_text())["checks"]}
+    assert {status[f"{system} steps of demo"] for system in ("torch", "jax", "transformers")} == {"passed"}
+    assert status["torch cpu, ring of 4, documents"] == status["jax tiled, ring of 4, documents"] == "passed"
+    assert {found for name, found in status.items() if "cudnn" in name or "flash" in name or "GPU" in name} == {
+        "not run"
+    }
+
+
+def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch):
+    monkeypatch.setattr(gpu_check, "run_job", lambda *_: Outcome(None, "exit status 139", 0))
+    statuses = [row["status"] for row in gpu_check.all_checks([("NVIDIA H100", 80)], tmp_path)]
+    assert statuses == ["FAILED"] * 5 + ["not run"]
+
+
+@pytest.mark.slow
+def test_the_benchmarks_peer_computes_the_same_loss(tmp_path):
+    options = ["--shapes=1x2048+documents", "--systems=torch,transformers", "--rounds=1", "--steps=1"]
+    run_module("experiments.benchmark", *options, *SMALL, f"--out={tmp_path}")
+    with (tmp_path / "benchmark.csv").open() as file:
+        ours, peer = csv.DictReader(file)
+    assert float(ours["first_loss"]) == pytest.approx(float(peer["first_loss"]), rel=1e-6)
+    assert float(ours["over_best_peer"]) == float(ours["tokens_per_s"]) / float(peer["tokens_per_s"])
+
+
+@pytest.mark.slow
+def test_a_job_past_its_memory_cap_is_reported_as_out_of_memory():
+    outcome = run_job("experiments.measure", ["--system=torch", "--config=benchmark"], cap_gb=0.05)
+    assert benchmark.summarize("8x512", "torch", [outcome], 1)["problem"] == "out of memory"
+
+
+def test_a_shape_is_refused_with_the_form_that_works():
+    with pytest.raises(InputError, match="ROWSxLENGTH"):
+        benchmark.shape_settings("8*512")
+
+
+def test_an_ablation_leaves_out_what_is_off_already():
+    config = load_config("llama_1b_32k", {"parallel.load_balance": "none"})
+    switches = ablation.switches(config, "torch", on_cpu=False)
+    assert "head-tail balance" not in switches and switches["compiled blocks"] == {"speed.compile": False}
+    for change in switches.values():
+        assert load_config("llama_1b_32k", {"parallel.load_balance": "none"} | change) != config

@@ -1,0 +1,131 @@
+"""What decides speed and memory on a GPU, counted at the real shape of the reference run."""
+
+import json
+from functools import cache
+
+import numpy as np
+import pytest
+
+from common.config.build import load_config
+from common.context.layout import Layout
+from common.planning.cards import CARDS
+from common.planning.memory import footprint
+from common.planning.timing import step_time
+from tests.support import BACKENDS, flags, run_forked
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("counting")]
+
+TWO_MICRO_BATCHES = {"parallel.dp": 1, "train.global_batch_tokens": 65536}
+CONFIG = load_config("llama_1b_32k", TWO_MICRO_BATCHES)
+TOKENS = 32768  # on a rank, in a step
+MATMUL_FLOPS, ATTENTION_FLOPS = 6 * 983_236_608 * TOKENS, 6 * 36 * 12 * 128 * 32768 * TOKENS
+KEY_ELEMENTS = 36 * 2 * 4 * 128 * TOKENS
+GRADIENT_BYTES, WEIGHT_BYTES = 4 * 1_060_624_896, 2 * 983_236_608 + 4 * 77_388_288
+
+
+@cache
+def in_torch(rank=0, steps=1, **changes):
+    from experiments.counting.in_torch import count
+
+    settings = {name.replace("__", "."): value for name, value in changes.items()}
+    return vars(count(load_config("llama_1b_32k", TWO_MICRO_BATCHES | settings), rank, steps))
+
+
+@pytest.fixture(scope="module")
+def in_jax(tmp_path_factory):
+    def count(settings):
+        out = tmp_path_factory.mktemp("counts") / "jax.json"
+        arguments = ["--backend=jax", "--config=llama_1b_32k", f"--out={out}"]
+        run_forked("experiments.counting", *arguments, *flags(TWO_MICRO_BATCHES), *settings)
+        return json.loads(out.read_text())
+
+    return cache(lambda *settings: count(settings))
+
+
+@pytest.fixture(params=BACKENDS)
+def counted(request, in_jax):
+    return request.param, in_torch() if request.param == "torch" else in_jax()
+
+
+def test_no_more_arithmetic_runs_than_the_algorithm_needs(counted):
+    assert counted[1]["matmul_flops"] == pytest.approx(MATMUL_FLOPS, rel=0.03)
+    assert counted[1]["attention_flops"] == pytest.approx(ATTENTION_FLOPS, rel=0.03)
+
+
+def test_the_reference_run_fits_54_gb_as_the_planner_says(counted):
+    backend, tally = counted
+    assert tally["peak_bytes"] <= 54e9
+    assert footprint(CONFIG, Layout.of(CONFIG), backend).total == pytest.approx(tally["peak_bytes"], rel=0.1)
+
+
+def test_a_step_has_one_reduction_and_one_gather_and_the_ring_sends_what_the_formula_says(counted):
+    backend, tally = counted
+    sent = tally["bytes_by_exchange"]
+    if backend == "torch":
+        ring = sent["forward keys"] + sent["backward keys"] + sent["key gradients"]
+        reduced, gathered = sent["reduce-scatter of gradients"], sent["all-gather of weights"]
+    else:
+        ring, reduced, gathered = sent["ppermute"], sent["reduce_scatter"], sent["all_gather"]
+    assert (ring, reduced, gathered) == (KEY_ELEMENTS * (2 + 2 + 4), GRADIENT_BYTES, WEIGHT_BYTES)
+    planned = step_time(CONFIG, Layout.of(CONFIG), backend, CARDS["h100"]).transfers
+    assert [transfer.sent_bytes for transfer in planned] == [ring, reduced / 2, gathered / 2]
+
+
+def test_projections_that_share_an_input_are_one_matmul(counted):
+    # qkv, wo, gate_up and down; 4 chunks of logits. Each has two more in the backward pass.
+    assert counted[1]["matmuls"] == 2 * 3 * (36 * 4 + 4)
+
+
+def test_every_rank_does_the_same_work():
+    tallies = [in_torch(rank, model__n_layers=1, parallel__cp=4, speed__compile=False) for rank in range(4)]
+    assert len({(tally["matmul_flops"], tally["attention_flops"]) for tally in tallies}) == 1
+
+
+def test_pytorch_runs_a_kernel_between_posting_each_transfer_and_waiting_for_it():
+    order = in_torch(0, model__n_layers=1, parallel__cp=4, speed__compile=False)["order"]
+    for name in ("forward keys", "backward keys", "key gradients"):
+        posts, waits = ([i for i, event in enumerate(order) if event == f"{verb} {name}"] for verb in ("post", "wait"))
+        assert len(posts) == 2 * 3
+        assert all("kernel" in order[post:wait] for post, wait in zip(posts, waits, strict=True))
+    order = in_torch()["order"]
+    assert "kernel" in order[order.index("post reduce-scatter of gradients") :]
+
+
+def test_jax_has_a_kernel_that_is_independent_of_each_transfer_and_never_calls_the_host(in_jax):
+    order = in_jax("--parallel.cp=4", "--no_memory")["order"]
+    assert "post ppermute" in order and "exposed ppermute" not in order and "host callback" not in order
+
+
+def test_pytorch_compiles_three_whole_graphs_whatever_the_depth_the_step_or_the_documents():
+    """A block's forward, its backward, and the loss. Meta tensors have no values, so the host waited for none."""
+    masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
+    assert in_torch()["graphs"] == masked["graphs"] == 3
+
+
+def test_the_ring_copies_nothing_but_its_results():
+    """In units of one layer's queries: out to fp32 and back, and dq, dk and dv back from their fp32 sums."""
+    queries = TOKENS * 12 * 128
+    assert in_torch()["elements_copied_in_attention"] == 36 * queries * (2 + 1 + 2 / 3)
+
+
+@pytest.mark.parametrize(("recompute", "forward_passes"), [("selective", 1), ("full", 2)])
+def test_selective_recomputation_never_runs_the_ring_twice(recompute, forward_passes, in_jax):
+    sent = in_torch(model__n_layers=1, speed__recompute=recompute)["bytes_by_exchange"]
+    assert sent["forward keys"] == forward_passes * sent["backward keys"]
+    sent = in_jax(f"--speed.recompute={recompute}", "--no_memory")["bytes_by_exchange"]
+    assert sent["ppermute"] == KEY_ELEMENTS * (2 * forward_passes + 2 + 4)
+
+
+def test_activations_fall_with_cp_and_grow_linearly_with_the_length():
+    def activations(cp, length):
+        shape = {"parallel__cp": cp, "data__seq_len": length, "train__global_batch_tokens": length}
+        tally = in_torch(model__n_layers=2, model__vocab_size=256, speed__compile=False, **shape)
+        return tally["peak_bytes"] - tally["state_bytes"]
+
+    ratios = np.array([activations(2, 327_680), activations(8, 32768)]) / activations(2, 32768)
+    assert ratios == pytest.approx([10, 1 / 4], rel=0.1)
+
+
+def test_short_documents_cost_a_small_part_of_one_long_one():
+    masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
+    assert masked["attention_flops"] / 2 < 0.1 * ATTENTION_FLOPS * 2 / 36
