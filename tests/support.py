@@ -1,9 +1,12 @@
 """Runs the product as a user does, on a model small enough for a test."""
 
 import csv
+import multiprocessing
 import os
+import runpy
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from common.config.keys import show
@@ -27,6 +30,8 @@ TINY = {
     "parallel.dp": 1,
     "parallel.cp": 1,
 }
+_PRELOADED = ["tests.support", "torch_impl.backend", "torch_impl.dcp_writer", "torch._dynamo"]
+_PRELOADED += ["jax_impl.backend", "orbax.checkpoint", "common.training.main"]
 
 
 def flags(settings):
@@ -47,8 +52,38 @@ def run_module(module, *arguments, status=0, cwd=None, timeout=300, **extra_envi
     return done.stdout + done.stderr
 
 
-def train(backend, folder, settings=None, status=0):
-    return run_module(f"{backend}_impl.train", *flags(TINY | {"run.dir": folder} | (settings or {})), status=status)
+def run_forked(module, *arguments, status=0, before=None, timeout=300):
+    """As `run_module`, from a server that has already imported the frameworks. The process first calls `before`."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(_PRELOADED)
+    with tempfile.NamedTemporaryFile("r") as log:
+        setup = (module, [*map(str, arguments)], environment(), Path.cwd(), log.name, before)
+        process = context.Process(target=_forked_main, args=setup)
+        process.start()
+        process.join(timeout)
+        process.kill()
+        process.join()
+        printed = log.read()
+    assert process.exitcode == status, f"exit status {process.exitcode}\n{printed}"
+    return printed
+
+
+def _forked_main(module, arguments, environ, cwd, log, before):
+    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
+    for stream in (1, 2):
+        os.dup2(descriptor, stream)
+    os.environ.clear()
+    os.environ.update(environ)
+    os.chdir(cwd)
+    sys.argv, sys.orig_argv = [module, *arguments], [sys.executable, "-m", module, *arguments]
+    if before:
+        before()
+    runpy.run_module(module, run_name="__main__")
+
+
+def train(backend, folder, settings=None, status=0, before=None):
+    arguments = flags(TINY | {"run.dir": folder} | (settings or {}))
+    return run_forked(f"{backend}_impl.train", *arguments, status=status, before=before)
 
 
 def column(folder, name="loss", table="metrics.csv"):

@@ -1,0 +1,46 @@
+from itertools import pairwise
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common.context.layout import Layout
+from common.context.plan import ring_plan
+
+
+def pairs_met(layout, rank, source, blocks, rows):
+    """How often each query meets each key, [rows, seq_len, seq_len]."""
+    counts = np.zeros((rows, layout.seq_len, layout.seq_len), int)
+    for block in blocks:
+        met = np.ones((len(block.queries), len(block.keys)), int)
+        if block.causal:
+            met *= 0
+            for first, last in pairwise(block.bounds or (0, len(met))):
+                met[first:last, first:last] = np.tri(last - first)
+        assert met.size and met.any(axis=1).all(), "a query without keys would poison the merge"
+        places = np.ix_(layout.ring_positions(rank)[block.queries], layout.ring_positions(source)[block.keys])
+        for row in range(rows) if block.row is None else [block.row]:
+            counts[row][places] += met
+    return counts
+
+
+@given(st.integers(1, 8), st.integers(1, 4), st.booleans(), st.sampled_from([0, 0.05, 0.3, 1]), st.integers(0, 999))
+def test_the_blocks_tile_the_visible_pairs_exactly_once(cp, chunk, headtail, end_rate, seed):
+    layout = Layout(cp * chunk * (1 + headtail), cp=cp, headtail=headtail)
+    documents = np.cumsum(np.random.default_rng(seed).random((2, layout.seq_len)) < end_rate, axis=1)
+    total = 0
+    for rank in range(cp):
+        plan = ring_plan(layout, rank, documents if end_rate else None)
+        by_hop = [pairs_met(layout, rank, (rank - hop) % cp, blocks, 2) for hop, blocks in enumerate(plan.hops)]
+        total += sum(by_hop)
+        if cp > 1:
+            assert (pairs_met(layout, rank, rank, plan.own_early + plan.own_late, 2) == by_hop[0]).all()
+    assert (total == np.tril(documents[:, :, None] == documents[:, None, :])).all()
+
+
+@given(st.integers(2, 8), st.integers(1, 4))
+def test_head_tail_balance_gives_every_rank_the_same_work_at_every_hop(cp, chunk):
+    layout = Layout(2 * cp * chunk, cp=cp)
+    for hop in range(cp):
+        work = {pairs_met(layout, r, (r - hop) % cp, ring_plan(layout, r).hops[hop], 1).sum() for r in range(cp)}
+        assert len(work) == 1

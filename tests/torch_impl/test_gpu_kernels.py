@@ -1,0 +1,206 @@
+"""The GPU adapters against strict stand-ins, which enforce each library's contract and compute on the CPU.
+
+These show that the calls are as the libraries document them. They do not show that a GPU gives the right answer.
+"""
+
+import sys
+from itertools import pairwise
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from common.config.schema import ModelConfig
+from common.context.kernel_check import errors, make_case, plain_attention
+from common.context.kernel_choice import Unavailable
+from torch_impl.attention import gpu_kernels
+from torch_impl.attention.choice import KERNELS, make_kernel, run_case
+
+MODEL = ModelConfig(n_heads=6, n_kv_heads=2, head_dim=16)
+CPU = torch.device("cpu")
+SEED, OFFSET = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.int64)
+
+
+def weigh(q, k, causal, scale):
+    """[B, H, S, D] to scores."""
+    assert q.dtype == k.dtype == torch.bfloat16 and q.stride(-1) == k.stride(-1) == 1
+    assert not causal or q.shape[2] == k.shape[2], "the libraries disagree on a causal rectangle"
+    assert q.shape[2] and k.shape[2]
+    scores = q.float() @ repeat(k, q).mT * (scale or q.shape[-1] ** -0.5)
+    return scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf) if causal else scores
+
+
+def repeat(x, q):
+    return x.float().repeat_interleave(q.shape[1] // x.shape[1], dim=1)
+
+
+def dense_forward(q, k, v, causal, scale):
+    scores = weigh(q, k, causal, scale)
+    return (scores.softmax(-1) @ repeat(v, q)).to(q.dtype), scores.logsumexp(-1)
+
+
+def dense_backward(dout, q, k, v, out, lse, causal, scale):
+    assert lse.dtype == torch.float32 and lse.shape == q.shape[:3] and out.dtype == dout.dtype == q.dtype
+    weights, dout = (weigh(q, k, causal, scale) - lse[..., None]).exp(), dout.float()
+    dscores = weights * (dout @ repeat(v, q).mT - (dout * out).sum(-1, keepdim=True)) * (scale or q.shape[-1] ** -0.5)
+    dk, dv = (x.unflatten(1, (k.shape[1], -1)).sum(2) for x in (dscores.mT @ q.float(), weights.mT @ dout))
+    return [x.to(q.dtype) for x in (dscores @ repeat(k, q), dk, dv)]
+
+
+def documents(q, edges, edges_of_keys, longest, longest_of_keys):
+    assert edges.dtype == torch.int32 and torch.equal(edges, edges_of_keys) and q.ndim == 3
+    assert (edges[0], edges[-1]) == (0, len(q)) and longest == longest_of_keys >= edges.diff().max()
+    return [slice(*pair) for pair in pairwise(edges.tolist())]
+
+
+def flash_forward(q, k, v, causal, scale, *packing):
+    """[B, S, H, D] with a [B, H, S] log-sum-exp, or packed: [T, H, D] with [H, T]."""
+    if packing and packing[0] is not None:
+        parts = [flash_forward(q[None, s], k[None, s], v[None, s], causal, scale) for s in documents(q, *packing)]
+        return torch.cat([out[0] for out, _ in parts]), torch.cat([lse[0] for _, lse in parts], dim=1)
+    out, lse = dense_forward(*(x.transpose(1, 2) for x in (q, k, v)), causal, scale)
+    return out.transpose(1, 2), lse
+
+
+def flash_backward(tensors, lse, causal, scale, *packing):
+    assert lse.is_contiguous()
+    if packing and packing[0] is not None:
+        parts = [
+            flash_backward([x[None, s] for x in tensors], lse[None, :, s].contiguous(), causal, scale)
+            for s in documents(tensors[1], *packing)
+        ]
+        return [torch.cat(column, dim=1)[0] for column in zip(*parts, strict=True)]
+    return [x.transpose(1, 2) for x in dense_backward(*(x.transpose(1, 2) for x in tensors), lse, causal, scale)]
+
+
+def fill(targets, values):
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(value)
+
+
+class Aten:
+    """Binds each call by the installed op's own schema, and lets its meta kernel check the call and the shapes."""
+
+    def __getattr__(self, name):
+        op = getattr(torch.ops.aten, name).default
+
+        def call(*arguments):
+            expected = op(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in arguments))
+            named = SimpleNamespace(
+                **{entry.name: x for entry, x in zip(op._schema.arguments, arguments, strict=False)}
+            )
+            assert named.dropout_p == 0
+            results = getattr(self, f"run{name}")(named)
+            assert results[0].shape == expected[0].shape and len(results) == len(expected)
+            assert results[1].numel() == expected[1].numel()
+            return results
+
+        return call
+
+    @staticmethod
+    def run_scaled_dot_product_cudnn_attention(a):
+        assert a.compute_log_sumexp and a.attn_bias is None
+        out, lse = dense_forward(a.query, a.key, a.value, a.is_causal, None)
+        return out, lse[..., None], None, None, 0, 0, SEED, OFFSET, None
+
+    @staticmethod
+    def run_scaled_dot_product_cudnn_attention_backward(a):
+        assert all(x.transpose(1, 2).is_contiguous() for x in (a.out, a.grad_out)) and a.logsumexp.is_contiguous()
+        assert a.philox_seed is SEED and a.philox_offset is OFFSET
+        assert (a.max_q, a.max_k) == (a.query.shape[2], a.key.shape[2])
+        return dense_backward(a.grad_out, a.query, a.key, a.value, a.out, a.logsumexp.squeeze(3), a.is_causal, None)
+
+    @staticmethod
+    def run_flash_attention_forward(a):
+        packing = (a.cum_seq_q, a.cum_seq_k, a.max_q, a.max_k)
+        return *flash_forward(a.query, a.key, a.value, a.is_causal, None, *packing), SEED, OFFSET, None
+
+    @staticmethod
+    def run_flash_attention_backward(a):
+        assert a.rng_state is SEED and a.unused is OFFSET
+        tensors, packing = (a.grad_out, a.query, a.key, a.value, a.out), (a.cum_seq_q, a.cum_seq_k, a.max_q, a.max_k)
+        return flash_backward(tensors, a.logsumexp, a.is_causal, None, *packing)
+
+
+def packing_of(keywords):
+    packing = [keywords.pop(name, None) for name in ("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k")]
+    assert not keywords
+    return packing
+
+
+def flash2(packed):
+    def plain(keywords):
+        required = ("dropout_p", "window_size_left", "window_size_right", "softcap", "alibi_slopes")
+        assert [keywords.pop(name) for name in required] == [0, -1, -1, 0, None]
+        assert ("cu_seqlens_q" in keywords) == packed
+        return packing_of(keywords)
+
+    def forward(*, q, k, v, softmax_scale, causal, return_softmax, **keywords):
+        return *flash_forward(q, k, v, causal, softmax_scale, *plain(keywords)), None, None
+
+    def backward(*, dout, q, k, v, out, softmax_lse, dq, dk, dv, softmax_scale, causal, deterministic, **keywords):
+        fill((dq, dk, dv), flash_backward((dout, q, k, v, out), softmax_lse, causal, softmax_scale, *plain(keywords)))
+
+    name = "_flash_attn_varlen" if packed else "_flash_attn"
+    return {f"{name}_forward": forward, f"{name}_backward": backward}
+
+
+def flash3_forward(*, q, k, v, softmax_scale, causal, **keywords):
+    return *flash_forward(q, k, v, causal, softmax_scale, *packing_of(keywords)), None, None
+
+
+def flash3_backward(*, dout, q, k, v, out, softmax_lse, dq, dk, dv, softmax_scale, is_causal, deterministic, **rest):
+    fill((dq, dk, dv), flash_backward((dout, q, k, v, out), softmax_lse, is_causal, softmax_scale, *packing_of(rest)))
+
+
+def flash4_forward(q, k, v, *, softmax_scale, causal, return_lse=False, **keywords):
+    out, lse = flash_forward(q, k, v, causal, softmax_scale, *packing_of(keywords))
+    return out, lse if return_lse else None, None, None, None
+
+
+def flash4_backward(q, k, v, out, dout, lse, *, softmax_scale, causal, deterministic=False, **keywords):
+    return flash_backward((dout, q, k, v, out), lse, causal, softmax_scale, *packing_of(keywords))
+
+
+LIBRARIES = {
+    "flash_attn.flash_attn_interface": flash2(packed=False) | flash2(packed=True),
+    "flash_attn_interface": {"_flash_attn_forward": flash3_forward, "_flash_attn_backward": flash3_backward},
+    "flash_attn.cute.interface": {"_flash_attn_fwd": flash4_forward, "_flash_attn_bwd": flash4_backward},
+}
+
+
+@pytest.mark.parametrize("cp", [1, 4])
+@pytest.mark.parametrize(
+    ("name", "masked"),
+    [("cudnn", False), *((name, m) for name in ("aten_flash", "flash2", "flash3", "flash4") for m in (False, True))],
+)
+def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, masked, cp, monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "aten", Aten())
+    for module, functions in LIBRARIES.items():
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
+    case = make_case(MODEL, masked, length=64)
+    found = run_case(KERNELS[name](), case, CPU, torch.bfloat16, cp)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("name", "device", "dtype", "masked", "words"),
+    [
+        ("cudnn", "cpu", torch.bfloat16, False, "needs run.device=cuda"),
+        ("cudnn", "cuda", torch.float32, False, "does not serve float32"),
+        ("cudnn", "cuda", torch.bfloat16, True, "does not serve data.document_mask"),
+        ("flash3", "cuda", torch.bfloat16, False, "flash_attn_interface, which is not installed"),
+    ],
+)
+def test_a_kernel_that_cannot_serve_says_why(name, device, dtype, masked, words, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", None)
+    with pytest.raises(Unavailable, match=words):
+        make_kernel(name, torch.device(device), dtype, masked)
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", ["onednn", "tiled"])
+def test_the_tiled_kernels_are_right_across_their_tiles(name, masked):
+    kernel, case = KERNELS[name](), make_case(MODEL, masked, length=132)
+    kernel.strip, kernel.tile = 8, 16
+    assert max(errors(run_case(kernel, case, CPU, torch.float32), plain_attention(case)).values()) < 2e-6
