@@ -18,7 +18,7 @@ from common.model.flops import peak_tflops
 from experiments.harness import BACKENDS, RESULTS, flags, run_job, table
 
 BUDGET_S = 465
-_KERNELS_S, _STEPS_S = 70, 130
+_KERNELS_S, _STEPS_S, _PARITY_S = 70, 130, 200
 _WHOLE_RUN_FITS_GB = 120  # one card doing the work of the reference run's two, without recomputation
 _SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 1, "precision.compute": "bf16", "data.seq_len": 64}
 Row = dict[str, Any]
@@ -75,7 +75,8 @@ def check_steps(system: str, shape: dict[str, Any], limit_s: float) -> Iterator[
 
 
 def check_parity(out: Path, limit_s: float) -> Iterator[Row]:
-    outcome = run_job("parity_tests", ["--gpu", f"--out={out / 'parity'}"], limit_s)
+    own_limit = f"--time_limit={max(1, limit_s - 15):.0f}"  # so that it still reports what it has finished
+    outcome = run_job("parity_tests", ["--gpu", f"--out={out / 'parity'}", own_limit], limit_s)
     detail = outcome.problem or f"see {out / 'parity'}"
     yield {"check": "parity on the GPU", "status": "FAILED" if outcome.problem else "passed", "detail": detail}
 
@@ -92,7 +93,7 @@ def all_checks(cards: list[tuple[str, float]], out: Path) -> Iterator[Row]:
     for backend in BACKENDS:
         yield from check_steps(backend, shape, at_most(_STEPS_S))
     if cards:
-        yield from check_parity(out, at_most(BUDGET_S))
+        yield from check_parity(out, at_most(_PARITY_S))
     else:
         yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
     yield from check_steps("torch_cp" if len(cards) > 1 else "transformers", shape, at_most(_STEPS_S))

@@ -11,12 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import tomli_w
-
 from common.checkpoints.catalog import list_checkpoints
 from common.config.keys import Settings, settings_of
 from common.config.schema import Config
 from common.config.sources import without_shadowed
+from common.config.write import as_toml
 from common.errors import InputError
 from common.files import read_json, set_aside, write_atomically, write_json
 
@@ -87,14 +86,10 @@ class RunFolder:
             )
 
     def write_config(self, config: Config) -> None:
-        sections: dict[str, dict[str, Any]] = {}
-        for name, value in recorded_settings(config).items():
-            if value is not None:
-                sections.setdefault(name.partition(".")[0], {})[name.partition(".")[2]] = value
         path = self.path / CONFIG
         if path.exists() and "state" not in self.status:  # no run has been here, so the file is the user's
             set_aside(path, f"earlier_{CONFIG}")
-        write_atomically(path, tomli_w.dumps(sections))
+        write_atomically(path, as_toml(recorded_settings(config)))
 
     def update_status(self, **changes: Any) -> None:
         self.status |= changes

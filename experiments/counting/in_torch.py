@@ -33,6 +33,7 @@ from torch_impl.parallel.group import Group, Wait
 from torch_impl.parallel.mesh import Mesh
 
 aten = torch.ops.aten
+_COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat)
 _OPENED = {
     torch.ops.twinring.attention.default: op.run_forward,
     torch.ops.twinring.attention_backward.default: op.run_backward,
@@ -107,8 +108,8 @@ class Counting(TorchDispatchMode):
             self._tally.matmul_flops += 2 * result.numel() * args[-1].shape[0]
         elif func.overloadpacket in (aten._flash_attention_forward, aten._flash_attention_backward):
             self._count_kernel(func, args)
-        elif self._in_attention and func.overloadpacket in (aten._to_copy, aten.clone, aten.cat):
-            self._tally.elements_copied_in_attention += result.numel() * result.is_meta
+        elif self._in_attention and func.overloadpacket in _COPIES and result.untyped_storage() not in self._seen:
+            self._tally.elements_copied_in_attention += result.numel()
         if is_product:
             self.hold(args)
         if is_product or not self.fusing:

@@ -103,9 +103,9 @@ def test_pytorch_compiles_three_whole_graphs_whatever_the_depth_the_step_or_the_
 
 
 def test_the_ring_copies_nothing_but_its_results():
-    """In units of one layer's queries: out to fp32 and back, and dq, dk and dv back from their fp32 sums."""
+    """Out to fp32 and back; dq, dk and dv back from their fp32 sums; and halves of the log-sum-exp, made dense."""
     queries = TOKENS * 12 * 128
-    assert in_torch()["elements_copied_in_attention"] == 36 * queries * (2 + 1 + 2 / 3)
+    assert in_torch()["elements_copied_in_attention"] == 36 * queries * (2 + 1 + 2 / 3) + 36 * 2 * TOKENS * 12
 
 
 @pytest.mark.parametrize(("recompute", "forward_passes"), [("selective", 1), ("full", 2)])
