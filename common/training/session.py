@@ -1,6 +1,7 @@
 """One rank's life, from a prepared run to the last save."""
 
 import contextlib
+import time
 
 from common.checkpoints.retention import clear_leftovers, point_at_best, set_aside_after
 from common.cluster.preflight import compare_ranks
@@ -32,39 +33,36 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
     trackers = Trackers(console.warn)  # outside the watchdog: a slow upload at the end is no hang
     watchdog = Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed)
     with trackers, watchdog, advice_on_memory(run.config, run.layout, engine.name, engine.gpu_bytes):
-        manifest = run.origin.stored.manifest if run.origin.stored and run.origin.kind == "resume" else None
-        backend = engine.start(
-            Setup(run.config, run.layout, run.peers, run.progress, console.warn, manifest.kernel if manifest else None)
-        )
-        compare_ranks(run.peers, {"run.device": backend.platform.device, **backend.platform.versions})
-        console.say(
-            banner(
-                run.config,
-                run.layout,
-                engine.name,
-                backend.platform.device,
-                _facts(run, backend),
-                run.state.rewarmup_anchor,
-            )
-        )
+        backend = _start_backend(run, engine, console)
         run.progress.enter("load")
+        started = time.monotonic()
         run.peers.agree("the load", lambda: backend.load(run.read_start(), run.state.adam_steps))
+        load_s = time.monotonic() - started
         log = _open_log(run, backend, console, trackers)
+        log.event(run.origin.kind, run.state.step, f"training from step {run.state.step}; loaded in {load_s:.2f} s")
         trainer = Trainer(run, backend, log, stop)
         reason, step = trainer.train(), trainer.state.step
         console.close()
         log.status(state="stopped" if reason else "finished", step=step, reason=reason)
-        goes_on = (
-            "the same command goes on" if run.config.checkpoint.every else "checkpoint.every=0, so nothing is saved"
-        )
-        log.event(
-            "end",
-            step,
-            f"stopped after {step} steps, for {reason}; {goes_on}"
-            if reason
-            else f"finished {step} steps in {run.path}",
-        )
+        log.event("end", step, _farewell(run, step, reason))
     backend.close()
+
+
+def _start_backend(run: Run, engine: Engine, console: Console) -> Backend:
+    manifest = run.origin.stored.manifest if run.origin.stored and run.origin.kind == "resume" else None
+    earlier_kernel = manifest.kernel if manifest else None
+    backend = engine.start(Setup(run.config, run.layout, run.peers, run.progress, console.warn, earlier_kernel))
+    device = backend.platform.device
+    compare_ranks(run.peers, {"run.device": device, **backend.platform.versions})
+    console.say(banner(run.config, run.layout, engine.name, device, _facts(run, backend), run.state.rewarmup_anchor))
+    return backend
+
+
+def _farewell(run: Run, step: int, reason: str | None) -> str:
+    if not reason:
+        return f"finished {step} steps in {run.path}"
+    goes_on = "the same command goes on" if run.config.checkpoint.every else "checkpoint.every=0, so nothing is saved"
+    return f"stopped after {step} steps, for {reason}; {goes_on}"
 
 
 def _nothing_to_train(run: Run) -> str | None:
@@ -123,5 +121,4 @@ def _open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) 
     log.status(state="running", step=step, reason=None, parent=run.parent, backend=backend.platform.backend)
     for warning in warnings + run.warnings:
         log.event("warning", step, warning, warning=True)
-    log.event(run.origin.kind, step, f"training from step {step}")
     return log

@@ -1,0 +1,54 @@
+"""The pause, the save time and the load time of a checkpoint, for a model of about 100M parameters."""
+
+import argparse
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import timeit
+from pathlib import Path
+
+from common.checkpoints.summary import describe_saves
+from common.display import table
+from common.errors import Fault, exit_status
+from experiments.harness import BACKENDS, flags
+
+_SHAPE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 2560, "model.n_layers": 8}
+_STEPS = {"data.seq_len": 256, "train.micro_batch_size": 1, "train.global_batch_tokens": 256, "train.steps": 13}
+_SAVING = {"schedule.warmup_steps": 1, "checkpoint.every": 4, "checkpoint.keep": 1}
+
+
+def train(backend: str, arguments: list[str]) -> str:
+    command = [sys.executable, "-m", f"{backend}_impl.train", "--config=benchmark", *flags(_SHAPE | _STEPS | _SAVING)]
+    done = subprocess.run([*command, *arguments], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise Fault(f"the {backend} trainer failed: {done.stderr[-1500:]}")
+    return done.stdout
+
+
+def measure(backend: str, run: Path, extra: list[str]) -> list[str]:
+    """The median of three saves, and one resume."""
+    printed = train(backend, [f"--run.dir={run}", "--train.stop_at=12", *extra])
+    saves = re.findall(r"saved .* in ([\d.]+) s; training paused ([\d.]+) s", printed)
+    total_s, pause_s = (statistics.median(map(float, column)) for column in zip(*saves, strict=True))
+    size = sum(path.stat().st_size for path in run.glob("checkpoints/step_*/**/*") if path.is_file())
+    check_s = timeit.timeit(lambda: describe_saves(run), number=1)
+    (load_s,) = re.findall(r"loaded in ([\d.]+) s", train(backend, [f"--run.dir={run}", *extra]))
+    parameters = re.findall(r"([\d,]+) parameters", printed)[0]
+    return [backend, parameters, f"{size / 1e9:.2f}", f"{pause_s:.2f}", f"{total_s:.2f}", f"{check_s:.2f}", load_s]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the trainers.")
+    parser.add_argument("--under", default=".", help="a folder on the disk to be measured")
+    options, extra = parser.parse_known_args()
+    rows = []
+    for backend in BACKENDS:
+        with tempfile.TemporaryDirectory(dir=options.under) as scratch:
+            rows.append(measure(backend, Path(scratch), extra))
+    print(table(("backend", "parameters", "GB", "pause, s", "save, s", "checksums, s", "load, s"), rows))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))
