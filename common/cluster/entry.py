@@ -10,8 +10,10 @@ from typing import NoReturn
 
 from common.cluster.job import Job
 from common.cluster.launch import follow_supervisor
-from common.cluster.peers import AgreedError, Peers
+from common.cluster.limits import busy_timeout_s
+from common.cluster.peers import AgreedError, AgreedFault, Peers
 from common.cluster.progress import Progress
+from common.config.schema import WatchdogConfig
 from common.errors import BAD_INPUT, FAULT, Fault, InputError, exit_status
 
 _TIME_TO_SPEAK_S = 2
@@ -20,13 +22,16 @@ _TIME_TO_SPEAK_S = 2
 class _ToldElsewhere(Exception):
     """Rank 0 has the same error, and tells it."""
 
+    def __init__(self, status: int) -> None:
+        self.status = status
+
 
 def exit_after(command: Callable[[], int | None]) -> NoReturn:
     """A failure skips Python's orderly shutdown, in which the frameworks would wait for ranks that are gone."""
     try:
         status = exit_status(command)
-    except _ToldElsewhere:
-        status = BAD_INPUT
+    except _ToldElsewhere as told:
+        status = told.status
     except Exception:
         traceback.print_exc()
         status = FAULT
@@ -52,22 +57,23 @@ def told_by_first_rank(job: Job | None) -> Iterator[None]:
         if job is None or job.rank == 0:
             raise
         time.sleep(_TIME_TO_SPEAK_S)  # a launcher kills every rank once one has left
-        raise _ToldElsewhere from None
+        raise _ToldElsewhere(BAD_INPUT) from None
 
 
 def run_as_rank(job: Job | None, timeout_s: float, rank_main: Callable[[Peers, Progress], int | None]) -> int:
     follow_supervisor()
     progress = Progress()
     peers = Peers(job or Job(), progress)
-    peers.roll_call(timeout_s, lambda text: print(text, flush=True))
+    peers.roll_call(timeout_s)
+    peers.patience_s = busy_timeout_s(WatchdogConfig(timeout_s))  # a rank may have much to verify or download
     try:
         return rank_main(peers, progress) or 0
-    except AgreedError:
+    except (AgreedError, AgreedFault) as error:
         if peers.rank == 0:
             raise
         time.sleep(0.5)
-        raise _ToldElsewhere from None
+        raise _ToldElsewhere(BAD_INPUT if isinstance(error, InputError) else FAULT) from None
     except ConnectionError as error:
-        raise Fault(f"rank {peers.rank} lost its connection to rank 0 ({error}); see that rank's log") from None
+        raise Fault(f"rank {peers.rank} cannot go on: {error}; see the log there") from None
     finally:
         peers.close()

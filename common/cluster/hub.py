@@ -1,17 +1,20 @@
-"""Rank 0's side of the roll call: collects one JSON value from every rank and sends all of them back."""
+"""Rank 0's side of an agreement: collects one JSON value from every rank and sends all of them back."""
 
+import asyncio
+import contextlib
 import json
 import socket
-import socketserver
-import threading
+import time
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import Any
 
 from common.cluster.job import Job
 from common.errors import InputError
+from common.threads import in_background
 
 MAX_MESSAGE_BYTES = 64 * 2**20
-_REPORT_EVERY_S = 0.5
+REPORT_EVERY_S = 0.5
 
 
 def bind_address(job: Job) -> tuple[socket.AddressFamily, str]:
@@ -21,71 +24,68 @@ def bind_address(job: Job) -> tuple[socket.AddressFamily, str]:
     return socket.AF_INET, job.address if job.is_local else ""
 
 
-def listener(job: Job) -> socket.socket:
-    """On a free port."""
+def listener(job: Job, port: int = 0) -> socket.socket:
+    """On a free port, unless one is given."""
     family, host = bind_address(job)
-    return socket.create_server((host, 0), family=family, backlog=1024)
+    return socket.create_server((host, port), family=family, backlog=1024)
 
 
-class Hub(socketserver.ThreadingTCPServer):
-    allow_reuse_address = True
-    daemon_threads = True
-    request_queue_size = 1024
+class Hub:
+    """One thread serves every rank, and never waits for any of them."""
 
     def __init__(self, job: Job) -> None:
-        self.address_family, host = bind_address(job)
         try:
-            super().__init__((host, job.port), _Connection)
+            listening = listener(job, job.port)
         except OSError as error:
             raise InputError(f"rank 0 cannot listen on port {job.port}: {error}; choose another MASTER_PORT") from None
-        self.world = job.world
-        self.changed = threading.Condition()
-        self.rounds: defaultdict[str, dict[int, Any]] = defaultdict(dict)
-        self.connections = 0
-        threading.Thread(target=self.serve_forever, name="hub", daemon=True).start()
+        self._world = job.world
+        self._rounds: defaultdict[str, dict[int, tuple[Any, asyncio.StreamWriter]]] = defaultdict(dict)
+        self._members: dict[asyncio.StreamWriter, int] = {}
+        self._gone: set[int] = set()
+        self._closed = False
+        in_background(lambda: asyncio.run(self._serve(listening)), "hub")
 
-    def wait_until_unused(self, timeout_s: float) -> None:
+    def close(self, timeout_s: float) -> None:
         """Rank 0 must not leave while an answer is still on its way to another rank."""
-        with self.changed:
-            self.changed.wait_for(lambda: not self.connections, timeout_s)
+        deadline = time.monotonic() + timeout_s
+        while self._members and time.monotonic() < deadline:
+            time.sleep(0.005)
+        self._closed = True
+
+    async def _serve(self, listening: socket.socket) -> None:
+        server = await asyncio.start_server(self._listen_to, sock=listening, limit=MAX_MESSAGE_BYTES, backlog=1024)
+        while not self._closed:
+            await asyncio.sleep(REPORT_EVERY_S)
+            for arrived in self._rounds.values():
+                missing = [rank for rank in range(self._world) if rank not in arrived]
+                gone = sorted(self._gone.intersection(missing))
+                _send((line for _, line in arrived.values()), missing=missing, gone=gone)
+        server.close()
+
+    async def _listen_to(self, reader: asyncio.StreamReader, line: asyncio.StreamWriter) -> None:
+        # What fails here is a rank that died, or a stranger such as a port scanner.
+        with contextlib.suppress(OSError, ValueError, TypeError, RecursionError, asyncio.CancelledError):
+            line.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            while message := await reader.readline():
+                self._hear(line, **json.loads(message))
+        if line in self._members:
+            self._gone.add(self._members.pop(line))
+        line.close()
+
+    def _hear(self, line: asyncio.StreamWriter, tag: str, rank: int, world: int, value: Any) -> None:
+        is_impostor = tag.endswith("roll call") and rank in self._members.values()
+        if world != self._world or rank not in range(world) or is_impostor:
+            return _send([line], clash=self._world)
+        self._members[line] = rank
+        self._gone.discard(rank)
+        self._rounds[tag][rank] = value, line
+        if len(self._rounds[tag]) == world:
+            values, lines = zip(*(entry for _, entry in sorted(self._rounds.pop(tag).items())), strict=True)
+            _send(reversed(lines), values=values)  # rank 0 last: once it runs, it competes for Python's lock
 
 
-class _Connection(socketserver.StreamRequestHandler):
-    server: Hub
-    disable_nagle_algorithm = True
-
-    def handle(self) -> None:
-        with self.server.changed:
-            self.server.connections += 1
-        try:
-            while line := self.rfile.readline(MAX_MESSAGE_BYTES):
-                self._answer(**json.loads(line))
-        except (OSError, ValueError, TypeError):
-            pass  # a rank that died, or a stranger such as a port scanner
-        finally:
-            with self.server.changed:
-                self.server.connections -= 1
-                self.server.changed.notify_all()
-
-    def _answer(self, tag: str, rank: int, world: int, value: Any) -> None:
-        hub = self.server
-        with hub.changed:
-            values = hub.rounds[tag]
-            clash = world != hub.world or rank in values or rank not in range(world)
-            if not clash:
-                values[rank] = value
-                if len(values) == world:
-                    del hub.rounds[tag]
-                    hub.changed.notify_all()
-        if clash:
-            return self._send(clash=hub.world)
-        while True:
-            with hub.changed:
-                hub.changed.wait_for(lambda: len(values) == world, _REPORT_EVERY_S)
-                missing = [other for other in range(world) if other not in values]
-            if not missing:
-                return self._send(values=[values[other] for other in range(world)])
-            self._send(missing=missing)
-
-    def _send(self, **message: Any) -> None:
-        self.wfile.write(json.dumps(message).encode() + b"\n")
+def _send(lines: Iterable[asyncio.StreamWriter], **message: Any) -> None:
+    encoded = json.dumps(message).encode() + b"\n"
+    for line in lines:
+        if not line.is_closing():
+            line.write(encoded)

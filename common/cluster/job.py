@@ -22,10 +22,14 @@ class Job:
 
     @property
     def is_local(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.address).is_loopback
-        except ValueError:
-            return self.address == "localhost"
+        return is_loopback(self.address)
+
+
+def is_loopback(address: str) -> bool:
+    try:
+        return ipaddress.ip_address(address).is_loopback
+    except ValueError:
+        return address == "localhost"
 
 
 def find_job(environ: Mapping[str, str]) -> Job | None:
@@ -50,6 +54,11 @@ def slurm_folder_name(environ: Mapping[str, str]) -> str | None:
     return f"slurm_{_number(environ, 'SLURM_JOB_ID')}" if "SLURM_JOB_ID" in environ else None
 
 
+def is_restart(environ: Mapping[str, str]) -> bool:
+    """Whether torchrun has started this job's ranks before."""
+    return environ.get("TORCHELASTIC_RESTART_COUNT", "0") != "0"
+
+
 def first_host(nodes: str) -> str:
     """`gpu[03-06,09],other` begins with `gpu03`."""
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
@@ -67,7 +76,8 @@ def _from_torchrun(environ: Mapping[str, str]) -> Job:
         return Job(rank, local_rank=_number({"LOCAL_RANK": "0", **environ}, "LOCAL_RANK"))
     # torchrun's own store listens on MASTER_PORT.
     port = _number(environ, "MASTER_PORT") + (environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
-    return Job(rank, world, _number(environ, "LOCAL_RANK"), _text(environ, "MASTER_ADDR"), port)
+    address = LOOPBACK if environ.get("LOCAL_WORLD_SIZE") == str(world) else _text(environ, "MASTER_ADDR")
+    return Job(rank, world, _number(environ, "LOCAL_RANK"), address, port)
 
 
 def _is_srun_step(environ: Mapping[str, str]) -> bool:
@@ -77,6 +87,7 @@ def _is_srun_step(environ: Mapping[str, str]) -> bool:
 def _from_slurm(environ: Mapping[str, str], world: int) -> Job:
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
     address = environ.get("MASTER_ADDR") or first_host(nodes or _text(environ, "SLURM_NODELIST"))
+    address = LOOPBACK if environ.get("SLURM_STEP_NUM_NODES") == "1" else address
     # Below the ephemeral range, and different for steps that share a node.
     step = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
     port = _number(environ, "MASTER_PORT") if "MASTER_PORT" in environ else 20_000 + zlib.crc32(step.encode()) % 9_000

@@ -7,6 +7,8 @@ import sys
 import time
 from collections.abc import Sequence
 
+import psutil
+
 from common.cluster.job import LOOPBACK, free_port
 from common.errors import FAULT, INTERRUPTED
 from common.threads import in_background
@@ -40,6 +42,7 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -
             if interrupted:
                 raise KeyboardInterrupt
             interrupted, number = True, signal.SIGTERM
+            tell_of_second_interrupt()
         for rank in ranks:
             rank.send_signal(number)
 
@@ -61,6 +64,11 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -
             signal.signal(number, handler)
 
 
+def tell_of_second_interrupt() -> None:
+    """Runs in a signal handler, where a buffered print may collide with the one that it interrupts."""
+    os.write(2, b"\nstopping; a second Ctrl-C leaves at once, without waiting for a save\n")
+
+
 def follow_supervisor() -> None:
     """In a rank that `run_local_ranks` started: end if that process is killed."""
     supervisor = int(os.environ.pop(_SUPERVISOR, 0))
@@ -80,9 +88,14 @@ def _wait(ranks: list[subprocess.Popen[bytes]], grace_s: float) -> int:
         statuses = [rank.poll() for rank in ranks]
         if not first_failure and (first_failure := next(filter(None, statuses), 0)):
             deadline = time.monotonic() + grace_s
-        if None not in statuses or time.monotonic() > deadline:
+        only_frozen_remain = first_failure and all(rank.returncode is not None or _is_stopped(rank) for rank in ranks)
+        if None not in statuses or only_frozen_remain or time.monotonic() > deadline:
             if first_failure < 0:
                 rank = statuses.index(first_failure)
                 print(f"rank {rank} was ended by {signal.Signals(-first_failure).name}", file=sys.stderr)
             return FAULT if first_failure < 0 else first_failure
-        time.sleep(0.02)
+        time.sleep(0.05)
+
+
+def _is_stopped(rank: subprocess.Popen[bytes]) -> bool:
+    return psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED

@@ -12,79 +12,75 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from common.cluster.hub import MAX_MESSAGE_BYTES, Hub
-from common.cluster.job import Job, free_port
-from common.cluster.progress import Progress
+from common.cluster.hub import REPORT_EVERY_S, Hub
+from common.cluster.job import Job, is_loopback
+from common.cluster.progress import HOST, Progress
 from common.errors import Fault, InputError
 
 T = TypeVar("T")
 _NAME_THE_LATE_EVERY_S = 20
+_CONNECT_TIMEOUT_S = 5
 
 
 class AgreedError(InputError):
     """Bad input that every rank has heard of, so only rank 0 needs to tell it."""
 
 
+class AgreedFault(Fault):
+    """A fault that every rank has heard of."""
+
+
 class Peers:
     """Every process must make the same calls in the same order. Use `channel` for a second thread."""
 
-    def __init__(self, job: Job, progress: Progress | None = None, name: str = "main") -> None:
+    def __init__(self, job: Job, progress: Progress | None = None, lane: str = HOST) -> None:
         self.job, self.rank, self.world = job, job.rank, job.world
         self.hosts = [socket.gethostname()]
-        self._progress, self._name, self._round = progress or Progress(), name, 0
+        self.addresses = [job.address]  # at which the other ranks reach each
+        self.patience_s: float | None = None  # for a late rank; None: for ever, and without a word
+        self._progress, self._lane, self._round = progress or Progress(), lane, 0
         self._hub: Hub | None = None
         self._socket: socket.socket | None = None
+        self._unread = b""
         self._channels: list[Peers] = []
 
-    def roll_call(self, timeout_s: float, say: Callable[[str], None]) -> None:
+    def roll_call(self, timeout_s: float) -> None:
         """Wait for every rank, naming those that are late."""
         if self.world == 1:
             return
-        started = time.monotonic()
-        next_notice = min(_NAME_THE_LATE_EVERY_S, (timeout_s or math.inf) / 2)
-
-        def while_waiting(missing: list[int]) -> None:
-            nonlocal next_notice
-            waited = time.monotonic() - started
-            late = f"{name_ranks(missing)} of {self.world} at {self.job.address}:{self.job.port}"
-            if timeout_s and waited > timeout_s:
-                raise Fault(
-                    f"gave up after {waited:.0f} s of waiting for {late}; look at the logs of the missing, check "
-                    "MASTER_ADDR and the firewall, or raise watchdog.timeout_s"
-                )
-            if waited > next_notice:
-                next_notice += _NAME_THE_LATE_EVERY_S
-                if self.rank == min(set(range(self.world)) - set(missing)):
-                    say(f"waiting for {late} ({waited:.0f} s)")
-
+        self.patience_s, place = timeout_s or math.inf, f"the roll call on {self.job.address}:{self.job.port}"
+        note_late = self._watch_for_late(place, "MASTER_ADDR, the firewall and ")
         if self.rank == 0:
             self._hub = Hub(self.job)
         while self._socket is None:
             try:
                 self._connect()
             except OSError:
-                while_waiting([0])
+                note_late([0])
                 time.sleep(0.05)
+        mine = [socket.gethostname(), self._socket.getsockname()[0], self._socket.getpeername()[0]]
         try:
-            self.hosts = self.gather("roll call", socket.gethostname(), while_waiting)
+            self.hosts, own_ends, far_ends = map(list, zip(*self.gather("roll call", mine, note_late), strict=True))
         except ConnectionError:
             raise Fault("rank 0 left before every rank had arrived; its log names those that were late") from None
+        # On rank 0's host its name may lead to loopback; the ranks on other hosts know its real address.
+        outside = next((address for address in far_ends if not is_loopback(address)), None)
+        self.addresses = [outside if outside and is_loopback(address) else address for address in own_ends]
 
-    def gather(self, topic: str, value: Any, while_waiting: Callable[[list[int]], None] | None = None) -> list[Any]:
-        """Every rank's value, by rank. Values travel as JSON."""
+    def gather(self, topic: str, value: Any, note_late: Callable[[list[int]], None] | None = None) -> list[Any]:
+        """Every rank's value, by rank. Values travel as JSON. Raises `ConnectionError` if a rank has gone."""
         if self.world == 1:
             return [json.loads(json.dumps(value))]
         if self._socket is None:
             self._connect()
         assert self._socket is not None
         self._round += 1
-        request = {"tag": f"{self._name} {self._round} {topic}", "rank": self.rank, "world": self.world, "value": value}
-        with self._progress.exchange(f"agreement on {topic}", range(self.world), lane="host") as exchange:
+        note_late = note_late or self._watch_for_late(f"the agreement on {topic}")
+        request = {"tag": f"{self._lane} {self._round} {topic}", "rank": self.rank, "world": self.world, "value": value}
+        with self._progress.exchange(f"agreement on {topic}", range(self.world), self._lane) as exchange:
+            self._socket.settimeout(None)
             self._socket.sendall(json.dumps(request).encode() + b"\n")
-            while line := self._replies.readline(MAX_MESSAGE_BYTES):
-                reply = json.loads(line)
-                if "values" in reply:
-                    return reply["values"]
+            while "values" not in (reply := self._next_reply()):
                 if "clash" in reply:
                     raise InputError(
                         f"this process is rank {self.rank} of {self.world}, but the job at {self.job.address}:"
@@ -92,9 +88,10 @@ class Peers:
                         "WORLD_SIZE and MASTER_PORT"
                     )
                 exchange.waits_for = reply["missing"]
-                if while_waiting:
-                    while_waiting(reply["missing"])
-            raise ConnectionError("rank 0 closed the connection")
+                if reply["gone"]:
+                    raise ConnectionError(f"{self.describe(reply['gone'])} left the job")
+                note_late(reply["missing"])
+            return reply["values"]
 
     def agree(self, topic: str, work: Callable[[], T]) -> T:
         """Run `work` on every rank. If any finds bad input, all raise the same error."""
@@ -113,15 +110,14 @@ class Peers:
         result = self.agree(topic, lambda: work() if self.rank == 0 else None)
         return self.gather(topic, result)[0]
 
-    def framework_port(self) -> int:
-        return self.from_first("the framework's port", free_port)
-
-    def channel(self, name: str) -> "Peers":
-        self._channels.append(Peers(self.job, name=name))
+    def channel(self, lane: str) -> "Peers":
+        self._channels.append(Peers(self.job, self._progress, lane))
         self._channels[-1].hosts = self.hosts
         return self._channels[-1]
 
     def describe(self, ranks: Sequence[int]) -> str:
+        if len(self.hosts) < self.world:  # before the roll call
+            return name_ranks(ranks)
         return f"{name_ranks(ranks)} ({', '.join(dict.fromkeys(self.hosts[rank] for rank in ranks))})"
 
     @property
@@ -129,25 +125,73 @@ class Peers:
         """None where one process holds every rank."""
         return math.gcd(*Counter(self.hosts).values()) if self.world > 1 else None
 
-    @property
-    def local_address(self) -> str:
-        """This host's address on the network that leads to rank 0."""
-        return self._socket.getsockname()[0] if self._socket else self.job.address
-
     def close(self) -> None:
         for peers in (self, *self._channels):
             if peers._socket:
                 with contextlib.suppress(OSError):
                     peers._socket.shutdown(socket.SHUT_WR)
         if self._hub:
-            self._hub.wait_until_unused(timeout_s=3)
+            self._hub.close(timeout_s=3)
+
+    def _watch_for_late(self, place: str, also_check: str = "") -> Callable[[list[int]], None]:
+        started, patience_s, notices = time.monotonic(), self.patience_s, 0
+
+        def note_late(missing: list[int]) -> None:
+            nonlocal notices
+            if patience_s is None:
+                return
+            waited, late = time.monotonic() - started, f"{self.describe(missing)} of {self.world} at {place}"
+            if waited > patience_s:
+                raise Fault(
+                    f"gave up after {waited:.0f} s of waiting for {late}; check {also_check}the logs of the missing, "
+                    "or raise watchdog.timeout_s"
+                )
+            if waited > min(_NAME_THE_LATE_EVERY_S, patience_s / 2) * 2**notices:
+                notices += 1
+                if all(rank in missing for rank in range(self.rank)):  # one voice is enough
+                    print(f"waiting for {late} ({waited:.0f} s)", flush=True)
+
+        return note_late
 
     def _connect(self) -> None:
-        self._socket = socket.create_connection((self.job.address, self.job.port), timeout=5)
-        self._socket.settimeout(None)
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._replies = self._socket.makefile("rb")
+        line = socket.create_connection((self.job.address, self.job.port), _CONNECT_TIMEOUT_S)
+        if line.getsockname() == line.getpeername():  # TCP lets a caller reach itself on a port that nobody holds yet
+            line.close()
+            raise ConnectionRefusedError
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._socket = line
+
+    def _next_reply(self) -> dict[str, Any]:
+        assert self._socket is not None
+        self._socket.settimeout(4 * REPORT_EVERY_S)
+        while b"\n" not in self._unread:
+            try:
+                received = self._socket.recv(2**20)
+            except TimeoutError as error:
+                if error.errno:  # the kernel has given the line up, which is not our own timeout
+                    raise ConnectionError(f"the line to {self.describe([0])} timed out") from None
+                return {"missing": [0], "gone": []}  # its hub would have spoken by now
+            except OSError:
+                received = b""
+            if not received:
+                raise ConnectionError(f"{self.describe([0])} left the job")
+            self._unread += received
+        line, _, self._unread = self._unread.partition(b"\n")
+        try:
+            return json.loads(line)
+        except ValueError:
+            raise InputError(
+                f"another program listens on {self.job.address}:{self.job.port}; choose another MASTER_PORT"
+            ) from None
 
 
 def name_ranks(ranks: Sequence[int]) -> str:
-    return f"rank {ranks[0]}" if len(ranks) == 1 else f"ranks {', '.join(map(str, ranks))}"
+    """`rank 3`, or `ranks 0-5, 7`."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and rank == runs[-1][-1] + 1:
+            runs[-1].append(rank)
+        else:
+            runs.append([rank])
+    parts = [f"{run[0]}-{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(parts)}"

@@ -1,9 +1,16 @@
-"""A port on every rank whose behaviour tells a dead process from a frozen one, and both from a cut link."""
+"""A port on every rank whose behaviour tells a dead process from a frozen one, and both from a cut link.
+
+A caller that knows the job's token raises the alarm there, and gets the rank's latest record.
+"""
 
 import contextlib
+import json
 import socket
-from concurrent.futures import Future
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
 
+from common.cluster.heartbeats import Record
 from common.cluster.hub import listener
 from common.cluster.job import Job
 from common.threads import in_background
@@ -13,39 +20,49 @@ ANSWERED, REFUSED, MUTE, UNREACHABLE = "answered", "refused", "mute", "unreachab
 Address = tuple[str, int]
 
 
-def serve_probes(job: Job) -> int:
-    """Greets each caller with one byte, and holds the line, whose end then tells the caller of our death."""
-    server, held = listener(job), list[socket.socket]()
+class Answer(NamedTuple):
+    outcome: str
+    record: Record | None = None
+
+
+def serve_probes(job: Job, token: str, on_alarm: Callable[[], Record]) -> int:
+    """Returns the port. A caller that says nothing is held, and learns of our death from the line's end."""
+    server = listener(job)
+
+    def answer(line: socket.socket) -> None:
+        with line, contextlib.suppress(OSError):
+            if line.recv(len(token), socket.MSG_WAITALL) == token.encode():
+                line.sendall(json.dumps(on_alarm()).encode())
 
     def serve() -> None:
         while True:
-            with contextlib.suppress(OSError):
-                held.append(server.accept()[0])
-                held[-1].send(b"!")
+            with contextlib.suppress(ConnectionError):
+                in_background(partial(answer, server.accept()[0]), "probe")
 
     in_background(serve, "probes")
     return server.getsockname()[1]
 
 
-def probe_all(addresses: list[Address]) -> list[str]:
-    futures: list[Future[str]] = [in_background(lambda a=address: _probe(a), "probe") for address in addresses]  # type: ignore[misc]
+def probe_all(addresses: Sequence[Address], token: str) -> list[Answer]:
+    futures = [in_background(partial(_probe, address, token), "probe") for address in addresses]
     return [future.result() for future in futures]
 
 
-def _probe(address: Address) -> str:
+def _probe(address: Address, token: str) -> Answer:
     try:
         line = socket.create_connection(address, PROBE_TIMEOUT_S)
     except ConnectionError:
-        return REFUSED
+        return Answer(REFUSED)
     except OSError:
-        return UNREACHABLE
-    with line:
+        return Answer(UNREACHABLE)
+    with line, line.makefile("rb") as reply:
         try:
-            return ANSWERED if line.recv(1) else REFUSED
+            line.sendall(token.encode())
+            return Answer(ANSWERED, json.loads(reply.read()))
         except TimeoutError:
-            return MUTE  # the kernel took the call, but the process did not
-        except OSError:
-            return REFUSED
+            return Answer(MUTE)  # the kernel took the call, but the process did not
+        except (OSError, ValueError):
+            return Answer(REFUSED)
 
 
 class Lifeline:
@@ -59,7 +76,7 @@ class Lifeline:
 
     def is_cut(self) -> bool:
         try:
-            return self._line is not None and self._line.recv(16) == b""
+            return self._line is not None and self._line.recv(1) == b""
         except BlockingIOError:
             return False
         except OSError:

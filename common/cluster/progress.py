@@ -1,5 +1,6 @@
 """Where this rank is: its step, its phase and its exchanges. The trainer writes; the watchdog's thread reads."""
 
+import itertools
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -7,15 +8,22 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+# The lanes of `Peers`. Their agreements are no sign of progress: a rank can poll for ever for a save that is stuck.
+HOST, SAVE = "host", "save"
+
 
 @dataclass
 class Exchange:
+    """On a GPU the two checks ask the device, which runs behind the host: a call's return proves nothing."""
+
     name: str
     lane: str  # exchanges of one lane and group happen in one order on all its members
     group: Sequence[int]
     number: int  # in that order
     waits_for: Sequence[int]
-    is_done: Callable[[], bool] = lambda: False  # on a GPU this asks the device: a call's return proves nothing
+    turn: int | None = None  # its place among this rank's waits; None while other work overlaps it
+    has_arrived: Callable[[], bool] = lambda: True  # all work before the wait is done
+    is_done: Callable[[], bool] = lambda: False
 
     def finish(self, is_done: Callable[[], bool] = lambda: True) -> None:
         self.is_done = is_done
@@ -30,6 +38,7 @@ class Progress:
         self.step: int | None = None
         self.phase = "start"
         self._ticks = 0
+        self._turns = itertools.count()
         self._counts: Counter[tuple[str, tuple[int, ...]]] = Counter()
         self._open: list[Exchange] = []
         self._last_finished: Exchange | None = None
@@ -48,21 +57,29 @@ class Progress:
             self._open.append(Exchange(name, lane, group, self._counts[lane, tuple(group)], waits_for or group))
             return self._open[-1]
 
+    def wait_for(self, exchange: Exchange, has_arrived: Callable[[], bool] = lambda: True) -> None:
+        exchange.has_arrived, exchange.turn = has_arrived, next(self._turns)
+
     @contextmanager
     def exchange(self, name: str, group: Sequence[int], lane: str) -> Iterator[Exchange]:
         """An exchange that is over when the call returns. After an error it stays open, as evidence."""
         exchange = self.post(name, group, lane)
+        self.wait_for(exchange)
         yield exchange
         exchange.finish()
 
     def snapshot(self) -> dict[str, Any]:
         with self._lock:
             self._sweep()
+            awaited = sorted((each for each in self._open if each.turn is not None), key=lambda each: each.turn or 0)
+            waiting = next((each for each in awaited if each.lane != SAVE), None)
+            saving = next((each for each in awaited if each.lane == SAVE), None)
             return {
                 "step": self.step,
                 "phase": self.phase,
                 "ticks": self._ticks,
-                "open": [exchange.describe() for exchange in self._open[:8]],
+                "waiting": waiting.describe() if waiting and _ask(waiting.has_arrived) else None,
+                "saving": saving.describe() if saving else None,
                 "last_finished": self._last_finished.describe() if self._last_finished else None,
                 "posted": [[lane, list(group), count] for (lane, group), count in self._counts.items()],
             }
@@ -70,9 +87,16 @@ class Progress:
     def _sweep(self) -> None:
         still_open = []
         for exchange in self._open:
-            if exchange.is_done():
+            if not _ask(exchange.is_done):
+                still_open.append(exchange)
+            elif exchange.lane not in (HOST, SAVE):
                 self._last_finished = exchange
                 self._ticks += 1
-            else:
-                still_open.append(exchange)
         self._open = still_open
+
+
+def _ask(check: Callable[[], bool]) -> bool:
+    try:
+        return check()
+    except RuntimeError:  # a device that has failed; the trainer's next call on it raises the error
+        return False

@@ -1,51 +1,60 @@
 """hang_report.json, and the verdict as people read it."""
 
 import sys
-import time
 from dataclasses import asdict
 from pathlib import Path
 
-from common.cluster.heartbeats import CLAIM, REPORT, Record, read_records
-from common.cluster.preflight import RANKS
+from common.cluster.heartbeats import Heartbeats, Record, Records
 from common.cluster.verdict import Verdict, reach_verdict
 from common.errors import printable
 from common.files import write_json
+from common.training.run_folder import STATUS, read_status
 
-_STACKS_SHOWN = 3
-_STACK_LINES = 16
+REPORT = "hang_report.json"
+_RANKS_SHOWN = 3
+_STACK_LINES = 12
+_THREAD_AT_FAULT = {"data": "prefetch", "save": "save"}
 
 
-def publish_verdict(run: Path, own: Record) -> str:
-    """The first witness to get here writes and prints the whole report; the others print one line. Returns it."""
-    rank = own["rank"]
-    records = dict(sorted((read_records(run) | {rank: own}).items()))
+def publish_verdict(run: Path, files: Heartbeats, rank: int, records: Records) -> str:
+    """The first witness to get here writes and prints the whole report; the others print a line. Returns the gist."""
     verdict = reach_verdict(records)
-    text = describe(verdict, records)
-    try:
-        (run / RANKS / CLAIM).touch(exist_ok=False)
-        write_json(run / REPORT, asdict(verdict) | {"ranks": records})
-        text += f"\nThe evidence is in {run / REPORT}"
-    except FileExistsError:
-        time.sleep(1)  # a launcher kills every rank once one has left
+
+    def write() -> bool:
+        write_json(run / REPORT, asdict(verdict) | {"ranks": dict(sorted(records.items()))})
+        if "probes" not in records.get(0, {}) and (run / STATUS).exists():  # rank 0 cannot say so itself
+            write_json(run / STATUS, read_status(run) | {"state": "failed", "reason": verdict.summary})
+        return True
+
+    if not files.claim_report():
         text = f"rank {rank} leaves; the verdict is in {run / REPORT}"
-    except OSError as error:
-        text += f"\nCannot write {run / REPORT}: {error.strerror}"
-    print(printable(text), file=sys.stderr, flush=True)
+    elif files.is_current and files.attempt(write):
+        text = f"{describe(verdict, records)}\nThe evidence is in {run / REPORT}"
+    else:
+        text = f"{describe(verdict, records)}\nRank {rank} could not write {run / REPORT}"
+    print(printable(text) + "\n", end="", file=sys.stderr, flush=True)
     return verdict.summary
 
 
-def describe(verdict: Verdict, records: dict[int, Record]) -> str:
+def describe(verdict: Verdict, records: Records) -> str:
     lines = [f"VERDICT: {verdict.summary}.", *(f"  {line}" for line in verdict.details)]
+    suspects_first = [rank for rank in dict.fromkeys([*verdict.suspect_ranks, *sorted(records)]) if rank in records]
     stacks: dict[str, int] = {}
-    for rank in (*verdict.suspect_ranks, *records):
-        if stack := records.get(rank, {}).get("traceback") or records.get(rank, {}).get("stack"):
+    for rank in suspects_first:
+        if stack := _telling_stack(records[rank], verdict):
             stacks.setdefault(stack, rank)
-    for stack, rank in list(stacks.items())[:_STACKS_SHOWN]:
+    for stack, rank in list(stacks.items())[:_RANKS_SHOWN]:
         lines += [f"Python stack of rank {rank}:", *stack.rstrip().split("\n")[-_STACK_LINES:]]
-    for rank, record in records.items():
-        entries = (record.get("flight_record") or {}).get("entries") or []
-        if entries:
-            lines.append(
-                f"NCCL's flight record on rank {rank}: {entries[0].get('profiling_name')} is {entries[0].get('state')}"
-            )
+    flights = [(rank, (records[rank].get("flight_record") or {}).get("entries")) for rank in suspects_first]
+    for rank, (oldest, *_) in [(rank, entries) for rank, entries in flights if entries][:_RANKS_SHOWN]:
+        lines.append(f"NCCL's flight record on rank {rank}: {oldest.get('profiling_name')} is {oldest.get('state')}")
     return "\n".join(lines)
+
+
+def _telling_stack(record: Record, verdict: Verdict) -> str | None:
+    """An error that only echoes another's fault would bury the verdict; the report keeps it."""
+    if record.get("error_is_echo") and verdict.kind != "transport":
+        return None
+    stacks = record.get("stacks", {})
+    worker = stacks.get(_THREAD_AT_FAULT.get(verdict.kind)) if record["rank"] in verdict.suspect_ranks else None
+    return record.get("traceback") or worker or stacks.get("MainThread")

@@ -1,17 +1,21 @@
 """From the ranks' records to a verdict in plain words. Pure, so `twinring diagnose` reaches the same one later."""
 
-from collections import Counter, defaultdict
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
-from common.cluster.heartbeats import Record
-from common.cluster.peers import name_ranks
+from common.cluster.evidence import Evidence
+from common.cluster.heartbeats import Records
 from common.cluster.probe import ANSWERED, MUTE, REFUSED, UNREACHABLE
+from common.cluster.progress import HOST
 
+_PROGRAM, _RING = "device", "ring"  # JAX's lanes: for a whole step, and for each hop that has arrived
+# The most hopeful outcome of any witness's probe decides.
 _SILENCES = {
-    REFUSED: ("dead", "is dead: its process is gone. Look for the out-of-memory killer or a crash in its log"),
+    ANSWERED: ("frozen", "is frozen: it answers on the network but its watchdog does not, as when a driver hangs"),
     MUTE: ("frozen", "is frozen: its process exists but does not run, or holds Python's lock"),
+    REFUSED: ("dead", "is dead: its process is gone. Look for the out-of-memory killer or a crash in its log"),
     UNREACHABLE: ("unreachable", "is unreachable and silent: the evidence cannot tell a dead host from a cut-off one"),
-    ANSWERED: ("file system", "answers on the network but no longer writes to the run folder: its file system hangs"),
 }
 
 
@@ -20,166 +24,180 @@ class Verdict:
     kind: str
     suspect_ranks: list[int]
     summary: str
-    details: list[str]  # who waits for whom, and where
+    details: list[str] = field(default_factory=list)  # who waits for whom, and where
 
 
-def reach_verdict(records: dict[int, Record]) -> Verdict:
-    """A witness is a rank that saw the alarm and probed the others."""
-    world = max([record.get("world", 0) for record in records.values()] + [max(records, default=-1) + 1])
-    records = {rank: records.get(rank, {"cut": True}) for rank in range(world)}
-    witnesses = {rank: record for rank, record in records.items() if "probes" in record}
-    for rule in (_silent, _failed, _mismatched, _outside, _cut_link):
-        if finding := rule(records, witnesses):
-            break
-    else:
-        finding = "undecided", [], (
-            "the evidence cannot decide: no rank is known to be dead, frozen, behind or cut off. "
-            "If a step really takes this long, raise watchdog.timeout_s"
-        )  # fmt: skip
-    return Verdict(*finding, details=_whereabouts(records))
+def reach_verdict(records: Records) -> Verdict:
+    """The rules run from the hardest evidence to the softest, and the first that finds something decides."""
+    evidence = Evidence(records)
+    rules = (
+        _silent, _fell_silent, _failed, _folder_hangs, _cut_link, _stuck_save, _stuck_outside, _unrecorded,
+        _mismatched, _transport_error, _behind_in_ring, _stalled_transfer, _undecided,
+    )  # fmt: skip
+    verdict = next(filter(None, (rule(evidence) for rule in rules)))
+    return replace(verdict, suspect_ranks=sorted(verdict.suspect_ranks), details=evidence.whereabouts())
 
 
-Finding = tuple[str, list[int], str] | None
-Records = dict[int, Record]
+def _silent(evidence: Evidence) -> Verdict | None:
+    """Ranks that did not testify, told apart by what their ports did."""
+    fates: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+    for rank, record in evidence.records.items():
+        if evidence.witnesses and rank not in evidence.witnesses:
+            outcomes = {witness["probes"][rank] for witness in evidence.witnesses.values()}
+            outcome = next(outcome for outcome in _SILENCES if outcome in outcomes)
+            if "left" in record:
+                fates["failed", f"left the job: {record['left']}"].append(rank)
+            elif outcome != ANSWERED or "cut" not in record:  # else it was well, and only its file is not
+                fates[_SILENCES[outcome]].append(rank)
+    if not fates:
+        return None
+    summary = ". Also, ".join(f"{_each_of(evidence, ranks)} {text}" for (_, text), ranks in fates.items())
+    return Verdict(next(iter(fates))[0], [rank for ranks in fates.values() for rank in ranks], summary)
 
 
-def _silent(records: Records, witnesses: Records) -> Finding:
-    kinds, sentences, suspects = [], [], []
-    for rank in records.keys() - witnesses.keys() if witnesses else ():
-        heard = Counter(witness["probes"][rank] for witness in witnesses.values())
-        result = next(result for result in (ANSWERED, MUTE, REFUSED, UNREACHABLE) if heard[result])
-        if result == ANSWERED and records[rank].get("cut"):
-            continue  # it was well; only its file is not
-        kind, text = _SILENCES[result]
-        if reason := records[rank].get("left"):
-            kind, text = "failed", f"left the job: {reason}"
-        kinds.append(kind)
-        suspects.append(rank)
-        sentences.append(f"{_who(records, [rank])} {text}. It was last seen {_place(records[rank])}")
-    return (kinds[0], sorted(suspects), ". ".join(sentences)) if suspects else None
+def _fell_silent(evidence: Evidence) -> Verdict | None:
+    """With no alarm and so no probes: heartbeats that end long before the others stopped waiting."""
+    idle_s = {rank: record["idle_s"] for rank, record in evidence.heard.items()}
+    early = [rank for rank in idle_s if idle_s[rank] < max(idle_s.values()) / 2]
+    if evidence.witnesses or not early:
+        return None
+    text = "fell silent while the others waited; the evidence cannot tell whether it died or froze"
+    return Verdict("silent", early, f"{_each_of(evidence, early)} {text}")
 
 
-def _failed(records: Records, witnesses: Records) -> Finding:
+def _failed(evidence: Evidence) -> Verdict | None:
     """An error of the transport is only the echo of something else."""
-    failed = [rank for rank, record in records.items() if record.get("error") and not record.get("error_is_echo")]
+    failed = [rank for rank, record in evidence.heard.items() if record.get("error") and not record["error_is_echo"]]
     if not failed:
         return None
-    first = records[failed[0]]
-    return "failed", failed, f"{_who(records, failed)} failed {_place(first)} with {first['error']}"
+    error = evidence.records[failed[0]]["error"]
+    return Verdict("failed", failed, f"{evidence.who(failed)} failed {evidence.place(failed[0])} with {error}")
 
 
-def _mismatched(records: Records, witnesses: Records) -> Finding:
-    """Members of one group whose exchanges have the same number but not the same name."""
-    names: defaultdict[tuple, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, record in witnesses.items():
-        for exchange in record["open"][:1]:
-            place = exchange["lane"], tuple(exchange["group"]), exchange["number"]
-            names[place][exchange["name"].partition(" (")[0]].append(rank)
-    for sides in names.values():
-        if len(sides) > 1:
-            return _minority(records, sides)
-    # Or in different groups, each waiting in an exchange that another has not begun.
-    waiting = {rank: record["open"][0] for rank, record in witnesses.items() if record["open"]}
-    absent = {
-        rank: [r for r in e["group"] if r in witnesses and not _has_posted(witnesses[r], e)]
-        for rank, e in waiting.items()
-    }
-    if len(waiting) == len(witnesses) > 1 and all(absent.values()):
-        sides = defaultdict(list)
-        for rank, exchange in waiting.items():
-            sides[exchange["name"].partition(" (")[0]].append(rank)
-        return _minority(records, sides) if len(sides) > 1 else None
+def _folder_hangs(evidence: Evidence) -> Verdict | None:
+    if ranks := [rank for rank, record in evidence.heard.items() if record.get("folder_hangs")]:
+        return Verdict("file system", ranks, f"the run folder's file system hangs for {evidence.who(ranks)}")
     return None
 
 
-def _minority(records: Records, sides: dict[str, list[int]]) -> Finding:
-    ordered = sorted(sides.items(), key=lambda side: len(side[1]))
-    story = "; ".join(f"{_who(records, ranks)} in the {name}" for name, ranks in ordered)
-    if len(ordered[-1][1]) == len(ordered[-2][1]):
-        everyone = sorted(rank for ranks in sides.values() for rank in ranks)
-        return (
-            "mismatch",
-            everyone,
-            f"ranks are in different collectives, and the evidence cannot say which is right: {story}",
-        )
-    odd = sorted(rank for _, ranks in ordered[:-1] for rank in ranks)
-    return "mismatch", odd, f"{_who(records, odd)} entered a different collective from the others: {story}"
-
-
-def _outside(records: Records, witnesses: Records) -> Finding:
-    """Ranks that wait for nobody are the ones being waited for."""
-    idle = [rank for rank, record in witnesses.items() if not record["open"] and not record.get("error")]
-    if not idle:
-        return None
-    first = records[idle[0]]
-    if first["phase"] == "data":
-        return (
-            "data",
-            idle,
-            f"{_who(records, idle)} is stuck in its data loader at step {first['step']}; check its file system",
-        )
-    if len(idle) == len(records) > 1 or _cut_link(records, witnesses):
-        return None
-    return (
-        "stuck",
-        idle,
-        f"{_who(records, idle)} is alive but stuck outside any exchange, {_place(first)}; see its stack",
-    )
-
-
-def _cut_link(records: Records, witnesses: Records) -> Finding:
-    cut = {
-        frozenset((rank, other))
-        for rank, witness in witnesses.items()
-        for other in witnesses
-        if other != rank and witness["probes"][other] != ANSWERED
-    }
+def _cut_link(evidence: Evidence) -> Verdict | None:
+    """Witnesses that cannot reach each other. One rank, or one host, may be an end of every such pair."""
+    cut = [
+        {rank, other}
+        for rank, witness in evidence.witnesses.items()
+        for other in evidence.witnesses
+        if other != rank and witness["probes"][other] in (REFUSED, UNREACHABLE)
+    ]
     if not cut:
         return None
-    involved = sorted(set().union(*cut))
-    on_every_link = sorted(frozenset.intersection(*cut))
-    hosts = [{records[rank]["host"] for rank in link} for link in cut]
-    if len(on_every_link) != 1 and len(common_host := set.intersection(*hosts)) == 1:
-        on_every_link = [rank for rank in involved if records[rank]["host"] in common_host]
-    rest = [rank for rank in involved if rank not in on_every_link]
-    if on_every_link and rest:
-        return (
-            "link",
-            on_every_link,
-            f"a broken link: {_who(records, on_every_link)} is alive but cut off from {_who(records, rest)}",
-        )
-    return "link", involved, (
-        f"a broken link: {_who(records, involved)} are alive but cannot all reach each other; "
-        "the evidence cannot say which end is at fault"
-    )  # fmt: skip
+    host = {rank: evidence.records[rank]["host"] for rank in set.union(*cut)}
+    ends = set.intersection(*cut)
+    if len(ends) != 1:
+        common_hosts = set.intersection(*({host[rank] for rank in pair} for pair in cut))
+        ends = {rank for rank in host if host[rank] in common_hosts}
+    if ends and (rest := host.keys() - ends):
+        return Verdict("link", list(ends), f"a broken link cuts {evidence.who(ends)} off from {evidence.who(rest)}")
+    sides = " and ".join(evidence.who(r for r in host if host[r] == name) for name in sorted(set(host.values())))
+    text = "all are alive, and the evidence cannot say which end is at fault"
+    return Verdict("link", list(host), f"a broken link between {sides}: {text}")
 
 
-def _has_posted(record: Record, exchange: Record) -> bool:
-    wanted = [exchange["lane"], exchange["group"]]
-    return any([lane, group] == wanted and count >= exchange["number"] for lane, group, count in record["posted"])
+def _stuck_save(evidence: Evidence) -> Verdict | None:
+    """Every rank polls for the save, and the threads that have written their part know who has not."""
+    if {record["phase"] for record in evidence.heard.values()} != {"save"}:
+        return None
+    late = {rank for record in evidence.heard.values() if record["saving"] for rank in record["saving"]["waits_for"]}
+    if late:
+        return Verdict("save", list(late), f"{_each_of(evidence, late)} does not finish its part of a save")
+    if any("save" in record.get("stacks", {}) for record in evidence.heard.values()):
+        return Verdict("save", [], "a save does not finish, and the evidence cannot say on which rank; check the disk")
+    return None
 
 
-def _whereabouts(records: Records) -> list[str]:
-    together = defaultdict(list)
-    for rank, record in records.items():
-        text = _place(record)
-        if record.get("open"):
-            others = [other for other in record["open"][0]["waits_for"] if other != rank] or [rank]
-            text += f", waiting for {name_ranks(others)} in the {record['open'][0]['name']}"
-        if record.get("last_finished"):
-            text += f"; last finished: {record['last_finished']['name']}"
-        together[text].append(rank)
-    return [f"{_who(records, ranks)}: {text}" for text, ranks in together.items()]
+def _stuck_outside(evidence: Evidence) -> Verdict | None:
+    """Ranks that wait for nobody are the ones being waited for."""
+    idle = [rank for rank, record in evidence.heard.items() if rank not in evidence.waiting and "error" not in record]
+    if reading := [rank for rank in idle if evidence.records[rank]["phase"] == "data"]:
+        text = f"is stuck in its data loader at step {evidence.records[reading[0]]['step']}; check its file system"
+        return Verdict("data", reading, f"{_each_of(evidence, reading)} {text}")
+    if not idle or (not evidence.waiting and len(evidence.records) > 1):
+        return None
+    text = f"is alive but stuck outside any exchange, {evidence.place(idle[0])}; see its stack"
+    return Verdict("stuck", idle, f"{_each_of(evidence, idle)} {text}")
 
 
-def _who(records: Records, ranks: list[int]) -> str:
-    hosts = dict.fromkeys(records[rank].get("host", "an unknown host") for rank in ranks)
-    return f"{name_ranks(ranks)} on {', '.join(hosts)}"
+def _unrecorded(evidence: Evidence) -> Verdict | None:
+    awaited = {other for rank in evidence.waiting for other in evidence.absent(rank)}
+    if lost := awaited - evidence.heard.keys():
+        text = "whose record is missing or cut, so the evidence cannot say why"
+        return Verdict("unrecorded", list(lost), f"the others wait for {evidence.who(lost)}, {text}")
+    return None
 
 
-def _place(record: Record) -> str:
-    if "phase" not in record:
-        return "at an unknown place (its record is missing or cut)"
-    return f"in phase {record['phase']}" + (
-        " before the first step" if record.get("step") is None else f" of step {record['step']}"
+def _mismatched(evidence: Evidence) -> Verdict | None:
+    """Exchanges with one number but several names, or a circle of ranks that each wait for one that is elsewhere."""
+    places = defaultdict(list)
+    for rank, exchange in evidence.waiting.items():
+        places[exchange["lane"], tuple(exchange["group"]), exchange["number"]].append(rank)
+    in_a_circle = all(evidence.absent(rank) for rank in evidence.waiting)
+    for ranks in [*places.values(), *([list(evidence.waiting)] if in_a_circle else [])]:
+        sides = defaultdict(list)
+        for rank in ranks:
+            sides[evidence.waiting[rank]["name"].partition(" (")[0]].append(rank)
+        if len(sides) > 1:
+            return _blame_minority(evidence, sides)
+    return None
+
+
+def _blame_minority(evidence: Evidence, sides: dict[str, list[int]]) -> Verdict:
+    *smaller, largest = sorted(sides.values(), key=len)
+    odd = [rank for ranks in smaller for rank in ranks]
+    story = "; ".join(f"{evidence.who(ranks)} in the {name}" for name, ranks in sides.items())
+    if len(largest) == len(smaller[-1]):
+        text = "ranks are in different collectives, and the evidence cannot say which is right"
+        return Verdict("mismatch", odd + largest, f"{text}: {story}")
+    return Verdict("mismatch", odd, f"{evidence.who(odd)} entered a different collective from the others: {story}")
+
+
+def _transport_error(evidence: Evidence) -> Verdict | None:
+    if not (ranks := [rank for rank, record in evidence.heard.items() if record.get("error")]):
+        return None
+    error = evidence.records[ranks[0]]["error"]
+    return Verdict("transport", ranks, f"no rank is lost, but an exchange failed on {evidence.who(ranks)}: {error}")
+
+
+def _behind_in_ring(evidence: Evidence) -> Verdict | None:
+    """JAX's step is one program. Its trace of the ring shows whose hops stopped arriving first."""
+    if {exchange["lane"] for exchange in evidence.waiting.values()} != {_PROGRAM}:
+        return None
+    arrivals = {rank: sum(evidence.posted(rank, _RING).values()) for rank in evidence.heard}
+    behind = [rank for rank in arrivals if arrivals[rank] == min(arrivals.values())]
+    if len(behind) == len(arrivals):
+        return None
+    return Verdict("transfer", behind, f"the ring stops at {evidence.who(behind)}; look at the links and devices there")
+
+
+def _stalled_transfer(evidence: Evidence) -> Verdict | None:
+    """Exchanges that every party has begun, and that do not end. Those with the fewest parties say the most."""
+    begun = {rank: waits for rank, waits in evidence.waiting.items() if waits["lane"] != HOST}
+    parties = {rank: len(waits["waits_for"]) for rank, waits in begun.items() if not evidence.absent(rank)}
+    stalled = [rank for rank in parties if parties[rank] == min(parties.values())]
+    if not stalled or (len(stalled) == len(evidence.records) == parties[stalled[0]]):
+        return None
+    text = "though every party has begun it and is alive; look at the links and devices there"
+    name = begun[stalled[0]]["name"].partition(" (")[0]
+    return Verdict("transfer", stalled, f"the {name} does not finish on {evidence.who(stalled)}, {text}")
+
+
+def _undecided(evidence: Evidence) -> Verdict:
+    summary = (
+        "the evidence cannot decide: no rank is known to be dead, frozen, behind or cut off. Run the doctor on these "
+        "hosts to try each link; if a step really takes this long, raise watchdog.timeout_s"
     )
+    return Verdict("undecided", [], summary)
+
+
+def _each_of(evidence: Evidence, ranks: Iterable[int]) -> str:
+    """The subject of a verb in the singular."""
+    ranks = list(ranks)
+    return evidence.who(ranks) if len(ranks) == 1 else f"each of {evidence.who(ranks)}"

@@ -1,35 +1,39 @@
 """A thread on every rank that notices a stall or a loss, gathers evidence with the others, and ends the job.
 
-It depends on nothing that it watches, and compares no clocks across hosts.
+It depends on nothing that it watches, and compares no clocks across hosts. Evidence travels both through the run
+folder and over the network, so either may fail.
 """
 
-import contextlib
-import math
 import os
 import re
-import sys
+import shutil
 import threading
 import time
 import traceback
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
 from common.cluster.entry import leave_now
-from common.cluster.heartbeats import ALARM, CLAIM, REPORT, Record, read_records, write_record
+from common.cluster.heartbeats import RANKS, Heartbeats, Record, Records
 from common.cluster.limits import busy_timeout_s
 from common.cluster.peers import Peers
-from common.cluster.preflight import RANKS
-from common.cluster.probe import ANSWERED, PROBE_TIMEOUT_S, Lifeline, probe_all, serve_probes
+from common.cluster.probe import ANSWERED, PROBE_TIMEOUT_S, REFUSED, Lifeline, probe_all, serve_probes
 from common.cluster.progress import Progress
-from common.cluster.report import publish_verdict
+from common.cluster.report import REPORT, publish_verdict
+from common.cluster.stacks import main_thread_files, thread_stacks
+from common.cluster.stall import StallClock
 from common.config.schema import WatchdogConfig
 from common.errors import FAULT, Fault, InputError
 from common.files import set_aside
+from common.threads import in_background
 from common.training.backend import Engine
 
 _SLOW_PHASES = ("start", "load", "save")
 _ECHO = re.compile(r"gloo|nccl|connection|socket|broken pipe|coordinat|UNAVAILABLE", re.IGNORECASE)
+_OWN_FAULT = re.compile(r"out of memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
+_LAST_WORDS_S = 5
 
 
 class Watchdog:
@@ -43,23 +47,29 @@ class Watchdog:
         progress: Progress,
         engine: Engine,
         on_failure: Callable[[str], None],
+        busy_limit_s: float | None = None,
     ) -> None:
-        self._config, self._run, self._peers, self._progress = config, run, peers, progress
+        self._run, self._peers, self._progress = run, peers, progress
         self._engine, self._on_failure = engine, on_failure
+        self._timeout_s, self._poll_s = config.timeout_s, min(config.poll_s, config.timeout_s / 4)
+        self._clock = StallClock(self._timeout_s, self._poll_s, busy_limit_s or busy_timeout_s(config))
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._wake, self._done = threading.Event(), False
+        self._wake, self._alarmed, self._done = threading.Event(), False, False
         self._testimony: Record = {}
-        self._beat = 0
-        self._busy_until = -math.inf
-        self._heard: dict[int, tuple[int, float]] = {}  # each rank's latest beat, and when it changed by our clock
+        self._record: Record = {"beat": 0}
 
     def __enter__(self) -> "Watchdog":
         peers = self._peers
-        peers.from_first("a clean slate", self._clear_old_records)
-        if self._config.timeout_s:
-            port = serve_probes(peers.job) if peers.world > 1 else 0
-            self._addresses = [(host, port) for host, port in peers.gather("the probes", [peers.local_address, port])]
-            self._lifeline = Lifeline(self._addresses[peers.rank - 1]) if peers.world > 1 else None
+        self._token = peers.from_first("a clean slate", self._clear_old_records)
+        self._files = Heartbeats(self._run / RANKS / self._token)
+        self._earlier_patience_s, peers.patience_s = peers.patience_s, None  # from here on, delays are ours to judge
+        if self._timeout_s:
+            self._publish()
+            self._addresses, self._lifeline = [], None
+            if peers.world > 1:
+                ports = peers.gather("the probes", serve_probes(peers.job, self._token, self._hear_alarm))
+                self._addresses = list(zip(peers.addresses, ports, strict=True))
+                self._lifeline = Lifeline(self._addresses[peers.rank - 1])
             self._thread.start()
         return self
 
@@ -67,93 +77,99 @@ class Watchdog:
         if error is None:
             try:
                 self._peers.gather("the end", None)
+                self._peers.patience_s = self._earlier_patience_s
                 self._stop(left="it finished")
-                self._peers.gather("the end", None)
+                self._peers.gather("the end", None)  # nobody leaves while another still watches
                 return
             except ConnectionError as lost:
                 error = lost
         expected = isinstance(error, InputError | Fault | KeyboardInterrupt)
-        summary = (str(error) or "interrupted") if expected else f"{type(error).__name__}: {error}"[:2000]
-        if expected or self._peers.world == 1 or not self._thread.is_alive():
+        summary = (str(error) or "interrupted") if expected else f"{type(error).__name__}: {error}"[:2000].strip()
+        if self._peers.world == 1 or not self._thread.is_alive() or (expected and not self._follows_a_death(error)):
             self._stop(left=summary)
             return self._on_failure(summary)
         # Stay and testify: if this rank left now, the others would take it for the cause.
+        is_echo = expected or (bool(_ECHO.search(summary)) and not _OWN_FAULT.search(summary))
         stack = "".join(traceback.format_exception(error))
-        is_echo = isinstance(error, ConnectionError) or bool(_ECHO.search(summary))
-        self._testimony |= {"error": summary.strip(), "error_is_echo": is_echo, "traceback": stack}
-        self._wake.set()
+        self._testimony |= {"error": summary, "error_is_echo": is_echo, "traceback": stack}
+        self._hear_alarm()
         self._thread.join()
 
-    def _watch(self) -> None:
-        ticks, changed = -1, time.monotonic()
-        while not self._done:
-            record = self._publish()
-            if record["ticks"] != ticks:
-                ticks, changed = record["ticks"], time.monotonic()
-            if "error" in self._testimony or (self._run / RANKS / ALARM).exists() or self._peer_died():
-                self._investigate()
-            if self._is_hang(time.monotonic() - changed):
-                self._investigate()
-            self._wake.wait(self._config.poll_s)
+    def _follows_a_death(self, error: BaseException) -> bool:
+        """A save fails, too, when a rank dies under it."""
+        return isinstance(error, Fault) and bool(_ECHO.search(str(error)))
 
-    def _peer_died(self) -> bool:
+    def _hear_alarm(self) -> Record:
+        self._alarmed = True
+        self._wake.set()
+        return self._record
+
+    def _watch(self) -> None:
+        polled = time.monotonic()
+        while not self._done:
+            alarm_raised = self._publish()
+            elapsed_s, polled = time.monotonic() - polled, time.monotonic()
+            hung = self._clock.is_hang(elapsed_s, self._record, self._files.read)
+            if alarm_raised or self._alarmed or hung or self._neighbour_died():
+                try:
+                    self._investigate()
+                except Exception:
+                    traceback.print_exc()
+                finally:
+                    leave_now(FAULT)
+            self._wake.wait(self._poll_s)
+
+    def _neighbour_died(self) -> bool:
         if not (self._lifeline and self._lifeline.is_cut()):
             return False
-        # Ranks that refuse an input, or give up, do so together, each in its own time.
-        return not self._wake.wait(3 * self._config.poll_s if self._previous_rank_left() else 0) or not self._done
-
-    def _previous_rank_left(self) -> bool:
-        return "left" in read_records(self._run).get((self._peers.rank - 1) % self._peers.world, {})
-
-    def _is_hang(self, idle_s: float) -> bool:
-        """A compile, a load or a save may outlast the timeout, as long as every heart still beats."""
-        timeout, now = self._config.timeout_s, time.monotonic()
-        records = read_records(self._run) if idle_s > timeout / 2 else {}
-        for rank, record in records.items():
-            if self._heard.get(rank, (None,))[0] != record.get("beat"):
-                self._heard[rank] = record.get("beat", 0), now
-        if not records:
-            self._heard = {}
-        if idle_s <= timeout:
-            return False
-        if any(now - since > max(timeout / 2, 3 * self._config.poll_s) for _, since in self._heard.values()):
-            return True
-        if any(record.get("busy") for record in records.values()):
-            self._busy_until = now
-        return idle_s > busy_timeout_s(self._config) or now - self._busy_until > timeout
+        if "left" in self._files.read().get((self._peers.rank - 1) % self._peers.world, {}):
+            self._wake.wait(_LAST_WORDS_S)  # ranks that refuse an input, or give up, do so each in its own time
+        return not self._done
 
     def _investigate(self) -> None:
-        peers = self._peers
-        with contextlib.suppress(OSError):
-            (self._run / RANKS / ALARM).touch()
-        self._testimony |= {
-            "stack": "".join(self._main_stack().format()),
-            "flight_record": self._engine.flight_record(),
-        }
-        self._testimony["probes"] = probe_all(self._addresses) if peers.world > 1 else [ANSWERED]
-        # The others see the alarm within a poll, and need as long as we did to probe.
-        deadline = time.monotonic() + 2 * self._config.poll_s + PROBE_TIMEOUT_S + 1
-        own = self._publish()
-        while (
-            time.monotonic() < deadline and sum("probes" in r for r in read_records(self._run).values()) < peers.world
-        ):
-            time.sleep(0.1)
-        try:
-            self._on_failure(publish_verdict(self._run, own))
-        finally:
-            leave_now(FAULT)
+        self._files.raise_alarm()
+        self._testimony |= {"stacks": thread_stacks(), "flight_record": _within_moments(self._engine.flight_record)}
+        outcomes = [answer.outcome for answer in probe_all(self._addresses, self._token)] or [ANSWERED]
+        self._testimony |= {"probes": outcomes}
+        self._publish()
+        summary = publish_verdict(self._run, self._files, self._peers.rank, self._collect_testimony(outcomes))
+        if self._files.is_current:
+            _within_moments(lambda: self._on_failure(summary))
+        time.sleep(1)  # others may still be asking us, and a launcher kills every rank once one has left
 
-    def _publish(self) -> Record:
+    def _collect_testimony(self, outcomes: list[str]) -> Records:
+        """The others hear the alarm within a poll, and need as long as we did to probe."""
+        started, told = time.monotonic(), dict[int, Record]()
+        while True:
+            self._publish()
+            records = self._files.read() | told | {self._peers.rank: self._record}
+            awaited = [rank for rank in range(self._peers.world) if "probes" not in records.get(rank, {})]
+            all_dead = all(outcomes[rank] == REFUSED for rank in awaited)
+            if not awaited or time.monotonic() - started > 2 * self._poll_s + (0 if all_dead else 2 * PROBE_TIMEOUT_S):
+                return records
+            time.sleep(0.2)
+            reachable = [rank for rank in awaited if outcomes[rank] == ANSWERED]
+            answers = probe_all([self._addresses[rank] for rank in reachable], self._token)
+            told |= {rank: answer.record for rank, answer in zip(reachable, answers, strict=True) if answer.record}
+
+    def _publish(self) -> bool:
+        """Returns whether any rank has raised the alarm."""
         peers, snapshot = self._peers, self._progress.snapshot()
-        self._beat += 1
-        files = (frame.filename for frame in self._main_stack())
-        compiling = any(marker in name for name in files for marker in self._engine.compiler_files)
-        who = {"rank": peers.rank, "world": peers.world, "host": peers.hosts[peers.rank], "pid": os.getpid()}
-        record = who | {"beat": self._beat, **snapshot, "busy": compiling or snapshot["phase"] in _SLOW_PHASES}
-        record |= self._testimony
-        with contextlib.suppress(OSError):  # a full disk is the saver's to report
-            write_record(self._run, record)
-        return record
+        compiling = any(marker in name for name in main_thread_files() for marker in self._engine.compiler_files)
+        self._record = {
+            "rank": peers.rank,
+            "world": peers.world,
+            "host": peers.hosts[peers.rank],
+            "pid": os.getpid(),
+            "beat": self._record["beat"] + 1,
+            **snapshot,
+            "idle_s": round(self._clock.idle_s, 1),
+            "compiling": compiling,
+            "busy": compiling or snapshot["phase"] in _SLOW_PHASES,
+            "folder_hangs": self._files.blocked_s > self._timeout_s / 2,
+            **self._testimony,
+        }
+        return self._files.beat(self._record)
 
     def _stop(self, left: str) -> None:
         if self._thread.is_alive():
@@ -163,17 +179,24 @@ class Watchdog:
             self._testimony["left"] = left
             self._publish()
 
-    def _clear_old_records(self) -> None:
-        (self._run / RANKS).mkdir(exist_ok=True)
-        for pattern in ("rank_*.json", ALARM, CLAIM):
-            for path in (self._run / RANKS).glob(pattern):
-                path.unlink()
-        if (self._run / REPORT).exists():
-            set_aside(self._run / REPORT, f"earlier_{REPORT}")
+    def _clear_old_records(self) -> str:
+        """Returns this start's token, which also names its folder."""
+        token = f"start_{uuid.uuid4().hex}"
+        try:
+            for folder in (self._run / RANKS).glob("start_*"):
+                shutil.rmtree(folder, ignore_errors=True)
+            if self._timeout_s:
+                (self._run / RANKS / token).mkdir(parents=True)
+            if (self._run / REPORT).exists():
+                set_aside(self._run / REPORT, f"earlier_{REPORT}")
+        except OSError as error:
+            raise InputError(f"cannot write in {self._run}: {error.strerror}; free some space, or move it") from None
+        return token
 
-    @staticmethod
-    def _main_stack() -> traceback.StackSummary:
-        frame = sys._current_frames()[threading.main_thread().ident or 0]
-        stack = traceback.StackSummary.extract(traceback.walk_stack(frame), lookup_lines=False)
-        stack.reverse()
-        return stack
+
+def _within_moments(work: Callable[[], object]) -> object:
+    """For work that may block on the very thing that has hung."""
+    try:
+        return in_background(work, "last words").result(_LAST_WORDS_S)
+    except TimeoutError:
+        return None

@@ -8,17 +8,13 @@ from common.checkpoints.manifest import Manifest
 from common.checkpoints.retention import point_at_best, set_aside_after
 from common.checkpoints.saver import Saver
 from common.checkpoints.stored import Stored
+from common.cluster.peers import AgreedFault
 from common.cluster.preflight import common_versions
-from common.errors import Fault
 from common.training.backend import Backend
 from common.training.log import Log
 from common.training.run import Run
 from common.training.run_folder import recorded_settings
 from common.training.state import RunState
-
-
-class GaveUp(Fault):
-    """Raised on every rank."""
 
 
 class Recovery:
@@ -47,18 +43,14 @@ class Recovery:
         run, guard = self._run, self._run.config.guard
         self.finish()
         if state.rollbacks >= guard.max_rollbacks:
-            raise GaveUp(
+            raise AgreedFault(
                 f"at step {state.step - 1} {trouble}, and guard.max_rollbacks={guard.max_rollbacks} is used up; "
                 "lower schedule.max_lr or check the data, then resume"
             )
         # A step's loss comes before its update, so even the save made just before the first bad step is suspect.
         first_bad = state.step - max(1, state.skipped_in_a_row)
         run.progress.enter("load")
-        paths = [Path(path) for path in run.peers.from_first("the checkpoints", self._checkpoint_names)]
-        paths = [path for path in paths if step_of(path) < first_bad] or (
-            [] if run.origin.kind != "resume" else paths[-1:]
-        )
-        if paths:
+        if paths := self._saves_before(first_bad):
             checkpoint = newest_sound(paths, verifier(run.peers))
             restored, read = checkpoint.manifest.state, Stored.of(checkpoint).reader(moments=True)
             self._saved_step = restored.step
@@ -83,8 +75,16 @@ class Recovery:
         )
         return restored
 
-    def _checkpoint_names(self) -> list[str]:
-        return [str(path) for path in list_checkpoints(self._run.path)]
+    def _saves_before(self, first_bad: int) -> list[Path]:
+        """Newest first; none means the run's starting point."""
+        run = self._run
+        names = run.peers.from_first("the checkpoints", lambda: [str(path) for path in list_checkpoints(run.path)])
+        paths = [Path(name) for name in names]
+        if earlier := [path for path in paths if step_of(path) < first_bad]:
+            return earlier
+        # Where retention has let the earlier saves go, the oldest that is left is better than losing the whole run.
+        start_is_near = run.origin.kind != "resume" and first_bad - run.first_step <= run.config.checkpoint.every
+        return [] if start_is_near else paths[-1:]
 
     def _start(self, state: RunState, has_moments: bool) -> None:
         run, platform = self._run, self._backend.platform

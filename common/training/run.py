@@ -1,10 +1,12 @@
 """Everything that a run needs but the backend, checked and agreed between the ranks before the framework starts."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.checkpoints.catalog import manifest_only, verifier
+from common.cluster.job import is_restart
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks, prove_shared_folder
 from common.cluster.progress import Progress
@@ -87,7 +89,7 @@ def prepare_run(
         folder.require_checkpoints_present()
         return [str(folder.path), folder.status["run_id"]]
 
-    path = peers.agree("the run folder", lambda: named_folder(request))
+    path = peers.agree("the run folder", lambda: _folder_to_return_to(request))
     compare_ranks(peers, {"run.dir": str(path), "backend": backend, **request.settings})
     if path and peers.from_first("the run folder", path.is_dir):
         peers.from_first("the lock", lambda: hold(path))
@@ -102,6 +104,16 @@ def prepare_run(
     prove_shared_folder(peers, Path(name))
     layout = Layout.of(config, peers.ranks_per_node)
     return Run(config, layout, origin, corpus, state, state.step, Path(name), folder, run_id, peers, progress, warnings)
+
+
+def _folder_to_return_to(request: Request) -> Path | None:
+    path = named_folder(request)
+    if path is None and is_restart(os.environ):
+        raise InputError(
+            "torchrun has restarted this job, but without run.dir it would begin again at step 0 in a new folder; "
+            "give --run.dir, naming the folder of the first try"
+        )
+    return path
 
 
 def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Peers, job_size: int | None) -> Origin:

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import psutil
 
+from common.cluster.launch import tell_of_second_interrupt
+
 STOP_FILE = "STOP"
 
 
@@ -32,6 +34,8 @@ class StopRequests:
         return None
 
     def _note(self, number: int, _frame: object) -> None:
-        if number == signal.SIGINT and self._signal:
-            raise KeyboardInterrupt  # a second Ctrl-C does not wait for a save
+        if number == signal.SIGINT:
+            if self._signal == "SIGINT":
+                raise KeyboardInterrupt
+            tell_of_second_interrupt()
         self._signal = signal.Signals(number).name

@@ -8,10 +8,12 @@ from jax.sharding import Mesh
 
 from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
 from common.cluster.hub import bind_address
+from common.cluster.job import LOOPBACK, free_port
 from common.cluster.limits import transport_timeout_s
 from common.context.layout import Layout
 from common.errors import InputError
 from common.training.backend import Setup
+from jax_impl.parallel.coordinator import start_coordinator
 
 # The state is sharded over one axis and replicated over the other. Together they count the ranks of `Layout`, whose
 # groups give the ring and the all-to-all, so any shard size goes with any dp x cp.
@@ -60,23 +62,27 @@ def _check_devices(setup: Setup) -> str:
 
 
 def _start_distributed(setup: Setup) -> None:
-    job, port = setup.peers.job, setup.peers.framework_port()
+    job, port = setup.peers.job, setup.peers.from_first("the framework's port", free_port)
     timeout = int(transport_timeout_s(setup.config.watchdog))
-    # Left on, these would take SIGTERM from us, and end every process before the watchdog can name a lost one.
-    jax.config.update("jax_enable_preemption_service", False)
-    jax.config.update("jax_enable_recoverability", True)
+    jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
     visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
     bound_to_one_gpu = visible is not None and "," not in visible
 
     def with_port(host: str) -> str:
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
+    listens_at = with_port(bind_address(job)[1] or "0.0.0.0")
+    if setup.peers.from_first("the coordinator", lambda: start_coordinator(listens_at, job.world, timeout)):
+        listens_at = f"{LOOPBACK}:0"  # rank 0 starts a service in any case; nobody calls this one
+    else:
+        setup.warn("JAX's coordinator runs inside rank 0, so if that rank dies the others abort without a verdict")
     jax.distributed.initialize(
         coordinator_address=with_port(job.address),
         num_processes=job.world,
         process_id=job.rank,
         local_device_ids=[0 if bound_to_one_gpu else job.local_rank],
         cluster_detection_method="deactivate",
-        coordinator_bind_address=with_port(bind_address(job)[1] or "0.0.0.0"),
+        coordinator_bind_address=listens_at,
+        initialization_timeout=timeout,
         heartbeat_timeout_seconds=timeout,
     )

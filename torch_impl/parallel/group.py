@@ -84,12 +84,16 @@ class Group:
         works, on_gpu = start(), tensor.is_cuda
 
         def wait() -> None:
+            # NCCL's wait holds the stream, not the host, so on a GPU only events can say where the rank is.
+            self.progress.wait_for(exchange, _reached(on_gpu))
             with named(f"wait for {name}"):
                 while works:
                     works.pop().wait()
-            if on_gpu:  # NCCL's wait holds the stream, not the host
-                exchange.finish(torch.cuda.current_stream().record_event().query)
-            else:
-                exchange.finish()
+            exchange.finish(_reached(on_gpu))
 
         return wait
+
+
+def _reached(on_gpu: bool) -> Callable[[], bool]:
+    """Tells whether the device has done all that has been asked of it so far."""
+    return torch.cuda.current_stream().record_event().query if on_gpu else lambda: True

@@ -72,7 +72,7 @@ def _start_process_group(setup: Setup, device: torch.device) -> None:
     peers = setup.peers
     timeout = timedelta(seconds=transport_timeout_s(setup.config.watchdog))
     # gloo would go by the host's name, which often resolves to loopback on a cluster and off it on a laptop.
-    if interface := interface_of(peers.local_address):
+    if interface := interface_of(peers.addresses[peers.rank]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder, for a hang report
     listening = listener(peers.job) if peers.rank == 0 else None

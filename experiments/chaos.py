@@ -1,0 +1,149 @@
+"""Puts a run through random kills, freezes and preemptions. It must name each culprit, and end as if undisturbed."""
+
+import argparse
+import random
+import shutil
+import signal
+import sys
+import time
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from common.checkpoints.catalog import list_checkpoints, step_of
+from common.cluster.report import REPORT
+from common.errors import FAULT, InputError, exit_status
+from common.files import read_json, require_new_folder, write_json
+from common.training.run_folder import read_events, read_status
+from common.training.tables import METRICS, read_rows
+from experiments.harness import BACKENDS, RESULTS, flags, table
+from experiments.ranks import Ranks
+
+SIGNALS = {"kill": [signal.SIGKILL], "freeze": [signal.SIGSTOP], "preempt": [signal.SIGTERM, signal.SIGUSR1]}
+_VERDICTS = {"kill": "dead", "freeze": "frozen"}
+_STEPS_A_FAULT, _SPARE_STEPS = 8, 40
+_COMPARED = ("step", "loss", "lr", "grad_norm", "tokens")
+_SETTINGS = {
+    "config": "demo",
+    "run.device": "cpu",
+    "model.d_model": 32,
+    "model.n_layers": 2,
+    "model.head_dim": 8,
+    "model.ffn_hidden": 48,
+    "data.val": "none",
+    "train.micro_batch_size": 2,
+    "checkpoint.every": 5,  # so that many blows land on a save in flight
+    "watchdog.poll_s": 0.25,
+}
+
+
+@dataclass(frozen=True)
+class Blow:
+    kind: str
+    signal: str
+    rank: int
+    step: int  # or the first that the restarted job completes, if that is later
+    delay_s: float  # so that it lands anywhere in a step
+
+
+@dataclass(frozen=True)
+class Trial:
+    backend: str
+    ranks: int
+    steps: int
+    timeout_s: float
+
+    def start(self, job: Ranks, run: Path) -> None:
+        shape = {"parallel.cp": self.ranks, "data.seq_len": 16 * self.ranks, "train.steps": self.steps}
+        rest = {"train.global_batch_tokens": 32 * self.ranks, "watchdog.timeout_s": self.timeout_s, "run.dir": run}
+        job.start_local(["-m", f"{self.backend}_impl.train", *flags(_SETTINGS | shape | rest)], self.ranks)
+
+    def finish(self, run: Path) -> list[list[str]]:
+        with Ranks(run.with_name(f"logs_{run.name}")) as job:
+            self.start(job, run)
+            job.statuses(timeout_s=300 + self.steps)
+        return [[row[name] for name in _COMPARED] for row in read_rows(run / METRICS)]
+
+
+def plan_blows(count: int, ranks: int, seed: int) -> list[Blow]:
+    """The kinds and the victims are dealt evenly, then shuffled."""
+    generator = random.Random(seed)
+    pairs = [(list(SIGNALS)[index % 3], (index + index // 3) % ranks) for index in range(count)]
+    generator.shuffle(pairs)
+    steps = sorted(generator.sample(range(count * _STEPS_A_FAULT), count))
+    return [
+        Blow(kind, generator.choice(SIGNALS[kind]).name, rank, step, generator.uniform(0, 0.05))
+        for (kind, rank), step in zip(pairs, steps, strict=True)
+    ]
+
+
+def strike(trial: Trial, run: Path, logs: Path, blow: Blow) -> dict[str, object]:
+    """Starts the job, or starts it again, deals the blow, and judges what the ranks then do."""
+    earlier_events = len(read_events(run))
+
+    def is_due() -> bool:
+        starts = [event["step"] for event in read_events(run)[earlier_events:] if event["kind"] in ("fresh", "resume")]
+        return bool(starts) and len(read_rows(run / METRICS)) > max(starts[0], blow.step)
+
+    with Ranks(logs) as job:
+        trial.start(job, run)
+        job.wait_until(is_due)
+        time.sleep(blow.delay_s)
+        job.processes[blow.rank].send_signal(signal.Signals[blow.signal])
+        struck = time.monotonic()
+        statuses = job.statuses(but=None if blow.kind == "preempt" else blow.rank)
+        seconds = time.monotonic() - struck
+    steps, state = len(read_rows(run / METRICS)), read_status(run).get("state")
+    if blow.kind == "preempt":
+        saved = max(map(step_of, list_checkpoints(run)), default=None)
+        outcome, right = f"saved step {saved}", set(statuses) == {0} and saved == steps and state == "stopped"
+    else:
+        report = read_json(run / REPORT) if (run / REPORT).exists() else {"kind": "no verdict", "suspect_ranks": []}
+        outcome = f"{report['kind']}: {report['suspect_ranks']}"
+        right = outcome == f"{_VERDICTS[blow.kind]}: {[blow.rank]}" and set(statuses) == {FAULT} and state == "failed"
+    return asdict(blow) | {"step": steps, "outcome": outcome, "right": right, "seconds": round(seconds, 1)}
+
+
+def run_trial(trial: Trial, blows: list[Blow], folder: Path) -> bool:
+    run, rows = folder / "disturbed", []
+    for number, blow in enumerate(blows, start=1):
+        rows.append(strike(trial, run, folder / f"logs_fault_{number}", blow))
+        print(f"{trial.backend} {number}/{len(blows)}: {blow.kind} rank {blow.rank}: {rows[-1]['outcome']}", flush=True)
+    disturbed, undisturbed = trial.finish(run), trial.finish(folder / "undisturbed")
+    identical = disturbed == undisturbed and len(disturbed) == trial.steps
+    write_json(folder / "result.json", asdict(trial) | {"identical": identical, "faults": rows})
+    columns, right = (
+        ("step", "signal", "rank", "outcome", "seconds", "right"),
+        sum(row["right"] is True for row in rows),
+    )
+    print(table(columns, ([row[name] for name in columns] for row in rows)))
+    print(
+        f"{trial.backend}: {right} of {len(rows)} faults were handled right; the {trial.steps} losses and gradient "
+        f"norms {'equal' if identical else 'DIFFER FROM'} the undisturbed run's, bit for bit"
+    )
+    return identical and right == len(rows)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", choices=BACKENDS, help="both by default")
+    parser.add_argument("--faults", type=int, default=20)
+    parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--timeout_s", type=float, default=10, help="the watchdog's")
+    parser.add_argument("--out", type=Path, default=RESULTS / "chaos", help="gets a folder for each backend")
+    options = parser.parse_args()
+    if not (1 <= options.faults <= 1000 and 2 <= options.ranks <= 16 and 1 <= options.timeout_s <= 120):
+        raise InputError("--faults must be 1 to 1000, --ranks 2 to 16, and --timeout_s 1 to 120")
+    blows, passed = plan_blows(options.faults, options.ranks, options.seed), []
+    for backend in [options.backend] if options.backend else BACKENDS:
+        folder = options.out.absolute() / backend
+        if (folder / "logs_fault_1").is_dir():  # an earlier trial's
+            shutil.rmtree(folder)
+        require_new_folder(folder)
+        trial = Trial(backend, options.ranks, options.faults * _STEPS_A_FAULT + _SPARE_STEPS, options.timeout_s)
+        passed.append(run_trial(trial, blows, folder))
+    return 0 if all(passed) else FAULT
+
+
+if __name__ == "__main__":
+    sys.exit(exit_status(main))

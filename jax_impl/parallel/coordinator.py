@@ -1,0 +1,48 @@
+"""JAX's coordination service, in a process of its own.
+
+Every JAX process aborts the moment that this service goes. Inside rank 0, where JAX would put it, it would take the
+witnesses of that rank's death along.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+
+import psutil
+
+_LINGER_S = 60
+
+
+def start_coordinator(address: str, world: int, timeout_s: int) -> bool:
+    """Returns whether it listens. It ends by itself once this process and the other ranks have gone."""
+    command = [sys.executable, "-P", __file__, address, str(world), str(timeout_s), str(os.getpid())]
+    quiet = subprocess.DEVNULL
+    process = subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True)
+    assert process.stdout is not None
+    with process.stdout:
+        return process.stdout.readline() == b"listening\n"
+
+
+def _serve(address: str, world: int, timeout_s: int, parent: int) -> None:
+    for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler sends these to every process; the ranks still save
+        signal.signal(number, signal.SIG_IGN)
+    from jaxlib import _jax
+
+    _service = _jax.get_distributed_runtime_service(address, world, heartbeat_timeout=timeout_s)
+    print("listening", flush=True)
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    deadline = time.monotonic() + _LINGER_S
+    while _has_clients() and time.monotonic() < deadline:
+        time.sleep(0.05)
+    os._exit(0)
+
+
+def _has_clients() -> bool:
+    return any(line.status == psutil.CONN_ESTABLISHED for line in psutil.Process().net_connections())
+
+
+if __name__ == "__main__":
+    _serve(sys.argv[1], *map(int, sys.argv[2:]))
