@@ -5,14 +5,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import InputError
+from common.threads import in_background
 
 TOKENIZER_FILES = (
     "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model", "vocab.json",
     "merges.txt", "added_tokens.json", "chat_template.jinja",
 )  # fmt: skip
 CONFIG_FILES = ("config.json", "generation_config.json")
-MODEL_FILES = (*CONFIG_FILES, "model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES)
+_WEIGHTS = "model*.safetensors"
+MODEL_FILES = (*CONFIG_FILES, _WEIGHTS, "model.safetensors.index.json", *TOKENIZER_FILES)
 _REACH_TIMEOUT_S = 8
+
+
+class NotServed(Exception):
+    """The Hub did not serve a repository, and the cache does not hold it. The message says why."""
+
+
+def is_hub_name(name: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) is not None
 
 
 def locate(name: str, files: Sequence[str], key: str) -> Path:
@@ -20,28 +30,50 @@ def locate(name: str, files: Sequence[str], key: str) -> Path:
     path = Path(name).expanduser()
     if path.exists():
         return path
-    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name) or ("/" in name and path.parent.is_dir()):
+    if not is_hub_name(name) or ("/" in name and path.parent.is_dir()):
         raise InputError(f"{key}={name} does not exist; give a folder or a Hub name such as Qwen/Qwen3-0.6B")
-    return download(name, files, key)
+    try:
+        return download(name, files)
+    except NotServed as reason:
+        raise InputError(
+            f"{key}={name} is no local folder, and {reason}. On a machine with access, run "
+            f"`twinring fetch {name} --out DIR`, and give DIR instead"
+        ) from None
 
 
-def download(name: str, files: Sequence[str], key: str) -> Path:
+def download(name: str, files: Sequence[str]) -> Path:
+    """Out of the Hub's reach, the cache serves if it holds the first of `files`, and any weights asked for."""
     import huggingface_hub  # slow to import, and most runs never need it
 
-    try:
-        # One short request first: the download's own retries take minutes on a node with no network.
+    def knock() -> None:
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(name, files[0]), timeout=_REACH_TIMEOUT_S)
-        reason = None
+
+    reason = None
+    try:
+        # One short request first: the download's own retries take minutes, and a name look-up knows no timeout.
+        in_background(knock, "hub").result(_REACH_TIMEOUT_S)
     except huggingface_hub.errors.EntryNotFoundError:
-        reason = None
+        pass
     except Exception as error:
-        reason = type(error).__name__
+        reason = _explain(error)
     try:
         folder = huggingface_hub.snapshot_download(name, allow_patterns=list(files), local_files_only=bool(reason))
     except Exception as error:
-        raise InputError(
-            f"{key}={name} is no local folder, and the Hub did not serve it ({reason or type(error).__name__}). "
-            f"Check the name and, for a gated model, HF_TOKEN. If this machine is offline, run "
-            f"`twinring fetch {name} --out DIR` on one that is not, and give DIR instead"
-        ) from None
+        raise NotServed(reason or f"its download failed ({type(error).__name__}: {str(error)[:200]})") from None
+    if reason and not all(any(Path(folder).glob(needed)) for needed in {files[0], _WEIGHTS} & set(files)):
+        raise NotServed(reason)
     return Path(folder)
+
+
+def _explain(error: Exception) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.GatedRepoError):
+        return "that model is gated: accept its terms on the Hub, and set HF_TOKEN"
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return "the Hub has no such model, or it is private: check the name and HF_TOKEN"
+    if isinstance(error, errors.HfHubHTTPError):
+        return f"the Hub refused it with status {error.response.status_code}: check the name and HF_TOKEN"
+    if isinstance(error, errors.OfflineModeIsEnabled):
+        return "HF_HUB_OFFLINE is set, while the cache does not hold it"
+    return f"the Hub is out of reach ({type(error).__name__})"

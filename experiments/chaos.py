@@ -17,6 +17,7 @@ from common.training.run_folder import read_events, read_status
 from common.training.tables import METRICS, read_rows
 from experiments.harness import BACKENDS, RESULTS, flags, table
 from experiments.ranks import Ranks
+from experiments.spawner import Spawner
 
 SIGNALS = {"kill": [signal.SIGKILL], "freeze": [signal.SIGSTOP], "preempt": [signal.SIGTERM, signal.SIGUSR1]}
 _VERDICTS = {"kill": "dead", "freeze": "frozen"}
@@ -47,7 +48,7 @@ class Blow:
 
 @dataclass(frozen=True)
 class Trial:
-    backend: str
+    spawner: Spawner
     ranks: int
     steps: int
     timeout_s: float
@@ -55,7 +56,8 @@ class Trial:
     def start(self, job: Ranks, run: Path) -> None:
         shape = {"parallel.cp": self.ranks, "data.seq_len": 16 * self.ranks, "train.steps": self.steps}
         rest = {"train.global_batch_tokens": 32 * self.ranks, "watchdog.timeout_s": self.timeout_s, "run.dir": run}
-        job.start_local(["-m", f"{self.backend}_impl.train", *flags(_SETTINGS | shape | rest)], self.ranks)
+        arguments = [f"{self.spawner.backend}_impl.train", *flags(_SETTINGS | shape | rest)]
+        job.fork_all(self.spawner, arguments, self.ranks)
 
     def finish(self, run: Path) -> list[list[str]]:
         with Ranks(run.with_name(f"logs_{run.name}")) as job:
@@ -104,20 +106,22 @@ def strike(trial: Trial, run: Path, logs: Path, blow: Blow) -> dict[str, object]
 
 
 def run_trial(trial: Trial, blows: list[Blow], folder: Path) -> bool:
-    run, rows = folder / "disturbed", []
+    backend, run, rows = trial.spawner.backend, folder / "disturbed", []
     for number, blow in enumerate(blows, start=1):
         rows.append(strike(trial, run, folder / f"logs_fault_{number}", blow))
-        print(f"{trial.backend} {number}/{len(blows)}: {blow.kind} rank {blow.rank}: {rows[-1]['outcome']}", flush=True)
+        print(f"{backend} {number}/{len(blows)}: {blow.kind} rank {blow.rank}: {rows[-1]['outcome']}", flush=True)
     disturbed, undisturbed = trial.finish(run), trial.finish(folder / "undisturbed")
     identical = disturbed == undisturbed and len(disturbed) == trial.steps
-    write_json(folder / "result.json", asdict(trial) | {"identical": identical, "faults": rows})
+    write_json(
+        folder / "result.json", {"ranks": trial.ranks, "steps": trial.steps, "identical": identical, "faults": rows}
+    )
     columns, right = (
         ("step", "signal", "rank", "outcome", "seconds", "right"),
         sum(row["right"] is True for row in rows),
     )
     print(table(columns, ([row[name] for name in columns] for row in rows)))
     print(
-        f"{trial.backend}: {right} of {len(rows)} faults were handled right; the {trial.steps} losses and gradient "
+        f"{backend}: {right} of {len(rows)} faults were handled right; the {trial.steps} losses and gradient "
         f"norms {'equal' if identical else 'DIFFER FROM'} the undisturbed run's, bit for bit"
     )
     return identical and right == len(rows)
@@ -129,7 +133,7 @@ def main() -> int:
     parser.add_argument("--faults", type=int, default=20)
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--timeout_s", type=float, default=10, help="the watchdog's")
+    parser.add_argument("--timeout_s", type=float, default=5, help="the watchdog's")
     parser.add_argument("--out", type=Path, default=RESULTS / "chaos", help="gets a folder for each backend")
     options = parser.parse_args()
     if not (1 <= options.faults <= 1000 and 2 <= options.ranks <= 16 and 1 <= options.timeout_s <= 120):
@@ -140,8 +144,9 @@ def main() -> int:
         if (folder / "logs_fault_1").is_dir():  # an earlier trial's
             shutil.rmtree(folder)
         require_new_folder(folder)
-        trial = Trial(backend, options.ranks, options.faults * _STEPS_A_FAULT + _SPARE_STEPS, options.timeout_s)
-        passed.append(run_trial(trial, blows, folder))
+        with Spawner(backend) as spawner:
+            trial = Trial(spawner, options.ranks, options.faults * _STEPS_A_FAULT + _SPARE_STEPS, options.timeout_s)
+            passed.append(run_trial(trial, blows, folder))
     return 0 if all(passed) else FAULT
 
 

@@ -1,59 +1,74 @@
 """A job whose ranks are started one by one, as a cluster's launcher would, so that each can be struck alone."""
 
+import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from common.cluster.job import free_port
-from common.cluster.launch import rank_environment
+from common.cluster.job import LOOPBACK, free_port
 from common.errors import Fault
+from experiments.spawner import Forked, Spawner
+
+
+def torchrun_variables(rank: int, world: int, port: int, address: str = LOOPBACK) -> dict[str, str]:
+    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": address, "MASTER_PORT": port}
+    return {name: str(value) for name, value in job.items()}
 
 
 class Ranks:
     """Use as a context: it kills whatever is left. Unlike a launcher, it ends no rank because another has failed."""
 
     def __init__(self, logs: Path) -> None:
-        logs.mkdir(parents=True, exist_ok=True)
+        logs.mkdir(parents=True)
         self._logs = logs
-        self.processes: list[subprocess.Popen[bytes]] = []
+        self.processes: list[subprocess.Popen[bytes] | Forked] = []
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         for process in self.processes:
-            process.kill()
+            process.send_signal(signal.SIGKILL)
             process.wait()
 
     def start(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         """The next rank."""
-        with (self._logs / f"rank_{len(self.processes)}.log").open("w") as log:
+        with self._next_log().open("w") as log:
             process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
         self.processes.append(process)
 
-    def start_local(self, arguments: Sequence[str], world: int) -> None:
-        """`python ARGUMENTS` for each rank, on loopback."""
+    def fork(self, spawner: Spawner, arguments: Sequence[str], variables: Mapping[str, str]) -> None:
+        self.processes.append(spawner.start(arguments, variables, self._next_log()))
+
+    def fork_all(self, spawner: Spawner, arguments: Sequence[str], world: int) -> None:
         port = free_port()
         for rank in range(world):
-            self.start([sys.executable, *arguments], rank_environment(rank, world, port) | {"OMP_NUM_THREADS": "1"})
+            self.fork(spawner, arguments, torchrun_variables(rank, world, port))
 
     def wait_until(self, condition: Callable[[], object], timeout_s: float = 300) -> None:
         deadline = time.monotonic() + timeout_s
         while not condition():
             if time.monotonic() > deadline or any(process.poll() is not None for process in self.processes):
-                raise Fault(f"a rank left early, or the job made no progress; {self._logs} ends:\n{self.log()[-3000:]}")
-            time.sleep(0.02)
+                raise self._fault("a rank left early, or the job made no progress")
+            time.sleep(0.03)
 
     def statuses(self, but: int | None = None, timeout_s: float = 300) -> list[int]:
-        """Waits for every rank but one."""
-        try:
-            return [process.wait(timeout_s) for rank, process in enumerate(self.processes) if rank != but]
-        except subprocess.TimeoutExpired:
-            raise Fault(f"a rank did not leave in {timeout_s} s; {self._logs} ends:\n{self.log()[-3000:]}") from None
+        """Waits for the ranks to leave."""
+        awaited = [process for rank, process in enumerate(self.processes) if rank != but]
+        deadline = time.monotonic() + timeout_s
+        while any(process.poll() is None for process in awaited):
+            if time.monotonic() > deadline:
+                raise self._fault(f"a rank did not leave in {timeout_s} s")
+            time.sleep(0.05)
+        return [process.wait() for process in awaited]
 
     def log(self) -> str:
-        paths = (self._logs / f"rank_{rank}.log" for rank in range(len(self.processes)))
-        return "".join(path.read_text(errors="replace") for path in paths)
+        return "".join(path.read_text(errors="replace") for path in sorted(self._logs.iterdir()))
+
+    def _next_log(self) -> Path:
+        return self._logs / f"rank_{len(self.processes)}.log"
+
+    def _fault(self, text: str) -> Fault:
+        return Fault(f"{text}; the logs in {self._logs} end:\n{self.log()[-3000:]}")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+from common.cluster.doctor.rig import Rig
 from common.training.backend import Backend, Engine, Setup, require
 
 
@@ -18,11 +19,22 @@ def _count_gpus() -> int:
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
 
 
-def _start(setup: Setup) -> Backend:
+def _require_packages(setup: Setup) -> None:
     setup.peers.agree("installed packages", lambda: [require(name, extra="jax") for name in ("jax", "flax", "optax")])
+
+
+def _start(setup: Setup) -> Backend:
+    _require_packages(setup)
     from jax_impl.backend import start
 
     return start(setup)
+
+
+def open_rig(setup: Setup) -> Rig:
+    _require_packages(setup)
+    from jax_impl.rig import JaxRig
+
+    return JaxRig(setup)
 
 
 _COMPILER_FILES = (

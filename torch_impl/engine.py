@@ -4,6 +4,7 @@ import json
 import sys
 from typing import Any
 
+from common.cluster.doctor.rig import Rig
 from common.training.backend import Backend, Engine, Setup, require
 
 
@@ -11,11 +12,22 @@ def _count_gpus() -> int:
     return require("torch", extra="torch").cuda.device_count()
 
 
-def _start(setup: Setup) -> Backend:
+def _require_packages(setup: Setup) -> None:
     setup.peers.agree("installed packages", lambda: require("torch", extra="torch"))
+
+
+def _start(setup: Setup) -> Backend:
+    _require_packages(setup)
     from torch_impl.backend import start
 
     return start(setup)
+
+
+def open_rig(setup: Setup) -> Rig:
+    _require_packages(setup)
+    from torch_impl.rig import TorchRig
+
+    return TorchRig(setup)
 
 
 def _flight_record() -> Any:

@@ -1,12 +1,12 @@
 """Stage a Hub model's weights and tokenizer in a folder that checkpoint.init_from and --tokenizer take."""
 
 import argparse
-import os
 import shutil
 from pathlib import Path
 
-from common.errors import InputError
-from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, download
+from common.errors import InputError, printable
+from common.files import draft_folder
+from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
 
 
 def run(arguments: list[str]) -> None:
@@ -15,22 +15,27 @@ def run(arguments: list[str]) -> None:
     parser.add_argument("--out", type=Path, required=True, help="a new folder")
     parser.add_argument("--tokenizer_only", "--tokenizer-only", action="store_true", help="leave out the weights")
     options = parser.parse_args(arguments)
-    out = options.out.resolve()
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise InputError(f"{options.out} exists and is not empty; give a new folder")
-    patterns = (*CONFIG_FILES, *TOKENIZER_FILES) if options.tokenizer_only else MODEL_FILES
-    cached = download(options.name, patterns, "NAME")
-    files = sorted({path for pattern in patterns for path in cached.glob(pattern)})
-    draft = out.with_name(f".draft_{out.name}_{os.getpid()}")
+    if not is_hub_name(options.name):
+        raise InputError(f"{options.name} is not a Hub name; give one such as Qwen/Qwen3-0.6B, with no https://")
+    patterns = (*TOKENIZER_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES
+    with draft_folder(options.out.expanduser()) as draft:
+        names = _stage(options.name, patterns, draft)
+    print(printable(f"{options.out} now holds {', '.join(names)}"))
+    if not options.tokenizer_only and not any(name.endswith(".safetensors") for name in names):
+        print("warning: that repository has no safetensors weights, so checkpoint.init_from cannot take the folder")
+    if "tokenizer.json" not in names:
+        print("warning: that repository has no tokenizer.json, so --tokenizer cannot take the folder")
+
+
+def _stage(name: str, patterns: tuple[str, ...], folder: Path) -> list[str]:
+    """Copies, because the cache holds links, which would not survive a move to another machine."""
     try:
-        draft.mkdir(parents=True)
-        for path in files:
-            shutil.copyfile(path, draft / path.name)
-        draft.replace(out)
-    except OSError as error:
-        raise InputError(f"cannot write {options.out}: {error}; free some space, or give another folder") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    print(f"{options.out} now holds {', '.join(path.name for path in files)}")
-    if not options.tokenizer_only and not any(path.suffix == ".safetensors" for path in files):
-        print("warning: that repository has no safetensors weights, so the folder serves as a tokenizer only")
+        cached = download(name, patterns)
+    except NotServed as reason:
+        raise InputError(f"cannot fetch {name}, as {reason}. Run this on a machine with access") from None
+    files = sorted({path for pattern in patterns for path in cached.glob(pattern) if path.is_file()})
+    if not files:
+        raise InputError(f"{name} holds neither a model nor a tokenizer that Twinring reads; check the name")
+    for path in files:
+        shutil.copyfile(path, folder / path.name)
+    return [path.name for path in files]

@@ -23,6 +23,10 @@ class Evidence:
         others = [other for other in exchange["waits_for"] if other != rank]
         return [other for other in others if other not in self.heard or not self._has_begun(other, exchange)]
 
+    def exchange_of(self, rank: int) -> str:
+        """What it waits in, without the parties, as every one of them would name it."""
+        return "the " + self.waiting[rank]["name"].partition(" (")[0].removeprefix("the ")
+
     def posted(self, rank: int, lane: str) -> dict[tuple[int, ...], int]:
         """How many exchanges the rank has started in this lane, by group."""
         return {tuple(group): count for name, group, count in self.heard[rank]["posted"] if name == lane}
@@ -45,7 +49,7 @@ class Evidence:
             text = self.place(rank) if rank in self.heard or "phase" not in record else f"last seen {self.place(rank)}"
             if exchange := self.waiting.get(rank):
                 absent = self.absent(rank)
-                text += f", waiting{f' for {name_ranks(absent)}' if absent else ''} in the {exchange['name']}"
+                text += f", waiting{f' for {name_ranks(absent)}' if absent else ''} in the {exchange['name'].removeprefix('the ')}"
             if record.get("last_finished"):
                 text += f"; last finished: {record['last_finished']['name']}"
             together[text].append(rank)

@@ -52,7 +52,7 @@ def compare_ranks(peers: Peers, facts: dict[str, Any]) -> None:
             raise AgreedError(f"the ranks differ in {name}: {sides}. Start all with the same code, command and files")
 
 
-def prove_shared_folder(peers: Peers, run: Path) -> None:
+def prove_shared_folder(peers: Peers, run: Path, shown_as: Path | None = None) -> None:
     """Rank 0 writes a fresh token into the run folder, and every other rank must find it there."""
     if peers.world == 1:
         return
@@ -75,6 +75,6 @@ def prove_shared_folder(peers: Peers, run: Path) -> None:
         token.unlink()
     if blind:
         raise AgreedError(
-            f"run.dir={run} is not one folder for all ranks: {peers.describe(blind)} cannot see what rank 0 "
-            f"({peers.hosts[0]}) writes there; give an absolute path on a file system that all hosts share"
+            f"run.dir={shown_as or run} is not one folder for all ranks: {peers.describe(blind)} cannot see what "
+            f"rank 0 ({peers.hosts[0]}) writes there; give an absolute path on a file system that all hosts share"
         )

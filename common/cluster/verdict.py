@@ -1,7 +1,7 @@
 """From the ranks' records to a verdict in plain words. Pure, so `twinring diagnose` reaches the same one later."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 from common.cluster.evidence import Evidence
@@ -31,8 +31,8 @@ def reach_verdict(records: Records) -> Verdict:
     """The rules run from the hardest evidence to the softest, and the first that finds something decides."""
     evidence = Evidence(records)
     rules = (
-        _silent, _fell_silent, _failed, _folder_hangs, _cut_link, _stuck_save, _stuck_outside, _unrecorded,
-        _mismatched, _transport_error, _behind_in_ring, _stalled_transfer, _undecided,
+        _silent, _fell_silent, _failed, _folder_hangs, _cut_link, _transport_error, _stuck_save, _stuck_outside,
+        _unrecorded, _mismatched, _behind_in_ring, _stalled_transfer, _undecided,
     )  # fmt: skip
     verdict = next(filter(None, (rule(evidence) for rule in rules)))
     return replace(verdict, suspect_ranks=sorted(verdict.suspect_ranks), details=evidence.whereabouts())
@@ -102,6 +102,13 @@ def _cut_link(evidence: Evidence) -> Verdict | None:
     return Verdict("link", list(host), f"a broken link between {sides}: {text}")
 
 
+def _transport_error(evidence: Evidence) -> Verdict | None:
+    if not (ranks := [rank for rank, record in evidence.heard.items() if record.get("error")]):
+        return None
+    error = evidence.records[ranks[0]]["error"]
+    return Verdict("transport", ranks, f"no rank is lost, but an exchange failed on {evidence.who(ranks)}: {error}")
+
+
 def _stuck_save(evidence: Evidence) -> Verdict | None:
     """Every rank polls for the save, and the threads that have written their part know who has not."""
     if {record["phase"] for record in evidence.heard.values()} != {"save"}:
@@ -135,35 +142,31 @@ def _unrecorded(evidence: Evidence) -> Verdict | None:
 
 
 def _mismatched(evidence: Evidence) -> Verdict | None:
-    """Exchanges with one number but several names, or a circle of ranks that each wait for one that is elsewhere."""
-    places = defaultdict(list)
-    for rank, exchange in evidence.waiting.items():
-        places[exchange["lane"], tuple(exchange["group"]), exchange["number"]].append(rank)
-    in_a_circle = all(evidence.absent(rank) for rank in evidence.waiting)
-    for ranks in [*places.values(), *([list(evidence.waiting)] if in_a_circle else [])]:
-        sides = defaultdict(list)
-        for rank in ranks:
-            sides[evidence.waiting[rank]["name"].partition(" (")[0]].append(rank)
-        if len(sides) > 1:
+    """Exchanges with one number but several names, or a circle of ranks that each wait for one in another lane."""
+    waiting = evidence.waiting
+    for rivals in _split(waiting, lambda rank: [waiting[rank][key] for key in ("lane", "group", "number")]):
+        if len(sides := _split(rivals, evidence.exchange_of)) > 1:
             return _blame_minority(evidence, sides)
-    return None
+    sides = _split(waiting, lambda rank: waiting[rank]["lane"])
+    in_a_circle = len(sides) > 1 and all(evidence.absent(rank) for rank in waiting)
+    return _blame_minority(evidence, sides) if in_a_circle else None
 
 
-def _blame_minority(evidence: Evidence, sides: dict[str, list[int]]) -> Verdict:
-    *smaller, largest = sorted(sides.values(), key=len)
+def _split(ranks: Iterable[int], by: Callable[[int], object]) -> list[list[int]]:
+    parts = defaultdict(list)
+    for rank in ranks:
+        parts[repr(by(rank))].append(rank)
+    return list(parts.values())
+
+
+def _blame_minority(evidence: Evidence, sides: list[list[int]]) -> Verdict:
+    *smaller, largest = sorted(sides, key=len)
     odd = [rank for ranks in smaller for rank in ranks]
-    story = "; ".join(f"{evidence.who(ranks)} in the {name}" for name, ranks in sides.items())
+    story = "; ".join(f"{evidence.who(ranks)} in {evidence.exchange_of(ranks[0])}" for ranks in (*smaller, largest))
     if len(largest) == len(smaller[-1]):
         text = "ranks are in different collectives, and the evidence cannot say which is right"
         return Verdict("mismatch", odd + largest, f"{text}: {story}")
     return Verdict("mismatch", odd, f"{evidence.who(odd)} entered a different collective from the others: {story}")
-
-
-def _transport_error(evidence: Evidence) -> Verdict | None:
-    if not (ranks := [rank for rank, record in evidence.heard.items() if record.get("error")]):
-        return None
-    error = evidence.records[ranks[0]]["error"]
-    return Verdict("transport", ranks, f"no rank is lost, but an exchange failed on {evidence.who(ranks)}: {error}")
 
 
 def _behind_in_ring(evidence: Evidence) -> Verdict | None:
@@ -185,8 +188,8 @@ def _stalled_transfer(evidence: Evidence) -> Verdict | None:
     if not stalled or (len(stalled) == len(evidence.records) == parties[stalled[0]]):
         return None
     text = "though every party has begun it and is alive; look at the links and devices there"
-    name = begun[stalled[0]]["name"].partition(" (")[0]
-    return Verdict("transfer", stalled, f"the {name} does not finish on {evidence.who(stalled)}, {text}")
+    name = evidence.exchange_of(stalled[0])
+    return Verdict("transfer", stalled, f"{name} does not finish on {evidence.who(stalled)}, {text}")
 
 
 def _undecided(evidence: Evidence) -> Verdict:

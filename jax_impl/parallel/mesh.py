@@ -4,7 +4,7 @@ import os
 
 import jax
 import numpy as np
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec
 
 from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
 from common.cluster.hub import bind_address
@@ -41,12 +41,29 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     if peers.world > 1:
         _start_distributed(setup)
     device = peers.agree("devices", lambda: _check_devices(setup))
-    return make_mesh(setup.layout), device
+    mesh = make_mesh(setup.layout)
+    if device == "cpu" and peers.world > 1:
+        _connect_groups(mesh, setup.layout)
+    return mesh, device
 
 
 def make_mesh(layout: Layout) -> Mesh:
     devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))[: layout.world]
     return Mesh(np.array(devices).reshape(-1, layout.shard_size), AXES)
+
+
+def _connect_groups(mesh: Mesh, layout: Layout) -> None:
+    """gloo connects a group on first use and waits only 30 s, which a rank that compiles for longer would miss."""
+    groupings = (layout.ring_groups(), layout.all_to_all_groups(), layout.shard_groups(), layout.replica_groups())
+
+    def greet() -> jax.Array:
+        token = jax.lax.axis_index(AXES)
+        for groups in (*groupings, None):
+            token = jax.lax.psum(token, AXES, axis_index_groups=groups)
+        return token
+
+    program = jax.shard_map(greet, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False)
+    jax.jit(program)().block_until_ready()
 
 
 def _check_devices(setup: Setup) -> str:

@@ -1,0 +1,1 @@
+"""Checks a job's hosts, devices and links before a run."""

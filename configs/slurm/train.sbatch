@@ -1,0 +1,80 @@
+#!/usr/bin/env bash
+# Trains on NVIDIA or AMD nodes, saves before the time limit, and requeues itself until the run has finished.
+#
+#   sbatch --nodes=2 configs/slurm/train.sbatch torch|jax|torchrun RUN_DIR [the trainer's flags]
+#
+# Submit from an environment in which `python` has Twinring. Ask for one task for each GPU, whatever the launcher.
+#
+#SBATCH --job-name=twinring
+#SBATCH --ntasks-per-node=8
+#SBATCH --gpus-per-node=8
+#SBATCH --cpus-per-task=8
+#SBATCH --time=24:00:00
+#SBATCH --signal=B:USR1@300
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -uo pipefail
+
+if [[ $# -lt 2 || ! $1 =~ ^(torch|jax|torchrun)$ || $2 == -* ]]; then
+  echo "usage: sbatch train.sbatch torch|jax|torchrun RUN_DIR [--config NAME] [--section.key=VALUE ...]" >&2
+  exit 2
+fi
+launcher=$1 run=$2
+shift 2
+max_restarts=${MAX_RESTARTS:-3} # after faults; a time limit is none
+cpus=${SLURM_CPUS_PER_TASK:-1}
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cpus}
+
+# Site settings, such as NCCL_SOCKET_IFNAME and NCCL_IB_HCA, go here. RCCL reads NCCL's variables.
+export NCCL_DEBUG=${NCCL_DEBUG:-WARN}
+if [[ -e /dev/kfd && -n ${ROCR_VISIBLE_DEVICES:-} ]]; then
+  # AMD: Slurm may set all three, and the last two would then choose among the GPUs that the first has left.
+  unset_on_amd=(env -u CUDA_VISIBLE_DEVICES -u HIP_VISIBLE_DEVICES)
+fi
+
+# Slurm must not end the other ranks when one fails, since they give the verdict. --wait ends a frozen one.
+step=(srun --kill-on-bad-exit=0 --wait=90)
+if [[ $launcher == torchrun ]]; then
+  ranks=$SLURM_NTASKS_PER_NODE
+  first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
+  step+=(--ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)))
+  trainer=(
+    torch.distributed.run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks" --max-restarts="$max_restarts"
+    --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_host:$((29000 + SLURM_JOB_ID % 1000))"
+    -m torch_impl.train
+  )
+  max_restarts=0 # torchrun has them, and needs no new place in the queue
+else
+  step+=(--cpus-per-task="$cpus")
+  trainer=("${launcher}_impl.train")
+fi
+
+# The stop file reaches the ranks under any launcher, and at any moment of their start.
+out_of_time=false
+trap 'out_of_time=true; mkdir -p -- "$run" && touch -- "$run/STOP"' USR1
+# On a preemption or scancel, Slurm signals the ranks too. Stay while they save.
+cancelled=false
+trap 'cancelled=true' TERM
+
+"${step[@]}" ${unset_on_amd+"${unset_on_amd[@]}"} python -m "${trainer[@]}" --run.dir="$run" "$@" &
+job=$!
+while kill -0 "$job" 2>/dev/null; do wait "$job"; done # a trap ends a wait early
+wait "$job"
+status=$?
+$out_of_time && rm -f -- "$run/STOP"
+
+requeue() {
+  echo "$1; requeueing"
+  scontrol requeue "$SLURM_JOB_ID"
+}
+
+if $cancelled; then
+  : # after a preemption Slurm requeues the job itself
+elif ((status == 0)); then
+  $out_of_time && grep -qs '"state": "stopped"' -- "$run/status.json" && requeue "the time limit is near"
+elif ((status != 2)) && [[ -e $run/hang_report.json ]]; then # bad input, or a run that gave up, would only repeat
+  echo "status $status" >>"$run/faults_of_job_$SLURM_JOB_ID"
+  faults=$(wc -l <"$run/faults_of_job_$SLURM_JOB_ID")
+  ((faults <= max_restarts)) && requeue "fault $faults of at most $max_restarts"
+fi
+exit "$status"

@@ -1,0 +1,7 @@
+"""python -m jax_impl.doctor --help"""
+
+from common.cluster.doctor.main import main
+from jax_impl.engine import ENGINE, open_rig
+
+if __name__ == "__main__":
+    main(ENGINE, open_rig)

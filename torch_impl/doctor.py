@@ -1,0 +1,7 @@
+"""python -m torch_impl.doctor --help"""
+
+from common.cluster.doctor.main import main
+from torch_impl.engine import ENGINE, open_rig
+
+if __name__ == "__main__":
+    main(ENGINE, open_rig)
