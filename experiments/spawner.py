@@ -102,7 +102,7 @@ def _become(arguments: list[str], variables: dict[str, str], log: str) -> None:
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
-    sys.argv = arguments
+    sys.argv, sys.orig_argv = arguments, [sys.executable, "-m", *arguments]
     runpy.run_module(arguments[0], run_name="__main__")
 
 

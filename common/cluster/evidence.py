@@ -48,8 +48,8 @@ class Evidence:
         for rank, record in self.records.items():
             text = self.place(rank) if rank in self.heard or "phase" not in record else f"last seen {self.place(rank)}"
             if exchange := self.waiting.get(rank):
-                absent = self.absent(rank)
-                text += f", waiting{f' for {name_ranks(absent)}' if absent else ''} in the {exchange['name'].removeprefix('the ')}"
+                absent, name = self.absent(rank), exchange["name"].removeprefix("the ")
+                text += f", waiting{f' for {name_ranks(absent)}' if absent else ''} in the {name}"
             if record.get("last_finished"):
                 text += f"; last finished: {record['last_finished']['name']}"
             together[text].append(rank)

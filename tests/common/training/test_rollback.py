@@ -1,0 +1,70 @@
+"""The expected losses come from an undisturbed run on data from which the bad stretch was cut."""
+
+import math
+
+import numpy as np
+import pytest
+
+from common.checkpoints.catalog import list_checkpoints
+from common.training.run_folder import read_events
+from tests.jobs import PAIR, finish, read
+from tests.saboteur import POISON
+from tests.support import BACKENDS, TINY, column
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
+BATCH = TINY["train.global_batch_tokens"]
+
+
+def data(path, poisoned=(), noisy=(), without=()):
+    """Batches that differ but are easy to learn. All begin with one token, so any can follow any."""
+    generator = np.random.default_rng(0)
+    batches = generator.integers(0, 3, (40, BATCH)).astype(np.uint16)
+    batches[list(noisy)] = generator.integers(3, 256, (len(noisy), BATCH))
+    batches[list(poisoned), 5], batches[:, 0] = POISON, 0
+    np.save(path, np.delete(batches, list(without), axis=0).ravel())
+    return {"data.train": path, "data.shuffle": False, "train.steps": 8, "checkpoint.every": 2}
+
+
+def events(run, kind):
+    return [event["step"] for event in read_events(run) if event["kind"] == kind]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_nan_on_one_rank_is_skipped_by_all_and_a_run_of_them_is_rolled_back(backend, tmp_path):
+    settings, run = PAIR | {"schedule.kind": "constant", "schedule.warmup_steps": 0}, tmp_path / "run"
+    bad = data(tmp_path / "bad.npy", poisoned=[1, 5, 6, 7])
+    log = finish(backend, run, settings | bad, sabotage={1: "nan_on_poison"})
+    assert (events(run, "skip"), events(run, "rollback")) == ([1, 5, 6, 7], [4]), log
+    clean = data(tmp_path / "clean.npy", without=[1, 4, 5, 6, 7]) | {"train.steps": 7, "checkpoint.every": 0}
+    finish(backend, tmp_path / "clean", settings | clean)
+    losses = column(run)
+    assert math.isnan(losses.pop(1))
+    assert losses == column(tmp_path / "clean")
+
+
+def test_a_spike_is_rolled_back_in_the_same_way_with_or_without_a_stop_between(tmp_path):
+    easy = {"train.steps": 16, "schedule.max_lr": 0.03, "checkpoint.every": 4}
+    settings = TINY | data(tmp_path / "bad.npy", noisy=[13]) | easy | {"guard.spike_ratio": 2, "guard.spike_window": 5}
+    finish("torch", tmp_path / "run", settings)
+    finish("torch", tmp_path / "stopped", settings | {"train.stop_at": 12})
+    finish("torch", tmp_path / "stopped", settings)
+    finish("torch", tmp_path / "clean", TINY | data(tmp_path / "clean.npy", without=[12, 13]) | easy)
+    assert events(tmp_path / "run", "rollback") == [12]
+    assert column(tmp_path / "run") == column(tmp_path / "stopped") == column(tmp_path / "clean")
+
+
+@pytest.mark.parametrize(("every", "poisoned", "target"), [(0, [2, 3, 4], 0), (4, [2, 3, 4], 0), (1, [4, 5, 6], 5)])
+def test_with_no_earlier_save_it_returns_to_the_start_only_if_that_is_near(every, poisoned, target, tmp_path):
+    settings = TINY | data(tmp_path / "bad.npy", poisoned) | {"checkpoint.every": every}
+    finish("torch", tmp_path / "run", settings, sabotage={0: "nan_on_poison"})
+    assert events(tmp_path / "run", "rollback") == [target]
+    assert column(tmp_path / "run", "step") == list(range(8))
+    assert all(map(math.isfinite, column(tmp_path / "run")[target:]))
+
+
+def test_a_run_gives_up_after_its_last_rollback_and_says_so_once(tmp_path):
+    run, settings = tmp_path / "run", PAIR | data(tmp_path / "bad.npy", range(3, 40)) | {"guard.max_rollbacks": 2}
+    log = finish("torch", run, settings, status=1, sabotage={1: "nan_on_poison"})
+    assert log.count("guard.max_rollbacks=2 is used up") == 1 and "Traceback" not in log
+    assert len(events(run, "rollback")) == 2 and list_checkpoints(run)
+    assert read(run, "status.json")["state"] == "failed" and not (run / "hang_report.json").exists()

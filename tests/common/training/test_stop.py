@@ -1,0 +1,46 @@
+import signal
+
+import pytest
+
+from common.training.stop import StopRequests
+from tests.jobs import ENDLESS, PAIR, finish, job, read, steps_done
+from tests.support import TINY, column
+
+
+def test_a_stop_file_is_obeyed_once(tmp_path):
+    (tmp_path / "STOP").touch()
+    assert [StopRequests().reason(tmp_path, None, 1) for _ in range(2)] == ["the file STOP", None]
+
+
+def test_a_run_stops_before_the_step_that_would_pass_its_time_limit():
+    day_minutes, stop = 24 * 60, StopRequests()
+    assert stop.reason(None, day_minutes, step_s=1) is None
+    assert stop.reason(None, day_minutes, step_s=60 * day_minutes) == "train.max_minutes=1440"
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
+@pytest.mark.parametrize(
+    ("backend", "cause", "rank"),
+    [("torch", "SIGTERM", 1), ("torch", "SIGUSR1", 0), ("torch", "the file STOP", None), ("jax", "SIGUSR1", 1)],
+)
+def test_word_to_one_rank_makes_all_save_on_the_same_step(backend, cause, rank, tmp_path):
+    with job(backend, tmp_path, PAIR | ENDLESS) as ranks:
+        ranks.wait_until(lambda: steps_done(tmp_path) > 2)
+        if rank is None:
+            (tmp_path / "STOP").touch()
+        else:
+            ranks.processes[rank].send_signal(signal.Signals[cause])
+        assert ranks.statuses() == [0, 0], ranks.log()
+    status, steps = read(tmp_path, "status.json"), steps_done(tmp_path)
+    assert (status["state"], status["reason"], status["last_checkpoint"]) == ("stopped", cause, steps)
+    assert read(tmp_path, f"checkpoints/step_{steps:06d}/manifest.json")["state"]["step"] == steps
+
+
+@pytest.mark.slow
+@pytest.mark.xdist_group("jobs")
+def test_a_run_that_met_its_time_limit_goes_on_as_if_unbroken(tmp_path):
+    finish("torch", tmp_path / "whole", TINY)
+    assert "for train.max_minutes" in finish("torch", tmp_path / "broken", TINY | {"train.max_minutes": 1e-6})
+    finish("torch", tmp_path / "broken", TINY | {"train.max_minutes": 60})
+    assert column(tmp_path / "broken") == column(tmp_path / "whole")

@@ -1,0 +1,73 @@
+"""The batch script's decisions, with stand-ins for srun and scontrol."""
+
+import os
+import subprocess
+
+import pytest
+
+from tests.support import ROOT
+
+WARNED = 'kill -USR1 $PPID; until [ -e "$RUN/STOP" ]; do sleep 0.01; done'
+HUNG = 'touch "$RUN/hang_report.json"; exit 1'
+
+
+def state(name):
+    return f"""echo '{{"state": "{name}"}}' > "$RUN/status.json\""""
+
+
+@pytest.fixture
+def submit(tmp_path):
+    """Runs the script with `step` as the job. Returns its status, whether it requeued, and srun's arguments."""
+
+    def submit(step, launcher="torch", *flags):
+        stand_ins = {"srun": f'printf "%s\\n" "$@" > called; {step}', "scontrol": 'echo "$@" >> asked; echo node1'}
+        for name, body in stand_ins.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+            (tmp_path / name).chmod(0o755)
+        (tmp_path / "my run").mkdir(exist_ok=True)
+        for name in ("asked", "called"):
+            (tmp_path / name).write_text("")
+        job = {"JOB_ID": "7", "NTASKS_PER_NODE": "4", "JOB_NUM_NODES": "2", "JOB_NODELIST": "node[1-2]"}
+        variables = {f"SLURM_{name}": value for name, value in job.items()}
+        variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUN": "my run", "MAX_RESTARTS": "2"}
+        command = ["bash", ROOT / "configs/slurm/train.sbatch", launcher, "my run", *flags]
+        status = subprocess.run(command, cwd=tmp_path, env=variables, timeout=60).returncode
+        return status, "requeue 7" in (tmp_path / "asked").read_text(), (tmp_path / "called").read_text().splitlines()
+
+    return submit
+
+
+@pytest.mark.parametrize(
+    ("step", "status", "requeues"),
+    [
+        pytest.param(state("finished"), 0, False, id="finished"),
+        pytest.param(state("stopped"), 0, False, id="stopped by its user"),
+        pytest.param(f"{WARNED}; {state('stopped')}", 0, True, id="out of time"),
+        pytest.param(f"{WARNED}; {state('finished')}", 0, False, id="finished just in time"),
+        pytest.param(f"kill -TERM $PPID; sleep 0.1; {HUNG}", 1, False, id="cancelled"),
+        pytest.param("exit 2", 2, False, id="bad input"),
+        pytest.param("exit 1", 1, False, id="gave up"),
+    ],
+)
+def test_it_requeues_only_a_run_that_can_go_on(step, status, requeues, submit, tmp_path):
+    assert submit(step)[:2] == (status, requeues)
+    assert not (tmp_path / "my run/STOP").exists()
+
+
+def test_a_fault_is_requeued_a_bounded_number_of_times(submit):
+    assert [submit(HUNG)[1] for _ in range(3)] == [True, True, False]
+
+
+def test_flags_reach_the_trainer_as_they_were_typed(submit):
+    called = submit("true", "jax", "--data.train=a b/*.bin")[2]
+    assert called[-4:] == ["-m", "jax_impl.train", "--run.dir=my run", "--data.train=a b/*.bin"]
+
+
+def test_torchrun_gets_one_task_a_node_and_the_restarts(submit):
+    _, requeued, called = submit(HUNG, "torchrun")
+    assert {"--ntasks=2", "--nproc-per-node=4", "--max-restarts=2", "--rdzv-endpoint=node1:29007"} <= set(called)
+    assert not requeued
+
+
+def test_an_unknown_launcher_is_refused(submit):
+    assert submit("true", "tensorflow") == (2, False, [])

@@ -1,0 +1,47 @@
+"""Jobs of several ranks, forked from one process for each backend, and faults to put into them."""
+
+import functools
+import json
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+from common.cluster.job import free_port
+from common.training.tables import read_rows
+from experiments.ranks import Ranks, torchrun_variables
+from experiments.spawner import Spawner
+from tests.support import TINY, flags
+
+# One shape for each size of job, so that JAX compiles it once.
+PAIR = TINY | {"parallel.cp": 2, "watchdog.poll_s": 0.2}
+TRIO = PAIR | {"parallel.cp": 3, "data.seq_len": 48, "train.global_batch_tokens": 96}
+ENDLESS = {"train.steps": 100_000}
+
+spawner = functools.cache(Spawner)
+
+
+@contextmanager
+def job(backend, run, settings, module="train", sabotage=None, variables=torchrun_variables):
+    """`sabotage` maps a rank to the name of a function in tests/saboteur.py."""
+    world, port = settings["parallel.dp"] * settings["parallel.cp"], free_port()
+    arguments = [f"{backend}_impl.{module}", *flags(settings | ({"run.dir": run} if module == "train" or run else {}))]
+    with tempfile.TemporaryDirectory() as scratch, Ranks(Path(scratch, "logs")) as ranks:
+        for rank in range(world):
+            prefix = ["tests.saboteur", sabotage[rank]] if rank in (sabotage or {}) else []
+            ranks.fork(spawner(backend), [*prefix, *arguments], variables(rank, world, port))
+        yield ranks
+
+
+def finish(backend, run, settings, status=0, **options):
+    """Returns all that the ranks printed."""
+    with job(backend, run, settings, **options) as ranks:
+        assert set(ranks.statuses()) == {status}, ranks.log()
+        return ranks.log()
+
+
+def steps_done(run):
+    return len(read_rows(run / "metrics.csv"))
+
+
+def read(run, name):
+    return json.loads((run / name).read_text())

@@ -1,0 +1,124 @@
+"""`python -m tests.saboteur FAULT MODULE ARGUMENTS` runs a real command with one fault put into it."""
+
+import importlib
+import runpy
+import sys
+import threading
+import time
+
+import numpy as np
+
+from common.data.loader import Loader
+from common.training.loop import Trainer
+
+STEP = 2
+POISON = 271
+forever = threading.Event().wait
+
+
+def wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: wrapper(original, *arguments))
+
+
+def backend_class(kind="Backend"):
+    name = sys.argv[0].partition("_")[0]
+    return getattr(importlib.import_module(f"{name}_impl.{kind.lower()}"), name.title() + kind)
+
+
+def before_step(work):
+    """`work` gets the trainer, once its batch is agreed and before its first exchange."""
+
+    def step(original, trainer):
+        if trainer.state.step == STEP:
+            trainer._backend.train_step = lambda *_: work(trainer)
+        return original(trainer)
+
+    wrap(Trainer, "_step", step)
+
+
+def stuck_loader():
+    def read_dead_disk(original, loader, step):
+        return forever() if step == STEP else original(loader, step)
+
+    wrap(Loader, "batch", read_dead_disk)
+
+
+def slow_loader():
+    wrap(Loader, "batch", lambda original, loader, step: time.sleep(0.25) or original(loader, step))
+
+
+def stuck_compute():
+    def spin(trainer):
+        trainer._progress.enter("forward")
+        forever()
+
+    before_step(spin)
+
+
+def stuck_with_a_send_posted():
+    from torch_impl.attention.blocks import Forward
+
+    def step(original, trainer):
+        if trainer.state.step == STEP:
+            Forward.__init__ = lambda *_: forever()  # the ring's own block, which overlaps its first hop
+        return original(trainer)
+
+    wrap(Trainer, "_step", step)
+
+
+def other_collective():
+    before_step(lambda trainer: trainer._peers.gather("something else", None))
+
+
+def crash():
+    before_step(lambda _: 1 / 0)
+
+
+def slow_save_and_validation():
+    def start_save(original, *arguments):
+        write = original(*arguments)
+        return lambda: time.sleep(2.5) or write()
+
+    wrap(backend_class(), "start_save", start_save)
+    wrap(backend_class(), "score", lambda original, *arguments: time.sleep(0.6) or original(*arguments))
+
+
+def short_transport_timeout():
+    import torch_impl.parallel.mesh
+
+    torch_impl.parallel.mesh.transport_timeout_s = lambda _: 8
+
+
+def stuck_under_short_transport_timeout():
+    short_transport_timeout()
+    stuck_compute()
+
+
+def nan_on_poison():
+    """This rank's RoPE table is NaN for any batch that holds the token, and so are its loss and gradients."""
+
+    def train_step(original, backend, batch, lr):
+        name = "_cos" if hasattr(backend, "_cos") else "_rope"
+        table = getattr(backend, name)
+        setattr(backend, name, table * np.float32("nan") if (batch.tokens == POISON).any() else table)
+        result = original(backend, batch, lr)
+        setattr(backend, name, table)
+        return result
+
+    wrap(backend_class(), "train_step", train_step)
+
+
+def flipped_bit_in_transit():
+    def exchange(original, rig, trial):
+        timed = original(rig, trial)
+        timed.result.flat[-1] += trial.cargo == "weights"
+        return timed
+
+    wrap(backend_class("Rig"), "exchange", exchange)
+
+
+if __name__ == "__main__":
+    fault, sys.argv = sys.argv[1], sys.argv[2:]
+    globals()[fault]()
+    runpy.run_module(sys.argv[0], run_name="__main__")
