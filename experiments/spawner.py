@@ -4,6 +4,7 @@ Those imports are most of what a tiny job costs, and a trial of faults starts on
 """
 
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -16,6 +17,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, Self
+
+from common.cluster.entry import leave_now
 
 _IMPORTS = {
     "torch": ("torch_impl.backend", "torch._dynamo", "torch_impl.dcp_writer"),
@@ -103,7 +106,10 @@ def _become(arguments: list[str], variables: dict[str, str], log: str) -> None:
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     sys.argv, sys.orig_argv = arguments, [sys.executable, "-m", *arguments]
-    runpy.run_module(arguments[0], run_name="__main__")
+    try:
+        runpy.run_module(arguments[0], run_name="__main__")
+    except SystemExit as done:
+        leave_now(int(done.code or 0))
 
 
 if __name__ == "__main__":
@@ -111,7 +117,7 @@ if __name__ == "__main__":
         importlib.import_module(name)
     if sys.argv[1] == "jax":
         _let_every_jax_rank_cache()
+    gc.freeze()  # or each fork would copy every page as it collects
     if mine := _serve():
         _become(**mine)
-    else:
-        os._exit(0)  # a framework's orderly shutdown takes a second
+    leave_now(0)  # a framework's orderly shutdown takes a second
