@@ -93,7 +93,7 @@ def test_with_no_watchdog_a_subgroup_has_our_timeout_and_not_torchs_half_hour(tm
 
 
 def test_a_save_and_a_validation_that_outlast_the_timeout_are_no_hang(tmp_path):
-    settings = {"train.steps": 2, "watchdog.timeout_s": 4, "data.val": "builtin:stdlib-val", "eval.batches": 4}
+    settings = {"train.steps": 3, "watchdog.timeout_s": 4, "data.val": "builtin:stdlib-val", "eval.batches": 4}
     finish("torch", tmp_path, PAIR | settings, sabotage={1: "slow_save_and_validation"})
     assert diagnosis(tmp_path) == "No hang: the run is finished (no error)."
 
