@@ -37,9 +37,9 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         run.progress.enter("load")
         started = time.monotonic()
         run.peers.agree("the load", lambda: backend.load(run.read_start(), run.state.adam_steps))
-        load_s = time.monotonic() - started
+        console.say(f"state loaded in {time.monotonic() - started:.2f} s")
         log = _open_log(run, backend, console, trackers)
-        log.event(run.origin.kind, run.state.step, f"training from step {run.state.step}; loaded in {load_s:.2f} s")
+        log.event(run.origin.kind, run.state.step, f"training from step {run.state.step}")
         trainer = Trainer(run, backend, log, stop)
         reason, step = trainer.train(), trainer.state.step
         console.close()
