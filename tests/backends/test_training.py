@@ -4,6 +4,7 @@ import json
 import math
 from functools import partial
 
+import numpy as np
 import pytest
 
 from common.profiling.events import read_events
@@ -24,7 +25,7 @@ def test_a_run_learns_and_fills_a_numbered_folder(backend, tmp_path):
     assert float(rows[0]["loss"]) == pytest.approx(math.log(272), abs=0.1)
     assert rows[-1]["mfu"] == "" and float(rows[-1]["tflops_per_gpu"]) > 0 and rows[-1]["tokens"] == "5120"
     steps, losses, perplexities = (column(run, name, "eval.csv") for name in ("step", "val_loss", "val_ppl"))
-    assert steps == [25, 40] and losses[1] < min(losses[0], 4)
+    assert steps == [25, 40] and losses[1] < losses[0] < math.log(272) - 1
     assert perplexities == pytest.approx([math.exp(loss) for loss in losses])
     assert read_status(run)["state"] == "finished"
 
@@ -58,9 +59,14 @@ def test_running_out_of_memory_ends_with_advice(backend, tmp_path):
     assert read_status(tmp_path)["state"] == "failed"
 
 
-def test_compiled_blocks_train_as_eager_ones_do(tmp_path):
-    settings = {"data.document_mask": True, "data.eod_id": 10, "speed.recompute": "selective", "checkpoint.every": 0}
-    settings |= {"model.n_layers": 2, "model.qk_norm": False, "speed.mlp_chunk_tokens": 16}
+@pytest.fixture
+def short_documents(tmp_path):
+    np.save(tmp_path / "tokens.npy", np.random.default_rng(0).integers(0, 12, 2000, dtype=np.uint16))
+    return {"data.train": tmp_path / "tokens.npy", "data.document_mask": True, "data.eod_id": 0, "checkpoint.every": 0}
+
+
+def test_compiled_blocks_train_as_eager_ones_do(tmp_path, short_documents):
+    settings = short_documents | {"speed.recompute": "selective", "model.qk_norm": False, "speed.mlp_chunk_tokens": 16}
     for compiled in (False, True):
         train("torch", tmp_path / str(compiled), settings | {"speed.compile": compiled})
     for name in ("loss", "grad_norm"):
@@ -81,7 +87,6 @@ def refuse_to_compile_after_the_first_step():
     JaxBackend.train_step = first
 
 
-def test_new_documents_compile_nothing_in_jax(tmp_path):
-    settings = {"data.document_mask": True, "data.eod_id": 10, "checkpoint.every": 0}
-    train("jax", tmp_path, settings, before=refuse_to_compile_after_the_first_step)
+def test_new_documents_compile_nothing_in_jax(tmp_path, short_documents):
+    train("jax", tmp_path, short_documents, before=refuse_to_compile_after_the_first_step)
     assert len(column(tmp_path)) == 6
