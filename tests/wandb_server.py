@@ -11,6 +11,7 @@ class WandbServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
+        self.refuses_uploads = False
         self.runs = {}  # by id
         self.history = defaultdict(dict)  # by id, then by line; a line that is sent again is overwritten
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -54,6 +55,8 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(gzip.decompress(body) if self.headers["Content-Encoding"] == "gzip" else body)
         if self.path == "/graphql":
             return self._reply({"data": self.server.answer(request["query"], request.get("variables") or {})})
+        if self.server.refuses_uploads:
+            return self.send_error(503)
         if part := request.get("files", {}).get("wandb-history.jsonl"):
             self.server.history[self.path.split("/")[-2]].update(enumerate(part["content"], part["offset"]))
         self._reply({})

@@ -71,7 +71,12 @@ class Trained:
     def tokenizer(self, asked: str | None) -> Tokenizer:
         if not (name := asked or self.tokenizer_name):
             raise InputError(f"{self.stored.path} does not say which tokenizer it uses; give --tokenizer")
-        tokenizer = load_tokenizer(name, "--tokenizer" if asked else "(give --tokenizer) the model's tokenizer")
+        try:
+            tokenizer = load_tokenizer(name)
+        except InputError as error:
+            if asked:
+                raise
+            raise InputError(f"cannot load the model's own tokenizer, so give --tokenizer ({error})") from None
         if tokenizer.vocab_size > (rows := self.stored.settings["model.vocab_size"]):
             raise InputError(
                 f"the tokenizer {name} has {tokenizer.vocab_size} tokens, but model.vocab_size={rows}; "

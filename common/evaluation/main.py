@@ -64,6 +64,7 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             lambda: save_loss(out, step, by_position, windows, config.eval.position_bins, asked.trained.context)
         )
     if passkey:
+        say(f"\nasking for {len(passkey.lengths) * len(passkey.depths) * len(passkey.keys):,} passkeys")
         score = partial(score_rows, backend, rows_at_once=rows)
         cells = list(
             retrieve(passkey.prompts, passkey.lengths, passkey.depths, passkey.keys, (rows, config.data.seq_len), score)

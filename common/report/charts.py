@@ -93,7 +93,8 @@ def _style(index: int) -> dict[str, Any]:
 
 
 def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend:
-    legend, marks = {}, {}
+    legend: Legend = {}
+    marks: Legend = {}
     for index, record in enumerate(records):
         is_validation = column == "val_loss"
         rows = record.validation if is_validation else record.metrics
@@ -131,7 +132,7 @@ def _mark_events(axes: Any, record: Record, x: str, colour: str) -> Legend:
 
     legend = {}
     for kind, (dashes, marker) in _MARKS.items():
-        style = {"linestyle": dashes, "linewidth": 0.9, "marker": marker, "markersize": 6}
+        style: dict[str, Any] = {"linestyle": dashes, "linewidth": 0.9, "marker": marker, "markersize": 6}
         steps = np.array([event["step"] for event in record.events if event.get("kind") == kind])
         for place in _after_updates(record.metrics, x, steps):
             axes.axvline(place, color=colour, markevery=[0], clip_on=False, **style)

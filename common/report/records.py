@@ -24,7 +24,11 @@ class Columns(dict[str, np.ndarray]):
         rows = read_rows(path)
         if not rows and path.exists() and "step" not in (first_row(path) or ["step"]):
             raise InputError(f"{path} has no column named step; restore it as the trainer wrote it, with commas")
-        return cls({name: np.array([_number(row[name]) for row in rows]) for name in (rows[0] if rows else ["step"])})
+        names = rows[0] if rows else ["step"]
+        try:
+            return cls({name.strip(): np.array([float(row[name].strip() or "nan") for row in rows]) for name in names})
+        except ValueError as error:
+            raise InputError(f"{path} has a cell that is no number ({str(error)[:200]}); correct or empty it") from None
 
     def __missing__(self, name: str) -> np.ndarray:
         return np.full(len(self["step"]), math.nan)
@@ -78,10 +82,3 @@ def _read_record(folder: Path, name: str) -> Record:
         [event for event in read_events(folder) if isinstance(event, dict) and isinstance(event.get("step"), int)],
         *(Columns.read(folder / table) for table in (METRICS, EVAL, POSITIONS)),
     )
-
-
-def _number(cell: str) -> float:
-    try:
-        return float(cell)
-    except ValueError:
-        return math.nan

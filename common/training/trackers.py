@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import queue
+import shlex
 import threading
 import time
 import urllib.error
@@ -16,6 +17,7 @@ from common.config.schema import Config
 from common.training.run_folder import recorded_settings
 
 CLOSE_WITHIN_S = 20  # inside the 30 s that torchrun allows after SIGTERM
+UPLOAD_WITHIN_S = 15
 _REACH_TIMEOUT_S = 5
 _MOST_WAITING = 100_000
 
@@ -63,7 +65,18 @@ class WeightsAndBiases:
         settings = wandb.setup(wandb.Settings(silent=True, console="off")).settings
         project = project or settings.project or "twinring"
         name = settings.run_name or folder.resolve().name
-        start = partial(wandb.init, id=run_id, name=name, project=project, dir=folder, config=config, resume="allow")
+        patience = wandb.Settings(finish_timeout=UPLOAD_WITHIN_S, finish_timeout_raises=True)
+        start = partial(
+            wandb.init,
+            id=run_id,
+            name=name,
+            project=project,
+            dir=folder,
+            config=config,
+            resume="allow",
+            settings=patience,
+        )
+        self._warn = warn
         try:
             if settings.mode == "online":
                 _require_reach(settings.base_url)
@@ -72,7 +85,8 @@ class WeightsAndBiases:
             self._run = start()
         except (OSError, wandb.Error) as error:
             self._run = start(mode="offline")
-            warn(f"W&B is offline ({error}); upload later with: wandb sync {folder / 'wandb'}/offline-run-*")
+            starts = f"{shlex.quote(str(folder))}/wandb/offline-run-*"
+            warn(f"W&B is offline ({error}); upload later with: wandb sync {starts}")
         # W&B's own step cannot go back, and it would drop the steps that a resume repeats.
         self._run.define_metric("*", step_metric="step")
 
@@ -83,7 +97,11 @@ class WeightsAndBiases:
         """Its history only grows."""
 
     def close(self, failed: bool) -> None:
-        self._run.finish(exit_code=int(failed))
+        remedy = f"wandb sync --include-online {shlex.quote(str(Path(self._run.dir).parent))}"
+        try:
+            self._run.finish(exit_code=int(failed))
+        except TimeoutError:
+            self._warn(f"W&B did not take everything in {UPLOAD_WITHIN_S} s; upload the rest with: {remedy}")
 
 
 def _require_reach(url: str) -> None:
@@ -113,18 +131,14 @@ class Trackers:
             )
 
     def add(self, name: str, open_tracker: Callable[[], Tracker]) -> None:
-        self._queues[name] = calls = queue.SimpleQueue()
-        self._threads.append(
-            threading.Thread(target=self._serve, args=(name, open_tracker, calls), name=name, daemon=True)
-        )
+        self._queues[name] = queue.SimpleQueue()
+        serve = partial(self._serve, name, open_tracker, self._queues[name])
+        self._threads.append(threading.Thread(target=serve, name=name, daemon=True))
         self._threads[-1].start()
 
     def write(self, step: int, group: str, row: Mapping[str, Any]) -> None:
-        self._send(
-            "write",
-            step,
-            {f"{group}/{name}": float(x) for name, x in row.items() if name != "step" and x not in (None, "")},
-        )
+        values = {f"{group}/{name}": float(x) for name, x in row.items() if name != "step" and x not in (None, "")}
+        self._send("write", step, values)
 
     def rewind(self, step: int) -> None:
         self._send("rewind", step)

@@ -97,9 +97,12 @@ def test_the_whole_rows_are_read(tmp_path, metrics):
     assert page_of(make_run(tmp_path / "run", metrics)).rows[1] == ["run", "3", "300", "3.5000"]
 
 
-def test_a_table_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path):
-    with pytest.raises(InputError, match=r"metrics\.csv has no column named step"):
-        read_records([make_run(tmp_path / "run", METRICS.replace(",", ";"))])
+@pytest.mark.parametrize(
+    ("old", "new", "message"), [(",", ";", "no column named step"), ("300", '"3,000"', "no number .*3,000")]
+)
+def test_a_table_that_cannot_be_read_is_not_taken_for_an_empty_one(tmp_path, old, new, message):
+    with pytest.raises(InputError, match=message):
+        read_records([make_run(tmp_path / "run", METRICS.replace(old, new))])
 
 
 def test_a_run_before_its_first_step_has_a_page(tmp_path):

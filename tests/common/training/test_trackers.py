@@ -1,5 +1,6 @@
 import json
 import os
+import shlex
 import socket
 import sys
 import threading
@@ -56,6 +57,8 @@ def server(tmp_path, monkeypatch):
     quiet = {"ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
     for name, value in (private | addresses | quiet | {"API_KEY": "0" * 40}).items():
         monkeypatch.setenv(f"WANDB_{name}", value)
+    for limit in ("CLOSE_WITHIN_S", "UPLOAD_WITHIN_S"):  # the machine may be loaded
+        monkeypatch.setattr(module, limit, 200)
     monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
     yield server
     if "wandb" in sys.modules:
@@ -112,6 +115,16 @@ def test_wandb_without_a_key_goes_offline_and_asks_for_none(tmp_path, server, mo
     (warning,) = start(tmp_path / "run", 0, 2, 3.0, **{"log.wandb": True})
     assert "WANDB_API_KEY" in warning and not server.runs
     assert list(tmp_path.glob("run/wandb/offline-run-*/*.wandb"))
+
+
+@pytest.mark.slow
+def test_an_outage_ends_with_the_command_that_uploads_the_rest(tmp_path, server, monkeypatch):
+    monkeypatch.setattr(module, "UPLOAD_WITHIN_S", 0.5)
+    server.refuses_uploads = True
+    (warning,) = start(tmp_path / "run", 0, 2, 3.0, **{"log.wandb": True})
+    server.refuses_uploads = False
+    run_module(*shlex.split(warning.rpartition("with: ")[2]), cwd=tmp_path)
+    assert server.logged(read_status(tmp_path / "run")["run_id"], "train/loss") == [(0, 3), (1, 3)]
 
 
 def test_a_tracker_that_cannot_write_is_given_up_and_the_run_goes_on(tmp_path):
