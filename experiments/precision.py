@@ -26,6 +26,7 @@ SMALL = {
     "train.steps": 120, "train.global_batch_tokens": 1024, "parallel.dp": 2, "parallel.cp": 1, "eval.every": 0,
     "eval.batches": 32,
 }  # fmt: skip
+_POINTS = 30
 GROUPS = get_args(Group)
 
 
@@ -120,7 +121,7 @@ def plot(runs: Runs, rows: list[dict[str, Any]]) -> Any:
             np.abs(run.metrics["loss"] - base.metrics["loss"])
             for run, base in zip(runs[name], runs[BASELINE], strict=True)
         ]
-        steps, gap, *_ = thin(runs[name][0].metrics["step"], np.mean(gaps, axis=0), most=30)
+        steps, gap, *_ = thin(runs[name][0].metrics["step"], np.mean(gaps, axis=0), math.ceil(len(gaps[0]) / _POINTS))
         drift.semilogy(steps, gap, color=colour_of(index))
     ends.axvline(0, color="grey", linewidth=1)
     ends.set_yticks(range(len(names)), [_label(name) for name in names])

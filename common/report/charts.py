@@ -1,6 +1,7 @@
 """The report's charts. Each run keeps one colour in all of them."""
 
 import io
+import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -80,9 +81,9 @@ def draw_positions(axes: Any, spans: Sequence[Mapping[str, Any]], **style: Any) 
     return axes.plot(middles, [float(span["loss"]) for span in spans], marker="o", markersize=3, **style)[0]
 
 
-def thin(x: np.ndarray, y: np.ndarray, most: int = _MOST_POINTS) -> tuple[np.ndarray, ...]:
+def thin(x: np.ndarray, y: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     """A long series as the place, mean, least and most of each stretch, so that no spike is averaged away."""
-    starts = np.arange(0, len(x), -(-len(x) // most))
+    starts = np.arange(0, len(x), width)
     sizes = np.diff(starts, append=len(x))
     means = (np.add.reduceat(values, starts) / sizes for values in (x, y))
     return *means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
@@ -95,13 +96,15 @@ def _style(index: int) -> dict[str, Any]:
 def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend:
     legend: Legend = {}
     marks: Legend = {}
-    for index, record in enumerate(records):
-        is_validation = column == "val_loss"
-        rows = record.validation if is_validation else record.metrics
+    is_validation = column == "val_loss"
+    tables = [record.validation if is_validation else record.metrics for record in records]
+    # One width for all, or a short run would look noisier than a long one.
+    width = math.ceil(max(len(rows["step"]) for rows in tables) / _MOST_POINTS)
+    for index, (record, rows) in enumerate(zip(records, tables, strict=True)):
         places = _after_updates(record.metrics, x, rows["step"]) if is_validation else rows[x]
         if not (known := np.isfinite(places) & np.isfinite(rows[column])).any():
             continue
-        places, mean, least, most = thin(places[known], rows[column][known])
+        places, mean, least, most = thin(places[known], rows[column][known], width)
         marker = "o" if is_validation or len(places) == 1 else ""
         (legend[record.name],) = axes.plot(places, mean, marker=marker, markersize=3, **_style(index))
         axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)

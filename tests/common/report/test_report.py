@@ -2,13 +2,12 @@ import base64
 import json
 from html.parser import HTMLParser
 
-import numpy as np
 import pytest
 
 from common.cli.report import run
 from common.display import new_figure
 from common.errors import InputError
-from common.report.charts import CHARTS, draw_curves, thin
+from common.report.charts import CHARTS, draw_curves
 from common.report.page import render_page
 from common.report.records import read_records
 from tests.forked import train_forked
@@ -121,10 +120,11 @@ def test_resumes_and_rollbacks_are_marked_and_a_skipped_step_is_left_out(tmp_pat
     assert [line.get_xdata()[0] for line in lines] == marks
 
 
-def test_thinning_keeps_a_spike():
-    values = np.where(np.arange(100_001) == 777, 50.0, 2.0)
-    places, _, least, most = thin(np.arange(len(values)), values)
-    assert len(places) <= 500 and (least.min(), most.max()) == (2, 50)
+def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path):
+    metrics = "step,loss\n" + "".join(f"{step},{50 if step == 777 else 2}\n" for step in range(10_001))
+    _, axes = new_figure()
+    draw_curves(read_records([make_run(tmp_path / "run", metrics)]), "step", "loss", axes)
+    assert len(axes.lines[0].get_xdata()) <= 500 and (axes.dataLim.y0, axes.dataLim.y1) == (2, 50)
 
 
 def test_a_folder_of_runs_is_refused_with_one_of_them(tmp_path):
