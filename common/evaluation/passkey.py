@@ -17,8 +17,9 @@ from common.training.backend import Scores
 
 OPENING = "A pass key is hidden in this text. Remember it.\n"
 FILLER = " The tide comes in. The boats go out. The gulls wait on the wall."
-NEEDLE = " The pass key is {key}. Keep {key} in mind."
-QUESTION = "\nWhat is the pass key? The pass key is"
+NEEDLE = ' The pass key is "{key}". Keep "{key}" in mind.'
+# After an open quote only the key fits. Without one, a model that knows it may well go on with "a number".
+QUESTION = '\nWhat is the pass key? The pass key is "'
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Prompts:
 
     def _parts(self, key: int) -> tuple[list[int], list[int], list[int]]:
         needle, question = self._following(".", NEEDLE.format(key=key)), self._following(".", QUESTION)
-        return needle, question, self._following(QUESTION, f" {key}")
+        return needle, question, self._following(QUESTION, str(key))
 
     def _following(self, before: str, text: str) -> list[int]:
         """As `text` is split in mid-sentence: some tokenizers put a space before whatever they are given."""

@@ -54,7 +54,7 @@ def test_on_a_ring_past_the_trained_length_with_yarn_the_scores_are_those_of_tra
     prompts, answer_losses = Prompts(ByteTokenizer()), []
     for length, depth in product((160, 384), (0, 1)):
         rows = [prompts.build(Trial(length, depth, key))[0] for key in draw_keys(0, 2)]
-        answer_losses.append(token_losses(oracle, rows)[:, -len(" 12345") :].sum(axis=1).mean())
+        answer_losses.append(token_losses(oracle, rows)[:, -len("12345") :].sum(axis=1).mean())
     assert column(tmp_path, "answer_loss", "passkey.csv") == pytest.approx(answer_losses, abs=2e-3)
     assert all((tmp_path / f"{name}.png").read_bytes()[1:4] == b"PNG" for name in ("passkey", "loss_by_position"))
 
