@@ -30,7 +30,9 @@ def _serve(address: str, world: int, timeout_s: int, parent: int) -> None:
         signal.signal(number, signal.SIG_IGN)
     from jaxlib import _jax
 
-    _service = _jax.get_distributed_runtime_service(address, world, heartbeat_timeout=timeout_s)
+    _service = _jax.get_distributed_runtime_service(
+        address, world, heartbeat_timeout=timeout_s, shutdown_timeout=timeout_s
+    )
     print("listening", flush=True)
     while os.getppid() == parent:
         time.sleep(0.2)

@@ -1,0 +1,90 @@
+"""What watching a job costs, in CPU time, which does not depend on the machine's load or on the model.
+
+Each rank is a thread that runs the real watchdog and the real agreements, and no training.
+"""
+
+import argparse
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from common.cluster.job import Job, free_port
+from common.cluster.pace import Pace
+from common.cluster.peers import Peers
+from common.cluster.progress import Progress
+from common.cluster.watchdog import Watchdog
+from common.config.schema import WatchdogConfig
+from common.threads import in_background
+from experiments.harness import table
+from torch_impl.engine import ENGINE
+
+_STEPS, _EXCHANGES = 100, 20_000
+
+
+def on_ranks(world: int, work: Callable[[Peers], float]) -> float:
+    """Rank 0's result."""
+    port = free_port()
+
+    def rank_main(rank: int) -> float:
+        peers = Peers(Job(rank, world, port=port))
+        peers.roll_call(60)
+        try:
+            return work(peers)
+        finally:
+            peers.close()
+
+    results = [in_background(partial(rank_main, rank), "rank") for rank in range(world)]
+    first, *_ = [result.result() for result in results]
+    return first
+
+
+def background_share(seconds: float, folder: Path, peers: Peers) -> float:
+    """Of one core, for each rank: heartbeats, the lifeline, and the count of pauses."""
+    with Watchdog(WatchdogConfig(), folder, peers, Progress(), ENGINE, print):
+        Pace(peers, lambda: 0, print, enabled=True)
+        time.sleep(1)
+        started = time.process_time()
+        time.sleep(seconds)
+        return (time.process_time() - started) / seconds / peers.world
+
+
+def agreements_s(peers: Peers) -> float:
+    """A step's two agreements on rank 0, which also runs the hub and so pays the most."""
+    hub = [thread.ident for thread in threading.enumerate() if thread.name == "hub"][-1]
+    clock = time.pthread_getcpuclockid(hub or 0)
+    started = time.thread_time() + time.clock_gettime(clock)
+    for _ in range(_STEPS):
+        peers.gather("the batch", None)
+        peers.gather("the step", [None, None, 1234.5, 2345.6])
+    return (time.thread_time() + time.clock_gettime(clock) - started) / _STEPS
+
+
+def exchange_s() -> float:
+    progress, started = Progress(), time.thread_time()
+    for number in range(_EXCHANGES):
+        with progress.exchange(f"keys, hop {number}", range(8), "ring"):
+            pass
+        if number % 100 == 0:
+            progress.enter("forward")
+    return (time.thread_time() - started) / _EXCHANGES
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=20, help="for which the background threads are measured")
+    seconds = max(1, parser.parse_args().seconds)
+    with tempfile.TemporaryDirectory() as folder:
+        share = on_ranks(2, partial(background_share, seconds, Path(folder)))
+    rows = [
+        ("background threads, each rank", f"{share:.2%} of a core"),
+        ("noting one exchange", f"{1e6 * exchange_s():.1f} us"),
+        *((f"a step's agreements, {n} ranks", f"{1e3 * on_ranks(n, agreements_s):.2f} ms") for n in (2, 16, 64)),
+    ]
+    print(table(("what", "CPU time"), rows))
+
+
+if __name__ == "__main__":
+    main()
