@@ -71,4 +71,5 @@ class Ranks:
         return self._logs / f"rank_{len(self.processes)}.log"
 
     def _fault(self, text: str) -> Fault:
-        return Fault(f"{text}; the logs in {self._logs} end:\n{self.log()[-3000:]}")
+        statuses = [process.poll() for process in self.processes]
+        return Fault(f"{text} (exit statuses {statuses}); the logs in {self._logs} end:\n{self.log()[-3000:]}")

@@ -102,7 +102,7 @@ def _serve() -> dict[str, Any] | None:
 def _become(arguments: list[str], variables: dict[str, str], log: str) -> None:
     os.environ.update(variables)
     os.dup2(os.open(os.devnull, os.O_RDONLY), sys.stdin.fileno())
-    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     for stream in (sys.stdout, sys.stderr):
         os.dup2(output, stream.fileno())
     sys.argv, sys.orig_argv = arguments, [sys.executable, "-m", *arguments]

@@ -1,4 +1,4 @@
-"""What watching a job costs, in CPU time, which does not depend on the machine's load or on the model.
+"""What watching a job costs, in CPU time.
 
 Each rank is a thread that runs the real watchdog and the real agreements, and no training.
 """

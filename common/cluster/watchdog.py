@@ -155,7 +155,8 @@ class Watchdog:
     def _publish(self) -> bool:
         """Returns whether any rank has raised the alarm."""
         peers, snapshot = self._peers, self._progress.snapshot()
-        compiling = any(marker in name for name in main_thread_files() for marker in self._engine.compiler_files)
+        files = main_thread_files() if self._clock.idle_s or self._testimony else []
+        compiling = any(marker in name for name in files for marker in self._engine.compiler_files)
         self._record = {
             "rank": peers.rank,
             "world": peers.world,
