@@ -11,16 +11,15 @@ from common.checkpoints.catalog import CHECKPOINTS, WEIGHTS_ONLY, checkpoint_nam
 from common.checkpoints.checksums import seal_files
 from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest, write_manifest
 from common.checkpoints.retention import DRAFT, apply_retention
-from common.cluster.peers import Peers
+from common.cluster.peers import AgreedFault, Peers
 from common.config.schema import CheckpointConfig
-from common.errors import Fault
 from common.files import sync
 from common.model.parameters import MOMENTS
 from common.threads import in_background
 from common.training.backend import Backend
 
 
-class SaveFailed(Fault):
+class SaveFailed(AgreedFault):
     """Raised on every rank."""
 
 

@@ -14,6 +14,7 @@ from common.model.precision import Precision
 from torch_impl.model import Llama
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.optimizer import Piece
+from torch_impl.parallel.watched import watch_collectives
 from torch_impl.parallel.zero1 import Zero1
 
 
@@ -41,6 +42,7 @@ class Fsdp:
             )  # fmt: skip
             unit.set_gradient_divide_factor(1.0)  # the loss is already over the whole step's tokens
             unit.set_force_sum_reduction_for_comms(True)
+            watch_collectives(unit, mesh.shard)
             return unit
 
         for layer, block in enumerate(model.layers):

@@ -116,5 +116,5 @@ def limit_file_size():
 def test_a_write_that_the_system_refuses_is_heard(runs, tmp_path, backend, cp):
     run = Path(shutil.copytree(runs[backend][0], tmp_path / "run"))
     printed = train(backend, run, SAVING | {"parallel.cp": cp}, status=1, before=limit_file_size)
-    assert printed.count("step_000004 failed on rank") == cp
+    assert printed.count("step_000004 failed on rank") == 1
     assert saved_steps(run) == [2]
