@@ -29,9 +29,9 @@ _IMPORTS = {
 class Spawner:
     """Use as a context."""
 
-    def __init__(self, backend: str) -> None:
+    def __init__(self, backend: str, **variables: str) -> None:
         self.backend = backend
-        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
+        environment = os.environ | variables | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[1])}
         command = [sys.executable, "-m", "experiments.spawner", backend]
         self._server = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 

@@ -12,12 +12,13 @@ from experiments.ranks import Ranks, torchrun_variables
 from experiments.spawner import Spawner
 from tests.support import TINY, flags
 
-# One shape for each size of job, so that JAX compiles it once.
+# JAX compiles for each rank and each shape, so its jobs keep to `PAIR`.
 PAIR = TINY | {"parallel.cp": 2, "watchdog.poll_s": 0.2}
 TRIO = PAIR | {"parallel.cp": 3, "data.seq_len": 48, "train.global_batch_tokens": 96}
 ENDLESS = {"train.steps": 100_000}
+QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 
-spawner = functools.cache(Spawner)
+spawner = functools.cache(functools.partial(Spawner, **QUICK_COMPILE))
 
 
 @contextmanager

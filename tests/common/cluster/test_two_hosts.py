@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from experiments.ranks import Ranks, torchrun_variables
-from tests.jobs import ENDLESS, PAIR, read, steps_done
+from tests.jobs import ENDLESS, PAIR, QUICK_COMPILE, read, steps_done
 from tests.support import BACKENDS, environment, flags
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two hosts")]
@@ -65,7 +65,7 @@ def test_a_cut_link_is_told_from_a_lost_rank(backend, hosts, tmp_path):
         for rank, host in enumerate(ADDRESSES):
             # As Debian sets a host up. JAX's CPU transport goes by the name, and cannot be told otherwise.
             prefix = on_host(host, tmp_path, own_name_is_loopback=backend == "torch")
-            variables = environment(**torchrun_variables(rank, 2, 29500, "alder") | {"LOCAL_RANK": 0})
+            variables = environment(**torchrun_variables(rank, 2, 29500, "alder") | {"LOCAL_RANK": 0}, **QUICK_COMPILE)
             ranks.start([*prefix, sys.executable, "-m", f"{backend}_impl.train", *arguments], variables)
         ranks.wait_until(lambda: steps_done(run) > 2)
         ip("netns", "exec", namespace("birch"), "nft", "--file", "-", text=DROP_ALL)

@@ -12,6 +12,7 @@ from tests.support import BACKENDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
 QUICK = ENDLESS | {"watchdog.timeout_s": 4}
+MESH = {"torch": TRIO, "jax": PAIR}
 
 
 def verdict(run):
@@ -22,11 +23,11 @@ def verdict(run):
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("blow", "kind"), [(signal.SIGKILL, "dead"), (signal.SIGSTOP, "frozen")])
 def test_rank_0_is_named_like_any_other(backend, blow, kind, tmp_path):
-    with job(backend, tmp_path, TRIO | (QUICK if kind == "frozen" else ENDLESS)) as ranks:
+    with job(backend, tmp_path, MESH[backend] | (QUICK if kind == "frozen" else ENDLESS)) as ranks:
         ranks.wait_until(lambda: steps_done(tmp_path) > 2)
         helpers = psutil.Process(ranks.processes[0].pid).children()
         ranks.processes[0].send_signal(blow)
-        assert ranks.statuses(but=0) == [1, 1], ranks.log()
+        assert set(ranks.statuses(but=0)) == {1}, ranks.log()
         log = ranks.log()
     assert verdict(tmp_path) == (kind, [0])
     assert log.count("VERDICT") == 1
@@ -54,13 +55,18 @@ def has_ended(process):
         ("torch", "other_collective", "mismatch", "in the agreement on something else"),
         ("torch", "crash", "failed", "ZeroDivisionError"),
         ("jax", "stuck_compute", "stuck", "in stuck_compute.<locals>.spin"),
-        ("jax", "other_collective", "mismatch", "in the step's program"),
     ],
 )
 def test_a_rank_that_is_alive_is_named_with_its_fault(backend, fault, kind, words, tmp_path):
-    log = finish(backend, tmp_path, TRIO | QUICK, status=1, sabotage={1: fault})
+    log = finish(backend, tmp_path, MESH[backend] | QUICK, status=1, sabotage={1: fault})
     assert verdict(tmp_path) == (kind, [1]), log
     assert words in log
+
+
+def test_of_two_ranks_in_different_collectives_neither_is_singled_out(tmp_path):
+    log = finish("jax", tmp_path, PAIR | QUICK, status=1, sabotage={1: "other_collective"})
+    assert verdict(tmp_path) == ("mismatch", [0, 1]), log
+    assert "in the step's program" in log and "cannot say which is right" in log
 
 
 def test_a_frozen_rank_of_a_subgroup_is_named_and_cannot_disturb_the_next_start(tmp_path):
