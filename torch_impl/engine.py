@@ -7,6 +7,8 @@ from typing import Any
 from common.cluster.doctor.rig import Rig
 from common.training.backend import Backend, Engine, Setup, require
 
+_FLIGHT_ENTRIES = 50  # the oldest that are unfinished; the rest only queue behind them
+
 
 def _count_gpus() -> int:
     return require("torch", extra="torch").cuda.device_count()
@@ -34,9 +36,10 @@ def _flight_record() -> Any:
     """NCCL's; gloo's leaves out the ring's sends and receives."""
     try:
         dump = sys.modules["torch"]._C._distributed_c10d._dump_nccl_trace_json
-        return json.loads(dump(includeCollectives=True, onlyActive=True))
-    except (KeyError, AttributeError, RuntimeError, ValueError):
+        record = json.loads(dump(includeCollectives=True, onlyActive=True))
+    except (KeyError, AttributeError, RuntimeError, TypeError, ValueError):
         return None
+    return record | {"entries": record.get("entries", [])[:_FLIGHT_ENTRIES]}
 
 
 def _gpu_bytes() -> int:

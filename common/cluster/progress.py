@@ -37,6 +37,7 @@ class Progress:
     def __init__(self) -> None:
         self.step: int | None = None
         self.phase = "start"
+        self.is_watched = False
         self._ticks = 0
         self._turns = itertools.count()
         self._counts: Counter[tuple[str, tuple[int, ...]]] = Counter()

@@ -70,6 +70,7 @@ class Watchdog:
                 ports = peers.gather("the probes", serve_probes(peers.job, self._token, self._hear_alarm))
                 self._addresses = list(zip(peers.addresses, ports, strict=True))
                 self._lifeline = Lifeline(self._addresses[peers.rank - 1])
+            self._progress.is_watched = True
             self._thread.start()
         return self
 

@@ -75,6 +75,8 @@ def _start_process_group(setup: Setup, device: torch.device) -> None:
     if interface := interface_of(peers.addresses[peers.rank]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder, for a hang report
+    if setup.progress.is_watched:  # or NCCL would end the survivors of a lost rank before they reach a verdict
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     listening = listener(peers.job) if peers.rank == 0 else None
     port = peers.gather("the framework's port", listening and listening.getsockname()[1])[0]
     store = dist.TCPStore(

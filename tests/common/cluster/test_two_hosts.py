@@ -28,8 +28,7 @@ def ip(*arguments, text=None):
 
 @pytest.fixture
 def hosts():
-    probe = subprocess.run(["unshare", "--net", "true"], capture_output=True) if shutil.which("unshare") else None
-    if probe is None or probe.returncode:
+    if subprocess.run("unshare --net --mount --uts true", shell=True, capture_output=True).returncode:
         pytest.skip("network namespaces are not allowed here")
     if not (shutil.which("ip") and shutil.which("nft")):
         (pytest.fail if os.environ.get("CI") else pytest.skip)("install iproute2 and nftables")
