@@ -70,9 +70,9 @@ requeue() {
 
 if $cancelled; then
   : # after a preemption Slurm requeues the job itself
-elif ((status == 0)); then
-  $out_of_time && grep -qs '"state": "stopped"' -- "$run/status.json" && requeue "the time limit is near"
-elif ((status != 2)) && [[ -e $run/hang_report.json ]]; then # bad input, or a run that gave up, would only repeat
+elif $out_of_time && grep -qs '"state": "stopped"' -- "$run/status.json"; then
+  requeue "the time limit is near"
+elif ((status != 0 && status != 2)) && [[ -e $run/hang_report.json ]]; then # bad input, or a run that gave up, would only repeat
   echo "status $status" >>"$run/faults_of_job_$SLURM_JOB_ID"
   faults=$(wc -l <"$run/faults_of_job_$SLURM_JOB_ID")
   ((faults <= max_restarts)) && requeue "fault $faults of at most $max_restarts"

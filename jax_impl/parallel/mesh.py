@@ -59,7 +59,8 @@ def _connect_groups(mesh: Mesh, layout: Layout) -> None:
     def greet() -> jax.Array:
         token = jax.lax.axis_index(AXES)
         for groups in (*groupings, None):
-            token = jax.lax.psum(token, AXES, axis_index_groups=groups)
+            if groups is None or len(groups[0]) > 1:
+                token = jax.lax.psum(token, AXES, axis_index_groups=groups)
         return token
 
     program = jax.shard_map(greet, mesh=mesh, in_specs=(), out_specs=PartitionSpec(), check_vma=False)
