@@ -101,7 +101,8 @@ def press_ctrl_c(family):
 @pytest.mark.slow
 @pytest.mark.parametrize(("backend", "processes"), [("torch", 3), ("jax", 1)])
 def test_ctrl_c_saves_a_plain_start_and_leaves_no_process(backend, processes, tmp_path):
-    trainer = start_plainly("-m", f"{backend}_impl.train", *flags(PAIR | ENDLESS | {"run.dir": tmp_path}))
+    mesh = PAIR if backend == "torch" else TINY  # JAX is one process either way, and has compiled this already
+    trainer = start_plainly("-m", f"{backend}_impl.train", *flags(mesh | ENDLESS | {"run.dir": tmp_path}))
     try:
         assert any(line.startswith("step ") for line in trainer.stdout)
         family = [trainer, *trainer.children(recursive=True)]
