@@ -21,6 +21,11 @@ QUICK_COMPILE = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
 spawner = functools.cache(functools.partial(Spawner, **QUICK_COMPILE))
 
 
+def under_srun(rank, world, port):
+    step = {"JOB_ID": port, "STEP_ID": 0, "PROCID": rank, "LOCALID": rank, "STEP_NUM_TASKS": world}
+    return {f"SLURM_{name}": str(value) for name, value in (step | {"STEP_NODELIST": "localhost"}).items()}
+
+
 @contextmanager
 def job(backend, run, settings, module="train", sabotage=None, variables=torchrun_variables):
     """`sabotage` maps a rank to the name of a function in tests/saboteur.py."""

@@ -11,8 +11,8 @@ import pytest
 from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name
 from common.errors import InputError
 from experiments.ranks import torchrun_variables
-from tests.jobs import ENDLESS, PAIR, finish, read, steps_done
-from tests.support import BACKENDS, TINY, column, environment, flags
+from tests.jobs import ENDLESS, PAIR, finish, read, steps_done, under_srun
+from tests.support import TINY, column, environment, flags
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
 BATCH = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}
@@ -55,23 +55,18 @@ def test_each_task_of_an_array_has_its_own_folder():
     assert slurm_folder_name(BATCH | {"SLURM_ARRAY_JOB_ID": "70", "SLURM_ARRAY_TASK_ID": "3"}) == "slurm_70_3"
 
 
-def under_srun(rank, world, port):
-    step = {"SLURM_PROCID": rank, "SLURM_LOCALID": rank, "SLURM_STEP_NUM_TASKS": world, "SLURM_NTASKS": world}
-    return SRUN | {name: str(value) for name, value in step.items()} | {"SLURM_STEP_NODELIST": "localhost"}
-
-
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
-@pytest.mark.parametrize("backend", BACKENDS)
-def test_a_job_gives_the_same_losses_under_either_launcher(backend, tmp_path):
+def test_a_job_gives_the_same_losses_under_either_launcher(tmp_path):
+    """JAX joins under torchrun's variables in most tests, and under Slurm's in the tests of stopping."""
     settings = PAIR | {"checkpoint.every": 0}
-    finish(backend, tmp_path / "srun", settings, variables=under_srun)
+    finish("torch", tmp_path / "srun", settings, variables=under_srun)
     with socket.create_server((LOOPBACK, 0)) as store:  # torchrun's agent holds MASTER_PORT
 
         def under_torchrun(rank, world, _port):
             return torchrun_variables(rank, world, store.getsockname()[1]) | {"TORCHELASTIC_USE_AGENT_STORE": "True"}
 
-        log = finish(backend, tmp_path / "torchrun", settings, variables=under_torchrun)
+        log = finish("torch", tmp_path / "torchrun", settings, variables=under_torchrun)
     assert log.count("2 ranks, dp=1 x cp=2") == 1
     assert len(column(tmp_path / "srun")) == 6 and column(tmp_path / "srun") == column(tmp_path / "torchrun")
 

@@ -63,10 +63,9 @@ def test_a_rank_that_is_alive_is_named_with_its_fault(backend, fault, kind, word
     assert words in log
 
 
-def test_of_two_ranks_in_different_collectives_neither_is_singled_out(tmp_path):
-    log = finish("jax", tmp_path, PAIR | QUICK, status=1, sabotage={1: "other_collective"})
-    assert verdict(tmp_path) == ("mismatch", [0, 1]), log
-    assert "in the step's program" in log and "cannot say which is right" in log
+def test_ranks_that_wait_in_fsdps_own_collectives_are_not_taken_for_stuck(tmp_path):
+    log = finish("torch", tmp_path, PAIR | QUICK | {"parallel.sharding": "fsdp"}, 1, sabotage={1: "stuck_compute"})
+    assert verdict(tmp_path) == ("stuck", [1]), log
 
 
 def test_a_frozen_rank_of_a_subgroup_is_named_and_cannot_disturb_the_next_start(tmp_path):

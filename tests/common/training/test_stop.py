@@ -3,7 +3,7 @@ import signal
 import pytest
 
 from common.training.stop import StopRequests
-from tests.jobs import ENDLESS, PAIR, finish, job, read, steps_done
+from tests.jobs import ENDLESS, PAIR, finish, job, read, steps_done, under_srun
 from tests.support import TINY, column
 
 
@@ -25,7 +25,7 @@ def test_a_run_stops_before_the_step_that_would_pass_its_time_limit():
     [("torch", "SIGTERM", 1), ("torch", "SIGUSR1", 0), ("torch", "the file STOP", None), ("jax", "SIGUSR1", 1)],
 )
 def test_word_to_one_rank_makes_all_save_on_the_same_step(backend, cause, rank, tmp_path):
-    with job(backend, tmp_path, PAIR | ENDLESS) as ranks:
+    with job(backend, tmp_path, PAIR | ENDLESS, variables=under_srun) as ranks:
         ranks.wait_until(lambda: steps_done(tmp_path) > 2)
         if rank is None:
             (tmp_path / "STOP").touch()
