@@ -61,7 +61,8 @@ def main() -> None:
     for backend in dict.fromkeys(options.backends):
         if "problem" in (first := measure(backend, "nothing, to fill the caches", {}, steps=1)):
             raise Fault(f"{backend} does not run this config: {first['problem']}")
-        changes = {"nothing": {}} | switches(config, backend, first["device"].startswith("CPU"))
+        changes: dict[str, Settings] = {"nothing": {}}
+        changes |= switches(config, backend, first["device"].startswith("CPU"))
         found = [measure(backend, name, change) for name, change in changes.items()]
         for row in found:
             if "problem" not in row and "problem" not in found[0]:

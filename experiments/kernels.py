@@ -20,7 +20,7 @@ def in_torch(device_type: str, dtype_name: str) -> tuple[Sequence[str], Run]:
 
     from torch_impl.attention.choice import KERNELS, make_kernel, run_case
 
-    device, dtype = torch.device(device_type, 0 if device_type == "cuda" else None), getattr(torch, dtype_name)
+    device, dtype = torch.device("cuda:0" if device_type == "cuda" else "cpu"), getattr(torch, dtype_name)
 
     def run(cp: int, name: str, case: Case) -> Attended:
         return run_case(make_kernel(name, device, dtype, case.documents is not None), case, device, dtype, cp)

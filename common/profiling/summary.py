@@ -1,6 +1,6 @@
 """Splits a traced window's time between matmuls, attention, other compute, exposed communication and idleness."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
@@ -35,7 +35,7 @@ def summarize(spans: Iterable[Span], steps: int) -> dict[str, Any]:
             totals["communication" if running["communication"] else "idle"] += moment - last
         running[activity] += change
         last = moment
-    by_name: dict[str, float] = Counter()
+    by_name: dict[str, float] = defaultdict(float)
     for span in spans:
         by_name[span.name] += span.end - span.start
     longest = sorted(by_name.items(), key=lambda item: -item[1])[:_LONGEST]

@@ -72,7 +72,7 @@ class CountingFlash(AtenFlash):
         self._count(q, bounds, backward=False)
         return super().forward_packed(q, k, v, bounds)
 
-    def backward_packed(self, *inputs: Any) -> Gradients:  # type: ignore[override]
+    def backward_packed(self, *inputs: Any) -> Gradients:
         self._count(inputs[0], inputs[-1], backward=True)
         return super().backward_packed(*inputs)
 

@@ -33,7 +33,7 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     jax.config.update("jax_default_matmul_precision", "highest")  # fp32 means fp32, not TF32
     jax.config.update("jax_num_cpu_devices", setup.layout.world // peers.world)
     cache = peers.agree("the compile cache", lambda: compile_cache(config.speed.compile_cache, "jax"))
-    if cache and (config.speed.compile_cache or not jax.config.jax_compilation_cache_dir):
+    if cache and (config.speed.compile_cache or not os.environ.get("JAX_COMPILATION_CACHE_DIR")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
     if config.run.device == "cpu":
