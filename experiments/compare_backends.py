@@ -24,7 +24,7 @@ _LINES = {
     "mfu": ("MFU, median", ".1%"),
     "peak_mem_mb": ("peak MiB", ",.0f"),
     "startup_s": ("seconds before the first step", ".1f"),
-    "compile_s": ("seconds of compiling in it", ".1f"),
+    "compile_s": ("extra seconds in it: compiling", ".1f"),
 }
 
 

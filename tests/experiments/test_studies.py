@@ -4,10 +4,10 @@ import tomllib
 
 import pytest
 
+from common.config.sources import read_config
 from common.errors import InputError
 from experiments import compare_backends, context_extension, harness, precision, scaling, study
-from tests.forked import run_to_log
-from tests.support import TINY, column, flags
+from tests.support import TINY, column, flags, run_forked
 
 VALIDATED = flags(TINY | {"data.val": "builtin:stdlib-val", "eval.batches": 2})
 
@@ -15,14 +15,9 @@ VALIDATED = flags(TINY | {"data.val": "builtin:stdlib-val", "eval.batches": 2})
 @pytest.fixture
 def experiment(tmp_path, monkeypatch):
     """Runs an experiment into tmp_path/out, and returns its CSV rows."""
-    in_a_new_interpreter = harness.run_logged
 
-    def run_logged(module, arguments, log, *limits, **named_limits):
-        is_torch = module.startswith("torch_impl") or "--system=torch" in arguments
-        if not is_torch or "--parallel.cp=2" in arguments:
-            return in_a_new_interpreter(module, arguments, log, *limits, **named_limits)
-        status = run_to_log(module, arguments, log)
-        return f"exit status {status}: {log.read_text()}" if status else None
+    def run_logged(module, arguments, *_, **__):
+        run_forked(module, *arguments)  # to spare each run its imports
 
     for user in (harness, study):
         monkeypatch.setattr(user, "run_logged", run_logged)
@@ -68,6 +63,13 @@ def test_precision_pairs_each_run_with_the_fp32_run_of_its_seed(experiment, tmp_
         assert float(row["difference"]) == narrow[-1] - wide[-1]
         assert 0 < float(row["first_grad_norm_error"]) < 2**-7
     assert [row["seed"] for row in rows] == ["5", "6", "5", "6"] and rows[0]["val_loss"] != rows[1]["val_loss"]
+
+
+@pytest.mark.slow
+def test_a_run_that_is_refused_ends_the_study_with_its_own_message(tmp_path):
+    with pytest.raises(InputError, match=r"^odd: data\.seq_len=33 must be a multiple"):
+        study.Study("study", tmp_path, read_config("demo")).train("torch", "odd", {"data.seq_len": 33})
+    assert "try 32 or 36" in (tmp_path / "odd.log").read_text()
 
 
 def test_the_precision_table_gives_the_spread_and_the_paired_error():

@@ -9,9 +9,8 @@ from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, Trial, draw_keys
 from common.evaluation.request import parse_evaluation
-from tests.forked import run_forked, train_forked
 from tests.stored_models import save_llama, token_losses, with_yarn
-from tests.support import BACKENDS, column, run_module
+from tests.support import BACKENDS, column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stored_models")]
 TOKENS = np.random.default_rng(0).integers(0, 256, 3 * 384 + 40, dtype=np.uint16)
@@ -27,7 +26,7 @@ def llama(tmp_path_factory):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained") / "run"
-    train_forked(folder, {"data.val_fraction": 0.01, "data.document_mask": True, "eval.position_bins": 4})
+    train("torch", folder, {"data.val_fraction": 0.01, "data.document_mask": True, "eval.position_bins": 4})
     return folder
 
 
@@ -38,7 +37,7 @@ def windows(length, count):
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_on_a_ring_past_the_trained_length_with_yarn_the_scores_are_those_of_transformers(backend, llama, tmp_path):
     folder, _ = llama
-    text = run_module(
+    text = run_forked(
         f"{backend}_impl.evaluate", folder, "--out", tmp_path, "--data.val", folder / "val.npy", "--parallel.cp=2",
         "--rope.scaling=yarn", "--rope.factor=12", "--lengths=160,384", "--depths=0,1", "--trials=2",
         "--train.micro-batch-size=2", "--eval.position_bins=384",

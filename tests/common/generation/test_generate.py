@@ -7,9 +7,8 @@ import pytest
 from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
 from common.generation.main import generate
-from tests.forked import run_forked, train_forked
 from tests.stored_models import save_llama, with_yarn
-from tests.support import environment, run_module
+from tests.support import environment, run_forked, train
 from torch_impl.engine import ENGINE
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stored_models")]
@@ -52,11 +51,11 @@ def test_greedy_text_on_both_backends_is_that_of_transformers(llama, tmp_path):
 
 
 def test_a_seed_gives_one_text_from_a_checkpoint_on_both_backends(tmp_path):
-    train_forked(tmp_path, {"model.tie_embeddings": True})
+    train("torch", tmp_path, {"model.tie_embeddings": True})
     arguments = (tmp_path, "--max_new_tokens=24", "--top_k=50", "--top_p=0.9", "--temperature=0.7")
     text = text_of(*arguments, "--seed=1")
     assert len(text) > 10 and text != text_of(*arguments, "--seed=2")
-    assert run_module("jax_impl.generate", *arguments, "--seed=1").startswith(text + "\n")
+    assert run_forked("jax_impl.generate", *arguments, "--seed=1").startswith(text + "\n")
 
 
 def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):

@@ -10,7 +10,7 @@ from common.errors import InputError
 from common.report.charts import CHARTS, draw_curves
 from common.report.page import render_page
 from common.report.records import read_records
-from tests.forked import train_forked
+from tests.support import train
 
 METRICS = "step,loss,tokens\n0,5.0,100\n1,4.0,200\n2,3.5,300\n"
 
@@ -54,7 +54,7 @@ def page_of(*folders):
 @pytest.mark.slow
 def test_a_resumed_run_gives_every_chart_in_one_page_that_needs_no_other_file(tmp_path):
     for stop in (3, None):
-        train_forked(tmp_path / "run", {"data.val": "builtin:stdlib-val", "eval.every": 2, "train.stop_at": stop})
+        train("torch", tmp_path / "run", {"data.val": "builtin:stdlib-val", "eval.every": 2, "train.stop_at": stop})
     run([str(tmp_path / "run"), "--out", str(tmp_path / "out")])
     page = Page((tmp_path / "out/report.html").read_text())
     pictures = [(tmp_path / "out" / f"{name}.png").read_bytes() for name in CHARTS]

@@ -18,8 +18,7 @@ from common.training.log import Log
 from common.training.run_folder import RunFolder, read_status
 from common.training.tables import read_rows
 from common.training.trackers import Trackers
-from tests.forked import train_forked
-from tests.support import column, run_module
+from tests.support import column, run_module, train
 from tests.wandb_server import WandbServer
 
 
@@ -83,9 +82,9 @@ def test_after_a_resume_both_the_board_and_the_tables_hold_each_step_once(tmp_pa
 def test_a_resume_continues_its_wandb_run_and_a_branch_gets_its_own(tmp_path, server):
     trunk, branch = tmp_path / "trunk", tmp_path / "branch"
     tracked = {"log.wandb": True, "log.tensorboard": True, "log.wandb_project": "rings"}
-    train_forked(trunk, tracked | {"train.stop_at": 3})
-    train_forked(branch, tracked | {"checkpoint.resume_from": trunk, "optim.weight_decay": 0})
-    train_forked(trunk, tracked)
+    train("torch", trunk, tracked | {"train.stop_at": 3})
+    train("torch", branch, tracked | {"checkpoint.resume_from": trunk, "optim.weight_decay": 0})
+    train("torch", trunk, tracked)
     ids = {folder: read_status(folder)["run_id"] for folder in (trunk, branch)}
     assert set(server.runs) == set(ids.values()) and len(server.runs) == 2
     for folder, steps in ((trunk, range(6)), (branch, range(3, 6))):
