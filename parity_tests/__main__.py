@@ -40,7 +40,7 @@ def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--config", metavar="NAME_OR_TOML", help="check this model and mesh in place of the built-in cases")
     add("--gpu", action="store_true", help="run the GPU cases, or --config on GPUs")
     add("--only", metavar="PATTERN", nargs="+", help="only the cases with such names, as in 'ring*'")
-    add("--list", action="store_true", help="show the cases and their rungs, and run nothing")
+    add("--list", "--dry_run", action="store_true", help="show the cases and their rungs, and run nothing")
     add("--backends_only", action="store_true", help="hold the whole model against the other backend, not the oracle")
     add("--out", type=Path, default=Path("results/parity"), metavar="DIR", help="for the report (%(default)s)")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT_S, metavar="S", help="for one job (%(default)g)")
@@ -50,8 +50,10 @@ def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def choose_cases(options: argparse.Namespace, overrides: list[str], report: Report) -> list[Case]:
     flags = parse_request(overrides).settings
-    if options.config is not None:
-        given = parse_request([f"--config={options.config or '(empty)'}", *overrides]).settings
+    if options.config == "":
+        raise InputError("--config needs a preset's name or a TOML file")
+    if options.config:
+        given = parse_request([f"--config={options.config}", *overrides]).settings
         cases, changes = cases_for(given, flags, options.gpu)
         if changes:
             report.notes.append(f"changed for this check, which a flag overrides: {'; '.join(changes)}")
@@ -83,16 +85,13 @@ def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) ->
             findings = judge.findings()
             report.findings += findings
             report.cases[case.name] = _facts(case, records)
-            if rung := next((rung for rung in case.rungs if judge.beyond_oracle(rung)), None):
-                report.notes.append(f"{judge.beyond_oracle(rung)}: {_BACKENDS_ONLY}")
+            for reason in filter(None, map(judge.beyond_oracle, case.rungs)):
+                report.notes.append(f"{reason}, so the backends are compared with each other where it matters")
             if status_of(findings) == "FAILED":
                 for log in records.folder.glob("*.log"):
                     (options.out / "logs").mkdir(exist_ok=True)
                     shutil.copy(log, options.out / "logs" / f"{case.name}.{log.name}")
             print(f"[{count:>2}/{len(cases)}] {status_of(findings):<7} {case.name}", flush=True)
-
-
-_BACKENDS_ONLY = "where that matters, the two backends are compared with each other and not with the oracle"
 
 
 def _facts(case: Case, records: Records) -> dict[str, object]:

@@ -94,7 +94,7 @@ def _step_cases() -> list[Case]:
     hybrid = settings("fp64", HYBRID, ONE_KV_HEAD, DOCUMENTS, FSDP, IN_PAIRS, SELECTIVE, cp=4, micro_batches=2)
     mixed = {"precision.bf16_layers": ("qkv", "mlp"), "precision.reduce": "bf16"}
     return [
-        Case("ring3", ring3, STEP),
+        Case("ring3", ring3, ("ring", "start", *BACKWARD)),
         Case("ring4_unsharded", ring4, ("ring", "gradients")),
         Case("allgather_dp2_cp2", allgather, ("ring", *BACKWARD)),
         Case("ulysses3_fsdp", ulysses, ("ring", "start", *BACKWARD)),
@@ -111,10 +111,11 @@ def _run_cases() -> list[Case]:
     clip = {"optim.grad_clip": 1}  # bites on some of the steps
     cosine = {"schedule.kind": "cosine"}
     fp64 = settings("fp64", LLAMA, clip, cp=2, micro_batches=2)
-    to_dp2 = {"parallel.dp": 2, "parallel.cp": 1}
+    fp32 = settings("fp32", clip, cosine, DOCUMENTS, dp=2, cp=2)
+    to_dp2, to_one_device = ({"parallel.dp": dp, "parallel.cp": 1} for dp in (2, 1))
     return [
         Case("run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=to_dp2),
-        Case("run_fp32_dp2_cp2", settings("fp32", clip, cosine, DOCUMENTS, dp=2, cp=2), (*STEP, "training")),
+        Case("run_fp32_dp2_cp2", fp32, (*STEP, *WHOLE_RUN), takeover=to_one_device),
         Case("run_bf16_cp2", settings("bf16", clip, cp=2), (*STEP, *WHOLE_RUN), jax_processes=True),
     ]
 

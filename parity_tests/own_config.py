@@ -87,6 +87,10 @@ def _one_row(config: Config) -> Settings:
     return mesh | {"data.seq_len": length, "train.global_batch_tokens": length, "train.micro_batch_size": 1}
 
 
+def free_bytes() -> int:
+    return psutil.virtual_memory().available
+
+
 def _check_limits(config: Config, on_gpu: bool) -> None:
     if config.train.steps < 2:
         raise InputError(f"train.steps={config.train.steps} leaves no run to hand over; use --train.steps=2 or more")
@@ -98,7 +102,7 @@ def _check_limits(config: Config, on_gpu: bool) -> None:
     state = 8 * count * (24 + 4 * ranks)
     oracle = 8 * config.data.seq_len * 4 * (model.n_layers * model.n_heads * config.data.seq_len + model.vocab_size)
     stream = 24 * config.train.steps * config.train.global_batch_tokens
-    needed, free = state + oracle + stream + ranks * (10**9 if on_gpu else 10**8), psutil.virtual_memory().available
+    needed, free = state + oracle + stream + ranks * (10**9 if on_gpu else 10**8), free_bytes()
     if needed > free:
         raise InputError(
             f"{count:,} parameters at data.seq_len={config.data.seq_len} on {ranks} ranks need about "

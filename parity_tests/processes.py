@@ -35,6 +35,10 @@ _SLOW_IMPORTS = {
     ORACLE: ("parity_tests.oracle.answers",),
 }
 _JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+# Good machine code takes longer to make than these programs run. The passes that rewrite the arithmetic stay on.
+_QUICK_COMPILE = (
+    "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+)
 _GRACE_S = 1  # for the other ranks to say why, after one has failed
 
 
@@ -67,6 +71,23 @@ def import_party(party: str) -> None:
     gc.freeze()  # or each fork's first collection would copy every page
 
 
+@cache
+def _quick_compile_flags() -> str:
+    """Unless this XLA does not know them, which it says by aborting."""
+
+    def attempt() -> None:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+        os.environ["XLA_FLAGS"] = _QUICK_COMPILE
+        jax = importlib.import_module("jax")
+        jax.config.update("jax_platforms", "cpu")
+        jax.devices()
+
+    trial = multiprocessing.get_context("fork").Process(target=attempt)
+    trial.start()
+    trial.join()
+    return "" if trial.exitcode else _QUICK_COMPILE
+
+
 def run_task(task: Task) -> None:
     """In a host. A crash or a hang is noted in the records, and ends only this task."""
     started, before = time.time(), os.times()
@@ -80,10 +101,11 @@ def run_task(task: Task) -> None:
 def _run_ranks(task: Task, limit_s: float) -> str | None:
     if not task.case.gpus:
         import_party(task.party)
+    xla_flags = _quick_compile_flags() if task.party == "jax" and not task.case.gpus else ""
     context: Any = multiprocessing.get_context("spawn" if task.case.gpus else "fork")
     world, port = _process_count(task), free_port()
     jobs = [rank_environment(rank, world, port) for rank in range(world)] if world > 1 else [{}]
-    ranks = [context.Process(target=_rank_main, args=(task, job)) for job in jobs]
+    ranks = [context.Process(target=_rank_main, args=(task, job, xla_flags)) for job in jobs]
     end, failure = time.monotonic() + limit_s, 0
     try:
         for rank in ranks:
@@ -116,15 +138,13 @@ def _last_error(task: Task) -> str:
     return (errors[:1] or lines[-1:] or ["it failed without a word"])[0][:600]
 
 
-def _rank_main(task: Task, job: dict[str, str]) -> None:
+def _rank_main(task: Task, job: dict[str, str], xla_flags: str) -> None:
     os.environ.update(job)
     _follow_parent()
     with task.records.log(task.party, task.stage).open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    if not task.case.gpus:
-        # LLVM's optimiser takes longer than the programs run. XLA's own passes, which set the arithmetic, stay on.
-        os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+    os.environ["XLA_FLAGS"] = f"{xla_flags} {os.environ.get('XLA_FLAGS', '')}"
     exit_after(lambda: _work(task, speaks=job.get("RANK", "0") == "0"))
 
 

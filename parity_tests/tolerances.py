@@ -40,5 +40,5 @@ def tolerances(precision: str, rung: str, expected: Tensors, plain: Tensors | No
             return own["loss by token"]  # a mean's error is no larger than that of its terms
         return own[name] if by_step or expected[name].size >= FEWEST_FOR_OWN_YARDSTICK else max(own.values())
 
-    # What bf16 never touches, such as a norm, is fp32.
-    return {name: max(FP32, BF16_OVER_PLAIN * yardstick(name)) for name in own}
+    # What bf16 never touches, such as a norm, is fp32. A yardstick that is not finite excuses nothing.
+    return {name: max(FP32, BF16_OVER_PLAIN * float(np.nan_to_num(yardstick(name), posinf=0))) for name in own}

@@ -66,11 +66,13 @@ class Probe:
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
         def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
             documents = None if documents is None else documents[0]
-            out, backward = jax.vjp(partial(self._attention, documents=documents), q, k, v)
-            found = {"out": out, **dict(zip(("dq", "dk", "dv"), backward(dout), strict=True))}
             if self._layout.all_to_all_size == 1:
-                found["lse"] = self._attention.exchange(documents).forward(q, k, v)[1].swapaxes(1, 2)
-            return found
+                exchange = self._attention.exchange(documents)
+                out, lse = exchange.forward(q, k, v)
+                dq, dk, dv = exchange.backward(q, k, v, out, lse, dout)
+                return {"out": out, "lse": lse.swapaxes(1, 2), "dq": dq, "dk": dk, "dv": dv}
+            out, backward = jax.vjp(partial(self._attention, documents=documents), q, k, v)
+            return dict(zip(("out", "dq", "dk", "dv"), (out, *backward(dout)), strict=True))
 
         heads = (x.astype(self._precision.attention) for x in (q, k, v, dout))
         found = self._on_every_rank(rank_main, self._backend._share(batch).documents, *heads)

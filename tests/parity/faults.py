@@ -1,0 +1,316 @@
+"""Mistakes that trainers have made, each planted by patching named functions in the process that forks the ranks."""
+
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+from parity_tests.processes import import_party, run_task
+
+FAULTS = {}
+SHORT_RUN = {"train.steps": 12, "schedule.warmup_steps": 2, "schedule.decay_fraction": 0.5, "parallel.cp": 1}
+
+
+@dataclass(frozen=True)
+class Fault:
+    plant: Callable
+    home: str  # torch, jax or common
+    case: str  # of the default run
+    rung: str  # where the report must place it
+    lowest: str  # the climb starts here; JAX compiles a program for each rung, so its climbs are short
+    backends: tuple
+    tensor: str | None = None
+    step: int = 0
+    says: str = ""
+    settings: dict = field(default_factory=dict)
+
+
+def fault(home, case, rung, lowest="rope", backends=None, **expected):
+    def register(plant):
+        parties = backends or (("torch", "jax") if home == "common" else (home,))
+        FAULTS[plant.__name__] = Fault(plant, home, case, rung, lowest, parties, **expected)
+        return plant
+
+    return register
+
+
+def run_with_fault(name, task):
+    """A fault in `common` is planted in the oracle's process too, where it must have no effect."""
+    import_party(task.party)
+    with pytest.MonkeyPatch.context() as patch:
+        if FAULTS[name].home in ("common", task.party):
+            FAULTS[name].plant(patch)
+        run_task(task)
+
+
+def wrap(patch, target, wrapper):
+    """`module:name` or `module:Class.method` becomes `wrapper(real, ...)`, also where the name has been imported."""
+    module, _, path = target.partition(":")
+    owner, _, name = path.rpartition(".")
+    home = getattr(import_module(module), owner) if owner else import_module(module)
+    real = getattr(home, name)
+
+    def wrapped(*args, **kwargs):
+        return wrapper(real, *args, **kwargs)
+
+    patch.setattr(home, name, wrapped)
+    users = () if owner or not module.startswith("common") else list(sys.modules.items())
+    for user_name, user in users:
+        if user_name.startswith(("common", "torch_impl", "jax_impl", "parity_tests")) and vars(user).get(name) is real:
+            patch.setattr(user, name, wrapped)
+
+
+# In common/: both backends go wrong alike, and only the oracle can tell.
+
+
+@fault("common", "rope_32k_bf16", "rope", tensor="rotated")
+def positions_in_bf16(patch):
+    def tables(real, rope, head_dim, positions):
+        return real(rope, head_dim, positions.astype(ml_dtypes.bfloat16))
+
+    wrap(patch, "common.model.rope:rope_tables", tables)
+
+
+@fault("common", "kernels_fp64", "kernel", lowest="norm")
+def end_token_joins_the_next_document(patch):
+    def batch_of(real, tokens, eod_id):
+        return replace(real(tokens, eod_id), documents=np.cumsum(tokens[:, :-1] == eod_id, axis=1, dtype=np.int32))
+
+    wrap(patch, "common.data.batch:Batch.of", batch_of)
+
+
+@fault("common", "ring3", "start", lowest="start", tensor="embed")
+def initial_weights_depend_on_the_mesh(patch):
+    def initial_state(real, seed):
+        return lambda kind, parameter, start, stop: real(seed)(kind, parameter, 0, stop - start)
+
+    wrap(patch, "common.model.parameters:initial_state", initial_state)
+
+
+@fault("common", "run_fp64_cp2", "loss", lowest="block", tensor="loss by token")
+def targets_shifted_after_the_split(patch):
+    def share(real, *args):
+        inputs, _ = real(*args)
+        return inputs, np.roll(inputs, -1, axis=-1)
+
+    wrap(patch, "common.context.layout:Layout.share", share)
+
+
+@fault("common", "run_fp64_cp2", "training", backends=("torch",), tensor="lr", step=6, settings=SHORT_RUN)
+def decay_one_step_late(patch):
+    def rate(real, schedule, steps, step, anchor=None):
+        return real(schedule, steps, step - (step >= steps // 2), anchor)
+
+    wrap(patch, "common.training.schedule:learning_rate", rate)
+
+
+@fault("common", "run_fp64_cp2", "handover", lowest="training", tensor="embed", step=6, settings=SHORT_RUN)
+def resume_restores_no_moments(patch):
+    wrap(patch, "common.checkpoints.stored:Stored.reader", lambda real, stored, moments: real(stored, False))
+
+
+# In the PyTorch backend.
+
+
+def _local_positions(patch):
+    wrap(patch, "torch_impl.backend:rope_tables", lambda real, rope, size, mine: real(rope, size, np.arange(len(mine))))
+
+
+@fault("torch", "rope_1m", "rope", tensor="rotated")
+def local_positions(patch):
+    _local_positions(patch)
+
+
+@fault("torch", "run_fp64_cp2", "block", lowest="ring", tensor="layers.0.attention")
+def local_positions_seen_by_sharp_attention(patch):
+    _local_positions(patch)
+
+
+@fault("torch", "kernels_fp32", "norm", tensor="out")
+def another_norm_epsilon(patch):
+    wrap(patch, "torch_impl.model:rms_norm", lambda real, x, gain, eps: real(x, gain, 1e-6))
+
+
+@fault("torch", "kernels_fp64", "kernel", tensor="tiled: out")
+def kernel_groups_heads_in_the_wrong_order(patch):
+    def forward(real, kernel, q, k, v, causal):
+        return real(kernel, q, *(x.repeat(1, 1, q.shape[2] // k.shape[2], 1) for x in (k, v)), causal)
+
+    wrap(patch, "torch_impl.attention.kernel:Tiled.forward", forward)
+
+
+@fault("torch", "ulysses3_fsdp", "ring", lowest="kernel", tensor="out")
+def kv_heads_replicated_in_the_wrong_order(patch):
+    def attend(real, q, k, v, route):
+        return real(q, *(x.repeat(1, 1, route.kv_repeats, 1) for x in (k, v)), route._replace(kv_repeats=1))
+
+    wrap(patch, "torch_impl.attention.op:attend", attend)
+
+
+@fault("torch", "ring3", "ring", lowest="kernel", tensor="dk")
+def key_gradients_go_the_wrong_way(patch):
+    """In a ring of two, both ways are the same."""
+
+    def shift(real, group, tensors, name, hop):
+        backwards = replace(group, ranks=group.ranks[::-1], index=group.size - 1 - group.index)
+        return real(backwards if name == "key gradients" else group, tensors, name, hop)
+
+    wrap(patch, "torch_impl.parallel.group:Group.shift", shift)
+
+
+@fault("torch", "ring8_bf16", "ring", lowest="ring", tensor="out, growth with cp")
+def ring_merges_in_bf16(patch):
+    wrap(patch, "torch_impl.attention.blocks:widen", lambda real, x: x)
+
+
+@fault("torch", "run_fp32_dp2_cp2", "ring", lowest="kernel", says="rank")
+def group_ranks_used_as_global_ranks(patch):
+    def shift(real, group, *args):
+        return real(replace(group, ranks=list(range(group.size))), *args)
+
+    wrap(patch, "torch_impl.parallel.group:Group.shift", shift)
+
+
+@fault("torch", "run_fp32_dp2_cp2", "loss", lowest="loss", tensor="loss by token")
+def mask_lost_with_cp(patch):
+    def plan(real, layout, rank, documents):
+        return real(layout, rank, documents if layout.cp == 1 else None)
+
+    wrap(patch, "torch_impl.backend:ring_plan", plan)
+
+
+@fault("torch", "run_fp32_dp2_cp2", "block", lowest="start", tensor="layers.0.attention")
+def matmuls_keep_ten_bits(patch):
+    def linear(real, layer, x, weight, group):
+        return real(layer, x.half().float(), weight, group)  # fp16 has TF32's mantissa
+
+    wrap(patch, "torch_impl.model:Layer.linear", linear)
+
+
+@fault("torch", "run_fp64_cp2", "gradients", tensor="loss")
+def mean_of_means(patch):
+    def head_loss(real, hidden, head, targets, scale, *args):
+        return real(hidden, head, targets, 1 / len(targets) / 2, *args)  # over the ranks, but not the micro-batches
+
+    wrap(patch, "torch_impl.backend:head_loss", head_loss)
+
+
+@fault("torch", "ring3", "gradients", lowest="loss", tensor="head")
+def gradients_averaged_over_cp(patch):
+    wrap(patch, "torch_impl.parallel.zero1:Zero1.gradients", lambda real, zero: [x.div_(3) for x in real(zero)])
+
+
+@fault("torch", "ring3", "gradients", lowest="loss", tensor="layers.1.qkv")
+def padding_shifts_a_bucket(patch):
+    def start_reduction(real, zero, bucket):
+        if bucket is zero._buckets[-3]:
+            bucket.gradients[-8:] = bucket.gradients[-8:].roll(1)
+        return real(zero, bucket)
+
+    wrap(patch, "torch_impl.parallel.zero1:Zero1._start_reduction", start_reduction)
+
+
+@fault("torch", "bf16_64_micro_batches", "gradients", lowest="start")
+def micro_batches_summed_in_bf16(patch):
+    def accumulate(real, zero, parameter, total, weight):
+        real(zero, parameter, total, weight)
+        total.copy_(total.to(weight.dtype))
+
+    wrap(patch, "torch_impl.parallel.zero1:Zero1._accumulate", accumulate)
+
+
+@fault("torch", "dp2_clip", "update", lowest="loss", tensor="grad_norm")
+def norm_covers_one_shard(patch):
+    def squared_norm(real, optimizer, gradients):
+        return real(optimizer, gradients) * (import_module("torch.distributed").get_rank() == 0)
+
+    wrap(patch, "torch_impl.parallel.optimizer:AdamW.squared_norm", squared_norm)
+
+
+@fault("torch", "one_device", "update", tensor="change of embed")
+def load_forgets_the_step_count(patch):
+    wrap(patch, "torch_impl.parallel.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
+
+
+@fault("torch", "run_bf16_cp2", "block", lowest="ring", tensor="layers.0.attention")
+def load_leaves_stale_bf16_weights(patch):
+    wrap(patch, "torch_impl.backend:TorchBackend.load", lambda real, backend, *args: backend._optimizer.load(*args))
+
+
+@fault("torch", "run_fp64_cp2", "training", tensor="layers.1.down", step=9, settings=SHORT_RUN)
+def one_late_update_misses_one_tensor(patch):
+    def update(real, optimizer, gradients, *args):
+        for piece, gradient in zip(optimizer.pieces, gradients, strict=True):
+            if optimizer.steps == 9 and piece.parameter.name == "layers.1.down":
+                gradient.zero_()
+        return real(optimizer, gradients, *args)
+
+    wrap(patch, "torch_impl.parallel.optimizer:AdamW.update", update)
+
+
+# In the JAX backend.
+
+
+@fault("jax", "kernels_fp32", "norm", lowest="norm", says="TF32")
+def matmul_precision_left_alone(patch):
+    def join(real, setup):
+        joined = real(setup)
+        import_module("jax").config.update("jax_default_matmul_precision", None)
+        return joined
+
+    wrap(patch, "jax_impl.backend:join", join)
+
+
+@fault("jax", "ring8_documents", "ring", lowest="kernel", tensor="out", says="nan")
+def empty_rows_give_nan(patch):
+    def forward(real, *args, causal):
+        out, lse = real(*args, causal=causal)
+        return out + 0 * lse.swapaxes(1, 2)[..., None], lse
+
+    wrap(patch, "jax_impl.attention.tiled:Tiled.forward", forward)
+
+
+@fault("jax", "ring4_huge_scores", "ring", lowest="kernel", tensor="out")
+def merge_overflows(patch):
+    jnp = import_module("jax.numpy")
+    wrap(patch, "jax.numpy:logaddexp", lambda real, a, b: jnp.log(jnp.exp(a) + jnp.exp(b)))
+
+
+@fault("jax", "ring3", "ring", lowest="ring", tensor="out")
+def visiting_keys_lose_the_mask(patch):
+    def documents(real, blocks, square, hop):
+        return real(blocks, square, hop) if isinstance(hop, int) and hop == 0 else None
+
+    wrap(patch, "jax_impl.attention.blocks:Blocks._documents", documents)
+
+
+@fault("jax", "run_fp64_cp2", "gradients", lowest="loss", tensor="head")
+def gradients_reduced_twice(patch):
+    def reduce(real, sharding, gradients):
+        return real(sharding, import_module("jax").lax.psum(gradients, "shard"))
+
+    wrap(patch, "jax_impl.parallel.sharding:Sharding.reduce", reduce)
+
+
+@fault("jax", "dp2_clip", "update", lowest="update", tensor="exp_avg of embed")
+def another_clip_epsilon(patch):
+    patch.setattr("jax_impl.step.CLIP_EPSILON", 0.0)
+
+
+@fault("jax", "dp2_zero_gradients", "update", lowest="gradients", tensor="change of layers.0.attn_norm")
+def stacked_gains_decay(patch):
+    wrap(patch, "optax:add_decayed_weights", lambda real, rate, mask: real(rate))
+
+
+def run_frozen(task):
+    """Not among `FAULTS`: it needs a short timeout."""
+    import_party(task.party)
+    with pytest.MonkeyPatch.context() as patch:
+        if task.party == "torch":
+            wrap(patch, "torch_impl.model:rms_norm", lambda *_: time.sleep(600))
+        run_task(replace(task, timeout_s=1) if task.party == "torch" else task)

@@ -1,0 +1,93 @@
+"""The cases of `python -m parity_tests`, and proof that they can fail. All share one set of host processes."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from parity_tests.cases import cpu_cases, settings
+from parity_tests.gpu_cases import gpu_cases
+from parity_tests.judge import Judge, first_failure
+from parity_tests.processes import run_task
+from parity_tests.records import Records
+from parity_tests.report import describe, status_of
+from parity_tests.rungs import between
+from parity_tests.suite import Suite
+from tests.parity.faults import FAULTS, run_frozen, run_with_fault
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parity")]
+CASES = {case.name: case for case in cpu_cases()}
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    with Suite() as suite:
+
+        def run(case, work=run_task):
+            folder = tmp_path_factory.mktemp("parity")
+            others = [replace(CASES[name], backends=case.backends) for name in case.refers_to]
+            list(suite.run([*others, case], folder, work))
+            return Judge(case, folder).findings()
+
+        run.suite = suite
+        yield run
+
+
+@pytest.fixture(scope="module")
+def ladder(run, request, tmp_path_factory):
+    """The selected cases run together, which keeps every core busy."""
+    items = (item for item in request.session.items if "ladder" in getattr(item, "fixturenames", ()))
+    names = {item.callspec.params["name"] for item in items}
+    names |= {other for name in names for other in CASES[name].refers_to}
+    folder = tmp_path_factory.mktemp("ladder")
+    list(run.suite.run([case for name, case in CASES.items() if name in names], folder))
+    return folder
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_both_backends_match_the_oracle(ladder, name):
+    case = CASES[name]
+    findings = Judge(case, ladder).findings()
+    assert not (failure := first_failure(findings)), describe(failure)
+    compared = {(finding.rung, finding.backend) for finding in findings if finding.status == "passed"}
+    assert compared == {(rung, backend) for rung in case.rungs for backend in ("torch", "jax")}
+    if name == "dp2_clip":
+        assert Records(ladder / name).load("oracle", "update")["grad_norm"] > 2 * case.config.optim.grad_clip
+    if name == "ring4_huge_scores":
+        assert Records(ladder / name).load("oracle", "ring")["lse"].max() > 1e4
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught_at_its_rung(run, name):
+    fault, case = FAULTS[name], CASES[FAULTS[name].case]
+    assert fault.rung in case.rungs
+    rungs = between(fault.lowest, fault.rung)
+    case = replace(case, rungs=rungs, backends=fault.backends, settings=case.settings | fault.settings)
+    findings = run(case, partial(run_with_fault, name))
+    for backend in fault.backends:
+        first = first_failure([finding for finding in findings if finding.backend == backend])
+        assert first, "the fault went unnoticed"
+        assert (first.rung, first.step) == (fault.rung, fault.step), describe(first)
+        assert fault.tensor in (None, first.tensor) and fault.says in first.detail, describe(first)
+        assert first.tensor or fault.says, describe(first)  # a crash is not a catch, unless one was expected
+        assert first.backends_agree == (len(fault.backends) == 2)
+    if name == "mask_lost_with_cp":
+        assert [finding.status for finding in findings if finding.tensor == "change in other documents"] == ["FAILED"]
+
+
+def test_a_hang_fails_its_rung_and_the_rungs_above_are_not_run(run):
+    findings = run(replace(CASES["kernels_fp64"], backends=("torch",)), run_frozen)
+    assert [(finding.rung, finding.status) for finding in findings] == [("norm", "FAILED"), ("kernel", "not run")]
+    assert "hang" in findings[0].detail
+
+
+def test_a_kernel_that_is_absent_is_not_run(run):
+    case = replace(CASES["kernels_bf16"], settings=settings("bf16", {"speed.attention": "cudnn"}))
+    findings = run(case)
+    assert status_of(findings) == "not run"
+    assert all("speed.attention=cudnn cannot run here" in finding.detail for finding in findings)
+
+
+def test_a_gpu_case_passes_at_a_small_size_on_the_cpu(run):
+    case = next(case for case in gpu_cases("cpu", longest=1024) if case.name == "gpu_fp32")
+    assert status_of(run(replace(case, backends=("torch",)))) == "passed"
