@@ -9,6 +9,7 @@ from common.config.schema import Config
 from common.context.layout import Layout
 
 BACKENDS = ("torch", "jax")
+_MOST_STEPS_HANDED_OVER = 20
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ class Case:
 
     @property
     def handover_step(self) -> int:
-        return self.config.train.steps // 2
+        steps = self.config.train.steps
+        return max(steps - _MOST_STEPS_HANDED_OVER, -(-steps // 2))
 
 
 def other(backend: str) -> str:

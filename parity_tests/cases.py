@@ -48,7 +48,7 @@ WHOLE_RUN = ("training", "handover")
 
 
 def settings(precision: str, *options: Settings, dp: int = 1, cp: int = 1, micro_batches: int = 1) -> Settings:
-    merged = SMALL | {"precision.compute": precision, "parallel.dp": dp, "parallel.cp": cp}
+    merged: Settings = SMALL | {"precision.compute": precision, "parallel.dp": dp, "parallel.cp": cp}
     for option in options:
         merged |= option
     rows = dp * micro_batches * merged["train.micro_batch_size"]
@@ -71,12 +71,13 @@ def _rope_cases() -> list[Case]:
 def _attention_cases() -> list[Case]:
     # Longer than any kernel's tile, and a multiple of none.
     long = {"data.seq_len": 1100, "train.micro_batch_size": 1, "model.n_heads": 4}
+    packed = long | DOCUMENTS | {"data.seq_len": 600}
     wide = {"data.seq_len": 128, "model.head_dim": 16}
     four_rows = {"train.micro_batch_size": 4}
     return [
-        Case("kernels_fp64", settings("fp64", long, DOCUMENTS), ("norm", "kernel")),
+        Case("kernels_fp64", settings("fp64", packed), ("norm", "kernel")),
         Case("kernels_fp32", settings("fp32", long), between("norm", "ring"), loopback=2),
-        Case("kernels_bf16", settings("bf16", long, DOCUMENTS), ("norm", "kernel")),
+        Case("kernels_bf16", settings("bf16", packed), ("norm", "kernel")),
         Case("ring8_documents", settings("fp64", DOCUMENTS, four_rows, cp=8), ("ring",)),
         Case("ring4_huge_scores", settings("fp64", cp=4), ("ring",), huge_scores=True),
         Case("ring2_bf16", settings("bf16", wide, cp=2), ("ring",)),
@@ -98,25 +99,32 @@ def _step_cases() -> list[Case]:
         Case("ring4_unsharded", ring4, ("ring", "gradients")),
         Case("allgather_dp2_cp2", allgather, ("ring", *BACKWARD)),
         Case("ulysses3_fsdp", ulysses, ("ring", "start", *BACKWARD)),
-        Case("hybrid4_fsdp", hybrid, STEP),
-        Case("one_device", settings("fp64", LLAMA, {"optim.grad_clip": 0}), STEP, sharpness=2),
+        Case("hybrid4_fsdp", hybrid, ("ring", "start", "block", *BACKWARD)),
+        Case("fp32_dp2_cp2", settings("fp32", DOCUMENTS, dp=2, cp=2), STEP),
+        Case("one_device", settings("fp64", {"optim.grad_clip": 0}), ("ring", *BACKWARD), sharpness=2),
         Case("dp2_clip", settings("fp64", BITING_CLIP, dp=2), ("update",)),
         Case("dp2_zero_gradients", settings("fp64", BITING_CLIP, dp=2), ("update",), zero_gradients=True),
-        Case("bf16_64_micro_batches", settings("bf16", micro_batches=64), ("gradients",), sharpness=0.25),
-        Case("bf16_mixed_fsdp", settings("bf16", mixed, FSDP, MLP_CHUNKS, dp=2, micro_batches=2), BACKWARD),
+        Case(
+            "bf16_64_micro_batches",
+            settings("bf16", {"speed.loss_chunk_tokens": None}, micro_batches=64),
+            ("gradients",),
+            sharpness=0.25,
+        ),
+        Case("bf16_mixed_fsdp", settings("bf16", mixed, FSDP, MLP_CHUNKS, cp=2, micro_batches=2), BACKWARD),
     ]
 
 
 def _run_cases() -> list[Case]:
-    clip = {"optim.grad_clip": 1}  # bites on some of the steps
-    cosine = {"schedule.kind": "cosine"}
-    fp64 = settings("fp64", LLAMA, clip, cp=2, micro_batches=2)
-    fp32 = settings("fp32", clip, cosine, DOCUMENTS, dp=2, cp=2)
-    to_dp2, to_one_device = ({"parallel.dp": dp, "parallel.cp": 1} for dp in (2, 1))
+    """Each chunk, bucket, layer and rank costs 200 times here, so there are few."""
+    lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
+    shallow = lean | {"model.n_layers": 1}
+    fp64 = settings("fp64", lean, LLAMA, cp=2)
+    fp32 = settings("fp32", shallow, DOCUMENTS, {"schedule.kind": "cosine"}, dp=2)
+    one_device = {"parallel.dp": 1, "parallel.cp": 1}
     return [
-        Case("run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=to_dp2),
-        Case("run_fp32_dp2_cp2", fp32, (*STEP, *WHOLE_RUN), takeover=to_one_device),
-        Case("run_bf16_cp2", settings("bf16", clip, cp=2), (*STEP, *WHOLE_RUN), jax_processes=True),
+        Case("run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=one_device),
+        Case("run_fp32_dp2", fp32, WHOLE_RUN, jax_processes=True),
+        Case("run_bf16", settings("bf16", shallow), (*STEP, *WHOLE_RUN)),
     ]
 
 

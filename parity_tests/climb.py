@@ -129,7 +129,7 @@ class Climber:
         return found | {f"change of {name}": after - before[name] for name, after in self._read("weights").items()}
 
     def _every_kernel(self, ring_size: int) -> Tensors:
-        given, found = self._records.inputs("heads"), {}
+        given, found = self._records.inputs("heads"), Tensors()
         heads = KernelCase(given["q"], given["k"], given["v"], given["dout"], self._batch(self._rows).documents)
         asked = self._config.speed.attention
         for kernel in self._probe.kernels if asked == "auto" else [asked]:

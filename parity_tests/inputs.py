@@ -16,7 +16,7 @@ _NEIGHBOURS_THAT_BF16_MERGES = (32_766, 32_767)
 
 def write_inputs(case: Case, records: Records) -> None:
     records.folder.mkdir(parents=True)
-    records.note("inputs", "settings", settings_of(case.config))
+    records.note("inputs", "settings", settings_of(case.config) | {"handover_step": case.handover_step})
     for make, rungs in _NEEDED_BY.items():
         if set(rungs) & set(case.rungs):
             records.save("inputs", make.__name__.removeprefix("_"), make(case, np.random.default_rng(0)))
@@ -59,7 +59,7 @@ def _batch(case: Case, generator: np.random.Generator) -> Tensors:
     if not config.data.document_mask:
         return {"tokens": tokens}
     # Documents of one token, documents that end on a chunk's last token, and documents that span several ranks.
-    ends = (
+    ends: tuple[list[int], ...] = (
         [0, 1, length // 4 - 1, length // 4, length * 7 // 8],
         [length // 7, length // 2 - 1, length // 2],
         [],

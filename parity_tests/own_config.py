@@ -72,7 +72,7 @@ def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
     if sum(entry.size for entry in parameters(model)) > _LARGE_MODEL:
         small["model.n_layers"] = min(model.n_layers, _LAYERS)
         small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
-    vocabulary = flags.get("model.vocab_size", small.get("model.vocab_size", model.vocab_size))
+    vocabulary = (small | flags).get("model.vocab_size", model.vocab_size)
     small["data.eod_id"] = min(config.data.eod_id or 0, vocabulary - 1)
     if config.speed.attention not in (*_CPU_KERNELS, *(("cudnn",) if on_gpu else ())):
         small["speed.attention"] = "auto"

@@ -117,4 +117,4 @@ class Answers:
         return self._run
 
     def handover(self) -> Tensors:
-        return {name: values[len(values) // 2 :] for name, values in self._run.items()}
+        return {name: values[self._settings["handover_step"] :] for name, values in self._run.items()}

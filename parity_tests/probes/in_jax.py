@@ -43,7 +43,7 @@ class Probe:
         return jax.device_get(jax.jit(on_mesh)(masters, by_rank))
 
     def matmul_precision(self) -> str:
-        return str(jax.config.jax_default_matmul_precision)
+        return str(jax.default_matmul_precision.value)
 
     def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
         def rank_main(rope: Array, rows: Array) -> Array:

@@ -168,7 +168,7 @@ def ring_merges_in_bf16(patch):
     wrap(patch, "torch_impl.attention.blocks:widen", lambda real, x: x)
 
 
-@fault("torch", "run_fp32_dp2_cp2", "ring", lowest="kernel", says="rank")
+@fault("torch", "fp32_dp2_cp2", "ring", lowest="kernel", says="rank")
 def group_ranks_used_as_global_ranks(patch):
     def shift(real, group, *args):
         return real(replace(group, ranks=list(range(group.size))), *args)
@@ -176,7 +176,7 @@ def group_ranks_used_as_global_ranks(patch):
     wrap(patch, "torch_impl.parallel.group:Group.shift", shift)
 
 
-@fault("torch", "run_fp32_dp2_cp2", "loss", lowest="loss", tensor="loss by token")
+@fault("torch", "fp32_dp2_cp2", "loss", lowest="loss", tensor="loss by token")
 def mask_lost_with_cp(patch):
     def plan(real, layout, rank, documents):
         return real(layout, rank, documents if layout.cp == 1 else None)
@@ -184,7 +184,7 @@ def mask_lost_with_cp(patch):
     wrap(patch, "torch_impl.backend:ring_plan", plan)
 
 
-@fault("torch", "run_fp32_dp2_cp2", "block", lowest="start", tensor="layers.0.attention")
+@fault("torch", "fp32_dp2_cp2", "block", lowest="start", tensor="layers.0.attention")
 def matmuls_keep_ten_bits(patch):
     def linear(real, layer, x, weight, group):
         return real(layer, x.half().float(), weight, group)  # fp16 has TF32's mantissa
@@ -192,10 +192,10 @@ def matmuls_keep_ten_bits(patch):
     wrap(patch, "torch_impl.model:Layer.linear", linear)
 
 
-@fault("torch", "run_fp64_cp2", "gradients", tensor="loss")
+@fault("torch", "ring3", "gradients", tensor="loss")
 def mean_of_means(patch):
     def head_loss(real, hidden, head, targets, scale, *args):
-        return real(hidden, head, targets, 1 / len(targets) / 2, *args)  # over the ranks, but not the micro-batches
+        return real(hidden, head, targets, 1 / len(targets) / 3, *args)  # over the ranks, but not the micro-batches
 
     wrap(patch, "torch_impl.backend:head_loss", head_loss)
 
@@ -237,7 +237,7 @@ def load_forgets_the_step_count(patch):
     wrap(patch, "torch_impl.parallel.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
 
 
-@fault("torch", "run_bf16_cp2", "block", lowest="ring", tensor="layers.0.attention")
+@fault("torch", "run_bf16", "block", lowest="ring", tensor="layers.0.attention")
 def load_leaves_stale_bf16_weights(patch):
     wrap(patch, "torch_impl.backend:TorchBackend.load", lambda real, backend, *args: backend._optimizer.load(*args))
 
