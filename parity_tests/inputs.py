@@ -114,7 +114,7 @@ def _optimizer(case: Case, generator: np.random.Generator) -> Tensors:
 
     The rate is large so that the change of a weight stands well above the weight's own rounding.
     """
-    state = {"lr": np.array(0.125), "steps": np.array(7)}
+    state = {"lr": np.array(0.125), "steps": np.array(49)}
     for entry in parameters(case.config.model):
         size = 0.0 if case.zero_gradients else 2.0**-9
         state[f"exp_avg.{entry.name}"] = _normal(generator, entry.shape, size)

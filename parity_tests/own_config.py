@@ -4,31 +4,34 @@ from dataclasses import replace
 
 import psutil
 
+from common.checkpoints.catalog import manifest_only
 from common.config.build import assemble
 from common.config.checks import check_config, check_length
 from common.config.keys import Settings, show
 from common.config.schema import Config
-from common.config.sources import overlay
+from common.config.sources import Request, overlay
 from common.context.layout import Layout
 from common.errors import InputError
 from common.model.parameters import parameters
+from common.training.origin import find_origin
 from parity_tests.case import Case
 from parity_tests.rungs import RUNGS
 
 _KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.")
 _KEPT_KEYS = ("run.seed", "data.seq_len", "data.document_mask", "data.eod_id")
 _DROPPED_KEYS = ("train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
-_CPU_KERNELS = ("auto", "tiled")  # and both backends have them
+_STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
+_SHARED_KERNELS = {False: ("auto", "tiled"), True: ("auto", "tiled", "cudnn")}  # of both backends, by on_gpu
 _STEPS, _TOKENS, _MICRO_BATCHES, _ROWS = 20, 256, 2, 2
+_LONGEST_ROPE = 2**20
 _LARGE_MODEL, _LAYERS, _VOCABULARY = 5_000_000, 2, 1024
 
 
 def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case], list[str]]:
     """The cases, and what was changed to make them. `given` includes the `flags`, and no flag is ever changed."""
-    kept = {name: value for name, value in given.items() if name.startswith(_KEPT_SECTIONS) or name in _KEPT_KEYS}
-    if unused := [name for name in flags if name not in kept or name in _DROPPED_KEYS]:
+    if unused := [name for name in flags if not _applies(name) and name not in _STARTING_POINTS]:
         raise InputError(f"--{unused[0]} does not apply: parity makes its own data, run folders and devices; drop it")
-    kept = {name: value for name, value in kept.items() if name not in _DROPPED_KEYS}
+    kept = {name: value for name, value in _with_inherited(given, flags).items() if _applies(name)}
     kept |= {"run.device": "cuda" if on_gpu else "cpu", "parallel.dp": kept.get("parallel.dp") or 1}
     asked = assemble(kept)
     check_length(asked.data.seq_len, asked.parallel)  # or a shorter length would hide what the trainers refuse
@@ -40,7 +43,6 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     precision = config.precision.compute
     if precision == "auto":
         precision = "bf16" if on_gpu else "fp32"
-    # A kernel's name belongs to one backend, so the kernel rung, which tries them all, stands in for it.
     exact = {"precision.compute": "fp64", "precision.reduce": "fp32", "speed.attention": "auto"}
     cases = [Case("own_fp64", settings | exact, RUNGS)]
     if precision != "fp64":
@@ -50,6 +52,19 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
         cases.append(replace(cases[0], name="own_rope_whole_length", settings=whole_length, rungs=("rope",)))
     said = (name for name in changes if name in kept and kept[name] != changes[name] and "schedule." not in name)
     return cases, [f"{name}: {show(kept[name])} -> {show(changes[name])}" for name in said]
+
+
+def _applies(name: str) -> bool:
+    return (name.startswith(_KEPT_SECTIONS) or name in _KEPT_KEYS) and name not in _DROPPED_KEYS
+
+
+def _with_inherited(given: Settings, flags: Settings) -> Settings:
+    """A config that starts from a checkpoint may leave the model to it. Only the checkpoint's settings are read."""
+    starts = [name for name in _STARTING_POINTS if given.get(name)]
+    if not starts or ("model.d_model" in given and not set(starts) & set(flags)):
+        return given
+    origin = find_origin(Request(None, given, dry_run=True), None, "", None, manifest_only)
+    return overlay(origin.inherited, origin.asked)
 
 
 def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
@@ -74,15 +89,15 @@ def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
         small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
     vocabulary = (small | flags).get("model.vocab_size", model.vocab_size)
     small["data.eod_id"] = min(config.data.eod_id or 0, vocabulary - 1)
-    if config.speed.attention not in (*_CPU_KERNELS, *(("cudnn",) if on_gpu else ())):
-        small["speed.attention"] = "auto"
+    if config.speed.attention not in _SHARED_KERNELS[on_gpu]:
+        small["speed.attention"] = "auto"  # the kernel rung then tries every kernel, this one too
     if not on_gpu:
         small["parallel.symmetric_memory"] = False
     return small
 
 
 def _one_row(config: Config) -> Settings:
-    length = min(config.data.seq_len, 2**20)
+    length = min(config.data.seq_len, _LONGEST_ROPE)
     mesh = {"parallel.dp": 1, "parallel.cp": 1, "parallel.shard_size": None, "parallel.all_to_all_size": None}
     return mesh | {"data.seq_len": length, "train.global_batch_tokens": length, "train.micro_batch_size": 1}
 

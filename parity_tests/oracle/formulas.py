@@ -9,7 +9,7 @@ import torch
 from parity_tests.records import Tensors
 
 Settings = dict[str, Any]
-_SCORES_AT_ONCE = 2**26
+_SCORES_AT_ONCE = 2**27
 
 
 def rms_norm(x: np.ndarray, gain: np.ndarray, dout: np.ndarray, eps: float) -> Tensors:
@@ -37,11 +37,10 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
     q, k, v = (torch.tensor(heads[name]).to(device, wide).transpose(1, 2).requires_grad_() for name in "qkv")
     dout = torch.tensor(heads["dout"]).to(device, dtype).transpose(1, 2)
     rows, count, length, size = q.shape
-    kv_head_of = torch.arange(count, device=device) // (count // k.shape[1])
     outs, lses, strip = [], [], max(1, _SCORES_AT_ONCE // (rows * count * length))
     for start in range(0, length, strip):
         stop = min(start + strip, length)
-        keys, values = (x[:, kv_head_of, :stop].to(dtype) for x in (k, v))
+        keys, values = (x[:, :, :stop].to(dtype).repeat_interleave(count // k.shape[1], dim=1) for x in (k, v))
         scores = (q[:, :, start:stop].to(dtype) @ keys.mT).to(wide) / math.sqrt(size)
         mask = visible(torch.tensor(tokens[:rows], device=device), range(start, stop), settings)
         scores = scores.masked_fill(~mask, -math.inf)

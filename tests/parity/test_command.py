@@ -97,6 +97,13 @@ def test_what_was_made_smaller_is_told_and_a_flag_is_never_changed(plenty_of_mem
     assert "model.vocab_size: 50304 -> 1024" in changes
 
 
+def test_a_config_that_starts_from_a_model_checks_that_model(plenty_of_memory, tmp_path):
+    sizes = {"hidden_size": 40, "num_hidden_layers": 3, "num_attention_heads": 5, "intermediate_size": 24}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 99, **sizes}))
+    cases, _ = cases_for({"checkpoint.init_from": str(tmp_path)}, {}, on_gpu=False)
+    assert (cases[0].config.model.n_heads, cases[0].config.checkpoint.init_from) == (5, None)
+
+
 def test_every_gpu_case_is_a_valid_config_and_every_name_is_its_own():
     cases = [*cpu_cases(), *gpu_cases()]
     assert len({case.name for case in cases}) == len(cases)
