@@ -24,7 +24,7 @@ SMALL: Settings = {
     "schedule.max_lr": 2e-3,
     "schedule.warmup_steps": 20,
     "schedule.decay_fraction": 0.6,
-    "parallel.bucket_mb": 0.02,  # five buckets in fp64, three in fp32
+    "parallel.bucket_mb": 0.02,  # five or six buckets in fp64, three in fp32
     "speed.loss_chunk_tokens": 20,
 }
 

@@ -205,7 +205,7 @@ def gradients_averaged_over_cp(patch):
     wrap(patch, "torch_impl.parallel.zero1:Zero1.gradients", lambda real, zero: [x.div_(3) for x in real(zero)])
 
 
-@fault("torch", "ring3", "gradients", lowest="loss", tensor="layers.1.qkv")
+@fault("torch", "ring3", "gradients", lowest="loss", tensor="layers.1.wo")  # where the third bucket ends
 def padding_shifts_a_bucket(patch):
     def start_reduction(real, zero, bucket):
         if bucket is zero._buckets[-3]:
