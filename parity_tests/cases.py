@@ -122,9 +122,9 @@ def _run_cases() -> list[Case]:
     fp32 = settings("fp32", shallow, DOCUMENTS, {"schedule.kind": "cosine"}, dp=2)
     one_device = {"parallel.dp": 1, "parallel.cp": 1}
     return [
-        Case("run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=one_device),
-        Case("run_fp32_dp2", fp32, WHOLE_RUN, jax_processes=True),
-        Case("run_bf16", settings("bf16", shallow), (*STEP, *WHOLE_RUN)),
+        Case("long_run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=one_device),
+        Case("long_run_fp32_dp2", fp32, WHOLE_RUN, jax_processes=True),
+        Case("long_run_bf16", settings("bf16", shallow), (*STEP, *WHOLE_RUN)),
     ]
 
 

@@ -149,12 +149,16 @@ class Judge:
                 step=first_step + index, by_step=tuple(history.tolist()) if by_step and name == "loss" else (),
             )  # fmt: skip
             if len(wrong):
-                theirs = theirs or self._records.load(other(blank.backend), blank.rung) or {}
-                alike = errors(values, theirs[tensor], by_step).take(index, mode="clip") if tensor in theirs else np.inf
+                theirs = theirs or self._of_other_backend(blank)
+                alike = errors(values, theirs[name], by_step).take(index, mode="clip") if name in theirs else np.inf
                 agree = blank.against == ORACLE and alike <= min(limits[name], history[index] / 10)
                 detail = "" if by_step else _where(values, expected[name])
                 finding = replace(finding, status="FAILED", detail=detail, backends_agree=bool(agree))
             yield finding
+
+    def _of_other_backend(self, blank: Finding) -> Tensors:
+        tensors = self._records.load(other(blank.backend), blank.rung) or {}
+        return {_without_kernel(tensor): values for tensor, values in tensors.items()}
 
     def _growth(self, blank: Finding, found: Tensors, expected: Tensors, smaller: Records) -> Iterator[Finding]:
         for tensor, values in (smaller.load(blank.backend, "ring") or {}).items():

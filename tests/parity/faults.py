@@ -26,6 +26,7 @@ class Fault:
     backends: tuple
     tensor: str | None = None
     step: int = 0
+    alike: bool = True  # on both backends, where it runs on both
     says: str = ""
     settings: dict = field(default_factory=dict)
 
@@ -84,7 +85,7 @@ def end_token_joins_the_next_document(patch):
     wrap(patch, "common.data.batch:Batch.of", batch_of)
 
 
-@fault("common", "ring3", "start", lowest="start", tensor="embed")
+@fault("common", "ring3", "start", lowest="start", tensor="embed", alike=False)
 def initial_weights_depend_on_the_mesh(patch):
     def initial_state(real, seed):
         return lambda kind, parameter, start, stop: real(seed)(kind, parameter, 0, stop - start)
@@ -92,7 +93,7 @@ def initial_weights_depend_on_the_mesh(patch):
     wrap(patch, "common.model.parameters:initial_state", initial_state)
 
 
-@fault("common", "run_fp64_cp2", "loss", lowest="block", tensor="loss by token")
+@fault("common", "long_run_fp64_cp2", "loss", lowest="block", tensor="loss by token")
 def targets_shifted_after_the_split(patch):
     def share(real, *args):
         inputs, _ = real(*args)
@@ -101,7 +102,7 @@ def targets_shifted_after_the_split(patch):
     wrap(patch, "common.context.layout:Layout.share", share)
 
 
-@fault("common", "run_fp64_cp2", "training", backends=("torch",), tensor="lr", step=6, settings=SHORT_RUN)
+@fault("common", "long_run_fp64_cp2", "training", backends=("torch",), tensor="lr", step=6, settings=SHORT_RUN)
 def decay_one_step_late(patch):
     def rate(real, schedule, steps, step, anchor=None):
         return real(schedule, steps, step - (step >= steps // 2), anchor)
@@ -109,7 +110,7 @@ def decay_one_step_late(patch):
     wrap(patch, "common.training.schedule:learning_rate", rate)
 
 
-@fault("common", "run_fp64_cp2", "handover", lowest="training", tensor="embed", step=6, settings=SHORT_RUN)
+@fault("common", "long_run_fp64_cp2", "handover", lowest="training", tensor="embed", step=6, settings=SHORT_RUN)
 def resume_restores_no_moments(patch):
     wrap(patch, "common.checkpoints.stored:Stored.reader", lambda real, stored, moments: real(stored, False))
 
@@ -126,7 +127,7 @@ def local_positions(patch):
     _local_positions(patch)
 
 
-@fault("torch", "run_fp64_cp2", "block", lowest="ring", tensor="layers.0.attention")
+@fault("torch", "long_run_fp64_cp2", "block", lowest="ring", tensor="layers.0.attention")
 def local_positions_seen_by_sharp_attention(patch):
     _local_positions(patch)
 
@@ -237,12 +238,12 @@ def load_forgets_the_step_count(patch):
     wrap(patch, "torch_impl.parallel.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
 
 
-@fault("torch", "run_bf16", "block", lowest="ring", tensor="layers.0.attention")
+@fault("torch", "long_run_bf16", "block", lowest="ring", tensor="layers.0.attention")
 def load_leaves_stale_bf16_weights(patch):
     wrap(patch, "torch_impl.backend:TorchBackend.load", lambda real, backend, *args: backend._optimizer.load(*args))
 
 
-@fault("torch", "run_fp64_cp2", "training", tensor="layers.1.down", step=9, settings=SHORT_RUN)
+@fault("torch", "long_run_fp64_cp2", "training", tensor="layers.1.down", step=9, settings=SHORT_RUN)
 def one_late_update_misses_one_tensor(patch):
     def update(real, optimizer, gradients, *args):
         for piece, gradient in zip(optimizer.pieces, gradients, strict=True):
@@ -289,7 +290,7 @@ def visiting_keys_lose_the_mask(patch):
     wrap(patch, "jax_impl.attention.blocks:Blocks._documents", documents)
 
 
-@fault("jax", "run_fp64_cp2", "gradients", lowest="loss", tensor="head")
+@fault("jax", "long_run_fp64_cp2", "gradients", lowest="loss", tensor="head")
 def gradients_reduced_twice(patch):
     def reduce(real, sharding, gradients):
         return real(sharding, import_module("jax").lax.psum(gradients, "shard"))

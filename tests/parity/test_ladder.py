@@ -70,7 +70,7 @@ def test_a_planted_fault_is_caught_at_its_rung(run, name):
         assert (first.rung, first.step) == (fault.rung, fault.step), describe(first)
         assert fault.tensor in (None, first.tensor) and fault.says in first.detail, describe(first)
         assert first.tensor or fault.says, describe(first)  # a crash is not a catch, unless one was expected
-        assert first.backends_agree == (len(fault.backends) == 2)
+        assert first.backends_agree == (fault.alike and len(fault.backends) == 2)
     if name == "mask_lost_with_cp":
         assert [finding.status for finding in findings if finding.tensor == "change in other documents"] == ["FAILED"]
 
