@@ -1,6 +1,8 @@
 """This process's place in a job, as its launcher describes it."""
 
+import contextlib
 import ipaddress
+import random
 import re
 import socket
 import zlib
@@ -65,9 +67,12 @@ def first_host(nodes: str) -> str:
 
 
 def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return probe.getsockname()[1]
+    """Below the range from which the kernel deals ports, so that it stays free until a rank has started."""
+    for port in random.SystemRandom().sample(range(10_000, 20_000), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind((LOOPBACK, port))
+            return port
+    raise InputError("found no free port from 10000 to 19999 on loopback; check that this process may listen there")
 
 
 def _from_torchrun(environ: Mapping[str, str]) -> Job:
