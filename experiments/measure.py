@@ -52,6 +52,8 @@ def main() -> int:
 
     def measure(setup: Setup) -> None:
         config, backend = setup.config, engine.start(setup)
+        if engine.name != "jax":
+            importlib.import_module("torch._dynamo")  # the first step would, and its size is no part of a run's
         idle_mb = psutil.Process().memory_info().rss / 2**20
         backend.load(initial_state(config.run.seed), 0)
         seconds, contexts, losses = [], [], []

@@ -72,7 +72,7 @@ def import_party(party: str) -> None:
 
 
 @cache
-def _quick_compile_flags() -> str:
+def quick_compile_flags() -> str:
     """Unless this XLA does not know them, which it says by aborting."""
 
     def attempt() -> None:
@@ -101,7 +101,7 @@ def run_task(task: Task) -> None:
 def _run_ranks(task: Task, limit_s: float) -> str | None:
     if not task.case.gpus:
         import_party(task.party)
-    xla_flags = _quick_compile_flags() if task.party == "jax" and not task.case.gpus else ""
+    xla_flags = quick_compile_flags() if task.party == "jax" and not task.case.gpus else ""
     context: Any = multiprocessing.get_context("spawn" if task.case.gpus else "fork")
     world, port = _process_count(task), free_port()
     jobs = [rank_environment(rank, world, port) for rank in range(world)] if world > 1 else [{}]

@@ -3,6 +3,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from parity_tests.processes import quick_compile_flags
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 
@@ -18,5 +20,7 @@ def private_environment(tmp_path_factory):
         patch.setenv("XDG_CACHE_HOME", str(shared / "cache"))
         patch.setenv("JAX_PLATFORMS", "cpu")
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.setenv("XLA_FLAGS", quick_compile_flags())
+        patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or every process would compile the source again
         patch.setenv("OMP_NUM_THREADS", "1")
         yield

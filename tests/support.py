@@ -30,8 +30,6 @@ TINY = {
     "parallel.dp": 1,
     "parallel.cp": 1,
 }
-_PRELOADED = ["tests.support", "torch_impl.backend", "torch_impl.dcp_writer", "torch._dynamo"]
-_PRELOADED += ["jax_impl.backend", "orbax.checkpoint", "common.training.main"]
 
 
 def flags(settings):
@@ -55,7 +53,7 @@ def run_module(module, *arguments, status=0, cwd=None, timeout=300, **extra_envi
 def run_forked(module, *arguments, status=0, before=None, timeout=300):
     """As `run_module`, from a server that has already imported the frameworks. The process first calls `before`."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload(["tests.preload"])
     with tempfile.NamedTemporaryFile("r") as log:
         setup = (module, [*map(str, arguments)], environment(), Path.cwd(), log.name, before)
         process = context.Process(target=_forked_main, args=setup)

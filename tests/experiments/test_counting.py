@@ -36,7 +36,9 @@ def in_jax(tmp_path_factory):
     def count(settings):
         out = tmp_path_factory.mktemp("counts") / "jax.json"
         arguments = ["--backend=jax", "--config=llama_1b_32k", f"--out={out}"]
-        run_forked("experiments.counting", *arguments, *flags(TWO_MICRO_BATCHES), *settings)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.delenv("XLA_FLAGS")  # the memory is that of the program as users get it
+            run_forked("experiments.counting", *arguments, *flags(TWO_MICRO_BATCHES), *settings)
         return json.loads(out.read_text())
 
     return cache(lambda *settings: count(settings))
