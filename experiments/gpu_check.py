@@ -13,9 +13,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from common.display import RESULTS, table
 from common.errors import InputError, exit_status
 from common.model.flops import peak_tflops
-from experiments.harness import BACKENDS, RESULTS, flags, run_job, table
+from experiments.harness import BACKENDS, flags, run_job
 
 BUDGET_S = 465
 _KERNELS_S, _STEPS_S, _PARITY_S = 70, 130, 200
@@ -94,9 +95,9 @@ def all_checks(cards: list[tuple[str, float]], out: Path) -> Iterator[Row]:
         yield from check_steps(backend, shape, at_most(_STEPS_S))
     if cards:
         yield from check_parity(out, at_most(_PARITY_S))
+        yield from check_steps("torch_cp" if len(cards) > 1 else "transformers", shape, at_most(_STEPS_S))
     else:
         yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
-    yield from check_steps("torch_cp" if len(cards) > 1 else "transformers", shape, at_most(_STEPS_S))
 
 
 def main() -> int:

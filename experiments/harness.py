@@ -1,4 +1,4 @@
-"""What the experiments share: running one job at a time in its own process, and showing the results."""
+"""What the experiments share: running one job at a time in its own process."""
 
 import contextlib
 import json
@@ -15,9 +15,6 @@ from typing import Any, Literal
 import psutil
 
 from common.config.keys import show
-from common.display import RESULTS as RESULTS
-from common.display import new_figure as new_figure
-from common.display import table as table
 from common.planning.advice import says_out_of_memory
 
 BackendName = Literal["torch", "jax"]

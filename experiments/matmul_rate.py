@@ -42,7 +42,7 @@ def main() -> None:
     for library, find in (("torch", in_torch), ("jax", in_jax)):
         products |= find(options.device, options.dtype) if find_spec(library) else {}
     flops = 2 * _SIZE[options.device] ** 3
-    rates = {name: flops / min(timeit.repeat(product, number=1, repeat=6)) for name, product in products.items()}
+    rates = {name: flops / min(timeit.repeat(product, number=1, repeat=4)) for name, product in products.items()}
     options.out.write_text(json.dumps(rates))
 
 

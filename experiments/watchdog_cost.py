@@ -17,8 +17,8 @@ from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.cluster.watchdog import Watchdog
 from common.config.schema import WatchdogConfig
+from common.display import table
 from common.threads import in_background
-from experiments.harness import table
 from torch_impl.engine import ENGINE
 
 _STEPS, _EXCHANGES = 100, 20_000

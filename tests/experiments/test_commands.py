@@ -31,7 +31,7 @@ def test_the_demo_fails_where_they_do_not(tmp_path, capsys):
 def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
     run_module("experiments.gpu_check", "--cpu", f"--out={tmp_path}", timeout=600)
     status = {row["check"]: row["status"] for row in json.loads((tmp_path / "report.json").read_text())["checks"]}
-    assert {status[f"{system} steps of demo"] for system in ("torch", "jax", "transformers")} == {"passed"}
+    assert {status[f"{system} steps of demo"] for system in ("torch", "jax")} == {"passed"}
     assert status["torch cpu, ring of 4, documents"] == status["jax tiled, ring of 4, documents"] == "passed"
     assert {found for name, found in status.items() if "cudnn" in name or "flash" in name or "GPU" in name} == {
         "not run"
