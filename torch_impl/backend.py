@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.cluster.devices import PROBE_SIZE, compile_cache, cpu_name, fastest_of_two, host_memory
+from common.cluster.devices import PROBE_SIZE, compile_cache, cpu_name, fastest_of_two, host_memory, keep_freed_memory
 from common.context.plan import ring_plan
 from common.data.batch import Batch
 from common.model.flops import loss_chunk_tokens
@@ -40,6 +40,8 @@ def start(setup: Setup) -> "TorchBackend":
         os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
         torch.use_deterministic_algorithms(True)
     mesh = join(setup)
+    if mesh.device.type == "cpu":
+        keep_freed_memory()
     torch.set_float32_matmul_precision("highest")  # fp32 means fp32, not TF32
     precision = Precision.of(setup.config.precision, mesh.device.type)
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)

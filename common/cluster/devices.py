@@ -1,5 +1,6 @@
 """What both backends need to know about this machine."""
 
+import ctypes
 import os
 import platform
 import resource
@@ -48,6 +49,15 @@ def compile_cache(setting: str | None, backend: str) -> Path | None:
 
 def cpu_name() -> str:
     return f"CPU ({platform.machine()})"
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc would hand a step's activations back, and fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(mmap_threshold, 2**25)  # its largest value; anything larger is still returned when freed
 
 
 def host_memory() -> Memory:
