@@ -29,6 +29,7 @@ COUNTED: dict[str, tuple[str, Settings]] = {
     "cp=2, full recompute": ("llama_1b_32k", {"speed.recompute": "full"}),
     "cp=4, Ulysses": ("llama_1b_32k", {"parallel.cp": 4, "parallel.cp_mode": "ulysses"}),
     "1B at 1M, cp=16": ("llama_1b_1m", {}),
+    "8B at 128K, cp=8, FSDP": ("llama_8b_128k", {}),
 }
 _MANY_TOKENS = {"train.micro_batch_size": 32, "train.global_batch_tokens": 16384}
 _WIDE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 3072, "model.n_layers": 8}
@@ -49,6 +50,8 @@ def counted(backend: str) -> Iterator[Row]:
         # The peak is the same for any number of micro-batches above one.
         settings = changes | {"parallel.dp": 1, "train.global_batch_tokens": 2 * length}
         config = load_config(preset, settings)
+        if backend == "torch" and config.parallel.sharding == "fsdp":  # which does not run on meta tensors
+            continue
         tally = _run("experiments.counting", {"backend": backend, "config": preset} | settings)
         planned = footprint(config, Layout.of(config), backend)
         state = planned.weights + planned.gradients + planned.optimizer

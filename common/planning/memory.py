@@ -17,7 +17,7 @@ class Footprint(NamedTuple):
     gradients: float
     optimizer: float  # master weights and moments
     activations: float  # kept from the forward pass for the backward
-    working: float  # the larger of the loss's needs and those of one block's backward pass
+    working: float  # the most that the loss, one block's backward pass or the reduction needs
 
     @property
     def total(self) -> float:
@@ -44,7 +44,10 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
         in_attention = tokens * (token.attention_gradients(config, layout) - whole_block + token.of_attention(style))
         in_block = tokens * (whole_block - kept + 2 * token.stream) + max(in_mlp, in_attention)
     in_loss = _loss(config, precision, tokens, style, device)
-    return Footprint(*state, tokens * config.model.n_layers * kept, max(in_block, in_loss))
+    # gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass.
+    uses_gloo = (backend, device, config.parallel.sharding) == ("torch", "cpu", "zero1") and layout.shard_size > 1
+    in_reduction = uses_gloo * BYTES[precision.reduce] * _size(parameters(config.model))
+    return Footprint(*state, tokens * config.model.n_layers * kept, max(in_block, in_loss, in_reduction))
 
 
 def _size(entries: list[Parameter]) -> int:
