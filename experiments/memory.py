@@ -15,7 +15,7 @@ from common.config.tool_flags import value_of
 from common.context.layout import Layout
 from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
-from common.planning.memory import footprint
+from common.planning.memory import Footprint, footprint
 from experiments.harness import BackendName, flags, run_job
 
 Row = dict[str, Any]
@@ -54,8 +54,7 @@ def counted(backend: str) -> Iterator[Row]:
             continue
         tally = _run("experiments.counting", {"backend": backend, "config": preset} | settings)
         planned = footprint(config, Layout.of(config), backend)
-        state = planned.weights + planned.gradients + planned.optimizer
-        yield _row(name, backend, "counted", tally["peak_bytes"], planned.total, state)
+        yield _row(name, backend, "counted", tally["peak_bytes"], planned)
 
 
 def measured(backend: str) -> Iterator[Row]:
@@ -73,8 +72,7 @@ def measured(backend: str) -> Iterator[Row]:
         used = peak(*settings.items()) - peak(*(mesh | _NEXT_TO_NOTHING).items())
         ranks_a_process = config.parallel.cp if backend == "jax" else 1
         planned = footprint(config, Layout.of(config), backend, "cpu")
-        state = planned.weights + planned.gradients + planned.optimizer
-        yield _row(name, backend, "measured", used / ranks_a_process, planned.total, state)
+        yield _row(name, backend, "measured", used / ranks_a_process, planned)
 
 
 def _run(module: str, settings: Settings) -> Any:
@@ -84,8 +82,9 @@ def _run(module: str, settings: Settings) -> Any:
     return outcome.result
 
 
-def _row(name: str, backend: str, method: str, found: float, planned: float, state: float) -> Row:
-    sizes = {"peak_gb": found, "beyond_state_gb": found - state, "planned_gb": planned}
+def _row(name: str, backend: str, method: str, found: float, planned: Footprint) -> Row:
+    state = planned.weights + planned.gradients + planned.optimizer
+    sizes = {"peak_gb": found, "beyond_state_gb": found - state, "planned_gb": planned.total}
     return {"case": name, "backend": backend, "method": method} | {key: size / 1e9 for key, size in sizes.items()}
 
 
