@@ -23,25 +23,29 @@ def write_chunks(folder: Path, chunks: list[tuple[str, int, int, Tensor]], group
         arrays.setdefault(name, Chunks(size)).by_start[start] = values
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
     try:
-        writer = dcp.FileSystemWriter(folder, per_thread_copy_ahead=0)  # already on the host: touch no GPU stream
-        metadata = dcp.save(
-            arrays, storage_writer=writer, planner=_Planner(), process_group=group, no_dist=group is None
-        )
+        writer = _Writer(folder, per_thread_copy_ahead=0)  # already on the host: touch no GPU stream
+        dcp.save(arrays, storage_writer=writer, planner=_Planner(), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise OSError(f"rank {rank} could not write: {cause.__context__ or cause}") from None
-    if group is None or group.rank() == 0:
-        (folder / INDEX).write_text(json.dumps(_index(metadata)))
 
 
-def _index(metadata: Any) -> dict[str, list[dict[str, Any]]]:
+class _Writer(dcp.FileSystemWriter):
+    def finish(self, metadata: Any, results: list[list[Any]]) -> None:
+        """Runs on the first rank. What `save` returns would not do: in torch 2.11 it lacks the places."""
+        super().finish(metadata, results)
+        places = {result.index: result.storage_data for of_rank in results for result in of_rank}
+        Path(self.path, INDEX).write_text(json.dumps(_index(metadata, places)))
+
+
+def _index(metadata: Any, places: dict[MetadataIndex, Any]) -> dict[str, list[dict[str, Any]]]:
     """Where each chunk lies. DCP's own list is a pickle, which Twinring never loads."""
     index: dict[str, list[dict[str, Any]]] = {}
     for name, array in metadata.state_dict_metadata.items():
         index[name] = []
         dtype = str(array.properties.dtype).removeprefix("torch.")
         for chunk in array.chunks:
-            stored = metadata.storage_data[MetadataIndex(name, chunk.offsets)]
+            stored = places[MetadataIndex(name, chunk.offsets)]
             place = {"file": stored.relative_path, "offset": stored.offset, "bytes": stored.length}
             index[name].append({"start": chunk.offsets[0], "count": chunk.sizes[0], "dtype": dtype, **place})
     return index

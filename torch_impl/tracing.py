@@ -1,6 +1,7 @@
 """Names for stretches of a step, which Nsight and the profiler both show, and the profiler itself."""
 
 import os
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,6 +29,7 @@ def start_trace(folder: Path, device: torch.device) -> Callable[[], list[Span]]:
     on_gpu = device.type == "cuda"
     activities = [ProfilerActivity.CPU, ProfilerActivity.CUDA] if on_gpu else [ProfilerActivity.CPU]
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or it announces each start and stop
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # torch 2.11 says so even of a single cycle
     profiler = profile(activities=activities, profile_memory=True)
     if on_gpu:
         torch.cuda.memory._record_memory_history(stacks="python", max_entries=_ALLOCATIONS_KEPT)
