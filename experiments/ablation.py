@@ -1,6 +1,5 @@
 """Switches off one optimisation at a time, and shows what each is worth in speed, memory and start-up time."""
 
-import statistics
 import sys
 from typing import Any
 
@@ -10,12 +9,20 @@ from common.config.sources import read_config
 from common.config.tool_flags import value_of
 from common.display import new_figure, table
 from common.errors import Fault, exit_status
-from experiments.harness import BackendName, flags, run_job
+from common.training.backend import BackendName
+from experiments.harness import flags, run_job
 from experiments.study import Study, checked, parse_study, study_parser
+from experiments.turns import Name, Row, add_turn_flags, cells, failures, take_turns
 
 NAME = "ablation"
 SMALL = {"data.seq_len": 4096, "train.micro_batch_size": 1, "train.global_batch_tokens": 4096, "parallel.cp": 2}
-Row = dict[str, Any]
+_COLUMNS = {
+    "tokens/s": "{tokens_per_s:,.0f}",
+    "range": "{slowest:,.0f} to {fastest:,.0f}",
+    "speed": "{speed:.2f}",
+    "peak MiB": "{peak_mb:,.0f}",
+    "first step, s": "{last_first_step_s:.0f}",
+}
 
 
 def switches(config: Config, backend: str, on_cpu: bool) -> dict[str, Settings]:
@@ -44,38 +51,23 @@ def switches(config: Config, backend: str, on_cpu: bool) -> dict[str, Settings]:
 def main() -> None:
     parser = study_parser(NAME, __doc__)
     parser.add_argument("--backends", type=value_of("--backends", BackendName, True), default="torch,jax")
-    parser.add_argument("--steps", type=value_of("--steps", int, at_least=1), default=5, help="timed for each (5)")
+    add_turn_flags(parser)
     options, settings = parse_study(parser, read_config("benchmark") | SMALL)
-    config, rows = checked(settings), list[Row]()
-    study = Study(NAME, options.out, settings)
-
-    def measure(backend: str, name: str, change: Settings, steps: int = options.steps) -> Row:
-        job = {"system": backend, "warmup": 1, "steps": steps, "config": study.config_file} | change
-        outcome, row = run_job("experiments.measure", flags(job)), {"backend": backend, "without": name}
-        print(f"{backend} without {name}: {outcome.problem or f'{outcome.seconds:.0f} s'}", flush=True)
-        if outcome.problem:
-            return row | {"problem": outcome.problem.splitlines()[-1][:100]}
-        found = {name: outcome.result[name] for name in ("peak_mb", "first_step_s", "device")}
-        return row | found | {"tokens_per_s": statistics.median(outcome.result["tokens_per_s"])}
-
+    config, study, jobs = checked(settings), Study(NAME, options.out, settings), dict[Name, Settings]()
     for backend in dict.fromkeys(options.backends):
-        if "problem" in (first := measure(backend, "nothing, to fill the caches", {}, steps=1)):
-            raise Fault(f"{backend} does not run this config: {first['problem']}")
-        changes: dict[str, Settings] = {"nothing": {}}
-        changes |= switches(config, backend, first["device"].startswith("CPU"))
-        found = [measure(backend, name, change) for name, change in changes.items()]
-        for row in found:
-            if "problem" not in row and "problem" not in found[0]:
-                row["speed"] = row["tokens_per_s"] / found[0]["tokens_per_s"]
-        rows += found
-    header = ("backend", "without", "tokens/s", "speed", "peak MiB", "first step, s")
-    study.publish(table(header, map(_cells, rows)), rows, plot(rows))
-
-
-def _cells(row: Row) -> list[str]:
-    forms = {"tokens_per_s": ",.0f", "speed": ".2f", "peak_mb": ",.0f", "first_step_s": ".0f"}
-    figures = [format(row[name], form) if name in row else "" for name, form in forms.items()]
-    return [row["backend"], row["without"], row.get("problem", figures[0]), *figures[1:]]
+        job: Settings = {"system": backend, "config": study.config_file}
+        trial = run_job("experiments.measure", flags(job | {"warmup": 0, "steps": 1}))  # it also fills the caches
+        if trial.problem:
+            raise Fault(f"{backend} does not run this config: {trial.problem}")
+        changes = {"nothing": dict[str, Any]()} | switches(config, backend, trial.result["device"].startswith("CPU"))
+        jobs |= {(backend, name): job | change for name, change in changes.items()}
+    found = take_turns(jobs, options)
+    for (backend, _), row in found.items():
+        if "problem" not in row and "problem" not in (whole := found[backend, "nothing"]):
+            row["speed"] = row["tokens_per_s"] / whole["tokens_per_s"]
+    lines = table(("backend", "without", *_COLUMNS), ([*name, *cells(row, _COLUMNS)] for name, row in found.items()))
+    rows = [{"backend": backend, "without": name} | row for (backend, name), row in found.items()]
+    study.publish(lines + failures(found), rows, plot(rows))
 
 
 def plot(rows: list[Row]) -> Any:

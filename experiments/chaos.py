@@ -14,9 +14,10 @@ from common.cluster.report import REPORT
 from common.display import RESULTS, table
 from common.errors import FAULT, InputError, exit_status
 from common.files import read_json, require_new_folder, write_json
+from common.training.backend import BACKENDS
 from common.training.run_folder import read_events, read_status
 from common.training.tables import METRICS, read_rows
-from experiments.harness import BACKENDS, flags
+from experiments.harness import flags
 from experiments.ranks import Ranks
 from experiments.spawner import Spawner
 

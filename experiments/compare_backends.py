@@ -10,7 +10,7 @@ from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of
 from common.report.records import Record
-from experiments.harness import BACKENDS
+from common.training.backend import BACKENDS
 from experiments.study import Study, checked_with_data, parse_study, study_parser
 
 NAME = "compare_backends"

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -16,17 +17,18 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from common.cluster.cores import granted_cores
 from common.config.schema import DataConfig
 from common.data.corpus import open_corpus
 from common.data.loader import Cursor, Loader
-from common.data.prepare.chunks import CHUNK_SIZE
-from common.data.prepare.workers import granted_cores
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
 from common.files import read_json
+from experiments.harness import end_family
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
 _BARE_BATCH = 1000  # documents
+_TURN_S = 1.0
 _BATCH_TOKENS = 524_288
 _LOADER_STEPS = 40
 _LOADER_TOKENS = 2**27
@@ -37,12 +39,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
     parser.add_argument("--corpus", type=Path, help="JSONL with a text field; default: Python's standard library")
-    parser.add_argument("--megabytes", type=float, help="of text; default: 30 for each core")
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--megabytes", type=float, help="of text; default: 75 for each core")
+    parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=("prepare", "memory", "loader"))
     flags = parser.parse_args()
     cores = granted_cores()
-    megabytes = flags.megabytes or 30 * cores
+    megabytes = flags.megabytes or 75 * cores
     print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -96,25 +98,43 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json"))
     texts = list(documents(corpus))
 
-    def bare() -> None:
-        for first in range(0, len(texts), _BARE_BATCH):
-            backend.encode_batch_fast(texts[first : first + _BARE_BATCH], add_special_tokens=False)
+    batches = itertools.cycle(texts[first : first + _BARE_BATCH] for first in range(0, len(texts), _BARE_BATCH))
 
-    def command_s(path: Path) -> float:
-        return seconds(lambda: subprocess.run(prepare_command(folder, path, cores), check=True, capture_output=True))
+    def bare() -> tuple[int, float]:
+        batch, started = next(batches), time.perf_counter()
+        tokens = sum(map(len, backend.encode_batch_fast(batch, add_special_tokens=False)))
+        return tokens, time.perf_counter() - started
 
-    # Just enough to start every worker: what this takes is what any preparation pays once.
-    least = write_corpus(folder, corpus, cores * CHUNK_SIZE / 1e6)
-    extra_share = 1 - least.stat().st_size / corpus.stat().st_size
-    # In turn, so that all three meet the same machine.
-    least_s, bare_s, whole_s = np.array(
-        [(command_s(least), seconds(bare), command_s(corpus)) for _ in range(repeats)]
-    ).T
+    bare()  # its threads and caches are ready before it is timed
+    command_s, bare_rates = np.array([in_turns(prepare_command(folder, corpus, cores), bare) for _ in range(repeats)]).T
     tokens = read_json(folder / "out.twinring.json")["tokens"]
+    rates = tokens / command_s
     print(f"{len(texts):,} documents, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
-    print(f"bare encode_batch_fast: {spread(tokens / 1e6 / bare_s)} M tokens/s")
-    print(f"twinring prepare: {spread(tokens / 1e6 / whole_s)} M tokens/s, {spread(bare_s / whole_s)} of bare")
-    print(f"without its start-up of {spread(least_s)} s: {spread(bare_s * extra_share / (whole_s - least_s))} of bare")
+    print(f"bare encode_batch_fast: {spread(bare_rates / 1e6)} M tokens/s")
+    print(f"twinring prepare: {spread(rates / 1e6)} M tokens/s, {spread(rates / bare_rates)} of bare")
+
+
+def in_turns(command: list[str], bare: Callable[[], tuple[int, float]]) -> tuple[float, float]:
+    """The command's seconds, and the rate of `bare`, for which it is paused every second so that both meet the same
+    machine: a shared one's speed drifts by far more than the gap between the two."""
+    command_s, bare_turns = 0.0, []
+    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        while process.returncode is None:
+            os.killpg(process.pid, signal.SIGCONT)
+            started = time.perf_counter()
+            while process.poll() is None and time.perf_counter() - started < _TURN_S:
+                time.sleep(0.01)
+            if process.returncode is None:
+                os.killpg(process.pid, signal.SIGSTOP)
+            command_s += time.perf_counter() - started
+            bare_turns.append(bare())
+    finally:
+        end_family(process)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, command)
+    tokens, bare_s = np.sum(bare_turns, axis=0)
+    return command_s, tokens / bare_s
 
 
 def peak_memory(command: list[str]) -> int:

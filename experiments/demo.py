@@ -10,9 +10,9 @@ import numpy as np
 
 from common.display import new_figure, table
 from common.errors import exit_status
+from common.training.backend import BACKENDS
 from common.training.run_folder import claim_numbered_folder
 from common.training.tables import METRICS, read_rows
-from experiments.harness import BACKENDS
 
 # Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
 EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 10, 1e-5, 1e-2

@@ -16,7 +16,8 @@ from typing import Any
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
 from common.model.flops import peak_tflops
-from experiments.harness import BACKENDS, flags, run_job
+from common.training.backend import BACKENDS
+from experiments.harness import flags, run_job
 
 BUDGET_S = 465
 _KERNELS_S, _STEPS_S, _PARITY_S = 70, 130, 200

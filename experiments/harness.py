@@ -10,15 +10,12 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import psutil
 
 from common.config.keys import show
 from common.planning.advice import says_out_of_memory
-
-BackendName = Literal["torch", "jax"]
-BACKENDS = ("torch", "jax")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 from common.config.build import load_config
 from common.context.kernel_check import Attended, Case, check_kernel, make_case
 from common.context.kernel_choice import Unavailable
-from experiments.harness import BACKENDS
+from common.training.backend import BACKENDS
 
 Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 

@@ -16,9 +16,9 @@ from common.config.sources import parse_request
 from common.data.batch import Batch
 from common.model.flops import flops_per_token
 from common.model.parameters import initial_state
-from common.training.backend import Engine, Setup
+from common.training.backend import BACKENDS, Engine, Setup
 from common.training.standalone import on_every_rank
-from experiments.harness import BACKENDS
+from experiments.lone_rank import on_one_rank, start_lone_rank
 
 PEERS = ("transformers", "transformers_compiled", "torch_cp")
 _EOD = 0
@@ -47,11 +47,13 @@ def main() -> int:
     parser.add_argument("--steps", type=int, default=3, help="timed, after the warm-up")
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--mean_document", type=int, default=1000)
+    parser.add_argument("--lone_rank", action="store_true", help="one rank's share of a ring's work, on one device")
     options, rest = parser.parse_known_args()
-    engine = engine_of(options.system)
+    engine, asked = engine_of(options.system), assemble(parse_request(rest).settings)
 
     def measure(setup: Setup) -> None:
-        config, backend = setup.config, engine.start(setup)
+        config = setup.config
+        backend = start_lone_rank(engine, setup, asked.parallel.cp) if options.lone_rank else engine.start(setup)
         if engine.name != "jax":
             importlib.import_module("torch._dynamo")  # the first step would, and its size is no part of a run's
         idle_mb = psutil.Process().memory_info().rss / 2**20
@@ -75,7 +77,7 @@ def main() -> int:
             "idle_mb": idle_mb,
             "losses": losses,
             "phases_ms": result.phases_ms,
-            "ranks": setup.layout.world,
+            "ranks": asked.parallel.cp if options.lone_rank else setup.layout.world,
             "device": backend.platform.device_name,
             "kernel": backend.platform.kernel,
         }
@@ -83,7 +85,7 @@ def main() -> int:
             options.out.write_text(json.dumps(report))
         backend.close()
 
-    return on_every_rank(engine, assemble(parse_request(rest).settings), measure)
+    return on_every_rank(engine, on_one_rank(asked) if options.lone_rank else asked, measure)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from common.context.layout import Layout
 from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
 from common.planning.memory import Footprint, footprint
-from experiments.harness import BackendName, flags, run_job
+from common.training.backend import BackendName
+from experiments.harness import flags, run_job
 
 Row = dict[str, Any]
 

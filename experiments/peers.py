@@ -11,13 +11,13 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import DeviceMesh
 
-from common.cluster.devices import cpu_name, host_memory
 from common.data.batch import Batch
 from common.errors import InputError
 from common.model.huggingface import tensor_shapes, to_hf_config
 from common.model.parameters import StateReader, parameters, read_whole
 from common.model.precision import Precision
 from common.training.backend import Backend, Engine, Memory, Platform, Setup, StepResult
+from torch_impl.devices import name_of, peak_memory
 from torch_impl.parallel.mesh import join
 
 
@@ -53,8 +53,9 @@ class PeerLoop:
             self._mesh = DeviceMesh(device.type, list(range(setup.layout.cp)))
             self._run = torch.nn.parallel.DistributedDataParallel(self._model)
             self._optimizer = ZeroRedundancyOptimizer(groups, torch.optim.AdamW, **settings)
-        name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-        self.platform = Platform(system, device.type, name, "sdpa", {"transformers": transformers.__version__})
+        self.platform = Platform(
+            system, device.type, name_of(device), "sdpa", {"transformers": transformers.__version__}
+        )
 
     @torch.no_grad()
     def load(self, read: StateReader, adam_steps: int) -> None:
@@ -101,9 +102,7 @@ class PeerLoop:
         return context_parallel(self._mesh, buffers=buffers, buffer_seq_dims=[1] * len(buffers))
 
     def memory(self) -> Memory:
-        if self._device.type == "cpu":
-            return host_memory()
-        return Memory(torch.cuda.max_memory_allocated() / 2**20, torch.cuda.max_memory_reserved() / 2**20)
+        return peak_memory(self._device)
 
     def close(self) -> None:
         if dist.is_initialized():

@@ -17,7 +17,7 @@ from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of, thin
 from common.report.records import Record
-from experiments.harness import BackendName
+from common.training.backend import BackendName
 from experiments.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "precision"

@@ -16,7 +16,8 @@ from common.config.tool_flags import ToolParser, value_of
 from common.display import new_figure, table
 from common.errors import Fault, InputError, exit_status
 from common.report.charts import colour_of
-from experiments.harness import BackendName, flags, run_job
+from common.training.backend import BackendName
+from experiments.harness import flags, run_job
 from experiments.study import Study, checked, parse_study, study_parser
 
 NAME = "scaling"

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from common.config.sources import parse_request
 from common.errors import FAULT, InputError, exit_status, printable
-from parity_tests.case import BACKENDS, Case
+from common.training.backend import BACKENDS
+from parity_tests.case import Case
 from parity_tests.cases import cpu_cases
 from parity_tests.gpu_cases import gpu_cases
 from parity_tests.judge import Judge, not_run

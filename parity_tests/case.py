@@ -7,8 +7,8 @@ from common.config.build import load_config
 from common.config.keys import Settings
 from common.config.schema import Config
 from common.context.layout import Layout
+from common.training.backend import BACKENDS
 
-BACKENDS = ("torch", "jax")
 _MOST_STEPS_HANDED_OVER = 20
 
 

@@ -1,7 +1,8 @@
 """The cases of `--gpu`: the same ladder, with each GPU kernel. Those that need more cards than there are do not run."""
 
 from common.config.keys import Settings
-from parity_tests.case import BACKENDS, Case
+from common.training.backend import BACKENDS
+from parity_tests.case import Case
 from parity_tests.cases import ALLGATHER, DOCUMENTS, FSDP, SELECTIVE, STEP, ULYSSES, WHOLE_RUN, YARN, settings
 from parity_tests.rungs import between
 

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+from common.cluster.cores import granted_cores
 from common.cluster.entry import exit_after
 from common.cluster.job import free_port
-from common.cluster.launch import rank_environment, usable_cores
+from common.cluster.launch import rank_environment
 from common.config.build import load_config
 from common.context.layout import Layout
 from common.errors import FAULT
@@ -59,7 +60,7 @@ def prepare_host() -> None:
             del os.environ[name]
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the parties share a card
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, usable_cores() // 4)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, granted_cores() // 4)))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _follow_parent()
 

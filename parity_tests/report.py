@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from common.files import write_json
-from parity_tests.case import BACKENDS
+from common.training.backend import BACKENDS
 from parity_tests.judge import Finding, first_failure
 from parity_tests.rungs import RUNGS
 

@@ -8,7 +8,7 @@ from concurrent.futures import Future, ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from common.cluster.launch import usable_cores
+from common.cluster.cores import granted_cores
 from common.errors import Fault
 from parity_tests.case import Case
 from parity_tests.inputs import write_inputs
@@ -24,7 +24,7 @@ class Suite:
 
     def __init__(self, timeout_s: float = DEFAULT_TIMEOUT_S, time_limit_s: float = math.inf) -> None:
         self._timeout_s, self._deadline = timeout_s, time.time() + time_limit_s
-        cores = usable_cores()
+        cores = granted_cores()
         hosts = {"jax": min(cores, 5), "torch": min(-(-cores // 4), 4), ORACLE: min(-(-cores // 4), 3)}
         spawn = multiprocessing.get_context("spawn")
         self._hosts = {party: ProcessPoolExecutor(count, spawn, prepare_host) for party, count in hosts.items()}

@@ -8,9 +8,10 @@ from pathlib import Path
 
 from common.cluster.job import free_port
 from common.training.tables import read_rows
+from experiments.harness import flags
 from experiments.ranks import Ranks, torchrun_variables
 from experiments.spawner import Spawner
-from tests.support import TINY, flags
+from tests.support import TINY
 
 # JAX compiles for each rank and each shape, so its jobs keep to `PAIR`.
 PAIR = TINY | {"parallel.cp": 2, "watchdog.poll_s": 0.2}

@@ -9,10 +9,9 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common.config.keys import show
+from experiments.harness import flags
 
 ROOT = Path(__file__).parents[1]
-BACKENDS = ("torch", "jax")
 # Tests that keep these shapes share JAX's compiled programs.
 TINY = {
     "config": "demo",
@@ -30,10 +29,6 @@ TINY = {
     "parallel.dp": 1,
     "parallel.cp": 1,
 }
-
-
-def flags(settings):
-    return [f"--{name}={show(value)}" for name, value in settings.items()]
 
 
 def environment(**extra):

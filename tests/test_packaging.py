@@ -9,7 +9,8 @@ import sys
 import numpy as np
 import pytest
 
-from tests.support import ROOT, TINY, column, flags
+from experiments.harness import flags
+from tests.support import ROOT, TINY, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
 PACKAGES = ("common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.cluster.devices import PROBE_SIZE, compile_cache, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.cluster.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.context.plan import ring_plan
 from common.data.batch import Batch
 from common.model.flops import loss_chunk_tokens
@@ -25,6 +25,7 @@ from torch_impl.attention.kernel import Kernel
 from torch_impl.attention.op import Attention
 from torch_impl.attention.ring import Ring
 from torch_impl.checkpoint import Saver
+from torch_impl.devices import name_of, peak_memory
 from torch_impl.loss import add_terms, head_loss, logit_gradients, score_tokens
 from torch_impl.model import Context, Llama
 from torch_impl.parallel.apply import parallelize
@@ -75,8 +76,7 @@ class TorchBackend:
         self._cos, self._sin = (torch.from_numpy(table).to(device, self._wide) for table in tables)
         self._timer = PhaseTimer(device, setup.progress)
         self._saver = Saver(mesh, config.watchdog)
-        device_name = torch.cuda.get_device_name(device) if device.type == "cuda" else cpu_name()
-        self.platform = Platform("torch", device.type, device_name, kernel_name, {"torch": str(torch.__version__)})
+        self.platform = Platform("torch", device.type, name_of(device), kernel_name, {"torch": str(torch.__version__)})
 
     def load(self, read: StateReader, adam_steps: int) -> None:
         self._optimizer.load(read, adam_steps)
@@ -167,9 +167,7 @@ class TorchBackend:
         return fastest_of_two(lambda: (square @ square)[0, 0].item())
 
     def memory(self) -> Memory:
-        if self._mesh.device.type != "cuda":
-            return host_memory()
-        return Memory(torch.cuda.max_memory_allocated() / 2**20, torch.cuda.max_memory_reserved() / 2**20)
+        return peak_memory(self._mesh.device)
 
     def close(self) -> None:
         if dist.is_initialized():

@@ -1,17 +1,18 @@
 """Estimate memory, traffic and days for a config, and rank the layouts that fit. Other flags are the trainer's."""
 
 import argparse
-import math
 from dataclasses import replace
 
 from common.config.build import assemble
 from common.config.checks import MAX_RANKS, check_config, check_model
 from common.config.sources import parse_request
+from common.config.tool_flags import ToolParser, value_of
 from common.errors import InputError
 from common.planning.cards import CARDS, Card
 from common.planning.description import assumptions, describe_layout, describe_ranking
 from common.planning.search import estimate, fewest_cards, rank_layouts
 from common.planning.timing import DEFAULT_MFU
+from common.training.backend import BACKENDS
 
 _CARD_FIGURES = {
     "memory_gb": "the card's memory",
@@ -22,15 +23,15 @@ _CARD_FIGURES = {
 
 
 def run(arguments: list[str]) -> None:
-    options, rest = _parser().parse_known_args(arguments)
+    options, rest = _parser().parse_known(arguments)
     request = parse_request(rest)
     if not request.settings:
         raise InputError("there is nothing to plan; give --config, as in: twinring plan --config llama_1b_32k --gpus 8")
     base, card, backend = assemble(request.settings), _card(options), options.backend
     check_model(base.model, base.rope)
     count = options.gpus or (base.parallel.dp or 1) * base.parallel.cp
-    if count > MAX_RANKS or options.mfu > 1:
-        raise InputError(f"--gpus is at most {MAX_RANKS}, and --mfu is a share of at most 1, such as {DEFAULT_MFU}")
+    if count > MAX_RANKS:
+        raise InputError(f"parallel.dp x parallel.cp is {count}; lower it to at most {MAX_RANKS}")
     budget = options.tokens or base.train.steps * base.train.global_batch_tokens
     config = replace(base, parallel=replace(base.parallel, dp=max(1, count // base.parallel.cp)))
     ranked = rank_layouts(config, backend, card, count, options.mfu)
@@ -52,35 +53,25 @@ def run(arguments: list[str]) -> None:
     print("\n\n".join(map("\n".join, (assumptions(card, count, backend, options.mfu), configured, choices))))
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="twinring plan --config NAME_OR_TOML", description=__doc__, allow_abbrev=False
-    )
+def _parser() -> ToolParser:
+    parser = ToolParser("twinring plan", __doc__, keys=())
+    parser.epilog = "Give --config NAME_OR_TOML, and any --section.key=VALUE on top of it."
     add = parser.add_argument
+
+    def add_number(flag: str, kind: type, meaning: str, default: float | None = None, **bounds: float) -> None:
+        add(flag, type=value_of(flag, kind, False, above=0, **bounds), default=default, help=meaning)
+
     add("--gpu", type=str.lower, choices=CARDS, default="h100", help="the kind of card (%(default)s)")
-    add("--gpus", type=whole_number, help="how many; by default parallel.dp x parallel.cp")
-    add("--backend", choices=("torch", "jax"), default="torch")
-    add("--tokens", type=positive_number, help="the budget, such as 10e9; by default the whole run's")
-    add("--mfu", type=positive_number, default=DEFAULT_MFU, help="the kernels' share of the peak rate (%(default)s)")
-    add("--per_node", "--per-node", type=whole_number, help="cards in a node (8)")
+    add("--backend", choices=BACKENDS, default="torch")
+    add_number("--gpus", int, "how many; by default parallel.dp x parallel.cp", at_most=MAX_RANKS)
+    add_number("--tokens", float, "the budget, such as 10e9; by default the whole run's")
+    add_number("--mfu", float, "the kernels' share of the peak rate (%(default)s)", DEFAULT_MFU, at_most=1)
+    add_number("--per_node", int, "cards in a node (8)")
     for name, meaning in _CARD_FIGURES.items():
-        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('_', '-')}"))
-        add(*spellings, type=positive_number, help=f"{meaning}, in place of the data sheet's")
+        add_number(f"--{name}", float, f"{meaning}, in place of the data sheet's")
     return parser
 
 
 def _card(options: argparse.Namespace) -> Card:
     given = {name: value for name in (*_CARD_FIGURES, "per_node") if (value := getattr(options, name))}
     return replace(CARDS[options.gpu], **given)
-
-
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise ValueError
-    return float(text)
-
-
-def whole_number(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError
-    return int(text)

@@ -8,9 +8,9 @@ from dataclasses import fields
 from pathlib import Path
 from typing import NoReturn
 
+from common.cluster.cores import granted_cores
 from common.data.prepare.job import prepare
 from common.data.prepare.options import MAX_RECORD_MB, MAX_WORKERS, Reading, Request
-from common.data.prepare.workers import granted_cores
 from common.errors import InputError
 
 _SPECIAL_HELP = "auto (the tokenizer's own convention; the default), none, a token's text or its id"

@@ -9,15 +9,12 @@ from collections.abc import Sequence
 
 import psutil
 
+from common.cluster.cores import granted_cores
 from common.cluster.job import LOOPBACK, free_port
 from common.errors import FAULT, INTERRUPTED
 from common.threads import in_background
 
 _SUPERVISOR = "TWINRING_SUPERVISOR_PID"
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def own_command() -> list[str]:
@@ -27,7 +24,7 @@ def own_command() -> list[str]:
 
 def rank_environment(rank: int, world: int, port: int) -> dict[str, str]:
     job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
-    threads = {"OMP_NUM_THREADS": max(1, usable_cores() // world)}
+    threads = {"OMP_NUM_THREADS": max(1, granted_cores() // world)}
     return {name: str(value) for name, value in (threads | os.environ | job | {_SUPERVISOR: os.getpid()}).items()}
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -18,6 +18,8 @@ from common.errors import InputError
 from common.model.parameters import Kind, Parameter, StateReader
 from common.profiling.summary import Span
 
+BackendName = Literal["torch", "jax"]
+BACKENDS = ("torch", "jax")
 PHASES = ("data", "forward", "loss", "backward", "reduce", "clip", "optimizer")
 CLIP_EPSILON = 1e-6
 

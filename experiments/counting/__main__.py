@@ -9,13 +9,14 @@ from common.config.build import assemble
 from common.config.sources import parse_request
 from common.context.layout import Layout
 from common.errors import InputError
+from common.training.backend import BACKENDS
 from common.training.run import fit_to_job
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.counting", description=__doc__, allow_abbrev=False)
     parser.add_argument("--out", type=Path, help="write JSON here")
-    parser.add_argument("--backend", choices=("torch", "jax"), required=True)
+    parser.add_argument("--backend", choices=BACKENDS, required=True)
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--no_memory", action="store_true", help="JAX: skip the compilation that gives the memory")
     options, rest = parser.parse_known_args()

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.support import BACKENDS
+from common.training.backend import BACKENDS
 
 
 @pytest.fixture(params=BACKENDS)

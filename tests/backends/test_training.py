@@ -10,7 +10,8 @@ import pytest
 from common.profiling.events import read_events
 from common.training.run_folder import read_status
 from common.training.tables import read_rows
-from tests.support import TINY, column, flags, run_module, train
+from experiments.harness import flags
+from tests.support import TINY, column, run_module, train
 
 pytestmark = pytest.mark.slow
 COLUMNS = "step loss lr grad_norm tokens step_s tokens_per_s tflops_per_gpu mfu peak_mem_mb reserved_mem_mb"

@@ -2,15 +2,16 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from common.config.build import load_config
 from common.errors import InputError
-from experiments import ablation, benchmark, demo, gpu_check
-from experiments.harness import Outcome, run_job
-from tests.support import TINY, flags, run_module
+from experiments import ablation, benchmark, demo, gpu_check, turns
+from experiments.harness import Outcome, flags, run_job
+from tests.support import TINY, run_module
 
 SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
 
@@ -57,7 +58,23 @@ def test_the_benchmarks_peer_computes_the_same_loss(tmp_path):
 @pytest.mark.slow
 def test_a_job_past_its_memory_cap_is_reported_as_out_of_memory():
     outcome = run_job("experiments.measure", ["--system=torch", "--config=benchmark"], cap_gb=0.05)
-    assert benchmark.summarize("8x512", "torch", [outcome], 1)["problem"] == "out of memory"
+    assert turns.summarize([outcome])["problem"] == "out of memory"
+
+
+def test_jobs_take_turns_and_one_that_fails_drops_out(monkeypatch):
+    order, facts = [], dict.fromkeys(("peak_mb", "first_step_s", "flops_per_token", "ranks", "device", "kernel"), 1)
+
+    def run(_module, arguments, *_):
+        order.append(arguments[-1][-1])
+        result = facts | {"tokens_per_s": [len(order)], "losses": [1]}
+        return Outcome(result, "timed out" if order[-1] == "b" else None, 0)
+
+    monkeypatch.setattr(turns, "run_job", run)
+    options = SimpleNamespace(rounds=3, steps=1, timeout_s=1, cap_gb=None)
+    found = turns.take_turns({("shape", name): {"system": name} for name in "abc"}, options)
+    assert "".join(order) == "abcacac"
+    assert [found["shape", "a"][name] for name in ("slowest", "tokens_per_s", "fastest")] == [1, 4, 6]
+    assert turns.failures(found).strip() == "shape, b: timed out"
 
 
 def test_a_shape_is_refused_with_the_form_that_works():

@@ -11,7 +11,9 @@ from common.context.layout import Layout
 from common.planning.cards import CARDS
 from common.planning.memory import footprint
 from common.planning.timing import step_time
-from tests.support import BACKENDS, flags, run_forked
+from common.training.backend import BACKENDS
+from experiments.harness import flags
+from tests.support import run_forked
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("counting")]
 

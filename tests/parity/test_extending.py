@@ -8,7 +8,8 @@ import shutil
 
 import pytest
 
-from tests.support import ROOT, TINY, column, flags, run_module
+from experiments.harness import flags
+from tests.support import ROOT, TINY, column, run_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("extending")]
 PAGE = (ROOT / "docs/extending.md").read_text()

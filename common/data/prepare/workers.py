@@ -1,6 +1,5 @@
 """Encoding chunks on many cores, with the results in order and only a few in memory."""
 
-import math
 import multiprocessing
 import os
 import signal
@@ -9,27 +8,14 @@ from collections import deque
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 
 from common.data.prepare.chunks import Chunk
 from common.data.prepare.encoding import Encoded, Encoder, Recipe
 from common.errors import Fault, InputError
 
 _AHEAD = 4  # chunks in flight for each worker
-
-
-def granted_cores(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """The least of the affinity mask, a container's quota and Slurm's grant."""
-    limits = [len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1]
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):
-            quota, period = map(int, " ".join((cgroup / name).read_text() for name in names).split())
-            limits.append(math.ceil(quota / period))
-    with suppress(KeyError, ValueError):
-        limits.append(int(os.environ["SLURM_CPUS_PER_TASK"]))
-    return min(limit for limit in limits if limit > 0)
 
 
 def encode_in_order(chunks: Iterator[Chunk], recipe: Recipe, workers: int) -> Generator[Encoded, None, None]:

@@ -12,8 +12,9 @@ import pytest
 
 from common.checkpoints.catalog import list_checkpoints
 from common.checkpoints.summary import describe_saves
+from common.training.backend import BACKENDS
 from common.training.run_folder import read_status
-from tests.support import BACKENDS, column, train
+from tests.support import column, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("saver")]
 SAVING = {"checkpoint.every": 2, "checkpoint.keep": 1}

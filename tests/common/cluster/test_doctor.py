@@ -7,8 +7,8 @@ import pytest
 from common.cluster.doctor.exchanges import Trial, link_trials, training_trials
 from common.config.build import load_config
 from common.context.layout import Layout
+from common.training.backend import BACKENDS
 from tests.jobs import PAIR, finish
-from tests.support import BACKENDS
 
 
 def test_every_ring_link_of_64_ranks_is_tried_once_in_a_few_rounds():

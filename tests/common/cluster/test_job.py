@@ -10,9 +10,10 @@ import pytest
 
 from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name
 from common.errors import InputError
+from experiments.harness import flags
 from experiments.ranks import torchrun_variables
 from tests.jobs import ENDLESS, PAIR, finish, read, steps_done, under_srun
-from tests.support import TINY, column, environment, flags
+from tests.support import TINY, column, environment
 
 TORCHRUN = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "head", "MASTER_PORT": "29500"}
 BATCH = {"SLURM_JOB_ID": "77", "SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_LOCALID": "0"}

@@ -7,9 +7,11 @@ import sys
 
 import pytest
 
+from common.training.backend import BACKENDS
+from experiments.harness import flags
 from experiments.ranks import Ranks, torchrun_variables
 from tests.jobs import ENDLESS, PAIR, QUICK_COMPILE, read, steps_done
-from tests.support import BACKENDS, environment, flags
+from tests.support import environment
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("two hosts")]
 ADDRESSES = {"alder": "10.77.0.1", "birch": "10.77.0.2"}

@@ -7,8 +7,8 @@ import psutil
 import pytest
 
 from common.cli.diagnose import diagnosis
+from common.training.backend import BACKENDS
 from tests.jobs import ENDLESS, PAIR, TRIO, finish, job, read, steps_done
-from tests.support import BACKENDS
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
 QUICK = ENDLESS | {"watchdog.timeout_s": 4}

@@ -9,8 +9,9 @@ from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, Trial, draw_keys
 from common.evaluation.request import parse_evaluation
+from common.training.backend import BACKENDS
 from tests.stored_models import save_llama, token_losses, with_yarn
-from tests.support import BACKENDS, column, run_forked, train
+from tests.support import column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("stored_models")]
 TOKENS = np.random.default_rng(0).integers(0, 256, 3 * 384 + 40, dtype=np.uint16)

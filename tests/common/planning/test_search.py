@@ -11,7 +11,7 @@ from common.errors import InputError
 from common.planning.advice import advice
 from common.planning.cards import CARDS
 from common.planning.search import estimate
-from tests.support import BACKENDS
+from common.training.backend import BACKENDS
 
 H100 = CARDS["h100"]
 

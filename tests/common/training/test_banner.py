@@ -1,6 +1,7 @@
 import pytest
 
-from tests.support import BACKENDS, run_module
+from common.training.backend import BACKENDS
+from tests.support import run_module
 
 ON_BOTH = [
     "1,060,624,896 parameters: 983,236,608 in bf16, 77,388,288 in fp32",

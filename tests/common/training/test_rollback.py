@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 from common.checkpoints.catalog import list_checkpoints
+from common.training.backend import BACKENDS
 from common.training.run_folder import read_events
 from tests.jobs import PAIR, finish, read
 from tests.saboteur import POISON
-from tests.support import BACKENDS, TINY, column
+from tests.support import TINY, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
 BATCH = TINY["train.global_batch_tokens"]

@@ -1,33 +1,14 @@
-import os
 import subprocess
 import sys
 
 import pytest
 
 from common.data.prepare import chunks
-from common.data.prepare.workers import granted_cores
 from common.errors import InputError
 
 TEXTS = [
     " ".join("abc"[(number * place) % 3] for place in range(number % 40 + 1)) + f" {number}" for number in range(400)
 ]
-
-
-@pytest.mark.parametrize(
-    ("files", "slurm", "expected"),
-    [
-        ({"cpu.max": "max 100000"}, None, 16),
-        ({"cpu.max": "250000 100000"}, None, 3),
-        ({"cpu/cpu.cfs_quota_us": "400000", "cpu/cpu.cfs_period_us": "100000"}, None, 4),
-        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, "8", 8),
-    ],
-)
-def test_the_tightest_grant_of_cores_counts(monkeypatch, write_corpus, tmp_path, files, slurm, expected):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16), raising=False)
-    monkeypatch.setenv("SLURM_CPUS_PER_TASK", slurm or "")
-    for name, content in files.items():
-        write_corpus(name, content.encode())
-    assert granted_cores(tmp_path) == expected
 
 
 @pytest.mark.slow

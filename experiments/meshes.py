@@ -1,0 +1,108 @@
+"""Short runs on several ranks, in each mode, held against the same run on one rank.
+
+Where cards are too few, the ranks share the first. NCCL refuses two ranks on one card of a host, so each is then told
+that it has a host of its own, and they talk through loopback sockets. That proves NCCL's calls, but not their speed.
+"""
+
+import argparse
+import json
+import os
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from common.cluster.cores import granted_cores
+from common.cluster.job import free_port
+from common.config.keys import Settings
+from common.errors import Fault
+from common.report.records import read_records
+from common.training.backend import BACKENDS
+from experiments.harness import flags
+from experiments.ranks import Ranks, torchrun_variables
+
+_RUN: Settings = {
+    "config": "demo",
+    "model.n_layers": 2,
+    "train.micro_batch_size": 1,
+    "train.steps": 3,
+    "schedule.warmup_steps": 1,
+    "schedule.max_lr": 3e-4,
+    "eval.batches": 1,
+    "parallel.bucket_mb": 0.25,
+    "speed.compile": False,
+}
+_ON_CARDS = {"run.device": "cuda", "model.head_dim": 128, "data.seq_len": 1024, "train.global_batch_tokens": 4096}
+_ON_CPU = {"run.device": "cpu", "data.seq_len": 64, "train.global_batch_tokens": 256}
+_DOCUMENTS: Settings = {"precision.compute": "bf16", "data.document_mask": True}
+_EXACT: Settings = {"precision.compute": "fp32"}
+_MESHES: dict[str, tuple[Settings, int, int, Settings]] = {  # what the run computes, dp, cp, and how
+    "ring of 2 in bf16, documents": (_DOCUMENTS, 1, 2, {"speed.compile": None}),
+    "ring of 4": (_EXACT, 1, 4, {}),
+    "all-gather, dp=2": (_EXACT, 2, 2, {"parallel.cp_mode": "allgather", "parallel.shard_size": 2}),
+    "Ulysses with FSDP": (_EXACT, 1, 2, {"parallel.cp_mode": "ulysses", "parallel.sharding": "fsdp"}),
+}
+# On the loss and the gradient norm. A rank's gradient that is lost or counted twice moves the norm by over 0.1.
+_TOLERANCES = {"bf16": 1e-2, "fp32": 1e-4}
+_CORES_A_JOB = 3
+Row = dict[str, Any]
+
+
+def rank_variables(rank: int, world: int, port: int, cards: int) -> dict[str, str]:
+    variables = torchrun_variables(rank, world, port)
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}  # jobs run side by side
+    if 0 < cards < world:
+        variables |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
+    return variables
+
+
+def train(backend: str, settings: Settings, dp: int, cp: int, cards: int, timeout_s: float) -> np.ndarray:
+    """Each step's loss and gradient norm. The run also validates, and saves a checkpoint."""
+    with tempfile.TemporaryDirectory() as scratch, Ranks(Path(scratch, "logs")) as ranks:
+        place = {"run.dir": Path(scratch, "run"), **(_ON_CARDS if cards else _ON_CPU)}
+        arguments, port = flags(_RUN | settings | place | {"parallel.dp": dp, "parallel.cp": cp}), free_port()
+        for rank in range(dp * cp):
+            environment = os.environ | rank_variables(rank, dp * cp, port, cards)
+            ranks.start([sys.executable, "-m", f"{backend}_impl.train", *arguments], environment)
+        if any(statuses := ranks.statuses(timeout_s=timeout_s)):
+            raise Fault(f"exit statuses {statuses}: {ranks.log().strip()[-3000:]}")
+        metrics = read_records([Path(scratch, "run")])[0].metrics
+        return np.stack([metrics["loss"], metrics["grad_norm"]])
+
+
+def judge(found: np.ndarray, expected: np.ndarray, precision: str) -> Row:
+    gap = np.abs(found / expected - 1).max()
+    status = "passed" if gap <= _TOLERANCES[precision] else "FAILED"
+    return {"status": status, "detail": f"loss and gradient norm within {gap:.1e} of one rank's"}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--out", type=Path, required=True)
+    parser.add_argument("--backend", choices=BACKENDS, required=True)
+    parser.add_argument("--cards", type=int, required=True, help="on this machine; 0 runs on the CPU")
+    parser.add_argument("--timeout_s", type=float, default=300, help="for each run")
+    options = parser.parse_args()
+    rows: list[Row] = []
+    with ThreadPoolExecutor(max(1, granted_cores() // _CORES_A_JOB)) as pool:
+
+        def start(settings: Settings, dp: int = 1, cp: int = 1) -> Any:
+            return pool.submit(train, options.backend, settings, dp, cp, options.cards, options.timeout_s)
+
+        runs = {name: start(what | how, dp, cp) for name, (what, dp, cp, how) in _MESHES.items()}
+        alone = {what["precision.compute"]: start(what) for what in (_DOCUMENTS, _EXACT)}
+        for name, (what, dp, cp, _) in _MESHES.items():
+            row = {"check": f"{options.backend} {name}{', sharing a card' if 0 < options.cards < dp * cp else ''}"}
+            precision = what["precision.compute"]
+            try:
+                rows.append(row | judge(runs[name].result(), alone[precision].result(), precision))
+            except Fault as error:
+                rows.append(row | {"status": "FAILED", "detail": str(error)})
+            options.out.write_text(json.dumps(rows))
+
+
+if __name__ == "__main__":
+    main()
