@@ -8,9 +8,15 @@ from common.errors import InputError
 from common.threads import in_background
 
 TOKENIZER_FILES = (
-    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "tokenizer.model", "vocab.json",
-    "merges.txt", "added_tokens.json", "chat_template.jinja",
-)  # fmt: skip
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "tokenizer.model",
+    "vocab.json",
+    "merges.txt",
+    "added_tokens.json",
+    "chat_template.jinja",
+)
 CONFIG_FILES = ("config.json", "generation_config.json")
 _WEIGHTS = "model*.safetensors"
 MODEL_FILES = (*CONFIG_FILES, _WEIGHTS, "model.safetensors.index.json", *TOKENIZER_FILES)

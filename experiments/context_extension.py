@@ -23,10 +23,20 @@ from experiments.study import Study, checked_with_data, parse_study, require_val
 
 NAME = "context_extension"
 SMALL = {
-    "model.d_model": 96, "model.n_layers": 2, "model.n_heads": 3, "model.n_kv_heads": 3, "model.ffn_hidden": 256,
-    "data.seq_len": 64, "train.steps": 600, "train.micro_batch_size": 32, "schedule.max_lr": 6e-3,
-    "schedule.warmup_steps": 30, "parallel.cp": 1, "eval.every": 0, "eval.batches": 64,
-}  # fmt: skip
+    "model.d_model": 96,
+    "model.n_layers": 2,
+    "model.n_heads": 3,
+    "model.n_kv_heads": 3,
+    "model.ffn_hidden": 256,
+    "data.seq_len": 64,
+    "train.steps": 600,
+    "train.micro_batch_size": 32,
+    "schedule.max_lr": 6e-3,
+    "schedule.warmup_steps": 30,
+    "parallel.cp": 1,
+    "eval.every": 0,
+    "eval.batches": 64,
+}
 _BINS_IN_SHORT = 4
 
 

@@ -22,10 +22,18 @@ from experiments.study import Study, checked_with_data, parse_study, require_val
 
 NAME = "precision"
 SMALL = {
-    "model.d_model": 64, "model.n_layers": 2, "model.head_dim": 16, "model.ffn_hidden": 160, "data.seq_len": 128,
-    "train.steps": 120, "train.global_batch_tokens": 1024, "parallel.dp": 2, "parallel.cp": 1, "eval.every": 0,
+    "model.d_model": 64,
+    "model.n_layers": 2,
+    "model.head_dim": 16,
+    "model.ffn_hidden": 160,
+    "data.seq_len": 128,
+    "train.steps": 120,
+    "train.global_batch_tokens": 1024,
+    "parallel.dp": 2,
+    "parallel.cp": 1,
+    "eval.every": 0,
     "eval.batches": 32,
-}  # fmt: skip
+}
 _POINTS = 30
 GROUPS = get_args(Group)
 
@@ -98,12 +106,14 @@ def summary(rows: list[dict[str, Any]]) -> str:
             f"{differences.mean():+.5f} ± {error:.5f}",
             f"{_column(rows, name, 'first_grad_norm_error').mean():.1e}",
         )
-        lines.append((
-            _label(name),
-            f"{losses.mean():.4f} ± {losses.std(ddof=1):.4f}",
-            *(("", "") if name == BASELINE else compared),
-            f"{np.median(_column(rows, name, 'tokens_per_s')):,.0f}",
-        ))  # fmt: skip
+        lines.append(
+            (
+                _label(name),
+                f"{losses.mean():.4f} ± {losses.std(ddof=1):.4f}",
+                *(("", "") if name == BASELINE else compared),
+                f"{np.median(_column(rows, name, 'tokens_per_s')):,.0f}",
+            )
+        )
     header = ("in bf16", "validation loss", "less fp32's", "error of the first gradient norm", "tokens/s")
     return (
         f"{table(header, lines)}\n\nMeans over {len(losses)} seeds. The loss has its standard deviation, and the "

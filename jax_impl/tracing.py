@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from bisect import bisect_left
 from collections.abc import Callable
 from pathlib import Path
 
@@ -36,7 +37,22 @@ def _of_first_device(events: list[Event]) -> list[Event]:
     if gpus:
         return [event for event in timed if event["pid"] == min(gpus)]
     first = min((event["args"].get("device_ordinal", "") for event in timed), default="")
-    return [e for e in timed if e["args"].get("device_ordinal", "") == first and not e["name"].startswith(_CONTAINERS)]
+    mine = [e for e in timed if e["args"].get("device_ordinal", "") == first and not e["name"].startswith(_CONTAINERS)]
+    return until_their_ends(mine, events)
+
+
+def until_their_ends(operations: list[Event], events: list[Event]) -> list[Event]:
+    """On a CPU, an operation that hands its work to other threads is timed only that far. A mark says when it ended."""
+    marks = sorted((e["name"], e["ts"]) for e in events if e.get("name", "").startswith("end: "))
+
+    def whole(event: Event) -> Event:
+        wanted = f"end: {event['name']}"
+        name, end = marks[min(bisect_left(marks, (wanted, event["ts"])), len(marks) - 1)]
+        if name != wanted or end <= event["ts"] + event["dur"]:
+            return event
+        return event | {"dur": end - event["ts"], "tid": wanted}  # its thread went on to other operations
+
+    return list(map(whole, operations)) if marks else operations
 
 
 def _name(event: Event, sources: dict[str, str]) -> str:

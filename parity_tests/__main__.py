@@ -34,9 +34,11 @@ def seconds(text: str) -> float:
 
 def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
-        "python -m parity_tests", description=__doc__, allow_abbrev=False,
+        "python -m parity_tests",
+        description=__doc__,
+        allow_abbrev=False,
         epilog="With --config, any --section.key=VALUE overrides the file, as it does for the trainers.",
-    )  # fmt: skip
+    )
     add = parser.add_argument
     add("--config", metavar="NAME_OR_TOML", help="check this model and mesh in place of the built-in cases")
     add("--gpu", action="store_true", help="run the GPU cases, or --config on GPUs")

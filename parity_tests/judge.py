@@ -145,9 +145,14 @@ class Judge:
             wrong = np.flatnonzero(history > limits[name])
             index = int(wrong[0] if len(wrong) else history.argmax())
             finding = replace(
-                blank, status="passed", tensor=tensor, error=float(history[index]), tolerance=limits[name],
-                step=first_step + index, by_step=tuple(history.tolist()) if by_step and name == "loss" else (),
-            )  # fmt: skip
+                blank,
+                status="passed",
+                tensor=tensor,
+                error=float(history[index]),
+                tolerance=limits[name],
+                step=first_step + index,
+                by_step=tuple(history.tolist()) if by_step and name == "loss" else (),
+            )
             if len(wrong):
                 theirs = theirs or self._of_other_backend(blank)
                 alike = errors(values, theirs[name], by_step).take(index, mode="clip") if name in theirs else np.inf
@@ -167,9 +172,14 @@ class Judge:
                 now, before = (float(errors(x, expected[name], by_step=False)[0]) for x in (found[tensor], values))
                 limit = BF16_RING_GROWTH * before
                 yield replace(
-                    blank, status="passed" if now <= limit else "FAILED", against=ORACLE, error=now, tolerance=limit,
-                    tensor=f"{tensor}, growth with cp", detail=f"the error is {before:.2g} in {smaller.folder.name}",
-                )  # fmt: skip
+                    blank,
+                    status="passed" if now <= limit else "FAILED",
+                    against=ORACLE,
+                    error=now,
+                    tolerance=limit,
+                    tensor=f"{tensor}, growth with cp",
+                    detail=f"the error is {before:.2g} in {smaller.folder.name}",
+                )
 
 
 def _without_kernel(tensor: str) -> str:

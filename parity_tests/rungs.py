@@ -1,8 +1,18 @@
 """The ladder, lowest rung first. Each rung rests on those below it, so the lowest that fails is nearest the cause."""
 
 RUNGS = (
-    "rope", "norm", "kernel", "ring", "start", "block", "loss", "gradients", "update", "training", "handover",
-)  # fmt: skip
+    "rope",
+    "norm",
+    "kernel",
+    "ring",
+    "start",
+    "block",
+    "loss",
+    "gradients",
+    "update",
+    "training",
+    "handover",
+)
 
 # A stage is one start of a backend's processes.
 STAGES = {"step": RUNGS[:-2], "training": ("training",), "handover": ("handover",)}

@@ -40,10 +40,17 @@ class WandbServer(ThreadingHTTPServer):
             return None
         lines = [line for _, line in sorted(self.history[run_id].items())]
         return {
-            "id": run_id, "name": run_id, "historyLineCount": len(lines), "historyTail": json.dumps(lines[-1:]),
-            "eventsLineCount": 0, "eventsTail": "[]", "logLineCount": 0, "summaryMetrics": "{}", "config": "{}",
+            "id": run_id,
+            "name": run_id,
+            "historyLineCount": len(lines),
+            "historyTail": json.dumps(lines[-1:]),
+            "eventsLineCount": 0,
+            "eventsTail": "[]",
+            "logLineCount": 0,
+            "summaryMetrics": "{}",
+            "config": "{}",
             "wandbConfig": '{"t": 1}',
-        }  # fmt: skip
+        }
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -114,9 +114,13 @@ class TorchBackend:
                 hidden, head = self.model(inputs[index], Context(self._cos, self._sin, attention.route()))
             with self._timer("loss"):
                 sums, dhidden, dhead = head_loss(
-                    hidden.flatten(0, 1), head, targets[index].flatten(), scale, self._chunk_tokens,
+                    hidden.flatten(0, 1),
+                    head,
+                    targets[index].flatten(),
+                    scale,
+                    self._chunk_tokens,
                     self._logit_gradients,
-                )  # fmt: skip
+                )
                 losses = add_terms(losses, sums)
             with self._timer("backward"):
                 self._sharding.before_backward(first=index == 0, last=index == len(attentions) - 1)

@@ -31,9 +31,20 @@ def reach_verdict(records: Records) -> Verdict:
     """The rules run from the hardest evidence to the softest, and the first that finds something decides."""
     evidence = Evidence(records)
     rules = (
-        _silent, _fell_silent, _failed, _folder_hangs, _cut_link, _transport_error, _stuck_save, _stuck_outside,
-        _unrecorded, _mismatched, _behind_in_ring, _stalled_transfer, _undecided,
-    )  # fmt: skip
+        _silent,
+        _fell_silent,
+        _failed,
+        _folder_hangs,
+        _cut_link,
+        _transport_error,
+        _stuck_save,
+        _stuck_outside,
+        _unrecorded,
+        _mismatched,
+        _behind_in_ring,
+        _stalled_transfer,
+        _undecided,
+    )
     verdict = next(filter(None, (rule(evidence) for rule in rules)))
     return replace(verdict, suspect_ranks=sorted(verdict.suspect_ranks), details=evidence.whereabouts())
 

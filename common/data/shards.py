@@ -19,9 +19,12 @@ _LLMC_HEADER_BYTES = 1024
 _LLMC_LAYOUTS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, token type
 _BARE_TYPES = {"uint16": "<u2", "uint32": "<u4", "int64": "<i8"}
 _OTHER_FORMATS = {
-    b"PAR1": "Parquet", b"\x28\xb5\x2f\xfd": "zstd", b"\x1f\x8b\x08\x00": "gzip", b"\x1f\x8b\x08\x08": "gzip",
+    b"PAR1": "Parquet",
+    b"\x28\xb5\x2f\xfd": "zstd",
+    b"\x1f\x8b\x08\x00": "gzip",
+    b"\x1f\x8b\x08\x08": "gzip",
     b"PK\x03\x04": "zip",
-}  # fmt: skip
+}
 _TEXT_SUFFIXES = (".json", ".jsonl", ".ndjson", ".txt", ".md", ".csv")
 _FEWEST_TO_JUDGE = 64  # bytes; a shorter file may look like anything
 

@@ -17,12 +17,31 @@ from common.errors import InputError
 from common.evaluation.passkey import Prompts, draw_keys
 
 KEYS_THAT_APPLY = (
-    "run.device", "run.seed", "rope.", "data.val", "data.bin_dtype", "data.seq_len", "data.document_mask",
-    "data.eod_id", "train.micro_batch_size", "parallel.dp", "parallel.cp", "parallel.all_to_all_size",
-    "parallel.load_balance", "parallel.shard", "precision.compute", "precision.bf16_layers", "speed.attention",
-    "speed.deterministic", "speed.compile", "speed.mlp_chunk_tokens", "speed.loss_chunk_tokens", "eval.batches",
-    "eval.position_bins", "watchdog.timeout_s",
-)  # fmt: skip
+    "run.device",
+    "run.seed",
+    "rope.",
+    "data.val",
+    "data.bin_dtype",
+    "data.seq_len",
+    "data.document_mask",
+    "data.eod_id",
+    "train.micro_batch_size",
+    "parallel.dp",
+    "parallel.cp",
+    "parallel.all_to_all_size",
+    "parallel.load_balance",
+    "parallel.shard",
+    "precision.compute",
+    "precision.bf16_layers",
+    "speed.attention",
+    "speed.deterministic",
+    "speed.compile",
+    "speed.mlp_chunk_tokens",
+    "speed.loss_chunk_tokens",
+    "eval.batches",
+    "eval.position_bins",
+    "watchdog.timeout_s",
+)
 _FROM_THE_RUN = ("data.", "eval.", "train.global_batch_tokens", "precision.compute", "precision.bf16_layers")
 _ABOUT = """Score a stored model: loss, perplexity and loss by position on data.val, and passkey retrieval.
 A checkpoint brings its own data, length, RoPE and precision; flags override them."""

@@ -47,9 +47,13 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
     if trained.context and capacity > trained.context:
         _warn(f"the text may reach {capacity:,} tokens, and the model was trained on up to {trained.context:,}")
     sample = Sampler(
-        np.random.default_rng(options.seed), tokenizer.vocab_size, options.temperature, options.top_k, options.top_p,
+        np.random.default_rng(options.seed),
+        tokenizer.vocab_size,
+        options.temperature,
+        options.top_k,
+        options.top_p,
         banned=_ids(trained.described("generation_config.json").get("suppress_tokens")),
-    )  # fmt: skip
+    )
 
     def work(setup: Setup) -> None:
         decoder = start_decoder(replace(setup, warn=_warn), trained.weights(setup.peers), capacity)

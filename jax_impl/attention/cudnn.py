@@ -40,9 +40,17 @@ class Cudnn:
         return _only(shared.queries, out), jnp.where(shared.queries[:, None], lse, -jnp.inf)
 
     def backward(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, documents: Documents | None, *,
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        dout: Array,
+        documents: Documents | None,
+        *,
         causal: bool,
-    ) -> Gradients:  # fmt: skip
+    ) -> Gradients:
         if documents is None:
             return _backward(q, k, v, out, lse, dout, causal)
         if causal:

@@ -26,6 +26,14 @@ class Kernel(Protocol):
     ) -> tuple[Array, Array]: ...
 
     def backward(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, documents: Documents | None, *,
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        dout: Array,
+        documents: Documents | None,
+        *,
         causal: bool,
-    ) -> Gradients: ...  # fmt: skip
+    ) -> Gradients: ...

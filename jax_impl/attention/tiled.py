@@ -48,9 +48,17 @@ class Tiled:
 
     @partial(jax.jit, static_argnames=("self", "causal"))
     def backward(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, documents: Documents | None, *,
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        dout: Array,
+        documents: Documents | None,
+        *,
         causal: bool,
-    ) -> Gradients:  # fmt: skip
+    ) -> Gradients:
         grid = _Grid(q, k, self.tile, documents, causal)
         expected = (out.astype(grid.wide) * dout.astype(grid.wide)).sum(axis=-1, keepdims=True)
         strips = [grid.split(x) for x in (q, dout, lse.swapaxes(1, 2)[..., None], expected)]

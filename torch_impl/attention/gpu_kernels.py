@@ -31,9 +31,17 @@ class Cudnn(Kernel):
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, causal: bool
     ) -> Gradients:
         gradients = aten._scaled_dot_product_cudnn_attention_backward(
-            *self._inputs(dout, q, k, v, out), lse.contiguous()[..., None], *self._random_state,
-            None, None, None, q.shape[1], k.shape[1], 0.0, causal,
-        )  # fmt: skip
+            *self._inputs(dout, q, k, v, out),
+            lse.contiguous()[..., None],
+            *self._random_state,
+            None,
+            None,
+            None,
+            q.shape[1],
+            k.shape[1],
+            0.0,
+            causal,
+        )
         dq, dk, dv = heads_first(*gradients)
         return dq, dk, dv
 

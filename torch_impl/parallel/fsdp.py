@@ -37,9 +37,12 @@ class Fsdp:
             )
             # The loss uses the head after the model's forward has returned, so the outermost unit stays whole.
             unit = fully_shard(
-                module, mesh=device_mesh, mp_policy=policy, ignored_params=ignored,
+                module,
+                mesh=device_mesh,
+                mp_policy=policy,
+                ignored_params=ignored,
                 reshard_after_forward=layer is not None,
-            )  # fmt: skip
+            )
             unit.set_gradient_divide_factor(1.0)  # the loss is already over the whole step's tokens
             unit.set_force_sum_reduction_for_comms(True)
             watch_collectives(unit, mesh.shard)

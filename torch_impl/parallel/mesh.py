@@ -80,9 +80,13 @@ def _start_process_group(setup: Setup, device: torch.device) -> None:
     listening = listener(peers.job) if peers.rank == 0 else None
     port = peers.gather("the framework's port", listening and listening.getsockname()[1])[0]
     store = dist.TCPStore(
-        peers.job.address, port, peers.world, peers.rank == 0, timeout,
+        peers.job.address,
+        port,
+        peers.world,
+        peers.rank == 0,
+        timeout,
         master_listen_fd=listening.detach() if listening else None,
-    )  # fmt: skip
+    )
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",

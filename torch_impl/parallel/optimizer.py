@@ -74,7 +74,18 @@ class AdamW:
             if chosen:
                 weights, grads, first, second = ([column[index] for index in chosen] for column in columns)
                 torch._fused_adamw_(
-                    weights, grads, first, second, [], [step] * len(chosen),
-                    lr=lr, beta1=config.beta1, beta2=config.beta2, weight_decay=config.weight_decay * decays,
-                    eps=config.eps, amsgrad=False, maximize=False, found_inf=(~finite).float(),
-                )  # fmt: skip
+                    weights,
+                    grads,
+                    first,
+                    second,
+                    [],
+                    [step] * len(chosen),
+                    lr=lr,
+                    beta1=config.beta1,
+                    beta2=config.beta2,
+                    weight_decay=config.weight_decay * decays,
+                    eps=config.eps,
+                    amsgrad=False,
+                    maximize=False,
+                    found_inf=(~finite).float(),
+                )

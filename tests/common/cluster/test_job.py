@@ -84,9 +84,14 @@ def test_a_restart_by_torchrun_refuses_to_begin_again_in_a_new_folder(tmp_path):
 def start_plainly(*arguments):
     """In a process group of its own, as a shell's foreground job is."""
     return psutil.Popen(
-        [sys.executable, *arguments], env=environment(), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True,
-        start_new_session=True, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    )  # fmt: skip
+        [sys.executable, *arguments],
+        env=environment(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    )
 
 
 def press_ctrl_c(family):

@@ -23,8 +23,12 @@ def test_documents_are_counted_and_binned_from_end_tokens_or_an_index(write_shar
     assert "tokens: 20" in lines
     first = lines.index("documents: 4; mean length 5, longest 11") + 2
     assert [line.rstrip("# ") for line in lines[first : first + 5]] == [
-        "2 1 10.0%", "4 2 35.0%", "8 0 0.0%", "16 1 55.0%", "tokens in documents longer than 4: 55.0%",
-    ]  # fmt: skip
+        "2 1 10.0%",
+        "4 2 35.0%",
+        "8 0 0.0%",
+        "16 1 55.0%",
+        "tokens in documents longer than 4: 55.0%",
+    ]
 
 
 def test_prepared_shards_are_decoded_unasked_and_control_codes_are_spelled_out(run_prepare, write_corpus, tmp_path):

@@ -39,10 +39,21 @@ def windows(length, count):
 def test_on_a_ring_past_the_trained_length_with_yarn_the_scores_are_those_of_transformers(backend, llama, tmp_path):
     folder, _ = llama
     text = run_forked(
-        f"{backend}_impl.evaluate", folder, "--out", tmp_path, "--data.val", folder / "val.npy", "--parallel.cp=2",
-        "--rope.scaling=yarn", "--rope.factor=12", "--lengths=160,384", "--depths=0,1", "--trials=2",
-        "--train.micro-batch-size=2", "--eval.position_bins=384",
-    )  # fmt: skip
+        f"{backend}_impl.evaluate",
+        folder,
+        "--out",
+        tmp_path,
+        "--data.val",
+        folder / "val.npy",
+        "--parallel.cp=2",
+        "--rope.scaling=yarn",
+        "--rope.factor=12",
+        "--lengths=160,384",
+        "--depths=0,1",
+        "--trials=2",
+        "--train.micro-batch-size=2",
+        "--eval.position_bins=384",
+    )
     oracle = with_yarn(folder, 12.0)
     expected = token_losses(oracle, windows(384, 3))
     assert column(tmp_path, "loss", "loss_by_position.csv") == pytest.approx(expected.mean(axis=0), abs=2e-4)

@@ -42,8 +42,13 @@ def reader_that_sees(reach):
 def test_the_grid_shows_how_far_back_a_model_reads():
     cells = list(retrieve(PROMPTS, [200, 1000], [0, 0.5, 1], [11111, 22222, 33333], (2, 1000), reader_that_sees(300)))
     assert [(cell["length"], cell["depth"], cell["accuracy"], cell["answer_loss"]) for cell in cells] == [
-        (200, 0, 1, 0), (200, 0.5, 1, 0), (200, 1, 1, 0), (1000, 0, 0, 5), (1000, 0.5, 0, 5), (1000, 1, 1, 0),
-    ]  # fmt: skip
+        (200, 0, 1, 0),
+        (200, 0.5, 1, 0),
+        (200, 1, 1, 0),
+        (1000, 0, 0, 5),
+        (1000, 0.5, 0, 5),
+        (1000, 1, 1, 0),
+    ]
 
 
 def test_one_wrong_digit_is_a_miss():

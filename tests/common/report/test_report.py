@@ -82,9 +82,13 @@ def test_only_keys_that_differ_are_set_side_by_side(tmp_path):
     second = make_run(tmp_path / "b/run", config="rope.factor = 4\nrun.seed = 1\ntrain.steps = 3")
     scored = make_run(tmp_path / "scored", config="rope.factor = 4", state="evaluated")
     assert page_of(first, second, scored).rows[4:] == [
-        ["key", "a/run", "b/run", "scored"], ["rope.factor", "2.0", "4.0", "4.0"], ["parallel.dp", "2", "auto", ""],
-        ["key", "value"], ["run.seed", "1"], ["train.steps", "3"],
-    ]  # fmt: skip
+        ["key", "a/run", "b/run", "scored"],
+        ["rope.factor", "2.0", "4.0", "4.0"],
+        ["parallel.dp", "2", "auto", ""],
+        ["key", "value"],
+        ["run.seed", "1"],
+        ["train.steps", "3"],
+    ]
 
 
 @pytest.mark.parametrize(

@@ -74,8 +74,11 @@ def test_after_a_resume_both_the_board_and_the_tables_hold_each_step_once(tmp_pa
     assert on_the_board(tmp_path, "loss_by_position/128-255") == [(2, 2), (4, 1)]
     spans = [tuple(row.values()) for row in read_rows(tmp_path / "loss_by_position.csv")]
     assert spans == [
-        ("2", "0", "127", "4.0"), ("2", "128", "255", "2.0"), ("4", "0", "127", "3.0"), ("4", "128", "255", "1.0"),
-    ]  # fmt: skip
+        ("2", "0", "127", "4.0"),
+        ("2", "128", "255", "2.0"),
+        ("4", "0", "127", "3.0"),
+        ("4", "128", "255", "1.0"),
+    ]
 
 
 @pytest.mark.slow
