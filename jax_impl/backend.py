@@ -9,7 +9,7 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
+from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
 from common.data.batch import Batch
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
 from common.model.precision import Precision
@@ -29,6 +29,8 @@ from jax_impl.tracing import start_trace
 
 def start(setup: Setup) -> "JaxBackend":
     mesh, device = join(setup)
+    if device == "cpu":
+        keep_freed_memory()
     precision = Precision.of(setup.config.precision, device)
     return JaxBackend(setup, mesh, device, precision, *pick_kernel(setup, precision.attention))
 

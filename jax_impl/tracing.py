@@ -24,10 +24,20 @@ def start_trace(folder: Path, program_text: Callable[[], str]) -> Callable[[], l
         jax.profiler.stop_trace()
         shutil.copyfile(max(folder.glob("plugins/profile/*/*.trace.json.gz")), folder / TRACE)
         jax.profiler.save_device_memory_profile(folder / "memory.prof")
-        sources = dict(re.findall(r'%(\S+) = .*op_name="([^"]*)"', program_text()))
+        sources = sources_of(program_text())
         return innermost_spans(_of_first_device(read_events(folder / TRACE)), lambda event: _name(event, sources))
 
     return stop
+
+
+def sources_of(program: str) -> dict[str, str]:
+    """Each operation's path of scopes. One that XLA made up has none, and takes the scopes of the one before it."""
+    sources, scopes = {}, ""
+    for name, rest in re.findall(r"%(\S+) = (.*)", program):
+        named = re.search(r'op_name="([^"]*)"', rest)
+        sources[name] = named[1] if named else f"{scopes}/"
+        scopes = sources[name].rpartition("/")[0]
+    return sources
 
 
 def _of_first_device(events: list[Event]) -> list[Event]:

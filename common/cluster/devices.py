@@ -54,10 +54,10 @@ def cpu_name() -> str:
 def keep_freed_memory() -> None:
     """As a GPU's allocator does. glibc would hand a step's activations back, and fault them in again at the next."""
     if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
-        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        trim_threshold, most_mappings = -1, -4  # from malloc.h
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(trim_threshold, 2**31 - 1)
-        mallopt(mmap_threshold, 2**25)  # its largest value; anything larger is still returned when freed
+        mallopt(most_mappings, 0)
 
 
 def host_memory() -> Memory:

@@ -36,6 +36,7 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     if cache and (config.speed.compile_cache or not os.environ.get("JAX_COMPILATION_CACHE_DIR")):
         jax.config.update("jax_compilation_cache_dir", str(cache))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    jax.config.update("jax_cpu_enable_async_dispatch", False)  # glibc keeps large blocks for the main thread only
     if config.run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     if peers.world > 1:

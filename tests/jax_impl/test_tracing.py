@@ -1,4 +1,9 @@
-from jax_impl.tracing import until_their_ends
+from jax_impl.tracing import sources_of, until_their_ends
+
+
+def test_an_operation_that_xla_made_up_belongs_where_its_neighbour_does():
+    program = '%exp.1 = f32[2] exp(%x), metadata={op_name="step/attention/exp"}\n%fusion.2 = f32[2] fusion(%exp.1)'
+    assert sources_of(program) == {"exp.1": "step/attention/exp", "fusion.2": "step/attention/"}
 
 
 def test_a_product_that_runs_on_other_threads_is_not_taken_for_idleness():
