@@ -1,4 +1,4 @@
-"""One command for a machine with a GPU: kernels, loopback rings, the benchmark at the reference shape, parity.
+"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape, parity, NCCL.
 
 Each part runs in its own process under a time limit. A failure is noted and the check goes on.
 """
@@ -9,10 +9,12 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from common.config.tool_flags import value_of
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
 from common.model.flops import peak_tflops
@@ -20,7 +22,7 @@ from common.training.backend import BACKENDS
 from experiments.harness import flags, run_job
 
 BUDGET_S = 465
-_KERNELS_S, _STEPS_S, _PARITY_S = 70, 130, 200
+_KERNELS_S, _STEPS_S, _PARITY_S, _MESHES_S = 70, 130, 200, 120
 _WHOLE_RUN_FITS_GB = 120  # one card doing the work of the reference run's two, without recomputation
 _SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 1, "precision.compute": "bf16", "data.seq_len": 64}
 Row = dict[str, Any]
@@ -53,11 +55,12 @@ def reference_shape(cards: list[tuple[str, float]]) -> dict[str, Any]:
     }
 
 
-def check_kernels(backend: str, device: str, limit_s: float) -> Iterator[Row]:
-    outcome = run_job("experiments.kernels", [f"--backend={backend}", f"--device={device}"], limit_s)
+def check_in(module: str, backend: str, where: dict[str, Any], limit_s: float) -> Iterator[Row]:
+    """`kernels` or `meshes`, which write their own rows."""
+    outcome = run_job(f"experiments.{module}", flags({"backend": backend} | where), limit_s)
     yield from outcome.result or ()
     if outcome.problem:
-        yield {"check": f"{backend} kernels", "status": "FAILED", "detail": outcome.problem}
+        yield {"check": f"{backend} {module}", "status": "FAILED", "detail": outcome.problem}
 
 
 def check_steps(system: str, shape: dict[str, Any], limit_s: float) -> Iterator[Row]:
@@ -83,21 +86,26 @@ def check_parity(out: Path, limit_s: float) -> Iterator[Row]:
     yield {"check": "parity on the GPU", "status": "FAILED" if outcome.problem else "passed", "detail": detail}
 
 
-def all_checks(cards: list[tuple[str, float]], out: Path) -> Iterator[Row]:
-    deadline = time.monotonic() + BUDGET_S
-
-    def at_most(seconds: float) -> float:
-        return min(seconds, deadline - time.monotonic())
-
-    for backend in BACKENDS:
-        yield from check_kernels(backend, "cuda" if cards else "cpu", at_most(_KERNELS_S))
-    shape = reference_shape(cards) if cards else _SMALL
-    for backend in BACKENDS:
-        yield from check_steps(backend, shape, at_most(_STEPS_S))
+def all_checks(cards: list[tuple[str, float]], out: Path, budget_s: float = BUDGET_S) -> Iterator[Row]:
+    """The most needed first, since a slow machine may not reach the last."""
+    shape, device = reference_shape(cards) if cards else _SMALL, {"device": "cuda" if cards else "cpu"}
+    parts: dict[str, tuple[Callable[[float], Iterator[Row]], float]] = {
+        **{f"{name} kernels": (partial(check_in, "kernels", name, device), _KERNELS_S) for name in BACKENDS},
+        **{f"{name} steps": (partial(check_steps, name, shape), _STEPS_S) for name in BACKENDS},
+    }
     if cards:
-        yield from check_parity(out, at_most(_PARITY_S))
-        yield from check_steps("torch_cp" if len(cards) > 1 else "transformers", shape, at_most(_STEPS_S))
-    else:
+        peer, count = "torch_cp" if len(cards) > 1 else "transformers", {"cards": len(cards)}
+        parts["parity on the GPU"] = partial(check_parity, out), _PARITY_S
+        parts[f"{peer} steps"] = partial(check_steps, peer, shape), _STEPS_S
+        parts |= {f"{name} meshes": (partial(check_in, "meshes", name, count), _MESHES_S) for name in BACKENDS}
+    deadline = time.monotonic() + budget_s
+    for name, (check, limit_s) in parts.items():
+        left_s = deadline - time.monotonic()
+        if left_s < limit_s / 2:
+            yield {"check": name, "status": "not run", "detail": "no time left; give more, as in ARGS=--minutes=20"}
+        else:
+            yield from check(min(limit_s, left_s))
+    if not cards:
         yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
 
 
@@ -105,13 +113,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
     parser.add_argument("--out", type=Path, default=RESULTS / "gpu_check", help="folder for the report")
+    minutes = value_of("--minutes", float, above=0)
+    parser.add_argument("--minutes", type=minutes, default=BUDGET_S / 60, help="for all of it (%(default)s)")
     options = parser.parse_args()
     cards = [] if options.cpu else find_cards()
     machine = f"{len(cards)} x {cards[0][0]}" if cards else "CPU mode: this says nothing about any GPU"
     options.out.mkdir(parents=True, exist_ok=True)
     print(machine)
     rows: list[Row] = []
-    for row in all_checks(cards, options.out):
+    for row in all_checks(cards, options.out, 60 * options.minutes):
         rows.append(row)
         print(f"{row['status']:<8} {row['check']}: {row['detail']}", flush=True)
         report = table(("check", "status", "detail"), ((r["check"], r["status"], r["detail"]) for r in rows))

@@ -4,6 +4,7 @@ import argparse
 import importlib
 import json
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from common.model.flops import flops_per_token
 from common.model.parameters import initial_state
 from common.training.backend import BACKENDS, Engine, Setup
 from common.training.standalone import on_every_rank
+from experiments.baton import Baton
 from experiments.lone_rank import on_one_rank, start_lone_rank
 
 PEERS = ("transformers", "transformers_compiled", "torch_cp")
@@ -48,6 +50,7 @@ def main() -> int:
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--mean_document", type=int, default=1000)
     parser.add_argument("--lone_rank", action="store_true", help="one rank's share of a ring's work, on one device")
+    parser.add_argument("--baton", type=Path, help="take each step in turn with other jobs; see baton.py")
     options, rest = parser.parse_known_args()
     engine, asked = engine_of(options.system), assemble(parse_request(rest).settings)
 
@@ -61,9 +64,10 @@ def main() -> int:
         seconds, contexts, losses = [], [], []
         for step in range(options.warmup + options.steps):
             batch = random_batch(config, step, options.mean_document)
-            started = time.perf_counter()
-            result = backend.train_step(batch, 1e-4)
-            seconds.append(time.perf_counter() - started)
+            with Baton(options.baton).turn(step, setup.peers.rank == 0) if options.baton else nullcontext():
+                started = time.perf_counter()
+                result = backend.train_step(batch, 1e-4)
+                seconds.append(time.perf_counter() - started)
             contexts.append(batch.mean_context())
             losses.append(result.losses["loss"])
             if step == 0:

@@ -20,7 +20,7 @@ from typing import Any, Self
 
 from common.cluster.entry import leave_now
 
-_IMPORTS = {
+SLOW_IMPORTS = {
     "torch": ("torch_impl.backend", "torch._dynamo", "torch_impl.dcp_writer"),
     "jax": ("jax_impl.backend", "orbax.checkpoint", "common.checkpoints.orbax_reader"),
 }
@@ -113,7 +113,7 @@ def _become(arguments: list[str], variables: dict[str, str], log: str) -> None:
 
 
 if __name__ == "__main__":
-    for name in ("common.training.main", *_IMPORTS[sys.argv[1]]):
+    for name in ("common.training.main", *SLOW_IMPORTS[sys.argv[1]]):
         importlib.import_module(name)
     if sys.argv[1] == "jax":
         _let_every_jax_rank_cache()

@@ -1,12 +1,16 @@
 """Times several jobs in turn, round after round, so that a machine's drift falls on all of them alike."""
 
 import statistics
+import tempfile
 from collections.abc import Mapping
-from itertools import product
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 from common.config.keys import Settings
 from common.config.tool_flags import ToolParser, value_of
+from experiments.baton import Baton
 from experiments.harness import Outcome, flags, run_job
 
 Name = tuple[str, str]
@@ -17,6 +21,7 @@ def add_turn_flags(parser: ToolParser) -> None:
     add = parser.add_argument
     add("--rounds", type=value_of("--rounds", int, at_least=1), default=2, help="turns that each job takes (2)")
     add("--steps", type=value_of("--steps", int, at_least=1), default=3, help="timed in a turn, after 2 others (3)")
+    add("--by_step", action="store_true", help="for a machine that drifts: all jobs stay in memory, and step in turn")
     add("--cap_gb", type=value_of("--cap_gb", float, above=0), help="of host memory; by default 80%% of what is free")
     add("--timeout_s", type=value_of("--timeout_s", float, above=0), default=900, help="for each turn (900)")
 
@@ -24,18 +29,34 @@ def add_turn_flags(parser: ToolParser) -> None:
 def take_turns(jobs: Mapping[Name, Settings], options: Any) -> dict[Name, Row]:
     """Each job is the flags of `experiments.measure`. One that has failed takes no further turn."""
     outcomes: dict[Name, list[Outcome]] = {name: [] for name in jobs}
-    for _, name in product(range(options.rounds), jobs):
-        if not any(outcome.problem for outcome in outcomes[name]):
-            arguments = flags({"steps": options.steps, **jobs[name]})
-            outcome = run_job("experiments.measure", arguments, options.timeout_s, options.cap_gb)
-            outcomes[name].append(outcome)
-            print(f"{', '.join(name)}: {outcome.problem or f'{outcome.seconds:.0f} s'}", flush=True)
-    return {name: summarize(found) for name, found in outcomes.items()}
+
+    def run(name: Name, baton: Baton | None = None, company: int = 1) -> None:
+        arguments = flags({"steps": options.steps, **jobs[name]} | ({"baton": baton.file} if baton else {}))
+        try:
+            outcome = run_job("experiments.measure", arguments, options.timeout_s * company, options.cap_gb)
+        finally:
+            if baton:
+                baton.drop()
+        outcomes[name].append(outcome)
+        print(f"{', '.join(name)}: {summarize([outcome]).get('problem', f'{outcome.seconds:.0f} s')}", flush=True)
+
+    for _ in range(options.rounds):
+        names = [name for name in jobs if not any(outcome.problem for outcome in outcomes[name])]
+        if options.by_step and names:
+            with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(names)) as pool:
+                list(pool.map(partial(run, company=len(names)), names, Baton.for_jobs(Path(scratch), len(names))))
+        else:
+            for name in names:
+                run(name)
+    rows = {name: summarize(found) for name, found in outcomes.items()}
+    if options.by_step:  # a first step would include the others' turns
+        return {name: {key: x for key, x in row.items() if "first_step" not in key} for name, row in rows.items()}
+    return rows
 
 
 def summarize(outcomes: list[Outcome]) -> Row:
     if problem := outcomes[-1].problem:
-        return {"problem": problem.splitlines()[-1][:100]}
+        return {"problem": problem.splitlines()[-1][:200]}
     results = [outcome.result for outcome in outcomes]
     rates = [rate for result in results for rate in result["tokens_per_s"]]
     return {

@@ -3,14 +3,8 @@
 import gc
 import importlib
 
-for name in (
-    "tests.support",
-    "common.training.main",
-    "torch_impl.backend",
-    "torch_impl.dcp_writer",
-    "torch._dynamo",
-    "jax_impl.backend",
-    "orbax.checkpoint",
-):
+from experiments.spawner import SLOW_IMPORTS
+
+for name in ("tests.support", "common.training.main", *SLOW_IMPORTS["torch"], *SLOW_IMPORTS["jax"]):
     importlib.import_module(name)
 gc.freeze()  # or each fork would copy every page as it collects

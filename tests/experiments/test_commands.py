@@ -2,6 +2,7 @@
 
 import csv
 import json
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,9 +10,10 @@ import pytest
 
 from common.config.build import load_config
 from common.errors import InputError
-from experiments import ablation, benchmark, demo, gpu_check, turns
+from experiments import ablation, benchmark, demo, gpu_check, meshes, turns
+from experiments.baton import Baton
 from experiments.harness import Outcome, flags, run_job
-from tests.support import TINY, run_module
+from tests.support import TINY, run_forked, run_module
 
 SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
 
@@ -42,7 +44,34 @@ def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
 def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch):
     monkeypatch.setattr(gpu_check, "run_job", lambda *_: Outcome(None, "exit status 139", 0))
     statuses = [row["status"] for row in gpu_check.all_checks([("NVIDIA H100", 80)], tmp_path)]
-    assert statuses == ["FAILED"] * 5 + ["not run"]
+    assert statuses == ["FAILED"] * 5 + ["not run"] + ["FAILED"] * 2
+
+
+def test_the_gpu_check_names_what_it_had_no_time_for(tmp_path):
+    rows = list(gpu_check.all_checks([("NVIDIA H100", 80)], tmp_path, budget_s=1))
+    assert len(rows) == 8 and all(row["status"] == "not run" and "--minutes" in row["detail"] for row in rows)
+
+
+def test_only_ranks_that_must_share_a_card_pose_as_hosts():
+    sharing, apart = ([meshes.rank_variables(rank, 2, 1234, cards) for rank in range(2)] for cards in (1, 2))
+    assert len({rank["NCCL_HOSTID"] for rank in sharing}) == 2 and {rank["LOCAL_RANK"] for rank in sharing} == {"0"}
+    assert not any("NCCL_HOSTID" in rank for rank in apart) and [rank["LOCAL_RANK"] for rank in apart] == ["0", "1"]
+
+
+@pytest.mark.parametrize(("norm", "status"), [(1.001, "passed"), (1.4, "FAILED"), (np.nan, "FAILED")])
+def test_a_mesh_whose_gradient_differs_fails(norm, status):
+    assert meshes.judge(np.array([[5.0], [norm]]), np.array([[5.0], [1.0]]), "bf16")["status"] == status
+
+
+@pytest.mark.slow
+def test_a_lone_rank_computes_the_same_on_both_backends(tmp_path):
+    losses = {}
+    for name, system, cp in (("torch", "torch", 2), ("jax", "jax", 2), ("whole", "torch", 1)):
+        job = TINY | {"parallel.cp": cp, "system": system, "warmup": 0, "steps": 2, "out": tmp_path / name}
+        run_forked("experiments.measure", *flags(job), *["--lone_rank"] * (cp > 1))
+        losses[name] = json.loads((tmp_path / name).read_text())["losses"]
+    assert losses["torch"] == pytest.approx(losses["jax"], rel=1e-5)
+    assert losses["torch"] == pytest.approx(np.divide(losses["whole"], 2), rel=0.02)  # half of the tokens
 
 
 @pytest.mark.slow
@@ -70,11 +99,25 @@ def test_jobs_take_turns_and_one_that_fails_drops_out(monkeypatch):
         return Outcome(result, "timed out" if order[-1] == "b" else None, 0)
 
     monkeypatch.setattr(turns, "run_job", run)
-    options = SimpleNamespace(rounds=3, steps=1, timeout_s=1, cap_gb=None)
+    options = SimpleNamespace(rounds=3, steps=1, timeout_s=1, cap_gb=None, by_step=False)
     found = turns.take_turns({("shape", name): {"system": name} for name in "abc"}, options)
     assert "".join(order) == "abcacac"
     assert [found["shape", "a"][name] for name in ("slowest", "tokens_per_s", "fastest")] == [1, 4, 6]
     assert turns.failures(found).strip() == "shape, b: timed out"
+
+
+def test_live_jobs_step_in_turn_and_go_on_without_one_that_has_left(tmp_path):
+    order = []
+
+    def job(baton, name, steps):
+        for step in range(steps):
+            with baton.turn(step):
+                order.append(name)
+        baton.drop()
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(job, Baton.for_jobs(tmp_path, 3)[::-1], "cba", (3, 1, 3)))
+    assert "".join(order) == "abcacac"
 
 
 def test_a_shape_is_refused_with_the_form_that_works():
