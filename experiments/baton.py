@@ -23,12 +23,15 @@ class Baton:
     @contextmanager
     def turn(self, step: int, speaks: bool = True) -> Iterator[None]:
         """Every rank of the job waits, and the one that `speaks` passes the baton on."""
-        others = [file for file in self.file.parent.glob("*.steps") if file != self.file]
-        while any(int(file.read_text()) < step + (file < self.file) for file in others):
-            time.sleep(0.1)
+        self.wait(step)
         yield
         if speaks:
             self._record(step + 1)
+
+    def wait(self, step: int) -> None:
+        others = [file for file in self.file.parent.glob("*.steps") if file != self.file]
+        while any(int(file.read_text()) < step + (file < self.file) for file in others):
+            time.sleep(0.1)
 
     def drop(self) -> None:
         self._record(_GONE)

@@ -72,6 +72,8 @@ def main() -> int:
             losses.append(result.losses["loss"])
             if step == 0:
                 first_step_s = time.time() - psutil.Process().create_time()
+        if options.baton:  # or this job's exit would slow the next one's last step
+            Baton(options.baton).wait(len(seconds))
         timed = slice(options.warmup, None)
         report = {
             "tokens_per_s": [config.train.global_batch_tokens / s for s in seconds[timed]],
