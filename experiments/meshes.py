@@ -47,7 +47,7 @@ _MESHES: dict[str, tuple[Settings, int, int, Settings]] = {  # what the run comp
 }
 # On the loss and the gradient norm. A rank's gradient that is lost or counted twice moves the norm by over 0.1.
 _TOLERANCES = {"bf16": 1e-2, "fp32": 1e-4}
-_CORES_A_JOB = 3
+_CORES_A_JOB = 5
 Row = dict[str, Any]
 
 

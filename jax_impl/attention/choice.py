@@ -47,7 +47,7 @@ class _RankByRank:
 
 def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
     """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
-    attention = Attention(_RankByRank(kernel) if layout.cp > 1 else kernel, Transport(layout, ("ring",)))
+    attention = Attention(_RankByRank(kernel), Transport(layout, ("ring",)))
 
     def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
         ring = attention.exchange(documents)
