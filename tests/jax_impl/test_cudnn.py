@@ -86,3 +86,10 @@ def test_a_ring_of_the_reference_shape_lowers_for_cuda(masked):
     assert "__cudnn$fmhaSoftmax" in program and "__cudnn$fmhaSoftmaxBackward" in program
     assert str(128**-0.5)[:10] in program
     assert "16384x16384xi1" not in program and "8192x8192xi1" not in program
+
+
+def test_packed_documents_lower_in_a_loopback_ring_of_one():
+    q, k = (jax.ShapeDtypeStruct((1, 1, 1024, heads, 128), jnp.bfloat16) for heads in (12, 4))
+    documents = jax.ShapeDtypeStruct((1, 1, 1024), jnp.int32)
+    traced = loopback_ring(cudnn.Cudnn(), Layout(1024)).trace(documents, q, k, k, q)
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
