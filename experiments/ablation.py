@@ -7,12 +7,12 @@ from common.config.keys import Settings, settings_of
 from common.config.schema import Config
 from common.config.sources import read_config
 from common.config.tool_flags import value_of
-from common.display import new_figure, table
+from common.display import new_figure
 from common.errors import Fault, exit_status
 from common.training.backend import BackendName
 from experiments.harness import flags, run_job
 from experiments.study import Study, checked, parse_study, study_parser
-from experiments.turns import Name, Row, add_turn_flags, cells, failures, take_turns
+from experiments.turns import Name, Row, add_turn_flags, as_table, failures, take_turns
 
 NAME = "ablation"
 SMALL = {"data.seq_len": 4096, "train.micro_batch_size": 1, "train.global_batch_tokens": 4096, "parallel.cp": 2}
@@ -65,7 +65,7 @@ def main() -> None:
     for (backend, _), row in found.items():
         if "problem" not in row and "problem" not in (whole := found[backend, "nothing"]):
             row["speed"] = row["tokens_per_s"] / whole["tokens_per_s"]
-    lines = table(("backend", "without", *_COLUMNS), ([*name, *cells(row, _COLUMNS)] for name, row in found.items()))
+    lines = as_table(("backend", "without"), found, _COLUMNS)
     rows = [{"backend": backend, "without": name} | row for (backend, name), row in found.items()]
     study.publish(lines + failures(found), rows, plot(rows))
 

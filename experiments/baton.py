@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from common.files import write_atomically
+
 _GONE = 10**9
 
 
@@ -37,6 +39,4 @@ class Baton:
         self._record(_GONE)
 
     def _record(self, steps: int) -> None:
-        draft = self.file.with_suffix(".new")
-        draft.write_text(str(steps))
-        draft.replace(self.file)
+        write_atomically(self.file, str(steps))

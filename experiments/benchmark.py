@@ -12,7 +12,7 @@ from common.config.keys import Settings
 from common.config.schema import Config
 from common.config.sources import read_config
 from common.config.tool_flags import ToolParser
-from common.display import new_figure, table
+from common.display import new_figure
 from common.errors import Fault, InputError, exit_status
 from common.model.precision import Precision
 from common.report.charts import colour_of
@@ -20,7 +20,7 @@ from common.training.backend import BACKENDS
 from experiments.harness import flags, run_job
 from experiments.measure import PEERS
 from experiments.study import Study, checked, parse_study, study_parser
-from experiments.turns import Row, add_turn_flags, cells, failures, take_turns
+from experiments.turns import Row, add_turn_flags, as_table, failures, take_turns
 
 NAME = "benchmark"
 SHAPES = "8x512,1x4096,1x8192,1x8192+documents,1x8192+cp2"
@@ -54,9 +54,7 @@ def main() -> None:
         raise Fault("no system ran; the reasons are above")
     rates = matmul_rates(ran[0]["device"], next(iter(configs.values())))
     add_ratios(ran, max(rates.values()))
-    lines = table(
-        ("shape", "system", *_COLUMNS), ([*name, *cells(row, _COLUMNS)] for name, row in zip(found, rows, strict=True))
-    )
+    lines = as_table(("shape", "system"), dict(zip(found, rows, strict=True)), _COLUMNS)
     measured = ", ".join(f"{library} {rate / 1e9:,.0f}" for library, rate in rates.items())
     text = f"{lines}\n\n{ran[0]['device']}. One large matmul, in GFLOP/s: {measured}.{failures(found)}"
     study.publish(text, rows, plot(ran))

@@ -10,6 +10,7 @@ from typing import Any
 
 from common.config.keys import Settings
 from common.config.tool_flags import ToolParser, value_of
+from common.display import table
 from experiments.baton import Baton
 from experiments.harness import Outcome, flags, run_job
 
@@ -71,7 +72,11 @@ def summarize(outcomes: list[Outcome]) -> Row:
     }
 
 
-def cells(row: Row, forms: Mapping[str, str]) -> list[str]:
+def as_table(headings: Name, rows: Mapping[Name, Row], forms: Mapping[str, str]) -> str:
+    return table((*headings, *forms), ([*name, *_cells(row, forms)] for name, row in rows.items()))
+
+
+def _cells(row: Row, forms: Mapping[str, str]) -> list[str]:
     """`forms` gives each column's format over the row's entries. A column whose entry is missing stays empty."""
     if "problem" in row:
         return ["did not run", *[""] * (len(forms) - 1)]
