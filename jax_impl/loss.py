@@ -30,16 +30,17 @@ def head_loss(
 ) -> tuple[dict[str, Array], Array, Array]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
 
-    def one_chunk(dhead_VD: Array, chunk: list[Array]) -> tuple[Array, Any]:
+    def one_chunk(dhead_DV: Array, chunk: list[Array]) -> tuple[Array, Any]:
         hidden, targets, scales = chunk
         dlogits_NV, sums = logit_gradients(hidden @ head_VD.T, targets, scales)
-        return dhead_VD + dlogits_NV.T @ hidden, (sums, dlogits_NV @ head_VD)
+        # XLA's fast CPU product takes no transposed left side, so transpose the small one, and make it stay so.
+        return dhead_DV + jax.lax.optimization_barrier(hidden.T) @ dlogits_NV, (sums, dlogits_NV @ head_VD)
 
-    dhead_VD = widen(jnp.zeros_like(head_VD))
-    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_VD.dtype)], chunk_tokens)
-    dhead_VD, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_VD, chunks)
+    dhead_DV = widen(jnp.zeros_like(head_VD.T))
+    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_DV.dtype)], chunk_tokens)
+    dhead_DV, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_DV, chunks)
     dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[: len(hidden_ND)]
-    return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_VD.astype(head_VD.dtype)
+    return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_DV.T.astype(head_VD.dtype)
 
 
 def score_tokens(hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int) -> tuple[Array, Array]:

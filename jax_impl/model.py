@@ -49,8 +49,9 @@ class Layer(nnx.Module):
         return x.astype(self.precision.dtype(group))
 
     def linear(self, x: Array, weight: nnx.Param, group: Group) -> Array:
+        rows = self.cast(x, group).reshape(-1, x.shape[-1])  # or XLA copies each gradient to transpose it
         # The name lets the recomputation policy keep a product for the backward pass.
-        return checkpoint_name(jnp.einsum("...i,oi->...o", self.cast(x, group), weight[...]), group)
+        return checkpoint_name((rows @ weight[...].T).reshape(*x.shape[:-1], -1), group)
 
 
 class Block(Layer):

@@ -38,6 +38,6 @@ def peak_tflops(device_name: str) -> float | None:
 
 
 def loss_chunk_tokens(config: Config, device: str) -> int:
-    """A GPU wants few, large chunks of logits (about 1 GiB); a CPU wants them near its cache (8 MiB)."""
-    logits = 2**21 if device == "cpu" else 2**28
+    """A GPU wants few, large chunks of logits (about 1 GiB); a CPU wants them near its cache (16 MiB)."""
+    logits = 2**22 if device == "cpu" else 2**28
     return config.speed.loss_chunk_tokens or max(128, 1 << (logits // config.model.vocab_size).bit_length() >> 1)

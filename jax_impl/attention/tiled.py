@@ -33,7 +33,7 @@ class Tiled:
                 out, top, total = state
                 scores = grid.scores(queries, k_tiles[j], i, j, masked)
                 new_top = jnp.maximum(top, scores.max(axis=-1, keepdims=True))
-                weights, shrink = (jnp.exp((x - new_top) * grid.scale) for x in (scores, top))
+                weights, shrink = jnp.exp(scores - new_top), jnp.exp(top - new_top)
                 out = out * shrink + grid.dot("bgqk,bgkd->bgqd", weights, v_tiles[j])
                 return out, new_top, total * shrink + weights.sum(axis=-1, keepdims=True)
 
@@ -41,7 +41,7 @@ class Tiled:
             # A finite floor, so that a row with no key yet gives exp(-inf - floor) = 0 and not NaN.
             start = (jnp.zeros(queries.shape, grid.wide), zero + jnp.finfo(grid.wide).min / 2, zero)
             out, top, total = grid.sweep(i, visit, start)
-            return (out / jnp.where(total > 0, total, 1)).astype(q.dtype), top * grid.scale + jnp.log(total)
+            return (out / jnp.where(total > 0, total, 1)).astype(q.dtype), top + jnp.log(total)
 
         out, lse = jax.lax.map(strip, jnp.arange(grid.count))
         return grid.join(out), grid.join(lse)[..., 0].swapaxes(1, 2)
@@ -70,7 +70,7 @@ class Tiled:
 
             def visit(j: Array, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
                 dq, dk, dv = state
-                weights = jnp.exp(grid.scores(queries, k_tiles[j], i, j, masked) * grid.scale - lse)
+                weights = jnp.exp(grid.scores(queries, k_tiles[j], i, j, masked) - lse)
                 dscores = weights * (grid.dot("bgqd,bgkd->bgqk", dout, v_tiles[j]) - expected) * grid.scale
                 dk = _add_at(dk, j, grid.dot("bgdq,bgqk->bgdk", queries_t, dscores))
                 dv = _add_at(dv, j, grid.dot("bgdq,bgqk->bgdk", dout_t, weights))
@@ -114,8 +114,7 @@ class _Grid:
         return jnp.einsum(formula, a.astype(self.dtype), b.astype(self.dtype), preferred_element_type=self.wide)
 
     def scores(self, queries: Array, keys: Array, i: Array, j: Array, masked: bool) -> Array:
-        """Unscaled: beside the exponential the scale is free, and here it would cost a pass over the tile."""
-        scores = self.dot("bgqd,bgkd->bgqk", queries, keys)
+        scores = self.dot("bgqd,bgkd->bgqk", queries, keys) * self.scale
         if not masked:
             return scores
         rows, columns = jnp.arange(queries.shape[2]) % self.tile, j * self.tile + jnp.arange(self.tile)

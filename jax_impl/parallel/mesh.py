@@ -23,7 +23,7 @@ AXES = ("replica", "shard")
 def join(setup: Setup) -> tuple[Mesh, str]:
     """The mesh, and its kind of device."""
     config, peers = setup.config, setup.peers
-    flags = ["--xla_gpu_enable_latency_hiding_scheduler=true"]
+    flags = ["--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_cpu_prefer_vector_width=512"]
     flags += [f"--xla_cpu_collective_call_terminate_timeout_seconds={transport_timeout_s(config.watchdog):.0f}"]
     flags += ["--xla_gpu_deterministic_ops=true"] if config.speed.deterministic else []
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])  # the user's come last, and win
