@@ -1,31 +1,37 @@
-"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape, parity, NCCL.
+"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape beside a peer, parity.
 
-Each part runs in its own process under a time limit. A failure is noted and the check goes on.
+Each check runs in its own process under a time limit. It goes on after one that fails or is unfinished, and then
+exits with status 1.
 """
 
 import argparse
 import json
+import math
 import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from common.config.tool_flags import value_of
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
 from common.model.flops import peak_tflops
 from common.training.backend import BACKENDS
-from experiments.harness import flags, run_job
+from experiments.harness import TIMED_OUT, flags, run_job
 
 BUDGET_S = 465
-_KERNELS_S, _STEPS_S, _PARITY_S, _MESHES_S = 70, 130, 200, 120
-_WHOLE_RUN_FITS_GB = 120  # one card doing the work of the reference run's two, without recomputation
-_SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 1, "precision.compute": "bf16", "data.seq_len": 64}
+Part = Literal["kernels", "steps", "peer", "parity", "meshes"]
+PARTS: tuple[Part, ...] = ("kernels", "steps", "peer", "parity")  # the most needed first; the meshes would not fit
+_LEAST_S = 20
+_WHOLE_RUN_FITS_GB = 120  # over the cards that share a sequence, without recomputation
+_SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 2, "precision.compute": "bf16", "data.seq_len": 64}
 Row = dict[str, Any]
+Check = Callable[[float], Iterable[Row]]  # given its time limit
 
 
 def find_cards() -> list[tuple[str, float]]:
@@ -41,17 +47,16 @@ def find_cards() -> list[tuple[str, float]]:
     return cards
 
 
-def reference_shape(cards: list[tuple[str, float]]) -> dict[str, Any]:
+def reference_shape(system: str, cards: list[tuple[str, float]]) -> dict[str, Any]:
     """Two micro-batches in place of sixteen, which understates tokens/s by the optimizer's share."""
-    cp = min(2, len(cards))
-    fits = cp * cards[0][1] >= _WHOLE_RUN_FITS_GB
+    cp = 1 if system == "transformers" else 2
     return {
         "config": "llama_1b_32k",
         "run.device": "cuda",
         "parallel.dp": 1,
         "parallel.cp": cp,
         "train.global_batch_tokens": 65536,
-        "speed.recompute": "none" if fits else "selective",
+        "speed.recompute": "none" if cp * cards[0][1] >= _WHOLE_RUN_FITS_GB else "selective",
     }
 
 
@@ -63,9 +68,10 @@ def check_in(module: str, backend: str, where: dict[str, Any], limit_s: float) -
         yield {"check": f"{backend} {module}", "status": "FAILED", "detail": outcome.problem}
 
 
-def check_steps(system: str, shape: dict[str, Any], limit_s: float) -> Iterator[Row]:
+def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s: float) -> Iterator[Row]:
     """One turn of experiments.benchmark. A peer that cannot run is no fault of ours."""
-    outcome = run_job("experiments.measure", [f"--system={system}", "--warmup=1", "--steps=2", *flags(shape)], limit_s)
+    job = flags({"system": system, "warmup": 1, "steps": 2} | shape) + ["--lone_rank"] * as_lone_rank
+    outcome = run_job("experiments.measure", job, limit_s)
     row = {"check": f"{system} steps of {shape['config']}", "settings": shape}
     if outcome.problem:
         yield row | {"status": "FAILED" if system in BACKENDS else "not run", "detail": outcome.problem}
@@ -75,44 +81,62 @@ def check_steps(system: str, shape: dict[str, Any], limit_s: float) -> Iterator[
     tflops, peak = rate * found["flops_per_token"] / 1e12, peak_tflops(found["device"])
     detail = f"{rate:,.0f} tokens/s a device, {tflops:.3g} TFLOP/s" + (f", MFU {tflops / peak:.1%}" if peak else "")
     detail += f", peak {found['peak_mb']:,.0f} MiB, kernel {found['kernel']}, first loss {found['losses'][0]:.4f}"
+    detail += "; one rank of a ring of 2, without its transfers" * as_lone_rank
     finite = all(loss < float("inf") for loss in found["losses"])
     yield row | {"status": "passed" if finite else "FAILED", "detail": detail, "measured": found}
 
 
 def check_parity(out: Path, limit_s: float) -> Iterator[Row]:
-    own_limit = f"--time_limit={max(1, limit_s - 15):.0f}"  # so that it still reports what it has finished
-    outcome = run_job("parity_tests", ["--gpu", f"--out={out / 'parity'}", own_limit], limit_s)
-    detail = outcome.problem or f"see {out / 'parity'}"
+    own_limit_s = round(limit_s - 15)  # so that it still reports what it has finished
+    arguments = flags({"out": out / "parity", "time_limit": own_limit_s, "timeout": own_limit_s})
+    outcome = run_job("parity_tests", ["--gpu", *arguments], limit_s)
+    cut_short = outcome.problem and outcome.seconds >= own_limit_s
+    detail = TIMED_OUT if cut_short else outcome.problem or f"see {out / 'parity'}"
     yield {"check": "parity on the GPU", "status": "FAILED" if outcome.problem else "passed", "detail": detail}
 
 
-def all_checks(cards: list[tuple[str, float]], out: Path, budget_s: float = BUDGET_S) -> Iterator[Row]:
-    """The most needed first, since a slow machine may not reach the last."""
-    shape, device = reference_shape(cards) if cards else _SMALL, {"device": "cuda" if cards else "cpu"}
-    parts: dict[str, tuple[Callable[[float], Iterator[Row]], float]] = {
-        **{f"{name} kernels": (partial(check_in, "kernels", name, device), _KERNELS_S) for name in BACKENDS},
-        **{f"{name} steps": (partial(check_steps, name, shape), _STEPS_S) for name in BACKENDS},
-    }
-    if cards:
-        peer, count = "torch_cp" if len(cards) > 1 else "transformers", {"cards": len(cards)}
-        parts["parity on the GPU"] = partial(check_parity, out), _PARITY_S
-        parts[f"{peer} steps"] = partial(check_steps, peer, shape), _STEPS_S
-        parts |= {f"{name} meshes": (partial(check_in, "meshes", name, count), _MESHES_S) for name in BACKENDS}
-    deadline = time.monotonic() + budget_s
-    for name, (check, limit_s) in parts.items():
-        left_s = deadline - time.monotonic()
-        if left_s < limit_s / 2:
-            yield {"check": name, "status": "not run", "detail": "no time left; give more, as in ARGS=--minutes=20"}
-        else:
-            yield from check(min(limit_s, left_s))
+def checks_of(part: Part, cards: list[tuple[str, float]], out: Path) -> dict[str, Check]:
+    def steps(system: str) -> Check:
+        shape = reference_shape(system, cards) if cards else _SMALL
+        return partial(check_steps, system, shape, system in BACKENDS and len(cards) < 2)
+
+    if part == "kernels":
+        device = {"device": "cuda" if cards else "cpu"}
+        return {f"{name} kernels": partial(check_in, part, name, device) for name in BACKENDS}
+    if part == "steps":
+        return {f"{name} steps": steps(name) for name in BACKENDS}
+    if part == "meshes":
+        return {f"{name} meshes": partial(check_in, part, name, {"cards": len(cards)}) for name in BACKENDS}
     if not cards:
-        yield {"check": "parity on the GPU", "status": "not run", "detail": "needs a GPU"}
+        return {part: lambda _: [{"check": f"{part} on the GPU", "status": "not run", "detail": "needs a GPU"}]}
+    if part == "peer":
+        peer = "torch_cp" if len(cards) > 1 else "transformers"
+        return {f"{peer} steps": steps(peer)}
+    return {"parity on the GPU": partial(check_parity, out)}
+
+
+def all_checks(parts: Sequence[Part], cards: list[tuple[str, float]], out: Path, budget_s: float) -> Iterator[Row]:
+    """A check may take half of the time that is left, so that one hang does not cost all the others their turn."""
+    checks = {name: (part, check) for part in parts for name, check in checks_of(part, cards, out).items()}
+    deadline = time.monotonic() + budget_s
+    for count, (name, (part, check)) in enumerate(checks.items(), start=1):
+        limit_s = (deadline - time.monotonic()) / (1 if count == len(checks) else 2)
+        remedy = f"give it more time: ARGS='--parts={part} --minutes={math.ceil(budget_s / 20)}'"
+        if limit_s < _LEAST_S:
+            yield {"check": name, "status": "unfinished", "detail": f"no time was left; {remedy}"}
+            continue
+        for row in check(limit_s):
+            if row["detail"] == TIMED_OUT:
+                row |= {"status": "unfinished", "detail": f"a hang, or slower than {limit_s:.0f} s; {remedy}"}
+            yield row
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
     parser.add_argument("--out", type=Path, default=RESULTS / "gpu_check", help="folder for the report")
+    parts, names = value_of("--parts", Part, True), ",".join(PARTS)
+    parser.add_argument("--parts", type=parts, default=names, help=f"{names}; or meshes, for NCCL even on one card")
     minutes = value_of("--minutes", float, above=0)
     parser.add_argument("--minutes", type=minutes, default=BUDGET_S / 60, help="for all of it (%(default)s)")
     options = parser.parse_args()
@@ -121,15 +145,15 @@ def main() -> int:
     options.out.mkdir(parents=True, exist_ok=True)
     print(machine)
     rows: list[Row] = []
-    for row in all_checks(cards, options.out, 60 * options.minutes):
+    for row in all_checks(options.parts, cards, options.out, 60 * options.minutes):
         rows.append(row)
         print(f"{row['status']:<8} {row['check']}: {row['detail']}", flush=True)
         report = table(("check", "status", "detail"), ((r["check"], r["status"], r["detail"]) for r in rows))
         (options.out / "report.md").write_text(f"# GPU check\n\n{machine}\n\n{report}\n")
         (options.out / "report.json").write_text(json.dumps({"machine": machine, "checks": rows}, indent=1))
-    counts = {status: sum(row["status"] == status for row in rows) for status in ("passed", "FAILED", "not run")}
+    counts = Counter(row["status"] for row in rows)
     print(f"{', '.join(f'{status}: {count}' for status, count in counts.items())}. Report: {options.out / 'report.md'}")
-    return 1 if counts["FAILED"] else 0
+    return 1 if counts["FAILED"] or counts["unfinished"] else 0
 
 
 if __name__ == "__main__":

@@ -17,6 +17,8 @@ import psutil
 from common.config.keys import show
 from common.planning.advice import says_out_of_memory
 
+TIMED_OUT = "timed out"
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -60,7 +62,7 @@ def _supervise(job: psutil.Popen, deadline: float, cap: float) -> str | None:
             job.wait(0.25)
             return None
         if time.monotonic() > deadline:
-            return "timed out"
+            return TIMED_OUT
         with contextlib.suppress(psutil.NoSuchProcess):
             if sum(process.memory_info().rss for process in (job, *job.children(recursive=True))) > cap:
                 return "out of memory"

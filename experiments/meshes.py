@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 
 from common.cluster.cores import granted_cores
-from common.cluster.job import free_port
+from common.cluster.job import free_port, torchrun_variables
 from common.config.keys import Settings
 from common.errors import Fault
 from common.report.records import read_records
 from common.training.backend import BACKENDS
 from experiments.harness import flags
-from experiments.ranks import Ranks, torchrun_variables
+from experiments.ranks import Ranks
 
 _RUN: Settings = {
     "config": "demo",

@@ -7,14 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from common.cluster.job import LOOPBACK, free_port
+from common.cluster.job import free_port, torchrun_variables
 from common.errors import Fault
 from experiments.spawner import Forked, Spawner
-
-
-def torchrun_variables(rank: int, world: int, port: int, address: str = LOOPBACK) -> dict[str, str]:
-    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": address, "MASTER_PORT": port}
-    return {name: str(value) for name, value in job.items()}
 
 
 class Ranks:

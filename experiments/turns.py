@@ -34,6 +34,8 @@ def take_turns(jobs: Mapping[Name, Settings], options: Any) -> dict[Name, Row]:
     def run(name: Name, baton: Baton | None = None, company: int = 1) -> None:
         arguments = flags({"steps": options.steps, **jobs[name]} | ({"baton": baton.file} if baton else {}))
         try:
+            if baton:
+                baton.wait(0)  # a job's start is part of its first turn
             outcome = run_job("experiments.measure", arguments, options.timeout_s * company, options.cap_gb)
         finally:
             if baton:
@@ -49,10 +51,7 @@ def take_turns(jobs: Mapping[Name, Settings], options: Any) -> dict[Name, Row]:
         else:
             for name in names:
                 run(name)
-    rows = {name: summarize(found) for name, found in outcomes.items()}
-    if options.by_step:  # a first step would include the others' turns
-        return {name: {key: x for key, x in row.items() if "first_step" not in key} for name, row in rows.items()}
-    return rows
+    return {name: summarize(found) for name, found in outcomes.items()}
 
 
 def summarize(outcomes: list[Outcome]) -> Row:

@@ -6,10 +6,10 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-from common.cluster.job import free_port
+from common.cluster.job import free_port, torchrun_variables
 from common.training.tables import read_rows
 from experiments.harness import flags
-from experiments.ranks import Ranks, torchrun_variables
+from experiments.ranks import Ranks
 from experiments.spawner import Spawner
 from tests.support import TINY
 

@@ -66,6 +66,11 @@ def first_host(nodes: str) -> str:
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", nodes).split(",")[0]
 
 
+def torchrun_variables(rank: int, world: int, port: int, address: str = LOOPBACK) -> dict[str, str]:
+    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": address, "MASTER_PORT": port}
+    return {name: str(value) for name, value in job.items()}
+
+
 def free_port() -> int:
     """Below the range from which the kernel deals ports, so that it stays free until a rank has started."""
     for port in random.SystemRandom().sample(range(10_000, 20_000), 100):

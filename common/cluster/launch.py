@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import psutil
 
 from common.cluster.cores import granted_cores
-from common.cluster.job import LOOPBACK, free_port
+from common.cluster.job import free_port, torchrun_variables
 from common.errors import FAULT, INTERRUPTED
 from common.threads import in_background
 
@@ -23,9 +23,8 @@ def own_command() -> list[str]:
 
 
 def rank_environment(rank: int, world: int, port: int) -> dict[str, str]:
-    job = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": world, "MASTER_ADDR": LOOPBACK, "MASTER_PORT": port}
-    threads = {"OMP_NUM_THREADS": max(1, granted_cores() // world)}
-    return {name: str(value) for name, value in (threads | os.environ | job | {_SUPERVISOR: os.getpid()}).items()}
+    threads = {"OMP_NUM_THREADS": str(max(1, granted_cores() // world))}
+    return threads | os.environ | torchrun_variables(rank, world, port) | {_SUPERVISOR: str(os.getpid())}
 
 
 def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -> int:

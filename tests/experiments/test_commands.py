@@ -3,6 +3,7 @@
 import csv
 import json
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,7 +13,7 @@ from common.config.build import load_config
 from common.errors import InputError
 from experiments import ablation, benchmark, demo, gpu_check, meshes, turns
 from experiments.baton import Baton
-from experiments.harness import Outcome, flags, run_job
+from experiments.harness import TIMED_OUT, Outcome, flags, run_job
 from tests.support import TINY, run_forked, run_module
 
 SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
@@ -41,15 +42,37 @@ def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
     }
 
 
-def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch):
-    monkeypatch.setattr(gpu_check, "run_job", lambda *_: Outcome(None, "exit status 139", 0))
-    statuses = [row["status"] for row in gpu_check.all_checks([("NVIDIA H100", 80)], tmp_path)]
-    assert statuses == ["FAILED"] * 5 + ["not run"] + ["FAILED"] * 2
+def check_a_card(monkeypatch, out, outcome_of, *arguments, cards=1):
+    """The exit status, the report's rows, and each job's module, flags and time limit."""
+    jobs = []
+    monkeypatch.setattr(gpu_check, "find_cards", lambda: [("NVIDIA H100", 80)] * cards)
+    monkeypatch.setattr(gpu_check, "run_job", lambda *job: jobs.append(job) or outcome_of(job[0]))
+    monkeypatch.setattr("sys.argv", ["gpu_check", f"--out={out}", *arguments])
+    return gpu_check.main(), json.loads((out / "report.json").read_text())["checks"], jobs
 
 
-def test_the_gpu_check_names_what_it_had_no_time_for(tmp_path):
-    rows = list(gpu_check.all_checks([("NVIDIA H100", 80)], tmp_path, budget_s=1))
-    assert len(rows) == 8 and all(row["status"] == "not run" and "--minutes" in row["detail"] for row in rows)
+@pytest.mark.parametrize(("cards", "peer"), [(1, "transformers"), (2, "torch_cp")])
+def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch, cards, peer):
+    status, rows, jobs = check_a_card(monkeypatch, tmp_path, lambda _: Outcome(None, "exit status 139", 0), cards=cards)
+    assert status == 1 and [row["status"] for row in rows] == ["FAILED"] * 4 + ["not run", "FAILED"]
+    steps = {job[0]: "--lone_rank" in job for module, job, _ in jobs if module == "experiments.measure"}
+    assert steps == {"--system=torch": cards == 1, "--system=jax": cards == 1, f"--system={peer}": False}
+
+
+def test_the_gpu_check_does_not_pass_what_it_had_no_time_for(tmp_path, monkeypatch):
+    status, rows, jobs = check_a_card(monkeypatch, tmp_path, None, "--minutes=0.1")
+    assert status == 1 and not jobs and [row["status"] for row in rows] == ["unfinished"] * 6
+
+
+def test_the_remedy_for_an_unfinished_check_gives_it_more_time(tmp_path, monkeypatch):
+    def hang_in_parity(module):
+        return Outcome(None, TIMED_OUT if module == "parity_tests" else None, 0)
+
+    status, (row,), jobs = check_a_card(monkeypatch, tmp_path, hang_in_parity, "--parts=kernels,parity")
+    assert (status, row["status"]) == (1, "unfinished")
+    remedy = row["detail"].split("'")[1].split()
+    _, _, ((module, _, limit_s),) = check_a_card(monkeypatch, tmp_path, hang_in_parity, *remedy)
+    assert module == "parity_tests" and limit_s > 2 * jobs[-1][2]
 
 
 def test_only_ranks_that_must_share_a_card_pose_as_hosts():
@@ -118,6 +141,23 @@ def test_live_jobs_step_in_turn_and_go_on_without_one_that_has_left(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(job, Baton.for_jobs(tmp_path, 3)[::-1], "cba", (3, 1, 3)))
     assert "".join(order) == "abcacac"
+
+
+def test_by_step_a_job_starts_only_once_the_one_before_has_taken_a_step(monkeypatch):
+    order = []
+
+    def run(_module, arguments, *_):
+        name, baton = (word.partition("=")[2] for word in arguments[-2:])
+        order.append(name.upper())
+        for step in range(2):
+            with Baton(Path(baton)).turn(step):
+                order.append(name)
+        return Outcome(None, "the end", 0)
+
+    monkeypatch.setattr(turns, "run_job", run)
+    options = SimpleNamespace(rounds=1, steps=1, timeout_s=1, cap_gb=None, by_step=True)
+    turns.take_turns({("shape", name): {"system": name} for name in "abc"}, options)
+    assert "".join(order) == "AaBbCcabc"
 
 
 def test_a_shape_is_refused_with_the_form_that_works():

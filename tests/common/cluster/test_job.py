@@ -8,10 +8,9 @@ import sys
 import psutil
 import pytest
 
-from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name
+from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name, torchrun_variables
 from common.errors import InputError
 from experiments.harness import flags
-from experiments.ranks import torchrun_variables
 from tests.jobs import ENDLESS, PAIR, finish, read, steps_done, under_srun
 from tests.support import TINY, column, environment
 

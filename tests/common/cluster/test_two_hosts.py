@@ -7,9 +7,10 @@ import sys
 
 import pytest
 
+from common.cluster.job import torchrun_variables
 from common.training.backend import BACKENDS
 from experiments.harness import flags
-from experiments.ranks import Ranks, torchrun_variables
+from experiments.ranks import Ranks
 from tests.jobs import ENDLESS, PAIR, QUICK_COMPILE, read, steps_done
 from tests.support import environment
 
