@@ -8,13 +8,14 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from common.imports import import_for_good
+
 Products = dict[str, Callable[[], object]]
 _SIZE = {"cpu": 2048, "cuda": 8192}
 
 
 def in_torch(device: str, dtype: str) -> Products:
-    import torch
-
+    torch = import_for_good("torch")
     square = torch.randn((_SIZE[device],) * 2, device=device, dtype=getattr(torch, dtype))
     products: Products = {"torch.mm": lambda: (square @ square)[0, 0].item()}
     if device == "cpu" and dtype == "float32" and torch.backends.mkldnn.is_available():
@@ -24,8 +25,7 @@ def in_torch(device: str, dtype: str) -> Products:
 
 def in_jax(device: str, dtype: str) -> Products:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    import jax
-
+    jax = import_for_good("jax")
     if device == "cpu":
         jax.config.update("jax_platforms", "cpu")
     square = jax.random.normal(jax.random.key(0), (_SIZE[device],) * 2, dtype)

@@ -15,6 +15,7 @@ from common.config.build import assemble
 from common.config.schema import Config
 from common.config.sources import parse_request
 from common.data.batch import Batch
+from common.imports import require
 from common.model.flops import flops_per_token
 from common.model.parameters import initial_state
 from common.training.backend import BACKENDS, Engine, Setup
@@ -37,9 +38,7 @@ def random_batch(config: Config, step: int, mean_document: int) -> Batch:
 def engine_of(system: str) -> Engine:
     if system in BACKENDS:
         return importlib.import_module(f"{system}_impl.engine").ENGINE
-    from experiments.peers import peer_engine
-
-    return peer_engine(system)
+    return require("experiments.peers", extra="parity").peer_engine(system)
 
 
 def main() -> int:
@@ -57,8 +56,6 @@ def main() -> int:
     def measure(setup: Setup) -> None:
         config = setup.config
         backend = start_lone_rank(engine, setup, asked.parallel.cp) if options.lone_rank else engine.start(setup)
-        if engine.name != "jax":
-            importlib.import_module("torch._dynamo")  # the first step would, and its size is no part of a run's
         idle_mb = psutil.Process().memory_info().rss / 2**20
         backend.load(initial_state(config.run.seed), 0)
         seconds, contexts, losses = [], [], []

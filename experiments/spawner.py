@@ -4,7 +4,6 @@ Those imports are most of what a tiny job costs, and a trial of faults starts on
 """
 
 import contextlib
-import gc
 import importlib
 import json
 import os
@@ -19,6 +18,7 @@ from types import SimpleNamespace
 from typing import Any, Self
 
 from common.cluster.entry import leave_now
+from common.imports import import_for_good
 
 SLOW_IMPORTS = {
     "torch": ("torch_impl.backend", "torch._dynamo", "torch_impl.dcp_writer"),
@@ -114,10 +114,9 @@ def _become(arguments: list[str], variables: dict[str, str], log: str) -> None:
 
 if __name__ == "__main__":
     for name in ("common.training.main", *SLOW_IMPORTS[sys.argv[1]]):
-        importlib.import_module(name)
+        import_for_good(name)
     if sys.argv[1] == "jax":
         _let_every_jax_rank_cache()
-    gc.freeze()  # or each fork would copy every page as it collects
     if mine := _serve():
         _become(**mine)
     leave_now(0)  # a framework's orderly shutdown takes a second

@@ -6,7 +6,8 @@ import subprocess
 import sys
 
 from common.cluster.doctor.rig import Rig
-from common.training.backend import Backend, Engine, Setup, require
+from common.imports import require
+from common.training.backend import Backend, Engine, Setup
 
 
 def _count_gpus() -> int:

@@ -4,7 +4,6 @@ An import takes longer than most cases, so on the CPU a host process imports one
 never computes, so each fork starts as clean as a new trainer. CUDA does not survive a fork: GPU ranks start anew.
 """
 
-import gc
 import importlib
 import multiprocessing
 import multiprocessing.connection
@@ -22,6 +21,7 @@ from common.cluster.launch import rank_environment
 from common.config.build import load_config
 from common.context.layout import Layout
 from common.errors import FAULT
+from common.imports import import_for_good
 from common.model.huggingface import beyond_transformers
 from common.threads import in_background
 from parity_tests.case import Case
@@ -65,11 +65,9 @@ def prepare_host() -> None:
     _follow_parent()
 
 
-@cache
 def import_party(party: str) -> None:
     for module in _SLOW_IMPORTS[party]:
-        importlib.import_module(module)
-    gc.freeze()  # or each fork's first collection would copy every page
+        import_for_good(module)
 
 
 @cache

@@ -22,5 +22,6 @@ def private_environment(tmp_path_factory):
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.setenv("XLA_FLAGS", quick_compile_flags())
         patch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # or every process would compile the source again
+        patch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "0")  # vector code takes longer to compile than these programs run
         patch.setenv("OMP_NUM_THREADS", "1")
         yield

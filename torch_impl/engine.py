@@ -5,7 +5,8 @@ import sys
 from typing import Any
 
 from common.cluster.doctor.rig import Rig
-from common.training.backend import Backend, Engine, Setup, require
+from common.imports import import_for_good, require
+from common.training.backend import Backend, Engine, Setup
 
 _FLIGHT_ENTRIES = 50  # the oldest that are unfinished; the rest only queue behind them
 
@@ -20,6 +21,7 @@ def _require_packages(setup: Setup) -> None:
 
 def _start(setup: Setup) -> Backend:
     _require_packages(setup)
+    import_for_good("torch._dynamo")  # even an eager step would import it
     from torch_impl.backend import start
 
     return start(setup)

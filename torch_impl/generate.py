@@ -2,8 +2,9 @@
 
 from common.generation.decoding import Decoder
 from common.generation.main import main
+from common.imports import require
 from common.model.parameters import StateReader
-from common.training.backend import Setup, require
+from common.training.backend import Setup
 from torch_impl.engine import ENGINE
 
 

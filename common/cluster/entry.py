@@ -1,5 +1,6 @@
 """How a process enters a job, and how it leaves: an error is told once, and a failed rank never lingers."""
 
+import gc
 import os
 import sys
 import time
@@ -36,6 +37,7 @@ def exit_after(command: Callable[[], int | None]) -> NoReturn:
         traceback.print_exc()
         status = FAULT
     if not status:
+        gc.freeze()  # or the shutdown would spend seconds in collecting
         sys.exit(0)
     leave_now(status)
 

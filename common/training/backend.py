@@ -1,10 +1,8 @@
 """What the loop needs from a framework. The loop never sees a tensor."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import ModuleType
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -14,7 +12,6 @@ from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.data.batch import Batch
-from common.errors import InputError
 from common.model.parameters import Kind, Parameter, StateReader
 from common.profiling.summary import Span
 
@@ -107,12 +104,3 @@ class Engine:
     compiler_files: tuple[str, ...]  # a stack that passes through one of these is compiling, which is no hang
     flight_record: Callable[[], Any] = lambda: None  # the transport's own log of its last operations
     gpu_bytes: Callable[[], int] = lambda: 0  # the memory of the GPU in use
-
-
-def require(module: str, extra: str) -> ModuleType:
-    try:
-        return importlib.import_module(module)
-    except ModuleNotFoundError as error:
-        raise InputError(
-            f"{error.name} is not installed; in Twinring's checkout run: pip install '.[{extra}]'"
-        ) from None
