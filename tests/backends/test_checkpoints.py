@@ -117,3 +117,14 @@ def test_a_checkpoint_of_format_1_opens_whole_and_trains_on(backend, tmp_path, m
     run_forked(f"{backend}_impl.train", *arguments, f"--run.dir={tmp_path / 'run'}")
     assert column(tmp_path / "run", "step") == [2]
     assert column(tmp_path / "run") == pytest.approx([3.4254412], rel=1e-6)  # as the unbroken run logged it
+
+
+def test_a_run_folder_shards_and_an_export_of_format_1_go_on_as_the_unbroken_run_did(backend, tmp_path, monkeypatch):
+    """The run stopped after two of its four steps, and its config.toml names every key. Never regenerate these."""
+    monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "stored"))
+    losses = [5.5549252, 5.4722257, 5.2126133, 4.9742036]
+    run_forked(f"{backend}_impl.train", "--config=run/config.toml", "--run.dir=run")
+    assert column("run") == pytest.approx(losses, rel=1e-5)
+    assert column("run", "val_loss", "eval.csv") == pytest.approx([5.1712882, 4.8977169], rel=1e-5)
+    run_forked(f"{backend}_impl.train", "--checkpoint.resume_from=portable", "--run.dir=branch")
+    assert column("branch") == pytest.approx(losses[2:], rel=1e-5)
