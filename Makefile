@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint constraints.txt
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
@@ -11,9 +12,10 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Twinring needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[$(EXTRAS)]'
-	@# pip would do this on one core. Some packages ship files that are not meant to compile.
-	@$(BIN)/python -m compileall -qq -j 0 -x '/tests?/' $(VENV)/lib || true
+	$(INSTALL) pip
+	$(INSTALL) --editable '.[$(EXTRAS)]'
+	@# pip would do this on one core, and for much that is never imported. Some files are not meant to compile.
+	@$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|transformers/models|pip|mypy|fontTools)/' $(VENV)/lib || true
 	touch $@
 
 demo: setup

@@ -117,7 +117,7 @@ def plot(ran: list[Row]) -> Any:
         axes.bar(places, [row["tokens_per_s"] for row in mine], width, color=colour_of(index), label=system)
     axes.set_xticks(range(len(shapes)), [shape.replace("+", "\n") for shape in shapes])
     axes.set(ylabel="tokens/s")
-    axes.legend(fontsize=8)
+    axes.legend(fontsize=8, ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1), frameon=False)
     return figure
 
 
