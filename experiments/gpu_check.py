@@ -81,7 +81,8 @@ def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s:
     tflops, peak = rate * found["flops_per_token"] / 1e12, peak_tflops(found["device"])
     detail = f"{rate:,.0f} tokens/s a device, {tflops:.3g} TFLOP/s" + (f", MFU {tflops / peak:.1%}" if peak else "")
     detail += f", peak {found['peak_mb']:,.0f} MiB, kernel {found['kernel']}, first loss {found['losses'][0]:.4f}"
-    detail += "; one rank of a ring of 2, without its transfers" * as_lone_rank
+    if as_lone_rank:
+        detail += "; one rank of a ring of 2, without its transfers"
     finite = all(loss < float("inf") for loss in found["losses"])
     yield row | {"status": "passed" if finite else "FAILED", "detail": detail, "measured": found}
 
@@ -119,9 +120,10 @@ def all_checks(parts: Sequence[Part], cards: list[tuple[str, float]], out: Path,
     """A check may take half of the time that is left, so that one hang does not cost all the others their turn."""
     checks = {name: (part, check) for part in parts for name, check in checks_of(part, cards, out).items()}
     deadline = time.monotonic() + budget_s
+    longer_minutes = math.ceil(3 * budget_s / 60)
     for count, (name, (part, check)) in enumerate(checks.items(), start=1):
         limit_s = (deadline - time.monotonic()) / (1 if count == len(checks) else 2)
-        remedy = f"give it more time: ARGS='--parts={part} --minutes={math.ceil(budget_s / 20)}'"
+        remedy = f"give it more time: ARGS='--parts={part} --minutes={longer_minutes}'"
         if limit_s < _LEAST_S:
             yield {"check": name, "status": "unfinished", "detail": f"no time was left; {remedy}"}
             continue

@@ -62,6 +62,7 @@ def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch, cards, pee
 def test_the_gpu_check_does_not_pass_what_it_had_no_time_for(tmp_path, monkeypatch):
     status, rows, jobs = check_a_card(monkeypatch, tmp_path, None, "--minutes=0.1")
     assert status == 1 and not jobs and [row["status"] for row in rows] == ["unfinished"] * 6
+    assert all("--minutes" in row["detail"] for row in rows)
 
 
 def test_the_remedy_for_an_unfinished_check_gives_it_more_time(tmp_path, monkeypatch):
