@@ -21,6 +21,8 @@ def check_config(config: Config) -> None:
         )
     if config.precision.compute == "fp64" and config.precision.reduce == "bf16":
         raise InputError("precision.reduce=bf16 would undo precision.compute=fp64; use precision.reduce=fp32")
+    if config.precision.compute == "fp64" and config.precision.fp8_layers:
+        raise InputError("precision.fp8_layers would undo precision.compute=fp64; use precision.fp8_layers=none")
 
 
 def check_model(model: ModelConfig, rope: RopeConfig) -> None:
@@ -65,7 +67,7 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
 
 
 def check_length(seq_len: int, parallel: ParallelConfig) -> None:
-    if parallel.cp > 1 and parallel.load_balance == "headtail" and parallel.cp_mode != "ulysses":
+    if parallel.cp > 1 and parallel.load_balance != "none" and parallel.cp_mode != "ulysses":
         _require_multiple("data.seq_len", seq_len, 2 * parallel.cp, "2 x parallel.cp")
     _require_multiple("data.seq_len", seq_len, parallel.cp, "parallel.cp")
 

@@ -100,7 +100,9 @@ class ParallelConfig:
     all_to_all_size: int | None = key(
         None, "hybrid: ranks in an all-to-all; auto: the most that the node and the KV heads allow", at_least=1
     )
-    load_balance: Literal["headtail", "none"] = key("headtail", "headtail gives every rank the same work")
+    load_balance: Literal["headtail", "documents", "none"] = key(
+        "headtail", "headtail gives every rank the same work; documents does so under data.document_mask too"
+    )
     sharding: Literal["zero1", "fsdp", "none"] = key("zero1", "shard the optimizer state, the weights too, or nothing")
     shard_size: int | None = key(None, "shard over this many ranks, replicate across; auto: all ranks", at_least=1)
     bucket_mb: float = key(50.0, "PyTorch: MiB of weights in one ZeRO-1 bucket", above=0)
@@ -115,6 +117,7 @@ class PrecisionConfig:
         ("qkv", "wo", "mlp", "head"), "the Linears that bf16 applies to; attention follows qkv"
     )
     reduce: Literal["fp32", "bf16"] = key("fp32", "the type in which gradients cross ranks")
+    fp8_layers: tuple[Group, ...] = key((), "the Linears that multiply in FP8; needs Ada, Hopper or later, or a CPU")
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,9 @@ class SpeedConfig:
     )
     mlp_chunk_tokens: int = key(0, "run the MLP on this many tokens at a time and recompute it; 0: whole", at_least=0)
     loss_chunk_tokens: int | None = key(None, "tokens whose logits exist at once; auto: by vocabulary", at_least=1)
+    unroll: bool | None = key(
+        None, "JAX: unroll the blocks, which copies less and compiles longer; auto: on GPUs, except under fsdp"
+    )
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Holds an attention kernel against the plain formula before a run trusts it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,6 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from common.config.schema import ModelConfig
+from common.context.layout import Layout
 
 # Relative L2 error. Rounding gives about 0.003 in bf16 and 3e-7 in fp32; a wrong mask, scale or layout gives over 0.1.
 TOLERANCES = {"bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-11}
@@ -34,6 +35,23 @@ class Case:
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         return self.q, self.k, self.v, self.dout
+
+    def split(self, layout: Layout) -> list[np.ndarray]:
+        """The inputs, each by rank of a ring."""
+        return [x[self._places(layout)] for x in self.inputs()]
+
+    def join(self, layout: Layout, by_rank: Sequence[np.ndarray]) -> Attended:
+        """The way back, for results that are all [ranks, batch, tokens, heads, ...]."""
+        whole = [np.empty((*self.q.shape[:2], *x.shape[3:])) for x in by_rank]
+        for target, x in zip(whole, by_rank, strict=True):
+            target[self._places(layout)] = x
+        out, lse, dq, dk, dv = whole
+        return Attended(out, lse.swapaxes(1, 2), dq, dk, dv)
+
+    def _places(self, layout: Layout) -> tuple[np.ndarray, ...]:
+        rows = len(self.q)
+        by_rank = (layout.places(rank, rows, rows, self.documents) for rank in range(layout.cp))
+        return tuple(np.concatenate(axis) for axis in zip(*by_rank, strict=True))
 
 
 # Runs a case through a backend's ring of two on one device, with the named kernel. That covers causal and plain

@@ -2,6 +2,9 @@
 
 Ranks count through the all-to-all group first, then the ring, then dp. Every cp mode is a case of this one layout:
 a ring has all-to-all groups of one, and Ulysses has a ring of one.
+
+`documents` numbers the document of every position, [..., seq_len], from 0 in each row. Where the balance follows the
+documents, positions differ from row to row and gain the same leading axes.
 """
 
 import math
@@ -10,6 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from common.config.schema import Config, TrainConfig
+from common.context.balance import balanced_chunks, cut_at
+
+Places = tuple[np.ndarray, np.ndarray]  # rows and positions
 
 
 @dataclass(frozen=True)
@@ -20,6 +26,7 @@ class Layout:
     headtail: bool = True
     all_to_all_size: int = 1
     shard_size: int = 1  # ranks that split the optimizer state between them
+    by_documents: bool = False  # packed documents are balanced within a ring, and dealt to the rings by cost
 
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
@@ -30,9 +37,10 @@ class Layout:
             config.data.seq_len,
             dp,
             cp,
-            headtail=parallel.load_balance == "headtail",
+            headtail=parallel.load_balance != "none",
             all_to_all_size={"ulysses": cp, "hybrid": hybrid}.get(parallel.cp_mode, 1),
             shard_size=1 if parallel.sharding == "none" else parallel.shard_size or dp * cp,
+            by_documents=parallel.load_balance == "documents" and config.data.document_mask,
         )
 
     @property
@@ -52,6 +60,16 @@ class Layout:
         """Tokens that a rank attends for, after any all-to-all."""
         return self.seq_len // self.ring_size
 
+    @property
+    def moves_with_documents(self) -> bool:
+        """Whether a rank's positions depend on the row."""
+        return self.by_documents and self.ring_size > 1
+
+    @property
+    def sums_over_hops(self) -> bool:
+        """Such sums are kept in fp32. A ring of two has one visit, whose results can stay as the kernel gives them."""
+        return self.ring_size > 2
+
     def micro_batches(self, train: TrainConfig) -> int:
         """In a step, on each rank."""
         return train.global_batch_tokens // (self.seq_len * train.micro_batch_size * self.dp)
@@ -59,31 +77,55 @@ class Layout:
     def ring_rank(self, rank: int) -> int:
         return rank % self.cp // self.all_to_all_size
 
-    def ring_positions(self, ring_rank: int) -> np.ndarray:
+    def chunks(self, documents: np.ndarray) -> np.ndarray:
+        """For one row, [documents, 2n] sizes. Of each document, ring rank `r` holds chunks `r` and `2n - 1 - r`."""
+        lengths = np.bincount(documents)
+        if self.moves_with_documents:
+            return balanced_chunks(tuple(lengths.tolist()), self.ring_size)
+        counts = np.arange(2 * self.ring_size + 1)
+        return cut_at(lengths, counts * self.ring_length // 2 if self.headtail else counts * self.ring_length)
+
+    def ring_positions(self, ring_rank: int, documents: np.ndarray | None = None) -> np.ndarray:
         """Always rising. With head-tail balance, chunks `r` and `2n - 1 - r` of `2n`."""
+        if self.moves_with_documents and documents is not None:
+            return np.apply_along_axis(lambda row: _positions_in(self.chunks(row), ring_rank), -1, documents)
         everything = np.arange(self.seq_len)
         if self.headtail and self.ring_size > 1:
             return everything.reshape(2 * self.ring_size, -1)[[ring_rank, -1 - ring_rank]].ravel()
         return everything.reshape(self.ring_size, -1)[ring_rank]
 
-    def positions(self, rank: int) -> np.ndarray:
-        return self.ring_positions(self.ring_rank(rank)).reshape(self.all_to_all_size, -1)[rank % self.all_to_all_size]
+    def positions(self, rank: int, documents: np.ndarray | None = None) -> np.ndarray:
+        in_ring = self.ring_positions(self.ring_rank(rank), documents)
+        return np.split(in_ring, self.all_to_all_size, axis=-1)[rank % self.all_to_all_size]
+
+    def reachable_positions(self, rank: int) -> np.ndarray:
+        """All that this rank may ever hold: the rows of its RoPE tables."""
+        return np.arange(self.seq_len) if self.moves_with_documents else self.positions(rank)
 
     def rows(self, rank: int, total: int, micro_batch_size: int) -> np.ndarray:
         """This rank's rows of a batch, [micro-batches, micro_batch_size]."""
         return np.arange(total).reshape(-1, self.dp, micro_batch_size)[:, rank // self.cp]
 
-    def share(self, rank: int, tokens: np.ndarray, micro_batch_size: int) -> tuple[np.ndarray, np.ndarray]:
-        """Inputs and targets, [micro-batches, micro_batch_size, local_length]. The shift comes before the split."""
-        mine, positions = tokens[self.rows(rank, len(tokens), micro_batch_size)], self.positions(rank)
-        return mine.take(positions, axis=-1), mine.take(positions + 1, axis=-1)
+    def places(self, rank: int, total: int, micro_batch_size: int, documents: np.ndarray | None = None) -> Places:
+        """Indexes this rank's tokens in a batch of `total` rows, as [micro-batches, micro_batch_size, local_length]."""
+        rows = self.rows(rank, total, micro_batch_size)
+        positions = self.positions(rank, None if documents is None else documents[rows])
+        return rows[..., None], np.broadcast_to(positions, (*rows.shape, self.local_length))
 
-    def join(self, by_rank: np.ndarray) -> np.ndarray:
+    def share(
+        self, rank: int, tokens: np.ndarray, micro_batch_size: int, documents: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Inputs and targets, [micro-batches, micro_batch_size, local_length]. The shift comes before the split."""
+        rows, positions = self.places(rank, len(tokens), micro_batch_size, documents)
+        return tokens[rows, positions], tokens[rows, positions + 1]
+
+    def join(self, by_rank: np.ndarray, documents: np.ndarray | None = None) -> np.ndarray:
         """One micro-batch of values by token, from [world, rows, local_length] to [dp x rows, seq_len]."""
-        whole = np.empty((self.dp, by_rank.shape[1], self.seq_len), by_rank.dtype)
+        rows = by_rank.shape[1]
+        whole = np.empty((self.dp * rows, self.seq_len), by_rank.dtype)
         for rank, values in enumerate(by_rank):
-            whole[rank // self.cp][:, self.positions(rank)] = values
-        return whole.reshape(-1, self.seq_len)
+            whole[self.places(rank, len(whole), rows, documents)] = values
+        return whole
 
     def kv_repeats(self, n_kv_heads: int) -> int:
         """Copies of each KV head that let the all-to-all give every rank whole heads."""
@@ -107,3 +149,11 @@ class Layout:
 
     def replica_groups(self) -> list[list[int]]:
         return np.arange(self.world).reshape(-1, self.shard_size).T.tolist()
+
+
+def _positions_in(chunks: np.ndarray, ring_rank: int) -> np.ndarray:
+    mine = [ring_rank, -1 - ring_rank]
+    sizes = chunks[:, mine].ravel()
+    ends = chunks.cumsum().reshape(chunks.shape)[:, mine].ravel()
+    skipped = ends - sizes.cumsum()  # the other ranks' tokens before each chunk
+    return np.arange(sizes.sum()) + skipped.repeat(sizes)

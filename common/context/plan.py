@@ -22,7 +22,7 @@ class Block:
 class RingPlan:
     """One rank's blocks for one micro-batch."""
 
-    hops: list[list[Block]]  # at hop `h` the keys are those of rank `rank - h`
+    hops: list[list[Block]]  # at hop `h` the keys are those of rank `rank - h`; no token is in two blocks of a hop
     # Hop 0 again, in two parts. The backward pass hides its first transfer behind one and its last behind the other.
     own_early: list[Block]
     own_late: list[Block]
@@ -46,27 +46,46 @@ def own_block_in_parts(layout: Layout) -> tuple[list[Block], list[Block]]:
 
 def ring_plan(layout: Layout, rank: int, documents: np.ndarray | None = None) -> RingPlan:
     """`documents` numbers the document of every position of the whole sequences, [rows, seq_len]."""
+    sources = [(rank - hop) % layout.ring_size for hop in range(layout.ring_size)]
+    hops = [[block] if (block := block_between(layout, rank, source)) else [] for source in sources]
+    early, late = own_block_in_parts(layout) if layout.ring_size > 1 else ([], [])
+    if documents is None:
+        return RingPlan(hops, early, late)
 
-    def visible(blocks: list[Block], source: int) -> list[Block]:
-        if documents is None:
-            return blocks
-        of_queries, of_keys = (documents[:, layout.ring_positions(holder)] for holder in (rank, source))
-        parts = (_cut(block, row, of_queries[row], of_keys[row]) for block in blocks for row in range(len(documents)))
+    rows = [layout.chunks(row) for row in documents]
+    held = [np.arange(len(chunks)).repeat(chunks[:, rank] + chunks[:, -1 - rank]) for chunks in rows]
+
+    def own(blocks: list[Block]) -> list[Block]:
+        parts = (_cut(block, row, mine) for block in blocks for row, mine in enumerate(held))
         return [part for part in parts if part]
 
-    hops = []
-    for hop in range(layout.ring_size):
-        source = (rank - hop) % layout.ring_size
-        block = block_between(layout, rank, source)
-        hops.append(visible([block] if block else [], source))
-    early, late = own_block_in_parts(layout) if layout.ring_size > 1 else ([], [])
-    return RingPlan(hops, visible(early, rank), visible(late, rank))
+    def visit(source: int) -> list[Block]:
+        return [block for row, chunks in enumerate(rows) for block in _by_document(chunks, row, rank, source)]
+
+    return RingPlan([own(hops[0]), *map(visit, sources[1:])], own(early), own(late))
 
 
-def _cut(block: Block, row: int, of_queries: np.ndarray, of_keys: np.ndarray) -> Block | None:
-    """What the document mask leaves of a block in one row."""
-    of_queries = of_queries[block.queries.start : block.queries.stop]
-    of_keys = of_keys[block.keys.start : block.keys.stop]
+def ring_documents(layout: Layout, documents: np.ndarray) -> np.ndarray:
+    """The plan as an array, for a program that cannot follow a list: [ring_size, rows, ring_length].
+
+    It holds each token's document. Where the balance follows the documents it holds twice that, plus one in a tail.
+    """
+    if not layout.moves_with_documents:
+        return np.stack([documents[:, layout.ring_positions(rank)] for rank in range(layout.ring_size)])
+    rows = [layout.chunks(row) for row in documents]
+    return np.array(
+        [
+            [np.arange(2 * len(chunks)).repeat(chunks[:, [rank, -1 - rank]].ravel()) for chunks in rows]
+            for rank in range(layout.ring_size)
+        ],
+        documents.dtype,
+    )
+
+
+def _cut(block: Block, row: int, documents: np.ndarray) -> Block | None:
+    """What the document mask leaves, in one row, of a block between a rank's own queries and keys."""
+    of_queries = documents[block.queries.start : block.queries.stop]
+    of_keys = documents[block.keys.start : block.keys.stop]
     if block.causal:
         edges = (np.flatnonzero(np.diff(of_queries)) + 1).tolist()
         return replace(block, row=row, bounds=(0, *edges, len(of_queries)) if edges else None)
@@ -76,6 +95,22 @@ def _cut(block: Block, row: int, of_queries: np.ndarray, of_keys: np.ndarray) ->
         return None
     queries = block.queries[: np.searchsorted(of_queries, shared, "right")]
     return Block(queries, block.keys[np.searchsorted(of_keys, shared) :], row=row)
+
+
+def _by_document(chunks: np.ndarray, row: int, rank: int, source: int) -> list[Block]:
+    """`block_between` for each document that both ranks hold a part of."""
+
+    def edges(holder: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Among the holder's tokens, where each document's head starts, where its tail starts, and where that ends."""
+        heads, tails = chunks[:, holder], chunks[:, -1 - holder]
+        ends = (heads + tails).cumsum()
+        return ends - tails - heads, ends - tails, ends
+
+    q_head, q_tail, q_end = edges(rank)
+    k_head, k_tail, k_end = edges(source)
+    q_start, k_stop = (q_head, k_tail) if source < rank else (q_tail, k_end)
+    meeting = np.flatnonzero((q_start < q_end) & (k_head < k_stop))
+    return [Block(range(q_start[i], q_end[i]), range(k_head[i], k_stop[i]), row=row) for i in meeting]
 
 
 def _halves(layout: Layout) -> tuple[range, range]:

@@ -33,6 +33,7 @@ KEYS_THAT_APPLY = (
     "parallel.shard",
     "precision.compute",
     "precision.bf16_layers",
+    "precision.fp8_layers",
     "speed.attention",
     "speed.deterministic",
     "speed.compile",
@@ -42,7 +43,14 @@ KEYS_THAT_APPLY = (
     "eval.position_bins",
     "watchdog.timeout_s",
 )
-_FROM_THE_RUN = ("data.", "eval.", "train.global_batch_tokens", "precision.compute", "precision.bf16_layers")
+_FROM_THE_RUN = (
+    "data.",
+    "eval.",
+    "train.global_batch_tokens",
+    "precision.compute",
+    "precision.bf16_layers",
+    "precision.fp8_layers",
+)
 _ABOUT = """Score a stored model: loss, perplexity and loss by position on data.val, and passkey retrieval.
 A checkpoint brings its own data, length, RoPE and precision; flags override them."""
 

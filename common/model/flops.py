@@ -1,8 +1,10 @@
 """What a token costs, and what a device can do."""
 
 import re
+from collections.abc import Collection
+from typing import get_args
 
-from common.config.schema import Config, ModelConfig
+from common.config.schema import Config, Group, ModelConfig
 from common.model.parameters import parameters
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first match wins.
@@ -18,9 +20,10 @@ _PEAK_TFLOPS = {
 }
 
 
-def matmul_flops_per_token(model: ModelConfig) -> float:
-    in_linears = sum(entry.size for entry in parameters(model) if entry.group)
-    return 6.0 * (in_linears + model.tie_embeddings * model.vocab_size * model.d_model)
+def matmul_flops_per_token(model: ModelConfig, groups: Collection[Group] = get_args(Group)) -> float:
+    in_linears = sum(entry.size for entry in parameters(model) if entry.group in groups)
+    in_tied_head = model.vocab_size * model.d_model if model.tie_embeddings and "head" in groups else 0
+    return 6.0 * (in_linears + in_tied_head)
 
 
 def attention_flops_per_token(model: ModelConfig, context: float) -> float:
@@ -41,3 +44,13 @@ def loss_chunk_tokens(config: Config, device: str) -> int:
     """A GPU wants few, large chunks of logits (about 1 GiB); a CPU wants them near its cache (16 MiB)."""
     logits = 2**22 if device == "cpu" else 2**28
     return config.speed.loss_chunk_tokens or max(128, 1 << (logits // config.model.vocab_size).bit_length() >> 1)
+
+
+def unrolls(config: Config, device: str) -> bool:
+    """Whether JAX compiles every block apart. That spares a copy of each activation that is kept, and takes longer.
+
+    FSDP's transfers hide better in a rolled loop.
+    """
+    if config.speed.unroll is not None:
+        return config.speed.unroll
+    return device != "cpu" and config.parallel.sharding != "fsdp"

@@ -13,12 +13,14 @@ class Precision:
     wide: str  # the residual stream, norms, logits, gradient sums, master weights and moments
     bf16_groups: tuple[Group, ...]
     reduce: str
+    fp8_groups: tuple[Group, ...] = ()  # their products take FP8 operands; what they keep and give has their own type
 
     @classmethod
     def of(cls, config: PrecisionConfig, device: str) -> "Precision":
         in_bf16 = config.compute == "bf16" or (config.compute == "auto" and device != "cpu")
         wide = "float64" if config.compute == "fp64" else "float32"
-        return cls(wide, config.bf16_layers if in_bf16 else (), "bfloat16" if config.reduce == "bf16" else wide)
+        reduce = "bfloat16" if config.reduce == "bf16" else wide
+        return cls(wide, config.bf16_layers if in_bf16 else (), reduce, config.fp8_layers)
 
     def dtype(self, group: Group | None) -> str:
         return "bfloat16" if group in self.bf16_groups else self.wide

@@ -67,7 +67,10 @@ def _mesh(config: Config, layout: Layout) -> str:
     if config.parallel.cp_mode == "hybrid":
         text += f" (all-to-all over {layout.all_to_all_size}, ring of {layout.ring_size})"
     if layout.ring_size > 1:
-        text += f", {'head-tail' if layout.headtail else 'no'} balance, transfers overlapped forward and backward"
+        balance = "per-document" if layout.by_documents else "head-tail" if layout.headtail else "no"
+        text += f", {balance} balance, transfers overlapped forward and backward"
+    if layout.by_documents and layout.dp > 1:
+        text += ", sequences dealt by cost"
     repeats = layout.kv_repeats(config.model.n_kv_heads)
     return text + (f", each KV head sent {repeats} times" if repeats > 1 else "")
 
@@ -86,10 +89,12 @@ def _batch(config: Config, layout: Layout) -> list[str]:
 
 def _precision(precision: Precision) -> str:
     wide, reduce = SHORT_NAMES[precision.wide], SHORT_NAMES[precision.reduce]
-    if not precision.bf16_groups:
-        return f"{wide} throughout; gradients reduced in {reduce}"
-    groups = ", ".join(precision.bf16_groups)
-    return f"bf16 {groups}; {wide} norms, residual stream, logits and master weights; gradients reduced in {reduce}"
+    text = f"{wide} throughout"
+    if precision.bf16_groups:
+        text = f"bf16 {', '.join(precision.bf16_groups)}; {wide} norms, residual stream, logits and master weights"
+    if precision.fp8_groups:
+        text = f"FP8 products in {', '.join(precision.fp8_groups)} (e4m3, gradients e5m2); otherwise {text}"
+    return f"{text}; gradients reduced in {reduce}"
 
 
 def _schedule(config: Config, anchor: int | None) -> list[str]:

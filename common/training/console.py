@@ -41,6 +41,8 @@ class Console:
             f"{row['peak_mem_mb']:,.0f} MiB",
             f"{duration(seconds_left)} left",
         ]
+        if (imbalance := row.get("attention_imbalance", 1)) != 1:
+            fields.insert(-1, f"imbalance {imbalance:.2f}")
         phases = "ms: " + " ".join(f"{name} {ms:.0f}" for name in PHASES if (ms := row[f"{name}_ms"]) is not None)
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
             self._draw(row["step"] + 1, steps, [" | ".join(fields[:4]), " | ".join(fields[4:]), phases])

@@ -37,7 +37,15 @@ class Log:
         self._tables = {name: Table(folder.path / name) for name in TABLES} if folder else {}
 
     def step(
-        self, step: int, result: StepResult, lr: float, tokens: int, context: float, seconds: float, memory: Memory
+        self,
+        step: int,
+        result: StepResult,
+        lr: float,
+        tokens: int,
+        context: float,
+        seconds: float,
+        memory: Memory,
+        imbalance: float | None = None,
     ) -> None:
         if not self._folder:
             return
@@ -59,6 +67,8 @@ class Log:
             **{f"{name}_ms": result.phases_ms.get(name) for name in PHASES},
             **result.losses,
         }
+        if imbalance is not None:
+            row["attention_imbalance"] = imbalance
         self._tables[METRICS].append(row)
         self._trackers.write(step, "train", row)
         self._recent_s.append(seconds)

@@ -5,6 +5,8 @@ import time
 from dataclasses import replace
 
 from common.cluster.pace import Pace
+from common.context.workload import attention_imbalance, dealt_by_cost
+from common.data.batch import Batch
 from common.data.loader import Loader, validation_batches
 from common.data.prefetch import Prefetcher
 from common.profiling.window import ProfileWindow
@@ -72,11 +74,16 @@ class Trainer:
         state.longest_context = max(state.longest_context, config.data.seq_len)
         stop, memory = self._confer()
         result = replace(result, phases_ms={"data": data_ms, **result.phases_ms})
-        self._log.step(step, result, lr, state.tokens, batch.mean_context(), seconds, memory)
+        self._log.step(step, result, lr, state.tokens, batch.mean_context(), seconds, memory, self._imbalance(batch))
         if not result.updated:
             self._log.event("skip", step, f"step {step} was not finite; all ranks skipped its update", warning=True)
         self._pace.compare(step, seconds)
         return stop, judge(config.guard, state, result)
+
+    def _imbalance(self, batch: Batch) -> float | None:
+        if batch.documents is None or not self._run.folder:
+            return None
+        return attention_imbalance(batch.documents, self._run.layout, self._config.train.micro_batch_size)
 
     def _confer(self) -> tuple[str | None, Memory]:
         """All ranks learn the same: any reason to stop, any failed save, and the most memory on any rank."""
@@ -111,7 +118,8 @@ class Trainer:
         self._loader = Loader(
             self._run.corpus, config.data, config.run.seed, config.train.global_batch_tokens, state.step, state.cursor
         )
-        self._batches = Prefetcher(self._loader.batch)
+        read, layout = self._loader.batch, self._run.layout
+        self._batches = Prefetcher(lambda step: dealt_by_cost(read(step), layout, config.train.micro_batch_size))
 
 
 def _is_due(step: int, every: int) -> bool:

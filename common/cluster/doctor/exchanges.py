@@ -84,11 +84,12 @@ def training_trials(config: Config, layout: Layout, device: str) -> list[Trial]:
         "world": [list(range(layout.world))],
     }
     gathers, every_key = config.parallel.cp_mode == "allgather", 2 * keys * layout.ring_size
+    sums_type = precision.wide if layout.sums_over_hops else precision.attention
     wanted: list[tuple[Kind, str, str, str, int]] = [
         ("all-gather" if gathers else "shift", "keys", "ring", precision.attention, every_key if gathers else 2 * keys),
-        ("reduce-scatter", "key gradients", "ring", precision.wide, every_key)
+        ("reduce-scatter", "key gradients", "ring", sums_type, every_key)
         if gathers
-        else ("shift", "key gradients", "ring", precision.wide, 2 * keys),
+        else ("shift", "key gradients", "ring", sums_type, 2 * keys),
         ("all-to-all", "heads", "all-to-all", precision.attention, queries),
         ("reduce-scatter", "gradients", "shard", precision.reduce, bucket),
         ("all-reduce", "gradients", "replica", precision.reduce, bucket // layout.shard_size),
