@@ -19,14 +19,17 @@ from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
 from common.training.backend import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
+from torch_impl import fp8
 from torch_impl.attention.allgather import AllGather
+from torch_impl.attention.buffers import Buffer, TwoInboxes
 from torch_impl.attention.choice import pick_kernel
 from torch_impl.attention.kernel import Kernel
 from torch_impl.attention.op import Attention
 from torch_impl.attention.ring import Ring
+from torch_impl.attention.sums import Sums
 from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
-from torch_impl.loss import add_terms, head_loss, logit_gradients, score_tokens
+from torch_impl.loss import Products, add_terms, head_loss, logit_gradients, score_tokens
 from torch_impl.model import Context, Llama
 from torch_impl.parallel.apply import parallelize
 from torch_impl.parallel.mesh import Mesh, join
@@ -70,9 +73,16 @@ class TorchBackend:
         self._sharding = parallelize(self.model, config, mesh, precision, compiler)
         self._optimizer = AdamW(config.optim, self._sharding.pieces, device)
         self._logit_gradients = compiler(logit_gradients)
+        self._head_in_fp8 = None
+        if "head" in precision.fp8_groups:
+            self._head_in_fp8 = Products(compiler(fp8.forward), compiler(fp8.backward))
+        # In fp32, eager operations already work in place.
+        fuses = precision.attention != precision.wide and setup.layout.ring_size > 1
+        self._sums = Sums(compiler if fuses else None, setup.layout.sums_over_hops)
+        self._inboxes, self._outbox = TwoInboxes(mesh.ring), Buffer()
         self._chunk_tokens = loss_chunk_tokens(config, device.type)
         self._wide = getattr(torch, precision.wide)
-        tables = rope_tables(config.rope, config.model.head_dim, setup.layout.positions(mesh.world.index))
+        tables = rope_tables(config.rope, config.model.head_dim, setup.layout.reachable_positions(mesh.world.index))
         self._cos, self._sin = (torch.from_numpy(table).to(device, self._wide) for table in tables)
         self._timer = PhaseTimer(device, setup.progress)
         self._saver = Saver(mesh, config.watchdog)
@@ -106,12 +116,12 @@ class TorchBackend:
         return dict(zip(losses, sums[:-1], strict=True)), norm, finite
 
     def _accumulate(self, batch: Batch) -> dict[str, Tensor]:
-        inputs, targets, attentions = self._share(batch)
+        inputs, targets, attentions, positions = self._share(batch)
         scale = 1 / self._config.train.global_batch_tokens  # so that every sum over tokens and ranks is the mean
         losses: dict[str, Tensor] = {}
         for index, attention in enumerate(attentions):
             with self._timer("forward"):
-                hidden, head = self.model(inputs[index], Context(self._cos, self._sin, attention.route()))
+                hidden, head = self.model(inputs[index], self._context(attention, positions[index]))
             with self._timer("loss"):
                 sums, dhidden, dhead = head_loss(
                     hidden.flatten(0, 1),
@@ -120,6 +130,7 @@ class TorchBackend:
                     scale,
                     self._chunk_tokens,
                     self._logit_gradients,
+                    self._head_in_fp8,
                 )
                 losses = add_terms(losses, sums)
             with self._timer("backward"):
@@ -130,26 +141,37 @@ class TorchBackend:
 
     @torch.no_grad()
     def score(self, batch: Batch) -> Scores:
-        (inputs,), (targets,), (attention,) = self._share(batch)
-        hidden, head = self.model(inputs, Context(self._cos, self._sin, attention.route()))
-        mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens)
+        (inputs,), (targets,), (attention,), (positions,) = self._share(batch)
+        hidden, head = self.model(inputs, self._context(attention, positions))
+        mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens, self._head_in_fp8)
         by_rank = (self._mesh.world.gather(values.view_as(targets), "scores")() for values in mine)
-        return Scores(*(self._layout.join(values.cpu().numpy()) for values in by_rank))
+        return Scores(*(self._layout.join(values.cpu().numpy(), batch.documents) for values in by_rank))
 
-    def _share(self, batch: Batch) -> tuple[Tensor, Tensor, list[Attention]]:
-        """This rank's inputs, targets and attention, for each micro-batch."""
+    def _share(self, batch: Batch) -> tuple[Tensor, Tensor, list[Attention], Tensor]:
+        """This rank's inputs, targets, attention and positions, for each micro-batch."""
         layout, mesh, size = self._layout, self._mesh, self._config.train.micro_batch_size
-        tokens = torch.from_numpy(np.stack(layout.share(mesh.world.index, batch.tokens, size), dtype=np.int64))
+        rank = mesh.world.index
+        rows, positions = layout.places(rank, len(batch.tokens), size, batch.documents)
+        mine = (*layout.share(rank, batch.tokens, size, batch.documents), positions)
+        on_host = torch.from_numpy(np.stack(mine, dtype=np.int64))
         if mesh.device.type == "cuda":
-            tokens = tokens.pin_memory()
-        inputs, targets = tokens.to(mesh.device, non_blocking=True)
-        gathers = self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1
-        attentions = []
-        for rows in layout.rows(mesh.world.index, len(batch.tokens), size):
-            plan = ring_plan(layout, mesh.ring.index, None if batch.documents is None else batch.documents[rows])
-            exchange = AllGather(self._kernel, mesh.ring, plan) if gathers else Ring(self._kernel, mesh.ring, plan)
-            attentions.append(Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads)))
-        return inputs, targets, attentions
+            on_host = on_host.pin_memory()
+        inputs, targets, where = on_host.to(mesh.device, non_blocking=True)
+        attentions = [self._attention(None if batch.documents is None else batch.documents[r]) for r in rows[..., 0]]
+        return inputs, targets, attentions, where
+
+    def _attention(self, documents: np.ndarray | None) -> Attention:
+        layout, mesh = self._layout, self._mesh
+        plan = ring_plan(layout, mesh.ring.index, documents)
+        exchange: Ring | AllGather = Ring(self._kernel, self._inboxes, plan, self._sums, self._outbox)
+        if self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1:
+            exchange = AllGather(self._kernel, mesh.ring, plan, self._sums)
+        return Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads))
+
+    def _context(self, attention: Attention, positions_BT: Tensor) -> Context:
+        if self._layout.moves_with_documents:
+            return Context(self._cos[positions_BT], self._sin[positions_BT], attention.route())
+        return Context(self._cos, self._sin, attention.route())
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         whole = torch.zeros(parameter.size, dtype=self._wide, device=self._mesh.device)

@@ -5,10 +5,13 @@ N is tokens, D width and V vocabulary.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+
+from torch_impl import onednn
 
 
 def loss_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
@@ -24,6 +27,13 @@ def logit_gradients(logits_NV: Tensor, targets_N: Tensor, scale: float) -> tuple
     return torch.func.grad(objective, has_aux=True)(logits_NV)
 
 
+class Products(NamedTuple):
+    """The head's matmuls, where they are not torch's plain ones: the logits, and the gradients of both inputs."""
+
+    forward: Callable[[Tensor, Tensor], Tensor]
+    backward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
 @torch.no_grad()
 def head_loss(
     hidden_ND: Tensor,
@@ -32,30 +42,36 @@ def head_loss(
     scale: float,
     chunk_tokens: int,
     gradients: Callable[[Tensor, Tensor, float], tuple[Tensor, dict[str, Tensor]]] = logit_gradients,
+    products: Products | None = None,
 ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
     hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    if not products and onednn.serves(hidden_ND):
+        products = Products(onednn.product, onednn.backward)
     dhidden_ND = torch.empty_like(hidden_ND)
     dhead_VD = torch.zeros_like(head_VD, dtype=torch.promote_types(head_VD.dtype, torch.float32))
     totals: dict[str, Tensor] = {}
     for hidden, targets, dhidden in zip(
         *(x.split(chunk_tokens) for x in (hidden_ND, targets_N, dhidden_ND)), strict=True
     ):
-        dlogits_NV, sums = gradients(hidden @ head_VD.T, targets, scale)
-        torch.mm(dlogits_NV, head_VD, out=dhidden)
-        if dhead_VD.dtype == hidden.dtype:
-            dhead_VD.addmm_(dlogits_NV.T, hidden)
+        dlogits_NV, sums = gradients(_logits(hidden, head_VD, products), targets, scale)
+        if products:
+            dhidden[:], dhead_of_chunk = products.backward(hidden, head_VD, dlogits_NV)
+            dhead_VD += dhead_of_chunk
         else:
-            dhead_VD += dlogits_NV.T @ hidden
+            torch.mm(dlogits_NV, head_VD, out=dhidden)
+            _add_product(dhead_VD, dlogits_NV.T, hidden)
         totals = add_terms(totals, sums)
     return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
 
 
-def score_tokens(hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, chunk_tokens: int) -> tuple[Tensor, Tensor]:
+def score_tokens(
+    hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, chunk_tokens: int, products: Products | None = None
+) -> tuple[Tensor, Tensor]:
     """Each token's cross-entropy, and the likeliest next token."""
     losses, likeliest = [], []
     for hidden, targets in zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True):
-        logits_NV = widen(hidden @ head_VD.T)
+        logits_NV = widen(_logits(hidden, head_VD, products))
         losses.append(loss_terms(logits_NV, targets)["loss"])
         likeliest.append(logits_NV.argmax(dim=-1))
     return torch.cat(losses), torch.cat(likeliest)
@@ -67,3 +83,14 @@ def add_terms(totals: dict[str, Tensor], sums: dict[str, Tensor]) -> dict[str, T
 
 def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def _logits(hidden_ND: Tensor, head_VD: Tensor, products: Products | None) -> Tensor:
+    return products.forward(hidden_ND, head_VD) if products else hidden_ND @ head_VD.T
+
+
+def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:
+    if total.dtype == a.dtype:
+        total.addmm_(a, b)
+    else:
+        total += a @ b

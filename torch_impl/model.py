@@ -14,13 +14,14 @@ from torch.utils.checkpoint import checkpoint
 from common.config.schema import Group, ModelConfig
 from common.model.parameters import Parameter, block_parameters, parameters
 from common.model.precision import Precision
+from torch_impl import fp8, onednn
 from torch_impl.attention.op import Route, attend
 
 
 class Context(NamedTuple):
     """Where this rank's tokens lie, and how they reach the others."""
 
-    cos_TK: Tensor
+    cos_TK: Tensor  # or with the rows in front, where each has positions of its own
     sin_TK: Tensor
     route: Route
 
@@ -30,7 +31,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x_BTHK: Tensor, context: Context) -> Tensor:
-    cos, sin = context.cos_TK[:, None], context.sin_TK[:, None]
+    cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
     first, second = x_BTHK.to(cos.dtype).chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -50,7 +51,10 @@ class Layer(nn.Module):
 
     def linear(self, x: Tensor, weight: Tensor, group: Group) -> Tensor:
         # The weight already has this type, unless FSDP holds it in a block of mixed types.
-        return F.linear(self.cast(x, group), self.cast(weight, group))
+        x, weight = self.cast(x, group), self.cast(weight, group)
+        if group in self.precision.fp8_groups:
+            return fp8.linear(x, weight)
+        return onednn.linear(x, weight) if onednn.serves(x) else F.linear(x, weight)
 
 
 class Block(Layer):

@@ -7,13 +7,18 @@ import sys
 from itertools import pairwise
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 from common.config.schema import ModelConfig
+from common.context.balance import pairs_by_rank
 from common.context.kernel_check import errors, make_case, plain_attention
 from common.context.kernel_choice import Unavailable
+from common.context.layout import Layout
+from common.context.plan import ring_plan
 from torch_impl.attention import gpu_kernels
+from torch_impl.attention.blocks import Forward
 from torch_impl.attention.choice import KERNELS, make_kernel, run_case
 
 MODEL = ModelConfig(n_heads=6, n_kv_heads=2, head_dim=16)
@@ -170,17 +175,54 @@ LIBRARIES = {
 
 
 @pytest.mark.parametrize("cp", [1, 4])
-@pytest.mark.parametrize(
-    ("name", "masked"),
-    [("cudnn", False), *((name, m) for name in ("aten_flash", "flash2", "flash3", "flash4") for m in (False, True))],
-)
-def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, masked, cp, monkeypatch):
+@pytest.mark.parametrize("documents", [None, "headtail", "balanced"])
+@pytest.mark.parametrize("name", ["cudnn", "aten_flash", "flash2", "flash3", "flash4"])
+def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp, monkeypatch):
     monkeypatch.setattr(gpu_kernels, "aten", Aten())
     for module, functions in LIBRARIES.items():
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
-    case = make_case(MODEL, masked, length=64)
-    found = run_case(KERNELS[name](), case, CPU, torch.bfloat16, cp)
+    case = make_case(MODEL, bool(documents), length=64)
+    kernel = make_kernel(name, torch.device("cuda"), torch.bfloat16, bool(documents))
+    found = run_case(kernel, case, CPU, torch.bfloat16, cp, by_documents=documents == "balanced")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+@pytest.fixture
+def cudnn_shapes(monkeypatch):
+    """The queries, keys and kind of each forward call."""
+    shapes, forward = [], gpu_kernels.Cudnn.forward
+
+    def noted(kernel, q, k, v, causal):
+        shapes.append((q.shape[1], k.shape[1], causal))
+        return forward(kernel, q, k, v, causal)
+
+    monkeypatch.setattr(gpu_kernels.Cudnn, "forward", noted)
+    return shapes
+
+
+@pytest.mark.parametrize("by_documents", [False, True])
+def test_the_start_up_check_reaches_cudnn_under_the_mask(by_documents, cudnn_shapes, monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "aten", Aten())
+    case, kernel = make_case(MODEL, masked=True), make_kernel("cudnn", torch.device("cuda"), torch.bfloat16, True)
+    found = run_case(kernel, case, CPU, torch.bfloat16, by_documents=by_documents)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+    assert {causal for *_, causal in cudnn_shapes} == {False, True}
+
+
+def test_cudnn_takes_most_of_the_work_of_long_documents_in_few_shapes(cudnn_shapes):
+    """The reference run's heads, on meta tensors. The documents' median length is 3,000."""
+    kernel = make_kernel("cudnn", torch.device("cuda"), torch.bfloat16, True)
+    layout, dice = Layout(32768, cp=2, by_documents=True), np.random.default_rng(0)
+    q, k = (torch.empty((1, 16384, heads, 128), dtype=torch.bfloat16, device="meta") for heads in (12, 4))
+    visible = 0
+    for _ in range(60):
+        documents = np.searchsorted(dice.lognormal(8, 1.5, 100).cumsum(), np.arange(32768))[None]
+        own, visit = ring_plan(layout, 0, documents).hops
+        Forward(kernel, q, k, k, own).add(visit, k, k)
+        visible += pairs_by_rank(layout.chunks(documents[0]))[0]
+    computed = sum(queries * keys / (1 + causal) for queries, keys, causal in cudnn_shapes)
+    assert 0.85 < computed / visible < 1.1
+    assert all(queries % 512 == keys % 512 == 0 for queries, keys, _ in cudnn_shapes) and len(set(cudnn_shapes)) < 60
 
 
 @pytest.mark.parametrize(
@@ -188,7 +230,6 @@ def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, masked, cp, m
     [
         ("cudnn", "cpu", torch.bfloat16, False, "needs run.device=cuda"),
         ("cudnn", "cuda", torch.float32, False, "does not serve float32"),
-        ("cudnn", "cuda", torch.bfloat16, True, "does not serve data.document_mask"),
         ("flash3", "cuda", torch.bfloat16, False, "flash_attn_interface, which is not installed"),
     ],
 )

@@ -1,6 +1,6 @@
 """The ring's blocks with one collective in place of its hops: every rank holds all keys while a layer runs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -8,6 +8,7 @@ from torch import Tensor
 from common.context.plan import RingPlan
 from torch_impl.attention.blocks import Backward, Forward
 from torch_impl.attention.kernel import Gradients, Kernel
+from torch_impl.attention.sums import Sums
 from torch_impl.parallel.group import Group
 
 
@@ -16,10 +17,11 @@ class AllGather:
     kernel: Kernel
     group: Group
     plan: RingPlan
+    sums: Sums = field(default_factory=Sums)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         arriving = [self.group.gather(x, "keys") for x in (k, v)]
-        merged = Forward(self.kernel, q, k, v, self.plan.hops[0])
+        merged = Forward(self.kernel, q, k, v, self.plan.hops[0], self.sums, self.group.size - 1)
         all_k, all_v = (wait() for wait in arriving)
         for hop, blocks in enumerate(self.plan.hops[1:], start=1):
             merged.add(blocks, all_k[self.group.index - hop], all_v[self.group.index - hop])
@@ -27,10 +29,11 @@ class AllGather:
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         arriving = [self.group.gather(x, "keys") for x in (k, v)]
-        gradients = Backward(self.kernel, q, out, lse, dout)
+        gradients = Backward(self.kernel, q, out, lse, dout, self.sums)
         early = gradients.run(self.plan.own_early, k, v)
         all_k, all_v = (wait() for wait in arriving)
-        sums = torch.zeros((self.group.size, 2, *k.shape), dtype=lse.dtype, device=k.device)
+        dtype = lse.dtype if self.group.size > 2 else k.dtype  # between two ranks a sum has one term
+        sums = torch.zeros((self.group.size, 2, *k.shape), dtype=dtype, device=k.device)
         for hop, blocks in enumerate(self.plan.hops[1:], start=1):
             source = self.group.index - hop
             gradients.add_to(sums[source], gradients.run(blocks, all_k[source], all_v[source]))
@@ -38,4 +41,4 @@ class AllGather:
         summed = self.group.reduce_scatter(mine.view(-1), sums.view(-1), "key gradients")
         late = gradients.run(self.plan.own_late, k, v)
         summed()
-        return gradients.result(gradients.add_to(mine, early + late))
+        return gradients.result(mine, early + late)

@@ -1,12 +1,14 @@
 """The ring's arithmetic, apart from its communication: runs a plan's blocks and merges their results."""
 
 from collections.abc import Sequence
+from itertools import chain
 
 import torch
 from torch import Tensor
 
 from common.context.plan import Block
 from torch_impl.attention.kernel import Gradients, Kernel
+from torch_impl.attention.sums import MOST_ADDENDS, Part, Sums
 from torch_impl.loss import widen
 
 
@@ -18,21 +20,31 @@ def _indices(block: Block) -> tuple[tuple[slice, slice], tuple[slice, slice], tu
 
 
 class Forward:
-    """Starts from the rank's own blocks, which give every query a key, so no merge ever meets an empty row."""
+    """Starts from the rank's own blocks, which give every query a key, so no merge ever meets an empty row.
 
-    def __init__(self, kernel: Kernel, q: Tensor, k: Tensor, v: Tensor, own: Sequence[Block]) -> None:
-        self._kernel, self._q = kernel, q
+    Between merges the output is kept in fp32, unless `visits` says that no token is merged twice.
+    """
+
+    def __init__(
+        self,
+        kernel: Kernel,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        own: Sequence[Block],
+        sums: Sums | None = None,
+        visits: int | None = None,
+    ) -> None:
+        self._kernel, self._q, self._sums, self._visits = kernel, q, sums or Sums(), visits
         outs, lses = zip(*(self._run(block, k, v) for block in own), strict=True)
         self._out, self._lse = (parts[0] if len(own) == 1 else torch.cat(parts) for parts in (outs, lses))
 
     def add(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> None:
         for block in blocks:
             queries, _, statistics = _indices(block)
-            out, lse = self._run(block, k, v)
-            self._out = widen(self._out)
-            lead = (lse - self._lse[statistics]).transpose(1, 2)[..., None]
-            self._out[queries].mul_(torch.sigmoid(-lead)).addcmul_(out, torch.sigmoid(lead))
-            self._lse[statistics] = torch.logaddexp(self._lse[statistics], lse)
+            if self._visits != 1:
+                self._out = widen(self._out)
+            self._sums.merge(self._out[queries], self._lse[statistics], *self._run(block, k, v))
 
     def result(self) -> tuple[Tensor, Tensor]:
         return self._out.to(self._q.dtype), self._lse
@@ -44,10 +56,17 @@ class Forward:
         return self._kernel.forward(self._q[queries], k[keys], v[keys], block.causal)
 
 
+KeyParts = list[tuple[Block, Tensor, Tensor]]  # each block's dK and dV
+
+
 class Backward:
-    def __init__(self, kernel: Kernel, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> None:
+    def __init__(
+        self, kernel: Kernel, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, sums: Sums | None = None
+    ) -> None:
         self._kernel, self._q, self._out, self._lse, self._dout = kernel, q, out, lse, dout
-        self._dq: Tensor | None = None
+        self._sums = sums or Sums()
+        self._sums.compile_for(q)
+        self._dq: list[list[Part]] = []  # what is yet to be added up, a list for each `run`
 
     def alone(self, own: Sequence[Block], k: Tensor, v: Tensor) -> Gradients:
         """In a ring of one there is nothing to sum."""
@@ -59,29 +78,40 @@ class Backward:
         """dK over dV, in fp32 or wider."""
         return k.new_zeros((2, *k.shape), dtype=self._lse.dtype)
 
-    def run(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> list[tuple[Block, Tensor, Tensor]]:
-        """Adds to dQ, and returns dK and dV for `add_to`: the sums that they belong in may still be on their way."""
-        if self._dq is None:
-            self._dq = self._q.new_zeros(self._q.shape, dtype=self._lse.dtype)
-        parts = []
-        for block in blocks:
-            dq, dk, dv = self._run(block, k, v)
-            self._dq[_indices(block)[0]].add_(dq)
-            parts.append((block, dk, dv))
-        return parts
+    def run(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> KeyParts:
+        """Adds to dQ, and returns dK and dV: the sums that they belong in may still be on their way.
+
+        The blocks must not share a query.
+        """
+        if blocks and len(self._dq) == MOST_ADDENDS:
+            self._dq = [[Part(self._add_up_dq(self._lse.dtype))]]
+        results = [(block, *self._run(block, k, v)) for block in blocks]
+        if results:
+            self._dq.append([Part(dq, block.row, block.queries.start) for block, dq, _, _ in results])
+        return [(block, dk, dv) for block, _, dk, dv in results]
+
+    def start_sums(self, sums: Tensor, parts: KeyParts) -> None:
+        for total, of_one in zip(sums, _apart(parts), strict=True):
+            self._sums.add_up(total, of_one)
 
     @staticmethod
-    def add_to(sums: Tensor, parts: list[tuple[Block, Tensor, Tensor]]) -> Tensor:
+    def add_to(sums: Tensor, parts: KeyParts) -> Tensor:
         for block, dk, dv in parts:
             keys = _indices(block)[1]
             sums[0][keys].add_(dk)
             sums[1][keys].add_(dv)
         return sums
 
-    def result(self, sums: Tensor) -> Gradients:
-        assert self._dq is not None
-        dtype = self._q.dtype
-        return self._dq.to(dtype), sums[0].to(dtype), sums[1].to(dtype, copy=True)  # an op's outputs may not alias
+    def result(self, sums: Tensor, parts: KeyParts | None = None) -> Gradients:
+        """dK and dV are `sums` and `parts` together."""
+        dk, dv = (
+            self._sums.add_up(self._q.new_empty(total.shape), [Part(total), *of_one])
+            for total, of_one in zip(sums, _apart(parts or []), strict=True)
+        )
+        return self._add_up_dq(self._q.dtype), dk, dv
+
+    def _add_up_dq(self, dtype: torch.dtype) -> Tensor:
+        return self._sums.add_up(self._q.new_empty(self._q.shape, dtype=dtype), [*chain.from_iterable(self._dq)])
 
     def _run(self, block: Block, k: Tensor, v: Tensor) -> Gradients:
         queries, keys, statistics = _indices(block)
@@ -89,3 +119,9 @@ class Backward:
         if block.bounds:
             return self._kernel.backward_packed(*tensors, block.bounds)
         return self._kernel.backward(*tensors, block.causal)
+
+
+def _apart(parts: KeyParts) -> tuple[list[Part], list[Part]]:
+    dks = [Part(dk, block.row, block.keys.start) for block, dk, _ in parts]
+    dvs = [Part(dv, block.row, block.keys.start) for block, _, dv in parts]
+    return dks, dvs

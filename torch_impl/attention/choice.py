@@ -2,7 +2,6 @@
 
 import time
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,6 +10,7 @@ from common.context.kernel_choice import Unavailable, choose_kernel
 from common.context.layout import Layout
 from common.context.plan import ring_plan
 from common.training.backend import Setup
+from torch_impl.attention.cudnn_documents import CudnnForDocuments
 from torch_impl.attention.gpu_kernels import AtenFlash, Cudnn, Flash2, Flash3, Flash4
 from torch_impl.attention.kernel import FusedCpu, Kernel, Tiled
 from torch_impl.attention.onednn import OneDnn, outruns_fused
@@ -35,40 +35,47 @@ def make_kernel(name: str, device: torch.device, dtype: torch.dtype, masked: boo
         raise Unavailable(f"needs run.device={kind.device}")
     if dtype not in kind.dtypes:
         raise Unavailable(f"does not serve {str(dtype).removeprefix('torch.')} attention")
-    if masked and not kind.serves_documents:
+    kernel = CudnnForDocuments(Cudnn(), AtenFlash()) if masked and kind is Cudnn else kind()
+    if masked and not kernel.serves_documents:
         raise Unavailable("does not serve data.document_mask")
-    kernel = kind()
     if torch.are_deterministic_algorithms_enabled() and not kernel.can_repeat:
         raise Unavailable("does not serve speed.deterministic")
     return kernel
 
 
 def run_case(
-    kernel: Kernel, case: Case, device: torch.device, dtype: torch.dtype, cp: int = 2, headtail: bool = True
+    kernel: Kernel,
+    case: Case,
+    device: torch.device,
+    dtype: torch.dtype,
+    cp: int = 2,
+    headtail: bool = True,
+    by_documents: bool = False,
 ) -> Attended:
     """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail)
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents)
+    kernel, inputs = kernel.for_check(layout.ring_length), case.split(layout)
 
     def rank_main(rank: int, transport: Transport) -> list[Tensor]:
-        mine = layout.positions(rank)
-        q, k, v, dout = (torch.tensor(x[:, mine]).to(device, dtype).contiguous() for x in case.inputs())
+        q, k, v, dout = (torch.tensor(x[rank]).to(device, dtype).contiguous() for x in inputs)
         ring = Ring(kernel, transport, ring_plan(layout, rank, case.documents))
         out, lse = ring.forward(q, k, v)
         return [out, lse.transpose(1, 2), *ring.backward(q, k, v, out, lse, dout)]
 
     by_rank = run_loopback(cp, device, rank_main)
-    order = np.argsort(np.concatenate([layout.positions(rank) for rank in range(cp)]))
-    out, lse, *gradients = (torch.cat(x, dim=1).double().cpu().numpy()[:, order] for x in zip(*by_rank, strict=True))
-    return Attended(out, lse.swapaxes(1, 2), *gradients)
+    return case.join(layout, [torch.stack(x).double().cpu().numpy() for x in zip(*by_rank, strict=True)])
 
 
-def time_kernel(kernel: Kernel, q: Tensor, k: Tensor) -> float:
-    """Seconds for a causal block, forward and backward; the best of three, since the first builds plans."""
+def time_kernel(kernel: Kernel, q: Tensor, k: Tensor, bounds: tuple[int, ...] | None = None) -> float:
+    """Seconds for a causal block, or packed ones, forward and backward; the best of three, since the first plans."""
     seconds = []
     for _ in range(3):
         started = time.perf_counter()
-        out, lse = kernel.forward(q, k, k, True)
-        kernel.backward(q, k, k, out, lse, q, True)[0][0, 0, 0, 0].item()
+        if bounds:
+            gradients = kernel.backward_packed(q, k, k, *kernel.forward_packed(q, k, k, bounds), q, bounds)
+        else:
+            gradients = kernel.backward(q, k, k, *kernel.forward(q, k, k, True), q, True)
+        gradients[0][0, 0, 0, 0].item()
         seconds.append(time.perf_counter() - started)
     return min(seconds)
 
@@ -81,10 +88,14 @@ def pick_kernel(setup: Setup, device: torch.device, dtype_name: str) -> tuple[st
 
     def at_real_shape(name: str) -> float:
         q, k = (torch.randn(shape, device=device, dtype=dtype) for shape in layout.attention_shapes(config))
-        return time_kernel(make(name), q, k)
+        if not config.data.document_mask:
+            return time_kernel(make(name), q, k)
+        # Each document is 0.6 times as long as the one before: a long tail, and no round sizes.
+        edges = {round(layout.ring_length * (1 - 0.6**count)) for count in range(10)} | {layout.ring_length}
+        return time_kernel(make(name), q[:1], k[:1], tuple(sorted(edges)))
 
     def run(name: str, case: Case) -> Attended:
-        return run_case(make(name), case, device, dtype)
+        return run_case(make(name), case, device, dtype, by_documents=layout.moves_with_documents)
 
     names = list(KERNELS)
     if device.type == "cpu" and setup.peers.from_first("the CPU's kernel", lambda: outruns_fused(layout.ring_length)):

@@ -15,7 +15,7 @@ from torch_impl.attention.kernel import Gradients, Kernel, aten, heads_first
 
 
 class Cudnn(Kernel):
-    serves_documents = False  # it builds a plan for each new shape, and documents bring new shapes at every step
+    serves_documents = False  # not as it is: see cudnn_documents.py
     can_repeat = False
 
     def __init__(self) -> None:

@@ -30,6 +30,10 @@ class Kernel(ABC):
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, causal: bool
     ) -> Gradients: ...
 
+    def for_check(self, tokens: int) -> "Kernel":
+        """This kernel, set to take all of its paths in blocks of at most so many tokens."""
+        return self
+
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """One row of documents, each causal within itself."""
         outs, lses = zip(

@@ -4,27 +4,24 @@ Scores are in base 2, since `exp` is MKL's too. The backward pass holds them as 
 query subtracts from them is the matmul's bias.
 """
 
+import itertools
 import math
 from collections.abc import Iterator
 from functools import lru_cache
-from itertools import product
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from common.context.kernel_choice import Unavailable
 from torch_impl.attention.kernel import Gradients, Kernel
+from torch_impl.onednn import OUTRUNS_MKL, product
 
 _LN2 = math.log(2)
 _SHORTEST_WORTHWHILE = 512
 
 
 def outruns_fused(tokens: int) -> bool:
-    """A rule and not a timing, so that two runs on one CPU take the same kernel and agree bit for bit."""
-    cpu = Path("/proc/cpuinfo")
-    is_amd = cpu.exists() and "AuthenticAMD" in cpu.read_text()
-    return tokens >= _SHORTEST_WORTHWHILE and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return OUTRUNS_MKL and tokens >= _SHORTEST_WORTHWHILE
 
 
 class OneDnn(Kernel):
@@ -42,12 +39,12 @@ class OneDnn(Kernel):
             keys, values = k[row, :, head].contiguous(), v[row, :, head].contiguous()
             for strip in _spans(q.shape[1], self.strip):
                 mine, seen = (row, strip, heads), slice(strip.stop if causal else None)
-                scores = _product(_scaled(q[mine]), keys[seen])
+                scores = product(_scaled(q[mine]), keys[seen])
                 if causal:
                     scores[:, strip].add_(_ahead(*q[mine].shape[:2]))
                 top = scores.amax(dim=1, keepdim=True)
                 total = scores.sub_(top).exp2_().sum(dim=1, keepdim=True)
-                out[mine] = _product(scores, values[seen].T).div_(total).view_as(out[mine])
+                out[mine] = product(scores, values[seen].T).div_(total).view_as(out[mine])
                 lse[mine] = (top * _LN2 + total.log()).view_as(lse[mine])
         return out, lse.transpose(1, 2)
 
@@ -65,22 +62,17 @@ class OneDnn(Kernel):
                 biases = [x[mine].flatten().contiguous() for x in (less_lse, less_expected)]
                 dqueries = q.new_zeros(queries.T.shape)
                 for tile in _spans(strip.stop if causal else k.shape[1], self.tile):
-                    scores = _product(keys[tile], queries, biases[0])
+                    scores = product(keys[tile], queries, biases[0])
                     if causal and tile.stop == strip.stop:
                         scores[strip.start - tile.start :].add_(_ahead(*q[mine].shape[:2]).T)
                     weights = scores.exp2_()
-                    dscores = _product(values[tile], douts, biases[1]).mul_(weights)
-                    dvalues[tile].add_(_product(weights, douts.T))
-                    dkeys[tile].add_(_product(dscores, queries.T), alpha=_LN2)
-                    dqueries.add_(_product(keys[tile].T, dscores.T), alpha=q.shape[-1] ** -0.5)
+                    dscores = product(values[tile], douts, biases[1]).mul_(weights)
+                    dvalues[tile].add_(product(weights, douts.T))
+                    dkeys[tile].add_(product(dscores, queries.T), alpha=_LN2)
+                    dqueries.add_(product(keys[tile].T, dscores.T), alpha=q.shape[-1] ** -0.5)
                 dq[mine] = dqueries.T.view(dq[mine].shape)
             dk[row, :, head], dv[row, :, head] = dkeys, dvalues
         return dq, dk, dv
-
-
-def _product(a: Tensor, b: Tensor, bias: Tensor | None = None) -> Tensor:
-    """a @ b.T + bias"""
-    return torch.ops.mkldnn._linear_pointwise(a, b, bias, "none", [], "")
 
 
 def _scaled(q_THK: Tensor) -> Tensor:
@@ -90,7 +82,7 @@ def _scaled(q_THK: Tensor) -> Tensor:
 def _head_groups(q: Tensor, k: Tensor) -> Iterator[tuple[int, int, slice]]:
     """Each row and KV head, with the query heads that share it."""
     size = q.shape[2] // k.shape[2]
-    for row, head in product(range(len(k)), range(k.shape[2])):
+    for row, head in itertools.product(range(len(k)), range(k.shape[2])):
         yield row, head, slice(head * size, (head + 1) * size)
 
 

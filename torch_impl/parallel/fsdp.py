@@ -50,7 +50,11 @@ class Fsdp:
 
         for layer, block in enumerate(model.layers):
             shard(block, layer)
+        # FSDP puts a hook on each tensor that a unit returns. A head that needs no cast is the same tensor every time,
+        # so its hooks would pile up. It passes FSDP inside a function; the hidden states' hook is enough.
+        model.register_forward_hook(lambda _model, _inputs, outputs: (outputs[0], lambda: outputs[1]))
         self._root = shard(model, None)
+        model.register_forward_hook(lambda _model, _inputs, outputs: (outputs[0], outputs[1]()))
         model.to_empty(device=mesh.device)
         self._gains = Zero1(model, gains, mesh, precision, config)
         self._all_weights: list[Any] = [model.get_parameter(entry.name) for entry in matrices]

@@ -30,9 +30,11 @@ class Group:
     def size(self) -> int:
         return len(self.ranks)
 
-    def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
+    def shift(
+        self, tensors: Sequence[Tensor], name: str, hop: int, into: list[Tensor] | None = None
+    ) -> Callable[[], list[Tensor]]:
         following, previous = self.ranks[(self.index + 1) % self.size], self.ranks[self.index - 1]
-        received = [torch.empty_like(x) for x in tensors]
+        received = into or [torch.empty_like(x) for x in tensors]
         # One batch, in one order on every rank: in a ring of two, order alone matches sends to receives.
         operations = [dist.P2POp(dist.isend, x, following, self.handle) for x in tensors]
         operations += [dist.P2POp(dist.irecv, x, previous, self.handle) for x in received]

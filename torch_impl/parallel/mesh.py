@@ -10,6 +10,7 @@ import torch.distributed as dist
 from common.cluster.devices import interface_of, resolve_device, too_few_gpus
 from common.cluster.hub import listener
 from common.cluster.limits import transport_timeout_s
+from common.model.fp8 import require_fp8
 from common.training.backend import Setup
 from torch_impl.parallel.group import Group
 
@@ -65,6 +66,8 @@ def _pick_device(setup: Setup) -> torch.device:
     if local_rank >= gpus:
         raise too_few_gpus(setup.peers.hosts.count(setup.peers.hosts[setup.peers.rank]), gpus)
     torch.cuda.set_device(local_rank)
+    capability = None if torch.version.hip else torch.cuda.get_device_capability()
+    require_fp8(setup.config, torch.cuda.get_device_name(), capability)
     return torch.device("cuda", local_rank)
 
 
