@@ -10,12 +10,14 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.context.plan import ring_documents
 from common.data.batch import Batch
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
 from common.training.backend import Memory, Platform, Scores, Setup, StepResult
+from jax_impl import fp8
 from jax_impl.attention.choice import pick_kernel
 from jax_impl.attention.kernel import Kernel
 from jax_impl.attention.op import Attention
@@ -46,12 +48,14 @@ class JaxBackend:
         self._config, self._layout, self._mesh, self._wide = config, layout, mesh, np.dtype(precision.wide)
         self._progress, self._processes = setup.progress, range(setup.peers.world)
         transport = Transport(layout, AXES, self._note_hop if config.watchdog.trace_ring else None)
-        attention = Attention(kernel, transport, gathers=config.parallel.cp_mode == "allgather")
+        attention = Attention.of(config.parallel, kernel, transport)
         self._programs = Programs(config, precision, mesh, attention, device)
         self._ranks = [rank for rank, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
-        tables = [rope_tables(config.rope, config.model.head_dim, layout.positions(rank)) for rank in self._ranks]
+        reachable = map(layout.reachable_positions, self._ranks)
+        tables = [rope_tables(config.rope, config.model.head_dim, positions) for positions in reachable]
         self._rope = self._by_rank(np.array(tables, self._wide))
         self._replicate = jax.jit(lambda x, row: x[row], out_shardings=NamedSharding(mesh, SAME))
+        self._fp8_unchecked = bool(precision.fp8_groups)
         device_name = cpu_name() if device == "cpu" else jax.local_devices()[0].device_kind
         self.platform = Platform("jax", device, device_name, kernel_name, {"jax": jax.__version__})
 
@@ -64,6 +68,9 @@ class JaxBackend:
     def train_step(self, batch: Batch, lr: float) -> StepResult:
         inputs = self._inputs = self._share(batch)
         self._progress.enter("step")
+        if self._fp8_unchecked:
+            fp8.require_kernels(self._program_text())
+            self._fp8_unchecked = False
         with self._progress.exchange("the step's program", self._processes, "device"):
             self._state, results = self._programs.step(self._state, inputs, self._rope, self._wide.type(lr))
             losses, norm, finite = jax.device_get(results)  # the step's one wait
@@ -73,21 +80,27 @@ class JaxBackend:
     def score(self, batch: Batch) -> Scores:
         with self._progress.exchange("the scoring program", self._processes, "device"):
             by_rank = jax.device_get(self._programs.score(self._state.weights, self._share(batch), self._rope))
-        return Scores(*map(self._layout.join, by_rank))
+        return Scores(*(self._layout.join(values, batch.documents) for values in by_rank))
 
     def _note_hop(self, name: str, rank: Array, hop: Array, _witness: Array) -> None:
         ring = next(ring for ring in self._layout.ring_groups() if int(rank) in ring)
         self._progress.post(f"{name}, hop {int(hop)}", ring, "ring").finish()
 
     def _share(self, batch: Batch) -> Inputs:
-        layout, size = self._layout, self._config.train.micro_batch_size
-        tokens, targets = np.stack([layout.share(rank, batch.tokens, size) for rank in self._ranks], axis=1)
-        documents = None
-        if batch.documents is not None:
-            rows = np.stack([layout.rows(rank, len(batch.tokens), size) for rank in self._ranks])
-            positions = np.stack([layout.ring_positions(rank) for rank in range(layout.ring_size)])
-            documents = batch.documents[rows][..., positions].swapaxes(2, 3)
-        return jax.tree.map(self._by_rank, Inputs(tokens, targets, documents))
+        layout, size, total = self._layout, self._config.train.micro_batch_size, len(batch.tokens)
+
+        def of_rank(rank: int) -> Inputs:
+            tokens, targets = layout.share(rank, batch.tokens, size, batch.documents)
+            documents = positions = None
+            if batch.documents is not None:
+                documents = np.stack(
+                    [ring_documents(layout, batch.documents[r]) for r in layout.rows(rank, total, size)]
+                )
+            if layout.moves_with_documents:
+                positions = layout.places(rank, total, size, batch.documents)[1].astype(np.int32)
+            return Inputs(tokens, targets, documents, positions)
+
+        return jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *map(of_rank, self._ranks))
 
     def _by_rank(self, local: np.ndarray) -> Array:
         return jax.make_array_from_process_local_data(NamedSharding(self._mesh, BY_RANK), local)
@@ -104,11 +117,12 @@ class JaxBackend:
         return start_save(folder, arrays, self._config.watchdog)
 
     def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
-        def program_text() -> str:
-            lowered = self._programs.step.lower(self._state, self._inputs, self._rope, self._wide.type(0))
-            return lowered.compile().as_text() or ""
+        return start_trace(folder, self._program_text)
 
-        return start_trace(folder, program_text)
+    def _program_text(self) -> str:
+        """JAX keeps the compiled step, so this and a call of the step compile it once between them."""
+        lowered = self._programs.step.lower(self._state, self._inputs, self._rope, self._wide.type(0))
+        return lowered.compile().as_text() or ""
 
     def probe(self) -> float:
         square = jax.numpy.ones((PROBE_SIZE[self.platform.device],) * 2, np.float32)

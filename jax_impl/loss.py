@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jax_impl import fp8
+
 
 def loss_terms(logits_NV: Array, targets_N: Array) -> dict[str, Array]:
     """By token. Training lowers the sum of all terms, and each gets a column in metrics.csv."""
@@ -26,28 +28,30 @@ def logit_gradients(logits_NV: Array, targets_N: Array, scale_N: Array) -> tuple
 
 
 def head_loss(
-    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float, chunk_tokens: int
+    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float, chunk_tokens: int, in_fp8: bool = False
 ) -> tuple[dict[str, Array], Array, Array]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
 
-    def one_chunk(dhead_DV: Array, chunk: list[Array]) -> tuple[Array, Any]:
+    def one_chunk(dhead_VD: Array, chunk: list[Array]) -> tuple[Array, Any]:
         hidden, targets, scales = chunk
-        dlogits_NV, sums = logit_gradients(hidden @ head_VD.T, targets, scales)
-        # XLA's fast CPU product takes no transposed left side, so transpose the small one, and make it stay so.
-        return dhead_DV + jax.lax.optimization_barrier(hidden.T) @ dlogits_NV, (sums, dlogits_NV @ head_VD)
+        dlogits_NV, sums = logit_gradients(_logits(hidden, head_VD, in_fp8), targets, scales)
+        dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden, head_VD, dlogits_NV)
+        return dhead_VD + dhead, (sums, dhidden)
 
-    dhead_DV = widen(jnp.zeros_like(head_VD.T))
-    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_DV.dtype)], chunk_tokens)
-    dhead_DV, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_DV, chunks)
+    dhead_VD = widen(jnp.zeros_like(head_VD))
+    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_VD.dtype)], chunk_tokens)
+    dhead_VD, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_VD, chunks)
     dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[: len(hidden_ND)]
-    return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_DV.T.astype(head_VD.dtype)
+    return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_VD.astype(head_VD.dtype)
 
 
-def score_tokens(hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int) -> tuple[Array, Array]:
+def score_tokens(
+    hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int, in_fp8: bool = False
+) -> tuple[Array, Array]:
     """Each token's cross-entropy, and the likeliest next token."""
 
     def one_chunk(chunk: list[Array]) -> tuple[Array, Array]:
-        logits_NV = widen(chunk[0] @ head_VD.T)
+        logits_NV = widen(_logits(chunk[0], head_VD, in_fp8))
         return loss_terms(logits_NV, chunk[1])["loss"], logits_NV.argmax(axis=-1)
 
     losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N], chunk_tokens))
@@ -56,6 +60,19 @@ def score_tokens(hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_token
 
 def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def _logits(hidden_ND: Array, head_VD: Array, in_fp8: bool) -> Array:
+    return fp8.forward(hidden_ND, head_VD) if in_fp8 else hidden_ND @ head_VD.T
+
+
+def _backward(hidden_ND: Array, head_VD: Array, dlogits_NV: Array) -> tuple[Array, Array]:
+    def on_cpu() -> Array:
+        # XLA's fast CPU product takes no transposed left side, so transpose the small one, and make it stay so.
+        barrier = jax.lax.optimization_barrier
+        return barrier(barrier(hidden_ND.T) @ dlogits_NV).T
+
+    return dlogits_NV @ head_VD, jax.lax.platform_dependent(cpu=on_cpu, default=lambda: dlogits_NV.T @ hidden_ND)
 
 
 def _in_chunks(arrays: list[Array], most: int) -> list[Array]:

@@ -14,6 +14,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import Group, ModelConfig
 from common.model.precision import Precision
+from jax_impl import fp8
 
 Weights = dict[str, Array]
 
@@ -21,7 +22,7 @@ Weights = dict[str, Array]
 class Context(NamedTuple):
     """Where this rank's tokens lie, and how they reach the others."""
 
-    cos_TK: Array
+    cos_TK: Array  # or with the rows in front, where each has positions of its own
     sin_TK: Array
     attend: Callable[[Array, Array, Array], Array]
 
@@ -32,7 +33,7 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 
 
 def rotate(x_BTHK: Array, context: Context) -> Array:
-    cos, sin = context.cos_TK[:, None], context.sin_TK[:, None]
+    cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
     first, second = jnp.split(x_BTHK.astype(cos.dtype), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -50,8 +51,9 @@ class Layer(nnx.Module):
 
     def linear(self, x: Array, weight: nnx.Param, group: Group) -> Array:
         rows = self.cast(x, group).reshape(-1, x.shape[-1])  # or XLA copies each gradient to transpose it
+        product = fp8.linear(rows, weight[...]) if group in self.precision.fp8_groups else rows @ weight[...].T
         # The name lets the recomputation policy keep a product for the backward pass.
-        return checkpoint_name((rows @ weight[...].T).reshape(*x.shape[:-1], -1), group)
+        return checkpoint_name(product.reshape(*x.shape[:-1], -1), group)
 
 
 class Block(Layer):
@@ -104,8 +106,14 @@ class Llama(Layer):
 
     def __call__(self, tokens_BT: Array, run_block: Callable[[Weights, Array], Array]) -> tuple[Array, Array]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""
-        x_BTD = self.embed[...][tokens_BT]
+        x_BTD = self.before_blocks(tokens_BT)
         x_BTD, _ = jax.lax.scan(lambda x, w: (run_block(w, x), None), x_BTD, self.layers.get_value())
+        return self.after_blocks(x_BTD)
+
+    def before_blocks(self, tokens_BT: Array) -> Array:
+        return self.embed[...][tokens_BT]
+
+    def after_blocks(self, x_BTD: Array) -> tuple[Array, Array]:
         hidden_BTD = rms_norm(x_BTD, self.final_norm[...], self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
         return self.cast(hidden_BTD, "head"), self.cast(head_VD[...], "head")

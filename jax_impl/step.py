@@ -1,5 +1,6 @@
 """The two jitted programs: one training step, and the scores of a micro-batch. Both are written for a single rank."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -10,10 +11,13 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from common.config.schema import Config, SpeedConfig
-from common.model.flops import loss_chunk_tokens
+from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.precision import Precision
 from common.training.backend import CLIP_EPSILON
+from jax_impl import fp8
 from jax_impl.attention.op import Attention
+from jax_impl.layers import Carried, Layers
+from jax_impl.loops import Loop, Rolled, Unrolled
 from jax_impl.loss import head_loss, score_tokens, widen
 from jax_impl.model import Block, Context, Llama, Weights
 from jax_impl.parallel.mesh import AXES
@@ -33,12 +37,29 @@ class Inputs(NamedTuple):
     tokens: Any
     targets: Any
     documents: Any  # None, or those of every rank of the ring
+    positions: Any = None  # None where they are the same in every row
+
+
+class Where(NamedTuple):
+    """Where a micro-batch's tokens lie."""
+
+    rope: Array  # cosines over sines
+    documents: Array | None
+
+    @classmethod
+    def of(cls, inputs: Inputs, rope: Array) -> "Where":
+        return cls(rope if inputs.positions is None else rope[:, inputs.positions], inputs.documents)
 
 
 class Programs:
     def __init__(self, config: Config, precision: Precision, mesh: Mesh, attention: Attention, device: str) -> None:
         self._config, self._precision, self._attention = config, precision, attention
         self._chunk_tokens = loss_chunk_tokens(config, device)
+        self._head_in_fp8 = "head" in precision.fp8_groups
+        self._loop: Loop = Rolled(config.model.n_layers)
+        if unrolls(config, device):
+            recomputes = config.speed.recompute != "none" or config.speed.mlp_chunk_tokens > 0
+            self._loop = Unrolled(config.model.n_layers, saves_memory=recomputes)
         self.sharding = Sharding(config, precision, mesh)
         state = State(STATE_SPEC, optax.ScaleByAdamState(SAME, STATE_SPEC, STATE_SPEC))  # type: ignore[arg-type]
         # Without check_vma, no collective is implied: a gradient is this rank's own until we reduce it.
@@ -65,17 +86,34 @@ class Programs:
 
     def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[dict[str, Array], Weights]:
         scale = 1 / self._config.train.global_batch_tokens  # so that every sum over tokens and ranks is the mean
+        model = self._config.model
+        outer = {name: x for name, x in weights.items() if "." not in name}
+        llama = partial(Llama, model, self._precision)
+        stacked, policy = llama(weights).layers.get_value(), _kept_for_backward(self._config.speed)
+        layers = Layers(self._run_block, policy, stacked, self.sharding.by_block, self._loop)
 
-        def micro_batch(total: Weights, inputs: Inputs) -> tuple[Weights, dict[str, Array]]:
+        def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, dict[str, Array]]:
+            carried, total = state
+            where = Where.of(inputs, rope)
             with jax.named_scope("forward"):
-                (hidden, head), backward = jax.vjp(lambda weights: self._forward(weights, inputs, rope), weights)
+                x, back_to_embedding = jax.vjp(lambda outer: llama(outer).before_blocks(inputs.tokens), outer)
+                carried, x = layers.forward(carried, x, where)
+                (hidden, head), back_from_head = jax.vjp(lambda outer, x: llama(outer).after_blocks(x), outer, x)
             with jax.named_scope("loss"):
-                sums, dhidden, dhead = head_loss(hidden, head, inputs.targets.ravel(), scale, self._chunk_tokens)
+                rows, targets = hidden.reshape(-1, model.d_model), inputs.targets.ravel()
+                sums, drows, dhead = head_loss(rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8)
             with jax.named_scope("backward"):
-                return jax.tree.map(jnp.add, total, backward((dhidden, dhead))[0]), sums
+                after, dx = back_from_head((drows.reshape(hidden.shape), dhead))
+                carried, dx = layers.backward(carried, dx, where)
+                (before,) = back_to_embedding(dx)
+                return (carried, {name: total[name] + after[name] + before[name] for name in total}), sums
 
-        gradients, sums = jax.lax.scan(micro_batch, {n: widen(jnp.zeros_like(x)) for n, x in weights.items()}, inputs)
-        return jax.tree.map(jnp.sum, sums), gradients
+        first = _mine(inputs)
+        carried = layers.start(llama(outer).before_blocks(first.tokens), Where.of(first, rope))
+        zeros = {name: widen(jnp.zeros_like(x)) for name, x in outer.items()}
+        (carried, total), sums = jax.lax.scan(micro_batch, (carried, zeros), inputs)
+        in_blocks = {f"layers.{leaf}": x for leaf, x in layers.finish(carried).items()}
+        return jax.tree.map(jnp.sum, sums), total | in_blocks
 
     def _update(self, state: State, gradients: Weights, lr: Array) -> State:
         optim = self._config.optim
@@ -89,21 +127,26 @@ class Programs:
     def _score(self, masters: Weights, inputs: Inputs, rope: Array) -> tuple[Array, ...]:
         inputs = _mine(_mine(inputs))
         hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
-        mine = score_tokens(hidden, head, inputs.targets.ravel(), self._chunk_tokens)
+        mine = score_tokens(hidden, head, inputs.targets.ravel(), self._chunk_tokens, self._head_in_fp8)
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
 
     def _forward(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[Array, Array]:
-        model, speed = self._config.model, self._config.speed
-        context = Context(rope[0], rope[1], partial(self._attention, documents=inputs.documents))
-
-        @partial(jax.checkpoint, policy=_kept_for_backward(speed), prevent_cse=False)
-        def run_block(weights: Weights, x: Array) -> Array:
-            with jax.named_scope("layer"):
-                block = Block(model, self._precision, self.sharding.gather_block(weights), speed.mlp_chunk_tokens)
-                return block(x, context)
-
-        hidden, head = Llama(model, self._precision, weights)(inputs.tokens, run_block)
+        model, where = self._config.model, Where.of(inputs, rope)
+        llama = Llama(model, self._precision, weights)
+        hidden, head = llama(
+            inputs.tokens, lambda block, x: self._run_block(self.sharding.gather_block(block), x, where)
+        )
         return hidden.reshape(-1, model.d_model), head
+
+    def _run_block(
+        self, weights: Weights, x: Array, where: Where, after_attention: Callable[[Array], Array] = lambda out: out
+    ) -> Array:
+        def attend(q: Array, k: Array, v: Array) -> Array:
+            return after_attention(self._attention(q, k, v, where.documents))
+
+        with jax.named_scope("layer"):
+            block = Block(self._config.model, self._precision, weights, self._config.speed.mlp_chunk_tokens)
+            return block(x, Context(where.rope[0], where.rope[1], attend))
 
 
 def _mine(inputs: Inputs) -> Inputs:
@@ -114,4 +157,4 @@ def _kept_for_backward(speed: SpeedConfig) -> Any:
     """Even `none` redoes the pointwise work, as a fusing compiler would: autodiff alone keeps every fp32 temporary."""
     products = ("qkv", "wo", "exchanged") + (() if speed.mlp_chunk_tokens else ("mlp",))
     names = {"none": ("attention", *products), "selective": ("attention",), "full": ()}[speed.recompute]
-    return jax.checkpoint_policies.save_only_these_names(*names)
+    return jax.checkpoint_policies.save_only_these_names(*names, fp8.SCALES)

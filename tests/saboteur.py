@@ -118,6 +118,36 @@ def flipped_bit_in_transit():
     wrap(backend_class("Rig"), "exchange", exchange)
 
 
+def nothing_new_after_the_first_step():
+    """No fault, but a watch on PyTorch: later steps compile nothing, add no hook, and use the same ring buffers."""
+    import torch
+
+    from torch_impl.model import Llama
+
+    seen = {"buffers": set(), "hooks": set()}
+
+    def exchange(original, operations):
+        assert [operation.op.__name__ for operation in operations] == ["isend", "irecv"]
+        seen["buffers"] |= {operation.tensor.untyped_storage() for operation in operations}
+        return original(operations)
+
+    def forward(original, *arguments):
+        hidden, head = original(*arguments)
+        seen["hooks"].add(len(head._backward_hooks or ()))
+        return hidden, head
+
+    def train_step(original, *arguments):
+        seen["buffers"].clear()
+        result = original(*arguments)
+        assert max(seen["hooks"]) <= 1 and (not seen.get("warm") or len(seen["buffers"]) == 3), seen
+        seen["warm"] = torch.compiler.set_stance("fail_on_recompile")
+        return result
+
+    wrap(torch.distributed, "batch_isend_irecv", exchange)
+    wrap(Llama, "forward", forward)
+    wrap(backend_class(), "train_step", train_step)
+
+
 if __name__ == "__main__":
     fault, sys.argv = sys.argv[1], sys.argv[2:]
     globals()[fault]()

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_impl.attention.blocks import Blocks, Pair, add
+from jax_impl.attention.blocks import Blocks, Pair
 from jax_impl.attention.kernel import Gradients
 from jax_impl.attention.transport import Transport
 from jax_impl.loss import widen
@@ -18,30 +18,24 @@ class AllGather:
     transport: Transport
 
     def forward(self, q: Array, k: Array, v: Array) -> Pair:
-        blocks, everyone = self.blocks, self.transport.all_gather((k, v))
+        blocks, everyone = self.blocks, self.transport.all_gather(jnp.stack([k, v]))
 
         def visit(hop: Array, merged: Pair) -> Pair:
-            return blocks.forward_visit(hop, merged, q, self._visitor(everyone, hop))
+            return blocks.forward_visit(hop, merged, q, everyone[blocks.source(hop)])
 
         out, lse = blocks.forward_own(q, k, v)
-        out, lse = jax.lax.fori_loop(1, blocks.layout.ring_size, visit, (widen(out), lse))
+        out, lse = jax.lax.fori_loop(1, blocks.layout.ring_size, visit, (blocks.as_sum(out), lse))
         return out.astype(q.dtype), lse
 
     def backward(self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array) -> Gradients:
-        blocks, everyone, saved = self.blocks, self.transport.all_gather((k, v)), (q, out, lse, dout)
+        blocks, everyone, saved = self.blocks, self.transport.all_gather(jnp.stack([k, v])), (q, out, lse, dout)
 
-        def visit(hop: Array, state: tuple[Array, Pair]) -> tuple[Array, Pair]:
-            dq, parts = blocks.backward_visit(hop, state[0], saved, self._visitor(everyone, hop))
-            return dq, jax.tree.map(lambda sums, part: sums.at[blocks.source(hop)].set(part), state[1], parts)
+        def visit(hop: Array, state: Pair) -> Pair:
+            dq, sums = state
+            dq, parts = blocks.backward_visit(hop, dq, saved, everyone[blocks.source(hop)])
+            return dq, sums.at[blocks.source(hop)].set(parts)
 
-        own_early, own_late = blocks.own_in_parts()
-        dq, early = blocks.backward(own_early, 0, widen(jnp.zeros_like(q)), saved, (k, v))
-        zeros = widen(jnp.zeros_like(everyone[0]))
-        dq, sums = jax.lax.fori_loop(1, blocks.layout.ring_size, visit, (dq, (zeros, zeros)))
-        mine = self.transport.reduce_scatter(sums)
-        dq, late = blocks.backward(own_late, 0, dq, saved, (k, v))
-        dk, dv = add(mine, early, late)
-        return dq.astype(q.dtype), dk.astype(k.dtype), dv.astype(v.dtype)
-
-    def _visitor(self, everyone: Pair, hop: Array) -> Pair:
-        return everyone[0][self.blocks.source(hop)], everyone[1][self.blocks.source(hop)]
+        zeros = (widen(jnp.zeros_like(q)), blocks.as_sum(jnp.zeros_like(everyone)))
+        dq, sums = jax.lax.fori_loop(1, blocks.layout.ring_size, visit, zeros)
+        sums, saved = jax.lax.optimization_barrier((sums, saved))  # the own block comes last, and hides the reduction
+        return blocks.backward_own(dq, self.transport.reduce_scatter(sums), saved, (k, v))

@@ -1,8 +1,7 @@
 """The ring's arithmetic, apart from its communication: runs a hop's blocks and merges their results.
 
-All ranks run one program, so the plan of common/context/plan.py appears here as squares at traced offsets. With
-head-tail balance a hop is (tail, head) and one more square: (head, head) from an earlier rank, (tail, tail) from a
-later one.
+All ranks run one program, so the plan of common/context/plan.py appears here as a branch on whether the visiting keys
+come from an earlier rank or a later one. Documents are an array, which the kernel reads.
 """
 
 from collections.abc import Callable
@@ -14,30 +13,34 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.context.layout import Layout
-from common.context.plan import Block, own_block_in_parts
-from jax_impl.attention.kernel import Documents, Kernel
+from common.context.plan import Block, block_between, own_block_in_parts
+from jax_impl.attention.kernel import Documents, Gradients, Kernel, SpreadDocuments
 from jax_impl.loss import widen
 
 T = TypeVar("T")
 Pair = tuple[Array, Array]
+KeysAndValues = Pair | Array  # or stacked
 Saved = tuple[Array, Array, Array, Array]  # q, out, lse, dout
 
 
 class Square(NamedTuple):
+    """A block of `size` queries and as many keys, unless `key_count` makes it a rectangle."""
+
     first_query: Array | int
     first_key: Array | int
     size: int
     causal: bool = False
+    key_count: int | None = None
 
     @classmethod
     def of(cls, block: Block) -> "Square":
-        return cls(block.queries.start, block.keys.start, len(block.queries), block.causal)
+        return cls(block.queries.start, block.keys.start, len(block.queries), block.causal, len(block.keys))
 
     def queries(self, x: Array, axis: int = 1) -> Array:
         return jax.lax.dynamic_slice_in_dim(x, self.first_query, self.size, axis)
 
     def keys(self, x: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, self.first_key, self.size, 1)
+        return jax.lax.dynamic_slice_in_dim(x, self.first_key, self.key_count or self.size, 1)
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ class Blocks:
     kernel: Kernel
     layout: Layout
     rank: Array  # in the ring
-    documents: Array | None  # of every rank of the ring, [ring_size, batch, tokens]
+    documents: Array | None  # as `ring_documents` gives them, [ring_size, batch, tokens]
 
     @property
     def own(self) -> Square:
@@ -61,67 +64,103 @@ class Blocks:
         return (self.rank - hop) % self.layout.ring_size
 
     def visit(self, hop: Array | int, run: Callable[[list[Square]], T], skip: Callable[[], T]) -> T:
-        """`run` on the squares of this hop's visitor."""
-        earlier, length = self.source(hop) < self.rank, self.layout.ring_length
-        if not self.layout.headtail:
-            return jax.lax.cond(earlier, lambda: run([Square(0, 0, length)]), skip)
-        half = length // 2
-        corner = jnp.where(earlier, 0, half)
-        return run([Square(half, 0, half), Square(corner, corner, half)])
+        """`run` on the block of this hop's visitor. Keep sums out of it: XLA copies what a branch updates."""
+        if self._are_spread:
+            return run([Square(0, 0, self.layout.ring_length)])
+
+        def branch(block: Block | None) -> Callable[[], T]:
+            return (lambda: run([Square.of(block)])) if block else skip
+
+        from_earlier = block_between(self.layout, rank=1, source=0)
+        from_later = block_between(self.layout, rank=0, source=1)
+        return jax.lax.cond(self.source(hop) < self.rank, branch(from_earlier), branch(from_later))
+
+    def as_sum(self, x: Array) -> Array:
+        """In the type that is kept from hop to hop."""
+        return widen(x) if self.layout.sums_over_hops else x
 
     def forward_own(self, q: Array, k: Array, v: Array) -> Pair:
         return self.kernel.forward(q, k, v, self._documents(self.own, 0), causal=True)
 
-    def forward_visit(self, hop: Array | int, merged: Pair, q: Array, visitor: Pair) -> Pair:
+    def forward_visit(self, hop: Array | int, merged: Pair, q: Array, visitor: KeysAndValues) -> Pair:
         """`merged` began with the rank's own block, so its log-sum-exp is finite."""
+        out, lse = merged
 
         def run(squares: list[Square]) -> Pair:
-            out, lse = merged
-            for square in squares:
-                k, v = map(square.keys, visitor)
-                new_out, new_lse = self.kernel.forward(
-                    square.queries(q), k, v, self._documents(square, hop), causal=False
-                )
-                old_out, old_lse = square.queries(out), square.queries(lse, axis=2)
-                lead = (new_lse - old_lse).swapaxes(1, 2)[..., None]
-                both = old_out * jax.nn.sigmoid(-lead) + new_out * jax.nn.sigmoid(lead)
-                out = jax.lax.dynamic_update_slice_in_dim(out, both, square.first_query, 1)
-                lse = jax.lax.dynamic_update_slice_in_dim(lse, jnp.logaddexp(old_lse, new_lse), square.first_query, 2)
-            return out, lse
+            (square,) = squares
+            k, v = map(square.keys, visitor)
+            part, part_lse = self.kernel.forward(square.queries(q), k, v, self._documents(square, hop), causal=False)
+            return _placed(part, q, square.first_query), _placed(part_lse, lse, square.first_query, 2, -jnp.inf)
 
-        return self.visit(hop, run, lambda: merged)
+        new_out, new_lse = self.visit(hop, run, lambda: (jnp.zeros_like(q), jnp.full_like(lse, -jnp.inf)))
+        lead = (new_lse - lse).swapaxes(1, 2)[..., None]
+        both = out * jax.nn.sigmoid(-lead) + new_out * jax.nn.sigmoid(lead)
+        return both.astype(out.dtype), jnp.logaddexp(lse, new_lse)
 
     def backward(
         self, squares: list[Square], hop: Array | int, dq: Array, saved: Saved, visitor: Pair
     ) -> tuple[Array, Pair]:
         """Adds to dQ, and returns these squares' dK and dV, in fp32 or wider."""
-        q, out, lse, dout = saved
         dk = dv = widen(jnp.zeros_like(visitor[0]))
         for square in squares:
-            of_queries = (square.queries(out), square.queries(lse, axis=2), square.queries(dout))
-            k, v = map(square.keys, visitor)
-            inputs = (square.queries(q), k, v, *of_queries, self._documents(square, hop))
-            new_dq, new_dk, new_dv = self.kernel.backward(*inputs, causal=square.causal)
-            dq = jax.lax.dynamic_update_slice_in_dim(dq, square.queries(dq) + new_dq, square.first_query, 1)
-            dk = jax.lax.dynamic_update_slice_in_dim(dk, square.keys(dk) + new_dk, square.first_key, 1)
-            dv = jax.lax.dynamic_update_slice_in_dim(dv, square.keys(dv) + new_dv, square.first_key, 1)
+            new_dq, new_dk, new_dv = self._gradients(square, hop, saved, visitor)
+            dq, dk, dv = dq + new_dq, dk + new_dk, dv + new_dv
         return dq, (dk, dv)
 
-    def backward_visit(self, hop: Array | int, dq: Array, saved: Saved, visitor: Pair) -> tuple[Array, Pair]:
-        return self.visit(
-            hop,
-            lambda squares: self.backward(squares, hop, dq, saved, visitor),
-            lambda: self.backward([], hop, dq, saved, visitor),
-        )
+    def backward_visit(self, hop: Array | int, dq: Array, saved: Saved, visitor: KeysAndValues) -> Pair:
+        """Adds to dQ, and returns the visitor's dK over its dV."""
+
+        def run(squares: list[Square]) -> Pair:
+            (square,) = squares
+            new_dq, dk, dv = self._gradients(square, hop, saved, visitor)
+            return new_dq, jnp.stack([dk, dv])
+
+        new_dq, parts = self.visit(hop, run, lambda: (jnp.zeros_like(saved[0]), jnp.zeros_like(jnp.stack(visitor))))
+        return dq + new_dq, self.as_sum(parts)
+
+    def backward_own(self, dq: Array, sums: Array, saved: Saved, own: Pair) -> Gradients:
+        """Ends a backward pass: adds the rank's own block to what the others gave."""
+        dq, parts = self.backward([self.own], 0, dq, saved, own)
+        dk, dv = add(parts, (sums[0], sums[1]))
+        return dq.astype(saved[0].dtype), dk.astype(own[0].dtype), dv.astype(own[1].dtype)
 
     def backward_alone(self, saved: Saved, own: Pair) -> tuple[Array, Array, Array]:
         """In a ring of one there is nothing to sum."""
-        return self.kernel.backward(saved[0], *own, *saved[1:], self._documents(self.own, 0), causal=True)
+        return self._gradients(self.own, 0, saved, own)
+
+    def _gradients(self, square: Square, hop: Array | int, saved: Saved, visitor: KeysAndValues) -> Gradients:
+        """Of all queries and keys: zero outside the square."""
+        q, out, lse, dout = saved
+        of_queries = (square.queries(out), square.queries(lse, axis=2), square.queries(dout))
+        k, v = map(square.keys, visitor)
+        inputs = (square.queries(q), k, v, *of_queries, self._documents(square, hop))
+        dq, dk, dv = self.kernel.backward(*inputs, causal=square.causal)
+        dk, dv = (_placed(part, visitor[0], square.first_key) for part in (dk, dv))
+        return _placed(dq, q, square.first_query), dk, dv
+
+    @property
+    def _are_spread(self) -> bool:
+        return self.layout.moves_with_documents and self.documents is not None
 
     def _documents(self, square: Square, hop: Array | int) -> Documents | None:
         if self.documents is None:
             return None
-        return Documents(square.queries(self.documents[self.rank]), square.keys(self.documents[self.source(hop)]))
+        of_queries = square.queries(self.documents[self.rank])
+        of_keys = square.keys(self.documents[self.source(hop)])
+        if not self._are_spread:
+            return Documents(of_queries, of_keys)
+        if isinstance(hop, int) and hop == 0:
+            return Documents(of_queries // 2, of_keys // 2)
+        # The lowest bit marks a tail. All queries see an earlier rank's head, and tails see all of a later rank.
+        from_earlier = self.source(hop) < self.rank
+        return SpreadDocuments(
+            jnp.where(from_earlier, of_queries & ~1, of_queries), jnp.where(from_earlier, of_keys, of_keys | 1)
+        )
+
+
+def _placed(part: Array, whole: Array, first: Array | int, axis: int = 1, elsewhere: float = 0) -> Array:
+    """`part`, in its place among the tokens of `whole`."""
+    return jax.lax.dynamic_update_slice_in_dim(jnp.full(whole.shape, elsewhere, part.dtype), part, first, axis)
 
 
 def add(*pairs: Pair) -> Pair:

@@ -12,11 +12,12 @@ from jax.custom_batching import sequential_vmap
 from common.context.kernel_check import Attended, Case
 from common.context.kernel_choice import Unavailable, choose_kernel
 from common.context.layout import Layout
+from common.context.plan import ring_documents
 from common.training.backend import Setup
 from jax_impl.attention.cudnn import Cudnn
 from jax_impl.attention.kernel import Kernel
 from jax_impl.attention.op import Attention
-from jax_impl.attention.tiled import Tiled
+from jax_impl.attention.tiled import GPU_TILE, Tiled
 from jax_impl.attention.transport import Transport
 
 KERNELS = ("cudnn", "tiled")
@@ -24,7 +25,7 @@ KERNELS = ("cudnn", "tiled")
 
 def make_kernel(name: str, device: Any, dtype: str) -> Kernel:
     if name == "tiled":
-        return Tiled() if device.platform == "cpu" else Tiled(tile=1024)
+        return Tiled() if device.platform == "cpu" else Tiled(GPU_TILE)
     if "cuda" not in device.client.platform_version.lower():
         raise Unavailable("needs an NVIDIA GPU")
     if dtype != "bfloat16":
@@ -57,16 +58,14 @@ def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
     return jax.jit(jax.vmap(rank_main, in_axes=(None, 0, 0, 0, 0), axis_name="ring"))
 
 
-def run_case(kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True) -> Attended:
+def run_case(
+    kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True, by_documents: bool = False
+) -> Attended:
     """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail)
-    positions = np.stack([layout.positions(rank) for rank in range(cp)])
-    documents = None if case.documents is None else case.documents[:, positions].swapaxes(0, 1)
-    inputs = [x[:, positions].swapaxes(0, 1).astype(dtype) for x in case.inputs()]
-    by_rank = loopback_ring(kernel, layout)(documents, *inputs)
-    order = np.argsort(positions.ravel())
-    out, lse, *gradients = (np.concatenate(np.asarray(x, np.float64), axis=1)[:, order] for x in by_rank)
-    return Attended(out, lse.swapaxes(1, 2), *gradients)
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents)
+    documents = None if case.documents is None else ring_documents(layout, case.documents)
+    by_rank = loopback_ring(kernel, layout)(documents, *(x.astype(dtype) for x in case.split(layout)))
+    return case.join(layout, [np.asarray(x, np.float64) for x in by_rank])
 
 
 def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
@@ -74,7 +73,8 @@ def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
 
     def run(name: str, case: Case) -> Attended:
         # The tiled kernel leans on no private contract, and a ring of it takes seconds more to compile.
-        return run_case(make(name), case, dtype, cp=1 if name == "tiled" else 2)
+        cp = 1 if name == "tiled" else 2
+        return run_case(make(name), case, dtype, cp, by_documents=setup.layout.moves_with_documents)
 
     name = choose_kernel(setup, KERNELS, dtype, run, time=None)  # tiled is a last resort: there are never two to time
     return name, make(name)

@@ -3,6 +3,7 @@ file, alone in the project, binds JAX's private primitives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -10,31 +11,30 @@ import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
-from jax_impl.attention.kernel import Documents, Gradients
-
-# Before 0.11.2, packed key offsets were scaled by the number of query heads.
-_PACKS_GROUPED_HEADS = jax.__version_info__ >= (0, 11, 2)
+from common.context.workspace import MOST_DOCUMENTS, documents_per_backward_call
+from jax_impl.attention.kernel import Documents, Gradients, SpreadDocuments
 
 
 class Extent(NamedTuple):
-    """The real lengths within padded or packed inputs."""
+    """The real lengths within padded or packed inputs, and in packed ones each document's first token."""
 
     q_lengths: Array
     k_lengths: Array
     offsets: Array | None = None
+    k_offsets: Array | None = None
 
 
 @dataclass(frozen=True)
 class Cudnn:
-    documents_per_call: int = 64  # the packed form's statistics take this many times the usual memory
+    documents_per_call: int = MOST_DOCUMENTS  # at most; the backward pass takes fewer, to bound its workspace
 
     def forward(
         self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
     ) -> tuple[Array, Array]:
         if documents is None:
             return _forward(q, k, v, causal)
-        if causal:
-            return _each_row(self._forward_packed, q, k, v, documents.of_queries)
+        if causal or isinstance(documents, SpreadDocuments):
+            return _each_row(partial(self._forward_packed, causal), q, k, v, *documents)
         shared = _SharedDocument(documents)
         out, lse = _forward(q, shared.to_front(k), shared.to_front(v), False, shared.extent)
         return _only(shared.queries, out), jnp.where(shared.queries[:, None], lse, -jnp.inf)
@@ -53,56 +53,105 @@ class Cudnn:
     ) -> Gradients:
         if documents is None:
             return _backward(q, k, v, out, lse, dout, causal)
-        if causal:
-            return _each_row(self._backward_packed, q, k, v, out, lse, dout, documents.of_queries)
+        if causal or isinstance(documents, SpreadDocuments):
+            return _each_row(partial(self._backward_packed, causal), q, k, v, out, lse, dout, *documents)
         shared = _SharedDocument(documents)
         dq, dk, dv = _backward(q, shared.to_front(k), shared.to_front(v), out, lse, dout, False, shared.extent)
         return _only(shared.queries, dq), _only(shared.keys, shared.to_back(dk)), _only(shared.keys, shared.to_back(dv))
 
-    def _forward_packed(self, q: Array, k: Array, v: Array, ids: Array) -> tuple[Array, Array]:
-        k, v = _for_packing(k, q), _for_packing(v, q)
+    def _forward_packed(
+        self, causal: bool, q: Array, k: Array, v: Array, q_ids: Array, k_ids: Array
+    ) -> tuple[Array, Array]:
+        queries, keys = _Side.both(q_ids[0], k_ids[0], causal)
 
-        def call(pack: _Pack, so_far: tuple[Array, Array]) -> tuple[Array, Array]:
-            out, statistics = _forward(q, k, v, True, pack.extent)
-            lse = statistics[pack.slot, :, pack.place].T[None]
-            return _only(pack.tokens, out, so_far[0]), jnp.where(pack.tokens[:, None], lse, so_far[1])
+        def call(queries: _Pack, keys: _Pack) -> tuple[Array, ...]:
+            out, statistics = _forward(q, k, v, causal, queries.extent_with(keys))
+            return out, statistics[queries.slot, :, queries.place][None, ..., None]
 
-        return self._each_pack(ids, call, (jnp.zeros_like(q), jnp.zeros((1, q.shape[2], q.shape[1]), jnp.float32)))
+        out, lse = _each_pack(queries, keys, self.documents_per_call, call, (0, 0))
+        return queries.only(out), queries.only(lse, -jnp.inf)[..., 0].swapaxes(1, 2)
 
     def _backward_packed(
-        self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, ids: Array
+        self,
+        causal: bool,
+        q: Array,
+        k: Array,
+        v: Array,
+        out: Array,
+        lse: Array,
+        dout: Array,
+        q_ids: Array,
+        k_ids: Array,
     ) -> Gradients:
-        inputs = (q, _for_packing(k, q), _for_packing(v, q))
+        queries, keys = _Side.both(q_ids[0], k_ids[0], causal)
 
-        def call(pack: _Pack, so_far: Gradients) -> tuple[Array, ...]:
-            statistics = lse[0][:, (pack.starts[:, None] + jnp.arange(q.shape[1])).clip(max=q.shape[1] - 1)]
-            gradients = _backward(*inputs, out, statistics.swapaxes(0, 1), dout, True, pack.extent)
-            return tuple(_only(pack.tokens, new, old) for new, old in zip(gradients, so_far, strict=True))
+        def call(queries: _Pack, keys: _Pack) -> Gradients:
+            statistics = lse[0][:, (queries.starts[:, None] + jnp.arange(q.shape[1])).clip(max=q.shape[1] - 1)]
+            return _backward(q, k, v, out, statistics.swapaxes(0, 1), dout, causal, queries.extent_with(keys))
 
-        dq, *repeated = self._each_pack(ids, call, tuple(map(jnp.zeros_like, inputs)))
-        dk, dv = (x.reshape(*k.shape[:3], -1, k.shape[3]).sum(axis=3) for x in repeated)
-        return dq, dk, dv
+        size = min(self.documents_per_call, documents_per_backward_call(q.size))
+        dq, dk, dv = _each_pack(queries, keys, size, call, (0, 1, 1))
+        return queries.only(dq), keys.only(dk), keys.only(dv)
 
-    def _each_pack(self, ids: Array, call: Callable[..., Any], start: Any) -> Any:
-        """A loop of run-time length, so that one compiled program serves any number of documents."""
-        size = self.documents_per_call
-        numbers = jnp.cumsum(jnp.diff(ids[0], prepend=ids[0, :1]) != 0, dtype=jnp.int32)
-        return jax.lax.fori_loop(
-            0, numbers[-1] // size + 1, lambda index, so_far: call(_Pack(numbers - index * size, size), so_far), start
-        )
+
+class _Side(NamedTuple):
+    """The queries or the keys of one row. The documents that have both are numbered from 0."""
+
+    numbers: Array  # by token; a token of another document has the number of the last before it, or -1
+    takes_part: Array | None  # None: every token does
+
+    @classmethod
+    def both(cls, q_ids: Array, k_ids: Array, causal: bool) -> tuple["_Side", "_Side"]:
+        def side(ids: Array, others: Array) -> _Side:
+            begins = jnp.diff(ids, prepend=ids[:1] - 1) != 0
+            if causal:
+                return cls(jnp.cumsum(begins, dtype=jnp.int32) - 1, None)
+            takes_part = others[jnp.searchsorted(others, ids, method="scan_unrolled").clip(max=len(others) - 1)] == ids
+            return cls(jnp.cumsum(begins & takes_part, dtype=jnp.int32) - 1, takes_part)
+
+        return side(q_ids, k_ids), side(k_ids, q_ids)
+
+    def only(self, x: Array, elsewhere: float = 0) -> Array:
+        return x if self.takes_part is None else _only(self.takes_part[None], x, elsewhere)
 
 
 class _Pack:
-    """The documents numbered 0 to `size` - 1, in cuDNN's packed form. -1 fills the unused slots."""
+    """One side of the documents `first` to `first + size - 1`, in cuDNN's packed form. Unused slots are empty."""
 
-    def __init__(self, numbers: Array, size: int) -> None:
-        edges = jnp.searchsorted(numbers, jnp.arange(size + 1)).astype(jnp.int32)
-        lengths = jnp.where(jnp.diff(edges) > 0, jnp.diff(edges), -1)[None]
-        offsets = jnp.where(jnp.arange(size + 1) <= numbers[-1] + 1, edges, -1)[None]
-        self.extent, self.starts = Extent(lengths, lengths, offsets), edges[:-1]
-        self.tokens = ((numbers >= 0) & (numbers < size))[None]
+    def __init__(self, side: _Side, first: Array | int, size: int) -> None:
+        slots, numbers = jnp.arange(size)[:, None], side.numbers - first
+        in_slot = numbers == slots if side.takes_part is None else (numbers == slots) & side.takes_part
+        lengths = in_slot.sum(axis=1, dtype=jnp.int32)
+        self.starts = (numbers < slots).sum(axis=1, dtype=jnp.int32)
+        self.tokens = in_slot.any(axis=0)[None]
         self.slot = numbers.clip(0, size - 1)
-        self.place = (jnp.arange(len(numbers)) - edges[self.slot]).clip(min=0)
+        self.place = (jnp.arange(len(numbers)) - self.starts[self.slot]).clip(min=0)
+        # cuDNN is never given a call without work. A row that has none lends it its first token, to no effect.
+        self._lengths = lengths.at[0].max(1)[None]
+        self._offsets = jnp.append(self.starts, len(numbers)).at[0].multiply(lengths[0] > 0).astype(jnp.int32)[None]
+
+    def extent_with(self, keys: "_Pack") -> Extent:
+        return Extent(self._lengths, keys._lengths, self._offsets, keys._offsets)
+
+
+def _each_pack(
+    queries: _Side, keys: _Side, size: int, call: Callable[[_Pack, _Pack], tuple[Array, ...]], sides: tuple[int, ...]
+) -> tuple[Array, ...]:
+    """`call` on `size` documents at a time. `sides` says of each result whether it is by query (0) or by key (1).
+
+    The loop has a run-time length, so that one compiled program serves any number of documents. The first call stands
+    before it: most rows need no other, and then no result is copied.
+    """
+
+    def packs(index: Array | int) -> tuple[_Pack, _Pack]:
+        return _Pack(queries, index * size, size), _Pack(keys, index * size, size)
+
+    def another(index: Array, so_far: tuple[Array, ...]) -> tuple[Array, ...]:
+        both = packs(index)
+        results = zip(sides, call(*both), so_far, strict=True)
+        return tuple(_only(both[side].tokens, new, old) for side, new, old in results)
+
+    return jax.lax.fori_loop(1, queries.numbers[-1] // size + 1, another, call(*packs(0)))
 
 
 class _SharedDocument:
@@ -120,13 +169,9 @@ class _SharedDocument:
         return jax.vmap(lambda row, count: jnp.roll(row, -count, axis=0))(x, self.extent.k_lengths)
 
 
-def _only(tokens: Array, x: Array, elsewhere: Array | int = 0) -> Array:
+def _only(tokens: Array, x: Array, elsewhere: Array | float = 0) -> Array:
     """cuDNN leaves the other tokens undefined."""
     return jnp.where(tokens[:, :, None, None], x, elsewhere)
-
-
-def _for_packing(x: Array, q: Array) -> Array:
-    return x if _PACKS_GROUPED_HEADS else jnp.repeat(x, q.shape[2] // x.shape[2], axis=2)
 
 
 def _each_row(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
@@ -135,8 +180,8 @@ def _each_row(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any
 
 
 def _forward(q: Array, k: Array, v: Array, causal: bool, extent: Extent | None = None) -> tuple[Array, Array]:
-    out, lse = fused._dot_product_attention_fwd_p_wrapper.bind(
-        q, k, v, *_optional_inputs(q, extent), is_training=True, **_settings(q, causal, extent)
+    out, lse = fused._dot_product_attention_fwd_p.bind(
+        q, k, v, *_optional_inputs(q, k, extent), is_training=True, **_settings(q, causal, extent)
     )
     return out, lse
 
@@ -144,16 +189,22 @@ def _forward(q: Array, k: Array, v: Array, causal: bool, extent: Extent | None =
 def _backward(
     q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array, causal: bool, extent: Extent | None = None
 ) -> Gradients:
-    dq, dk, dv = fused._dot_product_attention_bwd_p_wrapper.bind(
-        q, k, v, *_optional_inputs(q, extent), lse, out, dout, **_settings(q, causal, extent)
+    dq, dk, dv = fused._dot_product_attention_bwd_p.bind(
+        q, k, v, *_optional_inputs(q, k, extent), lse, out, dout, **_settings(q, causal, extent)
     )
     return dq, dk, dv
 
 
-def _optional_inputs(q: Array, extent: Extent | None) -> list[Array]:
-    """Bias, two lengths, two offsets and two page tables; an empty array stands for none."""
-    given = [None, *extent, extent.offsets, None, None] if extent else [None] * 7
-    return [jnp.zeros(0, q.dtype) if x is None else x for x in given]
+def _optional_inputs(q: Array, k: Array, extent: Extent | None) -> list[Array]:
+    """Bias, two lengths, two offsets and two page tables; an empty array stands for none.
+
+    cuDNN counts offsets in elements. JAX's wrapper would convert them, but before 0.11.2 by the query heads for both.
+    """
+    none = jnp.zeros(0, q.dtype)
+    if extent is None:
+        return [none] * 7
+    q_offsets, k_offsets = (none if at is None else at * x[0, 0].size for at, x in zip(extent[2:], (q, k), strict=True))
+    return [none, extent.q_lengths, extent.k_lengths, q_offsets, k_offsets, none, none]
 
 
 def _settings(q: Array, causal: bool, extent: Extent | None) -> dict[str, Any]:

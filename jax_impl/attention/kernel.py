@@ -1,9 +1,9 @@
 """What the ring needs from an attention kernel.
 
 Heads are [batch, tokens, heads, head_dim], with unrepeated KV heads. The log-sum-exp is [batch, heads, tokens], in
-fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Blocks are square: causal
-ones lie on the diagonal, and in the others every key precedes every query. Documents are traced values, so new ones
-compile nothing; a query that they leave without keys gets a zero output and a log-sum-exp of minus infinity.
+fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Causal blocks are square,
+and lie on the diagonal. Documents are traced values, so new ones compile nothing; a query that they leave without keys
+gets a zero output and a log-sum-exp of minus infinity.
 """
 
 from typing import NamedTuple, Protocol
@@ -14,10 +14,17 @@ Gradients = tuple[Array, Array, Array]
 
 
 class Documents(NamedTuple):
-    """Each token's document, [batch, tokens], never falling along the tokens."""
+    """Each token's document, [batch, tokens], never falling along the tokens. A query sees the keys of its own.
+
+    Off the diagonal every key precedes every query, so the two share one document at most.
+    """
 
     of_queries: Array
     of_keys: Array
+
+
+class SpreadDocuments(Documents):
+    """Off the diagonal, where any number of documents may have both queries and keys."""
 
 
 class Kernel(Protocol):

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
+from common.config.schema import ParallelConfig
 from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
 from jax_impl.attention.kernel import Kernel
@@ -21,6 +22,11 @@ class Attention:
     kernel: Kernel
     transport: Transport
     gathers: bool = False
+    beside_fsdp: bool = False
+
+    @classmethod
+    def of(cls, parallel: ParallelConfig, kernel: Kernel, transport: Transport) -> "Attention":
+        return cls(kernel, transport, parallel.cp_mode == "allgather", parallel.sharding == "fsdp")
 
     def __call__(self, q: Array, k: Array, v: Array, documents: Array | None) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
@@ -36,7 +42,9 @@ class Attention:
     def exchange(self, documents: Array | None) -> Ring | AllGather:
         layout = self.transport.layout
         blocks = Blocks(self.kernel, layout, self.transport.ring_rank(), documents)
-        return (AllGather if self.gathers and layout.ring_size > 1 else Ring)(blocks, self.transport)
+        if self.gathers and layout.ring_size > 1:
+            return AllGather(blocks, self.transport)
+        return Ring(blocks, self.transport, crowded=self.beside_fsdp or layout.all_to_all_size > 1)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -53,7 +61,9 @@ def _forward(attention: Attention, q: Array, k: Array, v: Array, documents: Arra
 def _backward(attention: Attention, saved: Any, dout: Array) -> tuple[Array | None, ...]:
     documents, tensors = saved
     with jax.named_scope("attention"):
-        return *attention.exchange(documents).backward(*tensors, dout), None  # type: ignore[call-arg]
+        gradients = attention.exchange(documents).backward(*tensors, dout)  # type: ignore[call-arg]
+    # Several fusions read these. Without the barrier XLA would keep the ring's fp32 sums for them, at twice the size.
+    return *jax.lax.optimization_barrier(gradients), None
 
 
 _attention.defvjp(_forward, _backward)

@@ -3,9 +3,11 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from common.context.layout import Layout
@@ -23,10 +25,10 @@ class Transport:
         return jax.lax.axis_index(self.axes) % self.layout.cp // self.layout.all_to_all_size
 
     def shift(self, arrays: T, name: str, hop: Array | int) -> T:
-        """To the next rank of the ring. XLA overlaps this with whatever does not depend on its result."""
+        """To the next rank of the ring, as one message. XLA overlaps this with what does not need its result."""
         pairs = [(ring[i - 1], ring[i]) for ring in self.layout.ring_groups() for i in range(len(ring))]
         with jax.named_scope(f"ring hop of {name}"):
-            received = jax.lax.ppermute(arrays, self.axes, pairs)
+            received = _as_one_message(arrays, lambda message: jax.lax.ppermute(message, self.axes, pairs))
         if self.on_arrival:
             witness = jax.tree.leaves(received)[0].ravel()[0]
             jax.debug.callback(partial(self.on_arrival, name), jax.lax.axis_index(self.axes), hop, witness)
@@ -41,3 +43,15 @@ class Transport:
     def all_to_all(self, x: Array, split_axis: int, concat_axis: int) -> Array:
         groups = self.layout.all_to_all_groups()
         return jax.lax.all_to_all(x, self.axes, split_axis, concat_axis, axis_index_groups=groups, tiled=True)
+
+
+def _as_one_message(arrays: T, send: Callable[[Array], Array]) -> T:
+    """Arrays of several types travel as their bits, in words of the widest."""
+    leaves, structure = jax.tree.flatten(arrays)
+    if len(leaves) == 1:
+        return jax.tree.map(send, arrays)
+    word = f"uint{max(8 * x.dtype.itemsize for x in leaves)}"
+    words = [x.view(word).ravel() for x in leaves]
+    parts = jnp.split(send(jnp.concatenate(words)), list(accumulate(map(len, words[:-1]))))
+    received = [part.reshape(*x.shape[:-1], -1).view(x.dtype) for part, x in zip(parts, leaves, strict=True)]
+    return jax.tree.unflatten(structure, received)

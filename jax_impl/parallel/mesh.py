@@ -1,6 +1,8 @@
 """Joins the job and lays its devices out as a mesh."""
 
 import os
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -10,8 +12,10 @@ from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
 from common.cluster.hub import bind_address
 from common.cluster.job import LOOPBACK, free_port
 from common.cluster.limits import transport_timeout_s
+from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError
+from common.model.fp8 import require_fp8
 from common.training.backend import Setup
 from jax_impl.parallel.coordinator import start_coordinator
 
@@ -23,14 +27,9 @@ AXES = ("replica", "shard")
 def join(setup: Setup) -> tuple[Mesh, str]:
     """The mesh, and its kind of device."""
     config, peers = setup.config, setup.peers
-    flags = ["--xla_gpu_enable_latency_hiding_scheduler=true", "--xla_cpu_prefer_vector_width=512"]
-    flags += [f"--xla_cpu_collective_call_terminate_timeout_seconds={transport_timeout_s(config.watchdog):.0f}"]
-    flags += ["--xla_gpu_deterministic_ops=true"] if config.speed.deterministic else []
-    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])  # the user's come last, and win
+    configure_compiler(config)
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
-    jax.config.update("jax_enable_x64", config.precision.compute == "fp64")
-    jax.config.update("jax_default_matmul_precision", "highest")  # fp32 means fp32, not TF32
     jax.config.update("jax_num_cpu_devices", setup.layout.world // peers.world)
     cache = peers.agree("the compile cache", lambda: compile_cache(config.speed.compile_cache, "jax"))
     if cache and (config.speed.compile_cache or not os.environ.get("JAX_COMPILATION_CACHE_DIR")):
@@ -48,9 +47,33 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     return mesh, device
 
 
-def make_mesh(layout: Layout) -> Mesh:
-    devices = sorted(jax.devices(), key=lambda device: (device.process_index, device.id))[: layout.world]
-    return Mesh(np.array(devices).reshape(-1, layout.shard_size), AXES)
+def configure_compiler(config: Config) -> None:
+    """Before JAX is first used."""
+    flags = [
+        "--xla_gpu_enable_latency_hiding_scheduler=true",
+        # XLA covers a transfer for as long as it expects it to take. Have it expect a network, and not idle NVLink.
+        "--xla_gpu_analytical_latency_estimator_options=gpus_per_node=1",
+        # cuBLAS is as fast at these sizes, needs no tuning of each product, and is what `experiments.counting` can see.
+        "--xla_gpu_enable_triton_gemm=false",
+        "--xla_cpu_prefer_vector_width=512",
+        f"--xla_cpu_collective_call_terminate_timeout_seconds={transport_timeout_s(config.watchdog):.0f}",
+    ]
+    if config.speed.deterministic:
+        flags.append("--xla_gpu_deterministic_ops=true")
+    os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])  # the user's come last, and win
+    jax.config.update("jax_enable_x64", config.precision.compute == "fp64")
+    jax.config.update("jax_default_matmul_precision", "highest")  # fp32 means fp32, not TF32
+
+
+def make_mesh(layout: Layout, devices: Sequence[Any] | None = None) -> Mesh:
+    in_order = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
+    return Mesh(np.array(in_order[: layout.world]).reshape(-1, layout.shard_size), AXES)
+
+
+def capability_of(card: Any) -> tuple[int, ...] | None:
+    """NVIDIA's compute capability. AMD's cards give a name such as gfx942 in its place."""
+    numbers = str(card.compute_capability).split(".")
+    return tuple(map(int, numbers)) if all(number.isdigit() for number in numbers) else None
 
 
 def _connect_groups(mesh: Mesh, layout: Layout) -> None:
@@ -77,6 +100,9 @@ def _check_devices(setup: Setup) -> str:
     device = resolve_device(setup.config.run.device, gpus, "jax", setup.warn)
     if device == "cuda" and gpus < needed:
         raise too_few_gpus(needed, gpus)
+    if device == "cuda" and setup.config.precision.fp8_layers:
+        for card in jax.local_devices():
+            require_fp8(setup.config, card.device_kind, capability_of(card))
     return device
 
 

@@ -6,6 +6,7 @@ over the blocks. Only master weights are stored. The model's own are gathered fr
 
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -37,31 +38,68 @@ class Stack:
     def shape(self) -> tuple[int, int]:
         return len(self.members), -(-self.entry.size // self.shards) * self.shards
 
+    @property
+    def dtype(self) -> str:
+        return self.precision.dtype(self.entry.group)
+
     def gather(self, shard: Array) -> Array:
         """From [..., elements of this rank] to the weights as the model uses them."""
-        whole = shard.astype(self.precision.dtype(self.entry.group))
+        whole = shard.astype(self.dtype)
         if self.shards > 1:
             whole = jax.lax.all_gather(whole, "shard", axis=shard.ndim - 1, tiled=True)
-        return whole[..., : self.entry.size].reshape(*shard.shape[:-1], *self.entry.shape)
+        return self.shaped(whole)
 
     def reduce(self, gradient: Array) -> Array:
         """The way back: the shard group's sum of this rank's elements."""
-        flat = gradient.reshape(*gradient.shape[: -len(self.entry.shape)], -1)
+        flat = self.flat(gradient)
         if self.shards > 1:
-            flat = jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, self.shape[1] - self.entry.size)])
             flat = flat.astype(self.precision.reduce)
             flat = jax.lax.psum_scatter(flat, "shard", scatter_dimension=flat.ndim - 1, tiled=True)
         return flat.astype(self.precision.wide)
 
+    def shaped(self, flat: Array) -> Array:
+        return flat[..., : self.entry.size].reshape(*flat.shape[:-1], *self.entry.shape)
 
-@partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _gather_for_one_block(stack: Stack, shard: Array) -> Array:
-    return stack.gather(shard)
+    def flat(self, shaped: Array) -> Array:
+        flat = shaped.reshape(*shaped.shape[: -len(self.entry.shape)], -1)
+        return jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, self.shape[1] - self.entry.size)])
 
 
-_gather_for_one_block.defvjp(
-    lambda stack, shard: (stack.gather(shard), None), lambda stack, _, gradient: (stack.reduce(gradient),)
-)
+class BlockMessage:
+    """FSDP moves a block's matrices side by side, as [shards, elements of a shard].
+
+    XLA keeps one collective in flight. It finds compute to hide one large transfer, but not each of four small ones.
+    """
+
+    def __init__(self, stacks: dict[str, Stack], precision: Precision) -> None:
+        self._stacks, self._precision = stacks, precision
+        self._edges = list(accumulate(stack.shape[1] // stack.shards for stack in stacks.values()))[:-1]
+        self.leaves = list(stacks)
+
+    def gather(self, shards: Weights) -> Array | None:
+        """A block of mixed types travels in the widest."""
+        if not self.leaves:
+            return None
+        mine = jnp.concatenate([shards[leaf].astype(stack.dtype) for leaf, stack in self._stacks.items()])
+        return jax.lax.all_gather(mine, "shard")
+
+    def unpack(self, gathered: Array | None) -> Weights:
+        if gathered is None:
+            return {}
+        parts = zip(self._stacks.items(), jnp.split(gathered, self._edges, axis=1), strict=True)
+        return {leaf: stack.shaped(part.ravel()).astype(stack.dtype) for (leaf, stack), part in parts}
+
+    def pack(self, gradients: Weights) -> Array | None:
+        if not self.leaves:
+            return None
+        parts = [stack.flat(gradients[leaf]).reshape(stack.shards, -1) for leaf, stack in self._stacks.items()]
+        return jnp.concatenate(parts, axis=1)
+
+    def reduce(self, packed: Array | None) -> Weights:
+        if packed is None:
+            return {}
+        mine = jax.lax.psum_scatter(packed.astype(self._precision.reduce), "shard").astype(self._precision.wide)
+        return dict(zip(self.leaves, jnp.split(mine, self._edges), strict=True))
 
 
 class Sharding:
@@ -73,8 +111,11 @@ class Sharding:
             members.setdefault(stack_name(entry), []).append(entry)
         self.stacks = {name: Stack(tuple(group), mesh.shape["shard"], precision) for name, group in members.items()}
         self._mesh, self._precision = mesh, precision
-        in_blocks = {name for name, stack in self.stacks.items() if stack.entry.layer == 0 and stack.entry.is_matrix}
-        self._lazy = in_blocks if config.parallel.sharding == "fsdp" else set()
+        in_blocks = [name for name, stack in self.stacks.items() if stack.entry.layer == 0 and stack.entry.is_matrix]
+        self._lazy = in_blocks if config.parallel.sharding == "fsdp" and mesh.shape["shard"] > 1 else []
+        self.by_block = BlockMessage(
+            {name.removeprefix("layers."): self.stacks[name] for name in self._lazy}, precision
+        )
 
     def gather(self, masters: Weights) -> Weights:
         return {
@@ -83,10 +124,7 @@ class Sharding:
         }
 
     def gather_block(self, weights: Weights) -> Weights:
-        return {
-            leaf: _gather_for_one_block(self.stacks[f"layers.{leaf}"], x) if f"layers.{leaf}" in self._lazy else x
-            for leaf, x in weights.items()
-        }
+        return weights | self.by_block.unpack(self.by_block.gather(weights))
 
     def reduce(self, gradients: Weights) -> Weights:
         mine = {name: x if name in self._lazy else self.stacks[name].reduce(x) for name, x in gradients.items()}

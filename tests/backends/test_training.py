@@ -3,6 +3,7 @@
 import json
 import math
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,7 +12,8 @@ from common.profiling.events import read_events
 from common.training.run_folder import read_status
 from common.training.tables import read_rows
 from experiments.harness import flags
-from tests.support import TINY, column, run_module, train
+from tests.jobs import PAIR, finish
+from tests.support import TINY, column, run_forked, run_module, train
 
 pytestmark = pytest.mark.slow
 COLUMNS = "step loss lr grad_norm tokens step_s tokens_per_s tflops_per_gpu mfu peak_mem_mb reserved_mem_mb"
@@ -91,3 +93,83 @@ def refuse_to_compile_after_the_first_step():
 def test_new_documents_compile_nothing_in_jax(tmp_path, short_documents):
     train("jax", tmp_path, short_documents, before=refuse_to_compile_after_the_first_step)
     assert len(column(tmp_path)) == 6
+
+
+@pytest.fixture
+def uneven_documents(tmp_path):
+    dice = np.random.default_rng(0)
+    tokens = dice.integers(1, 12, 8000, dtype=np.uint16)
+    ends = dice.lognormal(2.5, 1.2, 1000).astype(int).cumsum()
+    tokens[ends[ends < len(tokens)]] = 0
+    np.save(tmp_path / "uneven.npy", tokens)
+    data = {"data.train": tmp_path / "uneven.npy", "data.val": tmp_path / "uneven.npy", "data.eod_id": 0}
+    shape = {"data.seq_len": 128, "train.global_batch_tokens": 512, "parallel.cp": 2, "checkpoint.every": 0}
+    return data | shape | {"data.document_mask": True, "eval.batches": 1}
+
+
+def test_balanced_documents_change_the_imbalance_and_not_the_run(backend, tmp_path, uneven_documents):
+    before = refuse_to_compile_after_the_first_step if backend == "jax" else None
+    for balance in ("headtail", "documents"):
+        train(backend, tmp_path / balance, uneven_documents | {"parallel.load_balance": balance}, before=before)
+    for name, table in (("loss", "metrics.csv"), ("grad_norm", "metrics.csv"), ("loss", "loss_by_position.csv")):
+        plain, even = (column(tmp_path / balance, name, table) for balance in ("headtail", "documents"))
+        assert even == pytest.approx(plain, rel=1e-5)
+    plain, even = (column(tmp_path / balance, "attention_imbalance") for balance in ("headtail", "documents"))
+    assert 1 <= min(even) <= max(even) <= 1.05 and max(plain) > 1.15
+
+
+def test_the_loop_deals_sequences_to_the_data_parallel_ranks_by_cost(tmp_path):
+    """Rows of one document and rows of eight, in an order that would give one rank all the long ones."""
+    long, short = np.ones(32, np.uint16), np.arange(1, 33, dtype=np.uint16) % 4
+    np.save(tmp_path / "rows.npy", np.tile([*long[1:], 0, *short], 50).astype(np.uint16))
+    data = {"data.train": tmp_path / "rows.npy", "data.eod_id": 0, "data.document_mask": True, "data.shuffle": False}
+    job = data | {"parallel.dp": 2, "train.micro_batch_size": 1, "checkpoint.every": 0}
+    for balance, expected in (("headtail", 528 / ((528 + 80) / 2)), ("documents", 1)):
+        train("torch", tmp_path / balance, job | {"parallel.load_balance": balance})
+        assert column(tmp_path / balance, "attention_imbalance") == pytest.approx([expected] * 6)
+    assert column(tmp_path / "documents") == pytest.approx(column(tmp_path / "headtail"), rel=1e-5)
+
+
+@pytest.mark.xdist_group("jobs")
+def test_compiled_fsdp_with_selective_recompute_trains_as_eager_zero1_does(tmp_path, uneven_documents):
+    """In bf16, where the ring's sums are compiled too; with an fp32 head, which FSDP hands out uncast."""
+    job = PAIR | uneven_documents | {"data.val": "none", "precision.compute": "bf16", "precision.bf16_layers": "qkv"}
+    tuned = {"parallel.sharding": "fsdp", "speed.recompute": "selective", "speed.compile": True}
+    tuned |= {"parallel.load_balance": "documents"}
+    finish("torch", tmp_path / "tuned", job | tuned, sabotage=dict.fromkeys((0, 1), "nothing_new_after_the_first_step"))
+    finish("torch", tmp_path / "plain", job)
+    for name, tolerance in (("loss", 1e-4), ("grad_norm", 2**-8)):
+        assert column(tmp_path / "tuned", name) == pytest.approx(column(tmp_path / "plain", name), rel=tolerance)
+
+
+@pytest.mark.xdist_group("jobs")
+def test_a_ring_of_four_sends_one_message_a_hop_from_three_buffers(tmp_path):
+    job = PAIR | {"parallel.cp": 4, "train.steps": 3, "checkpoint.every": 0, "precision.compute": "bf16"}
+    finish("torch", tmp_path, job, sabotage={0: "nothing_new_after_the_first_step"})
+    assert len(column(tmp_path)) == 3
+
+
+def test_a_run_in_fp8_says_so_and_is_evaluated_as_it_was_validated(backend, tmp_path):
+    settings = {"precision.fp8_layers": "qkv,wo,mlp,head", "data.val": "builtin:stdlib-val", "eval.batches": 1}
+    assert "FP8 products in qkv, wo, mlp, head" in train(backend, tmp_path / "run", settings)
+    validated = column(tmp_path / "run", "val_loss", "eval.csv")
+    for name, flag in (("fp8", []), ("plain", ["--precision.fp8_layers=none"])):
+        run_forked(f"{backend}_impl.evaluate", tmp_path / "run", f"--out={tmp_path / name}", *flag)
+    in_fp8, plain = (column(tmp_path / name, "val_loss", "eval.csv") for name in ("fp8", "plain"))
+    assert in_fp8 == pytest.approx(validated, rel=1e-6) and 1e-6 < abs(plain[0] / in_fp8[0] - 1) < 1e-2
+
+
+def pose_as_an_a100():
+    import jax
+    import torch
+
+    name = "NVIDIA A100-SXM4-80GB"
+    torch.cuda.device_count, torch.cuda.set_device = lambda: 1, lambda _: None
+    torch.cuda.get_device_name, torch.cuda.get_device_capability = lambda: name, lambda: (8, 0)
+    jax.local_devices = lambda: [SimpleNamespace(platform="gpu", device_kind=name, compute_capability="8.0")]
+
+
+def test_a_card_without_fp8_is_refused(backend, tmp_path):
+    settings = {"run.device": "cuda", "precision.fp8_layers": "mlp"}
+    printed = train(backend, tmp_path, settings, status=2, before=pose_as_an_a100)
+    assert "this is NVIDIA A100-SXM4-80GB; use --precision.fp8_layers=none" in printed and "Traceback" not in printed

@@ -11,32 +11,42 @@ import pytest
 from common.config.schema import ModelConfig
 from common.context.kernel_check import Case, errors, make_case, plain_attention
 from common.context.layout import Layout
+from common.context.plan import ring_plan
 from jax_impl.attention import cudnn
 from jax_impl.attention.choice import loopback_ring, run_case
 
 pytestmark = pytest.mark.slow
 MODEL = ModelConfig(n_heads=4, n_kv_heads=2, head_dim=16)
-FORWARD, BACKWARD = (getattr(cudnn.fused, f"_dot_product_attention_{way}_p_wrapper") for way in ("fwd", "bwd"))
+FORWARD, BACKWARD = (getattr(cudnn.fused, f"_dot_product_attention_{way}_p") for way in ("fwd", "bwd"))
 
 
-def sequences(q, q_lengths, k_lengths, offsets):
+def sequences(q, k, q_lengths, k_lengths, q_offsets, k_offsets):
     """Each one's row, its queries, its keys, and its row in the statistics."""
     if not q_lengths.size:
-        return [(row, slice(q.shape[1]), slice(q.shape[1]), row) for row in range(len(q))]
-    if not offsets.size:
+        return [(row, slice(q.shape[1]), slice(k.shape[1]), row) for row in range(len(q))]
+    if not q_offsets.size:
         assert (q_lengths > 0).all() and (k_lengths > 0).all()
         return [(row, slice(q_lengths[row]), slice(k_lengths[row]), row) for row in range(len(q))]
     used = int((q_lengths > 0).sum())
-    assert (q_lengths[0, used:] == -1).all() and (np.diff(offsets[0, : used + 1]) == q_lengths[0, :used]).all()
-    return [(0, slice(*offsets[0, slot : slot + 2]), slice(*offsets[0, slot : slot + 2]), slot) for slot in range(used)]
+    assert used and not q_lengths[0, used:].any() and ((q_lengths > 0) == (k_lengths > 0)).all()
+    queries, keys = packed_spans(q, q_lengths[0], q_offsets[0]), packed_spans(k, k_lengths[0], k_offsets[0])
+    return [(0, queries[slot], keys[slot], slot) for slot in range(used)]
 
 
-def compute(results, causal, scale, q, k, v, _bias, q_lengths, k_lengths, offsets, *rest):
+def packed_spans(x, lengths, offsets):
+    """Offsets count elements. Sequences lie in order, and may have gaps between them."""
+    assert lengths.dtype == offsets.dtype == np.int32 and len(offsets) == len(lengths) + 1 > 2
+    starts, remainders = np.divmod(offsets, x[0, 0].size)
+    assert not remainders.any() and (np.diff(starts) >= lengths).all() and starts[-1] <= x.shape[1]
+    return [slice(start, start + length) for start, length in zip(starts, lengths, strict=False)]
+
+
+def compute(results, causal, scale, *arrays):
     """Whatever cuDNN leaves undefined is NaN."""
     results = [np.full(result.shape, np.nan, result.dtype) for result in results]
-    q, k, v, q_lengths, k_lengths, offsets, *rest = map(np.asarray, (q, k, v, q_lengths, k_lengths, offsets, *rest))
+    q, k, v, _bias, *rest = map(np.asarray, arrays)
     repeats = q.shape[2] // k.shape[2]
-    for row, queries, keys, slot in sequences(q, q_lengths, k_lengths, offsets):
+    for row, queries, keys, slot in sequences(q, k, *rest[:4]):
         Q, K, V = (x[row, span].astype(float).swapaxes(0, 1) for x, span in ((q, queries), (k, keys), (v, keys)))
         K, V, count = K.repeat(repeats, axis=0), V.repeat(repeats, axis=0), Q.shape[1]
         scores = np.where(np.tri(count, K.shape[1], dtype=bool) | (not causal), Q @ K.swapaxes(1, 2) * scale, -np.inf)
@@ -58,23 +68,45 @@ def stand_in(primitive):
         results = jax.eval_shape(partial(primitive.bind, **settings), *arrays)  # JAX's own rule gives the shapes
         mask = settings["mask_type"].name
         assert ("PADDING" in mask) == bool(arrays[4].size) and arrays[0].dtype == jnp.bfloat16
-        assert cudnn._PACKS_GROUPED_HEADS or not arrays[6].size or arrays[0].shape == arrays[1].shape
         return jax.pure_callback(partial(compute, results, "CAUSAL" in mask, settings["scale"]), results, *arrays)
 
     return SimpleNamespace(bind=bind)
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_adapter_keeps_cudnns_contract_round_a_ring(masked, monkeypatch):
+@pytest.fixture
+def strict_cudnn(monkeypatch):
     library = {"MaskType": cudnn.fused.MaskType, "AttentionLayout": cudnn.fused.AttentionLayout}
-    library |= {"_dot_product_attention_fwd_p_wrapper": stand_in(FORWARD)}
-    library |= {"_dot_product_attention_bwd_p_wrapper": stand_in(BACKWARD)}
+    library |= {"_dot_product_attention_fwd_p": stand_in(FORWARD), "_dot_product_attention_bwd_p": stand_in(BACKWARD)}
     monkeypatch.setattr(cudnn, "fused", SimpleNamespace(**library))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_the_adapter_keeps_cudnns_contract_round_a_ring(masked, strict_cudnn):
     case = Case(*(x[:1] for x in make_case(MODEL, masked, 64).inputs()), None)
     if masked:  # more documents than one call takes
         case = Case(*case.inputs(), np.searchsorted([1, 3, 4, 16, 50], np.arange(64), "right")[None].astype(np.int32))
     found = run_case(cudnn.Cudnn(documents_per_call=2), case, "bfloat16")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def test_balanced_documents_keep_cudnns_contract_round_a_ring(strict_cudnn):
+    """One row has more documents on both ranks than a call takes, and the other has none."""
+    documents = np.stack([np.searchsorted([4, 16, 32], np.arange(64), "right"), np.arange(64) // 8]).astype(np.int32)
+    layout, case = Layout(64, cp=2, by_documents=True), Case(*make_case(MODEL, False, 64).inputs(), documents)
+    visitors = ring_plan(layout, 1, documents).hops[1]
+    assert [block.row for block in visitors] == [0, 0, 0]
+    found = run_case(cudnn.Cudnn(documents_per_call=2), case, "bfloat16", by_documents=True)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def test_a_pack_is_what_jaxs_own_wrapper_would_give_cudnn():
+    x, ids = jnp.zeros((1, 10, 2, 8), jnp.bfloat16), jnp.array([0, 0, 0, 1, 1, 2, 2, 2, 2, 2])
+    queries, keys = (cudnn._Pack(side, 0, 4) for side in cudnn._Side.both(ids, ids, causal=True))
+    lengths, offsets = jnp.array([[3, 2, 5, -1]]), jnp.array([[0, 3, 5, 10, -1]])
+    expected = cudnn.fused._fix_seqlen_offsets(lengths, lengths, offsets, offsets, x, x)
+    np.testing.assert_equal(
+        *jax.device_get([cudnn._optional_inputs(x, x, queries.extent_with(keys))[1:5], [*expected]])
+    )
 
 
 @pytest.mark.parametrize("masked", [False, True])

@@ -1,0 +1,154 @@
+"""The loops over the blocks, forward and backward. Autodiff gives each block's gradient; the loops are written out.
+
+Differentiating a `scan` would do the same work, but for every micro-batch it fills a stack of activations with zeros,
+stacks the weights' gradients before it adds them up, and starts each of FSDP's transfers in the turn that needs it.
+Here all that outlives a turn is in `Carried`, which a step makes once and updates in place. Under FSDP, no turn waits
+for a transfer that it starts:
+
+    forward     computes   attention                  the MLP
+                sends      the ring                   the next block's weights
+    backward    computes   the MLP                    attention      the weights' gradients
+                sends      the next block's weights   the ring       the last block's gradients
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jax_impl.loops import ByLayer, Loop
+from jax_impl.loss import widen
+from jax_impl.model import Weights
+from jax_impl.parallel.sharding import BlockMessage
+
+# From a block's whole weights, its input, where the tokens lie, and a function to put attention's output through.
+RunBlock = Callable[[Weights, Array, Any, Callable[[Array], Array]], Array]
+
+
+class Carried(NamedTuple):
+    activations: list[ByLayer]  # what each block keeps for its backward pass
+    gradients: dict[str, ByLayer]  # summed over the micro-batches
+    gathered: Array | None  # FSDP: the weights of the block that runs next
+    unreduced: Array | None  # FSDP: the gradients of the block that ran last
+
+
+class Layers:
+    """`stacked` holds each parameter of all blocks, as `Sharding.gather` gives it. `policy` is `jax.checkpoint`'s."""
+
+    def __init__(self, run_block: RunBlock, policy: Any, stacked: Weights, fsdp: BlockMessage, loop: Loop) -> None:
+        self._block, self._fsdp, self._loop = _SplitBlock(run_block, policy), fsdp, loop
+        self._stored: dict[str, ByLayer] = {leaf: loop.unstack(stack) for leaf, stack in stacked.items()}
+
+    def start(self, x: Array, where: Any) -> Carried:
+        """`x` and `where` only give shapes."""
+        first = self._of_layer(0)
+        gathered = self._fsdp.gather(first)
+        whole = self._fsdp.unpack(gathered)
+        _, kept = jax.eval_shape(self._block.forward, first | whole, x, where, gathered)
+        return Carried(
+            [self._loop.zeros(like=one) for one in kept],
+            {leaf: self._loop.zeros(like=widen(one)) for leaf, one in first.items()},
+            gathered,
+            self._fsdp.pack(jax.tree.map(jnp.zeros_like, whole)),
+        )
+
+    def forward(self, carried: Carried, x: Array, where: Any) -> tuple[Carried, Array]:
+        loop = self._loop
+
+        def turn(layer: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:
+            carried, x = state
+            following = layer + (layer < loop.count - 1)  # the last block also starts the way back
+            x, weights, gathered = self._begin_turn(x, layer, carried.gathered, following)
+            x, kept = self._block.forward(weights, x, where, carried.gathered)
+            activations = [loop.put(stack, layer, one) for stack, one in zip(carried.activations, kept, strict=True)]
+            return carried._replace(activations=activations, gathered=gathered), x
+
+        return loop.run(turn, (carried, x))
+
+    def backward(self, carried: Carried, dx: Array, where: Any) -> tuple[Carried, Array]:
+        loop = self._loop
+
+        def turn(done: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:
+            carried, dx = state
+            layer = loop.count - 1 - done
+            following = layer - (layer > 0)  # the first block also starts the next micro-batch
+            kept = [loop.get(stack, layer) for stack in carried.activations]
+            given = (dx, kept, carried.unreduced)
+            (dx, kept, unreduced), weights, gathered = self._begin_turn(given, layer, carried.gathered, following)
+            gradients = self._add(carried.gradients, (layer + 1) % loop.count, self._fsdp.reduce(unreduced))
+            dweights, dx, gathered = self._block.backward(weights, where, kept, dx, gathered)
+            unreduced = self._fsdp.pack({leaf: dweights.pop(leaf) for leaf in self._fsdp.leaves})
+            dx, gradients = loop.settle(dx, self._add(gradients, layer, dweights), layer)
+            return Carried(carried.activations, gradients, gathered, unreduced), dx
+
+        return loop.run(turn, (carried, dx))
+
+    def finish(self, carried: Carried) -> Weights:
+        """The step's gradients."""
+        gradients = self._add(carried.gradients, 0, self._fsdp.reduce(carried.unreduced))
+        return {leaf: self._loop.stack(by_layer) for leaf, by_layer in gradients.items()}
+
+    def _begin_turn(self, given: Any, layer: Any, gathered: Array | None, following: Any) -> tuple[Any, Weights, Any]:
+        """Returns `given`, this block's weights, and the following block's on their way."""
+        shards = {leaf: self._loop.get(self._stored[leaf], following) for leaf in self._fsdp.leaves}
+        given, gathered, shards = self._loop.fence((given, gathered, shards))
+        return given, self._of_layer(layer) | self._fsdp.unpack(gathered), self._fsdp.gather(shards)
+
+    def _of_layer(self, layer: Any) -> Weights:
+        return {leaf: self._loop.get(by_layer, layer) for leaf, by_layer in self._stored.items()}
+
+    def _add(self, sums: dict[str, ByLayer], layer: Any, parts: Weights) -> dict[str, ByLayer]:
+        return sums | {leaf: self._loop.add(sums[leaf], layer, part) for leaf, part in parts.items()}
+
+
+class _SplitBlock:
+    """`jax.vjp` of a block as two functions, so that the two passes can stand in different loops.
+
+    The function that `jax.vjp` returns is a pytree of the arrays that it needs. Some of them are the block's own
+    arguments, which the backward loop has anyway. Only the others are kept.
+
+    `arriving` is an array on its way from other ranks. The backward pass waits for it between the MLP and attention,
+    or XLA would leave it to the end of the turn, where the gradients' transfer needs the compute. It gets there as
+    the cotangent of an array of its shape, which the forward pass takes along and never reads.
+    """
+
+    def __init__(self, run_block: RunBlock, policy: Any) -> None:
+        self._run_block = run_block
+        self._recomputed = jax.checkpoint(self._run, policy=policy, prevent_cse=False)
+        # Each is traced once, however often it is called.
+        self.forward = jax.jit(self._forward)
+        self.backward = jax.jit(self._backward)
+
+    def _run(self, where: Any, weights: Weights, x: Array, arriving: Array | None) -> tuple[Array, Array | None]:
+        def after_attention(out: Array) -> Array:
+            nonlocal arriving
+            if arriving is not None:
+                out, arriving = _barrier_in_backward((out, arriving))
+            return out
+
+        y = self._run_block(weights, x, where, after_attention)
+        return y, arriving
+
+    def _forward(self, weights: Weights, x: Array, where: Any, arriving: Array | None) -> tuple[Array, list[Array]]:
+        (y, _), backward = jax.vjp(partial(self._recomputed, where), weights, x, arriving)
+        needed, self._structure = jax.tree.flatten(backward)
+        arguments = {id(array): index for index, array in enumerate(jax.tree.leaves((weights, where)))}
+        self._sources = [arguments.get(id(array)) for array in needed]
+        return y, [array for array in needed if id(array) not in arguments]
+
+    def _backward(self, weights: Weights, where: Any, kept: list[Array], dy: Array, arriving: Array | None) -> Any:
+        """Returns the gradients of the weights and of the input, and `arriving`."""
+        arguments, others = jax.tree.leaves((weights, where)), iter(kept)
+        needed = [next(others) if index is None else arguments[index] for index in self._sources]
+        return jax.tree.unflatten(self._structure, needed)((dy, arriving))
+
+
+@jax.custom_vjp
+def _barrier_in_backward(arrays: Any) -> Any:
+    return arrays
+
+
+_barrier_in_backward.defvjp(lambda arrays: (arrays, None), lambda _, arrays: (jax.lax.optimization_barrier(arrays),))
