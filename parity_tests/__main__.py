@@ -42,6 +42,7 @@ def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add = parser.add_argument
     add("--config", metavar="NAME_OR_TOML", help="check this model and mesh in place of the built-in cases")
     add("--gpu", action="store_true", help="run the GPU cases, or --config on GPUs")
+    add("--rehearse", action="store_true", help="run the GPU cases small, on the CPU")
     add("--only", metavar="PATTERN", nargs="+", help="only the cases with such names, as in 'ring*'")
     add("--list", "--dry_run", action="store_true", help="show the cases and their rungs, and run nothing")
     add("--backends_only", action="store_true", help="hold the whole model against the other backend, not the oracle")
@@ -53,6 +54,8 @@ def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 def choose_cases(options: argparse.Namespace, overrides: list[str], report: Report) -> list[Case]:
     flags = parse_request(overrides).settings
+    if options.rehearse and (options.gpu or options.config):
+        raise InputError("--rehearse runs the built-in GPU cases on the CPU; drop --gpu and --config")
     if options.config == "":
         raise InputError("--config needs a preset's name or a TOML file")
     if options.config:
@@ -62,6 +65,8 @@ def choose_cases(options: argparse.Namespace, overrides: list[str], report: Repo
             report.notes.append(f"changed for this check, which a flag overrides: {'; '.join(changes)}")
     elif overrides:
         raise InputError(f"{overrides[0]} changes a config of your own; give --config too")
+    elif options.rehearse:
+        cases = gpu_cases("cpu", longest=1024)
     else:
         cases = gpu_cases() if options.gpu else [*cpu_cases(), *gpu_cases()]
     if not options.only:
@@ -82,7 +87,8 @@ def count_gpus() -> dict[str, int]:
 
 
 def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) -> None:
-    with tempfile.TemporaryDirectory(prefix="parity_") as scratch, Suite(options.timeout, options.time_limit) as suite:
+    suite = Suite(options.timeout, options.time_limit, serial=options.gpu)  # jobs that share a card starve each other
+    with tempfile.TemporaryDirectory(prefix="parity_") as scratch, suite:
         for count, case in enumerate(suite.run(cases, Path(scratch)), start=1):
             judge, records = Judge(case, Path(scratch), options.backends_only), Records(Path(scratch, case.name))
             findings = judge.findings()
@@ -91,6 +97,7 @@ def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) ->
             for reason in filter(None, map(judge.beyond_oracle, case.rungs)):
                 report.notes.append(f"{reason}, so the backends are compared with each other where it matters")
             if status_of(findings) == "FAILED":
+                report.write_json(options.out / "parity.json")  # now, in case this process is not let finish
                 for log in records.folder.glob("*.log"):
                     (options.out / "logs").mkdir(exist_ok=True)
                     shutil.copy(log, options.out / "logs" / f"{case.name}.{log.name}")

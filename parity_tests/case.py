@@ -35,6 +35,8 @@ class Case:
     def precision(self) -> str:
         """The narrowest type that the case asks for."""
         precision = self.config.precision
+        if precision.fp8_layers:
+            return "fp8"
         return "bf16" if precision.reduce == "bf16" else precision.compute
 
     @property

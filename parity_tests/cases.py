@@ -32,11 +32,14 @@ DOCUMENTS = {"data.document_mask": True}
 LLAMA = {"model.qk_norm": False}
 ONE_KV_HEAD = {"model.n_kv_heads": 1}
 TIED = {"model.tie_embeddings": True}
+BY_DOCUMENTS = DOCUMENTS | {"parallel.load_balance": "documents"}
 UNBALANCED = {"parallel.load_balance": "none"}
 FSDP, UNSHARDED = {"parallel.sharding": "fsdp"}, {"parallel.sharding": "none"}
 IN_PAIRS = {"parallel.shard_size": 2}
 SELECTIVE, FULL = {"speed.recompute": "selective"}, {"speed.recompute": "full"}
 MLP_CHUNKS = {"speed.mlp_chunk_tokens": 5}
+UNROLLED = {"speed.unroll": True}
+FP8 = {"precision.fp8_layers": ("qkv", "wo", "mlp", "head")}
 ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ulysses"}
 HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
 BITING_CLIP = {"optim.grad_clip": 0.25}
@@ -75,10 +78,16 @@ def _attention_cases() -> list[Case]:
     wide = {"data.seq_len": 128, "model.head_dim": 16}
     four_rows = {"train.micro_batch_size": 4}
     return [
-        Case("kernels_fp64", settings("fp64", packed), ("norm", "kernel")),
+        Case("kernels_fp64", settings("fp64", packed), between("norm", "kernel")),
         Case("kernels_fp32", settings("fp32", long), between("norm", "ring"), loopback=2),
-        Case("kernels_bf16", settings("bf16", packed), ("norm", "kernel")),
+        Case("kernels_bf16", settings("bf16", packed), between("norm", "kernel")),
         Case("ring8_documents", settings("fp64", DOCUMENTS, four_rows, cp=8), ("ring",)),
+        Case(
+            "ring4_balanced_documents",
+            settings("fp64", packed, BY_DOCUMENTS, four_rows, {"data.seq_len": 1104}, cp=4),
+            ("ring",),
+        ),
+        Case("fp8_in_fp32", settings("fp32", {"precision.fp8_layers": ("qkv", "mlp")}), ("linear",)),
         Case("ring4_huge_scores", settings("fp64", cp=4), ("ring",), huge_scores=True),
         Case("ring2_bf16", settings("bf16", wide, cp=2), ("ring",)),
         Case("ring8_bf16", settings("bf16", wide, cp=8), ("ring",), smaller_ring="ring2_bf16"),
@@ -93,6 +102,8 @@ def _step_cases() -> list[Case]:
     allgather = settings("fp64", ALLGATHER, DOCUMENTS, MLP_CHUNKS, IN_PAIRS, dp=2, cp=2, micro_batches=2)
     ulysses = settings("fp64", ULYSSES, DOCUMENTS, FSDP, FULL, TIED, cp=3)
     hybrid = settings("fp64", HYBRID, ONE_KV_HEAD, DOCUMENTS, FSDP, IN_PAIRS, SELECTIVE, cp=4, micro_batches=2)
+    balanced = settings("fp64", BY_DOCUMENTS, UNROLLED, cp=3, micro_batches=2)
+    balanced_hybrid = settings("fp64", BY_DOCUMENTS, HYBRID, FSDP, UNROLLED, SELECTIVE, cp=4, micro_batches=2)
     mixed = {"precision.bf16_layers": ("qkv", "mlp"), "precision.reduce": "bf16"}
     return [
         Case("ring3", ring3, ("ring", "start", *BACKWARD)),
@@ -100,6 +111,14 @@ def _step_cases() -> list[Case]:
         Case("allgather_dp2_cp2", allgather, ("ring", *BACKWARD)),
         Case("ulysses3_fsdp", ulysses, ("ring", "start", *BACKWARD)),
         Case("hybrid4_fsdp", hybrid, ("ring", "start", "block", *BACKWARD)),
+        Case("balanced_documents_ring3", balanced, ("rope", "ring", "block", "loss", *BACKWARD)),
+        Case("balanced_documents_hybrid", balanced_hybrid, ("loss", "gradients")),
+        Case("balanced_documents_allgather", settings("fp32", BY_DOCUMENTS, ALLGATHER, cp=2), ("ring", "gradients")),
+        Case(
+            "fp8_fsdp",
+            settings("bf16", FP8, FSDP, SELECTIVE, cp=2, micro_batches=2),
+            ("linear", *between("block", "update")),
+        ),
         Case("fp32_dp2_cp2", settings("fp32", DOCUMENTS, dp=2, cp=2), STEP),
         Case("one_device", settings("fp64", {"optim.grad_clip": 0}), ("ring", *BACKWARD), sharpness=2),
         Case("dp2_clip", settings("fp64", BITING_CLIP, dp=2), ("update",)),
@@ -119,11 +138,12 @@ def _run_cases() -> list[Case]:
     lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
     shallow = lean | {"model.n_layers": 1}
     fp64 = settings("fp64", lean, LLAMA, cp=2)
-    fp32 = settings("fp32", shallow, DOCUMENTS, {"schedule.kind": "cosine"}, dp=2)
+    fp32 = settings("fp32", shallow, BY_DOCUMENTS, {"schedule.kind": "cosine"}, dp=2)
     one_device = {"parallel.dp": 1, "parallel.cp": 1}
     return [
         Case("long_run_fp64_cp2", fp64, (*STEP, *WHOLE_RUN), sharpness=2, takeover=one_device),
         Case("long_run_fp32_dp2", fp32, WHOLE_RUN, jax_processes=True),
+        Case("run_fp8", settings("bf16", shallow, FP8, {"train.steps": 50}), WHOLE_RUN),
         Case("long_run_bf16", settings("bf16", shallow), (*STEP, *WHOLE_RUN)),
     ]
 

@@ -1,12 +1,14 @@
 """A backend's way up the rungs that need no more than one step. Every rank runs this; the first keeps the records."""
 
 from dataclasses import asdict
+from functools import cached_property
 
 import numpy as np
 
 from common.cluster.peers import AgreedError
 from common.context.kernel_check import Case as KernelCase
 from common.context.kernel_choice import Unavailable
+from common.context.layout import Places
 from common.data.batch import Batch
 from common.errors import Fault
 from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, parameters
@@ -15,7 +17,7 @@ from common.training.standalone import on_every_rank
 from parity_tests.case import Case
 from parity_tests.probes import engine_of, probe_of
 from parity_tests.records import Records, Tensors, prefixed
-from parity_tests.rungs import STAGES
+from parity_tests.rungs import BLOCK_GROUPS, STAGES
 
 
 def climb(case: Case, name: str, records: Records) -> int:
@@ -69,7 +71,7 @@ class Climber:
 
     def rope(self) -> Tensors:
         given = self._records.inputs("rope")
-        wanted, held = given["positions"], [self._layout.positions(rank) for rank in range(self._layout.world)]
+        wanted, held = given["positions"], [*map(self._layout.reachable_positions, range(self._layout.world))]
         places = np.stack([np.searchsorted(mine, wanted).clip(max=len(mine) - 1) for mine in held])
         holders = np.stack([mine[rows] == wanted for mine, rows in zip(held, places, strict=True)]).argmax(axis=0)
         return {"rotated": self._probe.rotate(given["x"], places)[holders, 0, np.arange(len(wanted))][None]}
@@ -79,6 +81,13 @@ class Climber:
         return dict(
             zip(("out", "dx", "dgain"), self._probe.norm(given["x"], given["gain"], given["dout"]), strict=True)
         )
+
+    def linear(self) -> Tensors:
+        given, found = self._records.inputs("linear"), Tensors()
+        for group in BLOCK_GROUPS:
+            results = self._probe.linear(group, given["x"], given["weight"], given["dout"])
+            found |= prefixed(f"{group} ", dict(zip(("out", "dx", "dweight"), results, strict=True)))
+        return found
 
     def kernel(self) -> Tensors:
         return self._every_kernel(ring_size=1)
@@ -155,17 +164,20 @@ class Climber:
         micro_batches = np.arange(len(batch.tokens)).reshape(-1, self._rows)
         return np.concatenate([self._backend.score(batch.rows(rows)).loss for rows in micro_batches])
 
-    def _places(self, rank: int) -> tuple[np.ndarray, ...]:
-        (rows,) = self._layout.rows(rank, self._rows, self._config.train.micro_batch_size)
-        return np.ix_(rows, self._layout.positions(rank))
+    @cached_property
+    def _places(self) -> list[Places]:
+        """By rank, in the first micro-batch."""
+        size, documents = self._config.train.micro_batch_size, self._batch(self._rows).documents
+        by_rank = (self._layout.places(rank, self._rows, size, documents) for rank in range(self._layout.world))
+        return [(rows[0], positions[0]) for rows, positions in by_rank]
 
     def _split(self, whole: np.ndarray) -> np.ndarray:
-        return np.stack([whole[self._places(rank)] for rank in range(self._layout.world)])
+        return np.stack([whole[places] for places in self._places])
 
     def _join(self, by_rank: np.ndarray) -> np.ndarray:
         whole = np.full((self._rows, self._layout.seq_len, *by_rank.shape[3:]), np.nan)
-        for rank, values in enumerate(by_rank):
-            whole[self._places(rank)] = values
+        for places, values in zip(self._places, by_rank, strict=True):
+            whole[places] = values
         return whole
 
     def _load(self, optimizer: Tensors | None = None) -> Tensors:

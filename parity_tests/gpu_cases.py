@@ -3,7 +3,19 @@
 from common.config.keys import Settings
 from common.training.backend import BACKENDS
 from parity_tests.case import Case
-from parity_tests.cases import ALLGATHER, DOCUMENTS, FSDP, SELECTIVE, STEP, ULYSSES, WHOLE_RUN, YARN, settings
+from parity_tests.cases import (
+    ALLGATHER,
+    BY_DOCUMENTS,
+    DOCUMENTS,
+    FP8,
+    FSDP,
+    SELECTIVE,
+    STEP,
+    ULYSSES,
+    WHOLE_RUN,
+    YARN,
+    settings,
+)
 from parity_tests.rungs import between
 
 _REFERENCE_HEADS = {"model.n_heads": 12, "model.n_kv_heads": 4, "model.head_dim": 128, **YARN}
@@ -34,13 +46,16 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_32k_ring8", settings("bf16", long), ("rope", *attention), loopback=8, smaller_ring="gpu_32k_ring2"),
         Case("gpu_32k_ring2", settings("bf16", long), ("ring",), loopback=2),
         Case("gpu_32k_documents", settings("bf16", long, DOCUMENTS), attention, loopback=4),
+        Case("gpu_32k_balanced", settings("bf16", long, BY_DOCUMENTS), ("ring",), loopback=4),
+        Case("gpu_fp8", settings("bf16", base, FP8, compiled), ("linear", *_MODEL_STEP)),
+        Case("gpu_deterministic", settings("bf16", base, {"speed.deterministic": True}), ("gradients",)),
         Case("gpu_fp32", settings("fp32", middling, DOCUMENTS), between("rope", "update"), loopback=4),
         Case("gpu_fp64", settings("fp64", base, micro_batches=2), ("gradients", "update")),
         *(
             Case(f"gpu_{name}", settings("bf16", base, _by_name(name), SELECTIVE), _MODEL_STEP, backends)
             for name, backends in _KERNELS.items()
         ),
-        Case("nccl_ring", settings("bf16", base, DOCUMENTS, cp=2, micro_batches=2), STEP),
+        Case("nccl_ring", settings("bf16", base, BY_DOCUMENTS, cp=2, micro_batches=2), STEP),
         Case("nccl_ulysses_fsdp", settings("bf16", base, ULYSSES, FSDP, cp=2), ("ring", "gradients", "update")),
         Case("nccl_allgather", settings("fp32", base, ALLGATHER, cp=2), ("ring", "gradients")),
         Case("nccl_dp2_cp2", settings("fp32", base, dp=2, cp=2), ("ring", "gradients", "update")),
@@ -48,5 +63,5 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
 
 
 def _by_name(kernel: str) -> Settings:
-    """With documents, except for cuDNN, to which PyTorch does not give them."""
+    """With documents, except for cuDNN, which takes them in the cases at 32K."""
     return {"speed.attention": kernel, "data.document_mask": kernel != "cudnn"}

@@ -51,6 +51,16 @@ def _norm(case: Case, generator: np.random.Generator) -> Tensors:
     return {"x": _normal(generator, shape) * sizes, "gain": gain, "dout": _normal(generator, shape)}
 
 
+def _linear(case: Case, generator: np.random.Generator) -> Tensors:
+    """No size is a multiple of 16, and without its scale no tensor would fit an FP8 type."""
+    tokens, inputs, outputs = 40, 22, 35
+    return {
+        "x": _normal(generator, (1, tokens, inputs), 1000),
+        "weight": _normal(generator, (outputs, inputs), 1e-4),
+        "dout": _normal(generator, (1, tokens, outputs), 1e-7),
+    }
+
+
 def _batch(case: Case, generator: np.random.Generator) -> Tensors:
     config = case.config
     length, vocabulary, eod_id = config.data.seq_len, config.model.vocab_size, config.data.eod_id or 0
@@ -125,6 +135,7 @@ def _optimizer(case: Case, generator: np.random.Generator) -> Tensors:
 _NEEDED_BY: dict[Callable[[Case, np.random.Generator], Tensors], tuple[str, ...]] = {
     _rope: ("rope",),
     _norm: ("norm",),
+    _linear: ("linear",),
     _batch: ("kernel", "ring", "block", "loss", "gradients", "update"),
     _heads: ("kernel", "ring"),
     _hidden: ("block",),

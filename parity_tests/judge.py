@@ -13,7 +13,7 @@ from common.model.huggingface import beyond_transformers
 from parity_tests.case import Case, other
 from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors
 from parity_tests.rungs import BY_STEP, RUNGS, STAGES, WHOLE_MODEL, WHOLE_OBJECTIVE
-from parity_tests.tolerances import BF16_RING_GROWTH, errors, tolerances
+from parity_tests.tolerances import BF16_RING_GROWTH, NARROW, errors, tolerances
 
 Status = Literal["passed", "FAILED", "not run"]
 
@@ -33,6 +33,7 @@ class Finding:
     step: int = 0  # the first that fails, or else the worst
     by_step: tuple[float, ...] = ()  # of the loss, from the run's first step
     backends_agree: bool = False  # on a failure against the oracle
+    timed_out: bool = False  # a failure that more time might mend
 
     @property
     def layer(self) -> int | None:
@@ -98,11 +99,12 @@ class Judge:
             if rung == "ring" and case.smaller_ring:
                 yield from self._growth(blank, found, expected, Records(self._folder / case.smaller_ring))
         else:
-            problem = records.noted(ORACLE, "step").get("problem")
-            yield replace(blank, status="FAILED", detail=f"the oracle gave no answer: {problem}")
+            note = records.noted(ORACLE, "step")
+            detail = f"the oracle gave no answer: {note.get('problem')}"
+            yield replace(blank, status="FAILED", detail=detail, timed_out=note.get("timed_out", False))
 
     def _has_yardstick(self, plain: Tensors | None) -> bool:
-        return self._case.precision != "bf16" or plain is not None
+        return self._case.precision not in NARROW or plain is not None
 
     def _trouble(self, blank: Finding, recorded: bool) -> Finding | None:
         """A crash or a hang counts against the first rung that has no record, or else against the stage's last."""
@@ -114,16 +116,17 @@ class Judge:
             return replace(blank, detail=f"{other(backend)} left no run to take over")
         rungs = [rung for rung in self._case.rungs if rung in STAGES[stage]]
         reached = next((rung for rung in rungs if not records.has(backend, rung)), rungs[-1])
-        problem = records.noted(backend, stage).get("problem")
-        if blank.rung == reached and (problem or not recorded):
-            return replace(blank, status="FAILED", detail=problem or "it ended without a record")
+        note = records.noted(backend, stage)
+        if blank.rung == reached and (note.get("problem") or not recorded):
+            detail = note.get("problem") or "it ended without a record"
+            return replace(blank, status="FAILED", detail=detail, timed_out=note.get("timed_out", False))
         return None if recorded else replace(blank, detail=f"{backend} stopped at the rung {reached}")
 
     def _against_other_backend(self, blank: Finding, found: Tensors) -> Iterator[Finding]:
         """In bf16 the other backend gives both the truth, from the fp64 twin, and the yardstick."""
         case, rung, rival = self._case, blank.rung, other(blank.backend)
         expected = theirs = self._records.load(rival, rung)
-        if case.precision == "bf16":
+        if case.precision in NARROW:
             expected = Records(self._folder / case.fp64_twin).load(rival, rung) if case.fp64_twin else None
         if expected and theirs:
             yield from self._compare(replace(blank, against=rival), found, expected, theirs)

@@ -43,7 +43,12 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     precision = config.precision.compute
     if precision == "auto":
         precision = "bf16" if on_gpu else "fp32"
-    exact = {"precision.compute": "fp64", "precision.reduce": "fp32", "speed.attention": "auto"}
+    exact = {
+        "precision.compute": "fp64",
+        "precision.reduce": "fp32",
+        "precision.fp8_layers": (),
+        "speed.attention": "auto",
+    }
     cases = [Case("own_fp64", settings | exact, RUNGS)]
     if precision != "fp64":
         cases.append(Case(f"own_{precision}", settings | {"precision.compute": precision}, RUNGS, fp64_twin="own_fp64"))

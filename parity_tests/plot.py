@@ -13,7 +13,7 @@ from parity_tests.judge import Finding
 from parity_tests.report import PRECISIONS
 from parity_tests.rungs import RUNGS
 
-_COLOURS = dict(zip(PRECISIONS, ("#0072b2", "#009e73", "#e69f00"), strict=True))
+_COLOURS = dict(zip(PRECISIONS, ("#0072b2", "#009e73", "#e69f00", "#cc79a7"), strict=True))
 _MARKERS, _LINES = dict(zip(BACKENDS, "ox", strict=True)), dict(zip(BACKENDS, ("-", ":"), strict=True))
 _SHARES = (1e-8, 1e4)  # anything beyond is drawn at the edge
 
@@ -36,7 +36,7 @@ def _ladder(axes: Any, findings: Sequence[Finding]) -> None:
         for backend in BACKENDS:
             chosen = [finding for finding in findings if (finding.precision, finding.backend) == (precision, backend)]
             shares = np.clip([finding.share for finding in chosen], *_SHARES)
-            heights = [RUNGS.index(finding.rung) + (1 - lane) / 4 for finding in chosen]
+            heights = [RUNGS.index(finding.rung) + (1.5 - lane) / 5 for finding in chosen]
             axes.scatter(shares, heights, s=14, color=_COLOURS[precision], marker=_MARKERS[backend], alpha=0.6, lw=1)
     axes.set(xscale="log", xlim=(_SHARES[0] / 2, _SHARES[1] * 2), xlabel="error / tolerance (red: a failure)")
     axes.set(ylim=(-0.5, len(RUNGS) - 0.5), title="Every tensor, by rung")

@@ -28,6 +28,7 @@ from parity_tests.case import Case
 from parity_tests.climb import climb
 from parity_tests.records import ORACLE, Records
 from parity_tests.rungs import WHOLE_MODEL
+from parity_tests.tolerances import NARROW
 from parity_tests.whole_run import run_settings, run_trainer
 
 _SLOW_IMPORTS = {
@@ -59,7 +60,7 @@ def prepare_host() -> None:
         if name.startswith("SLURM_") or name in (*_JOB_VARIABLES, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
             del os.environ[name]
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the parties share a card
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card may be shared
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, granted_cores() // 4)))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _follow_parent()
@@ -91,13 +92,18 @@ def run_task(task: Task) -> None:
     """In a host. A crash or a hang is noted in the records, and ends only this task."""
     started, before = time.time(), os.times()
     limit_s = min(task.timeout_s, task.deadline - started)
-    problem = _run_ranks(task, limit_s) if limit_s > 0 else "the time limit had passed before it could start"
+    try:
+        problem, timed_out = _run_ranks(task, limit_s), False
+    except TimeoutError as error:
+        problem, timed_out = str(error), True
     after = os.times()
     cpu_s = after.children_user + after.children_system - before.children_user - before.children_system
-    task.records.note(task.party, task.stage, {"problem": problem, "cpu_s": cpu_s})
+    task.records.note(task.party, task.stage, {"problem": problem, "timed_out": timed_out, "cpu_s": cpu_s})
 
 
 def _run_ranks(task: Task, limit_s: float) -> str | None:
+    if limit_s <= 0:
+        raise TimeoutError("the time limit had passed before it could start")
     if not task.case.gpus:
         import_party(task.party)
     xla_flags = quick_compile_flags() if task.party == "jax" and not task.case.gpus else ""
@@ -120,7 +126,9 @@ def _run_ranks(task: Task, limit_s: float) -> str | None:
                 rank.join()
     if failure := failure or (0 if running else next((rank.exitcode for rank in ranks if rank.exitcode), 0)):
         return f"a process was ended by {signal.Signals(-failure).name}" if failure < 0 else _last_error(task)
-    return f"it had not finished after {limit_s:.0f} s: a hang, or a --timeout too short" if running else None
+    if running:
+        raise TimeoutError(f"it had not finished after {limit_s:.0f} s: a hang, or a --timeout too short")
+    return None
 
 
 def _process_count(task: Task) -> int:
@@ -153,7 +161,7 @@ def _work(task: Task, speaks: bool) -> int:
         from parity_tests.oracle.answers import write_answers
 
         unknown = WHOLE_MODEL if beyond_transformers(case.config.model) else ()
-        write_answers(task.records, [rung for rung in case.rungs if rung not in unknown], case.precision == "bf16")
+        write_answers(task.records, [rung for rung in case.rungs if rung not in unknown], case.precision in NARROW)
         return 0
     if task.stage == "step":
         return climb(case, task.party, task.records)

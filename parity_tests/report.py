@@ -12,7 +12,7 @@ from common.training.backend import BACKENDS
 from parity_tests.judge import Finding, first_failure
 from parity_tests.rungs import RUNGS
 
-PRECISIONS = ("fp64", "fp32", "bf16")
+PRECISIONS = ("fp64", "fp32", "bf16", "fp8")
 _MOST_FAILURES_TOLD = 8
 
 

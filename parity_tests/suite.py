@@ -1,4 +1,4 @@
-"""Runs cases: each party in hosts of its own, all at once."""
+"""Runs cases: each party in hosts of its own, all at once, or on GPUs one after another."""
 
 import math
 import multiprocessing
@@ -20,20 +20,25 @@ DEFAULT_TIMEOUT_S = 600.0
 
 
 class Suite:
-    """Use it in a `with`. The hosts stay up between calls of `run`."""
+    """Use it in a `with`. The hosts stay up between calls of `run`. With `serial`, one job runs at a time."""
 
-    def __init__(self, timeout_s: float = DEFAULT_TIMEOUT_S, time_limit_s: float = math.inf) -> None:
+    def __init__(
+        self, timeout_s: float = DEFAULT_TIMEOUT_S, time_limit_s: float = math.inf, serial: bool = False
+    ) -> None:
         self._timeout_s, self._deadline = timeout_s, time.time() + time_limit_s
         cores = granted_cores()
         hosts = {"jax": min(cores, 5), "torch": min(-(-cores // 4), 4), ORACLE: min(-(-cores // 4), 3)}
         spawn = multiprocessing.get_context("spawn")
-        self._hosts = {party: ProcessPoolExecutor(count, spawn, prepare_host) for party, count in hosts.items()}
+        if serial:
+            self._hosts = dict.fromkeys(hosts, ProcessPoolExecutor(1, spawn, prepare_host))
+        else:
+            self._hosts = {party: ProcessPoolExecutor(count, spawn, prepare_host) for party, count in hosts.items()}
 
     def __enter__(self) -> "Suite":
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for pool in self._hosts.values():
+        for pool in set(self._hosts.values()):
             for host in list(pool._processes.values()) if kind else ():
                 host.kill()  # its ranks follow it
             pool.shutdown(cancel_futures=True)

@@ -6,6 +6,7 @@ from parity_tests.records import Tensors
 
 FP64 = 1e-10  # a million roundings of 1e-16, and far under one of fp32: whatever exceeds it is logic
 FP32 = 1e-5  # about a hundred roundings of 6e-8; TF32 gives 1e-3
+NARROW = ("bf16", "fp8")  # their tolerances come from a plain computation in the same types
 BF16_OVER_PLAIN = 2.0  # times the error of a plain bf16 computation on one device, from the same inputs
 BF16_RING_GROWTH = 1.15  # from a ring of 2 to one of 8; sums kept in bf16 would give about 1.5
 # One tensor's bf16 error is a random draw. With fewer elements than this, two honest draws often differ twofold.
@@ -30,7 +31,7 @@ def tolerances(precision: str, rung: str, expected: Tensors, plain: Tensors | No
     """For each tensor of a rung. `plain` is the bf16 yardstick."""
     if rung == "start":
         return dict.fromkeys(expected, 0.0)  # copies, with no arithmetic
-    if precision != "bf16":
+    if precision not in NARROW:
         return dict.fromkeys(expected, FP64 if precision == "fp64" else FP32)
     assert plain is not None
     own = {name: float(errors(plain[name], expected[name], by_step).max()) for name in expected if name in plain}

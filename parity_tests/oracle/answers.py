@@ -46,14 +46,21 @@ class Answers:
         given = self._records.inputs("norm")
         return formulas.rms_norm(given["x"], given["gain"], given["dout"], self._settings["model.norm_eps"])
 
+    def linear(self) -> Tensors:
+        """FP8's roundings are part of the answer here, so the tolerance is that of the type around them."""
+        given, answers = self._records.inputs("linear"), Tensors()
+        for group in ("qkv", "wo", "mlp"):
+            in_fp8 = group in self._settings["precision.fp8_layers"]
+            answers |= prefixed(f"{group} ", formulas.linear(given, self._dtype(group), in_fp8))
+        return answers
+
+    def _dtype(self, group: str) -> torch.dtype:
+        asked = self._settings["precision.compute"] == "bf16" and group in self._settings["precision.bf16_layers"]
+        return torch.bfloat16 if self._in_bf16 and asked else torch.float64
+
     @cached_property
     def _attention(self) -> Tensors:
-        settings = self._settings
-        narrow = (
-            self._in_bf16 and settings["precision.compute"] == "bf16" and "qkv" in settings["precision.bf16_layers"]
-        )
-        dtype = torch.bfloat16 if narrow else torch.float64
-        return formulas.attention(self._records.inputs("heads"), self._tokens, settings, dtype)
+        return formulas.attention(self._records.inputs("heads"), self._tokens, self._settings, self._dtype("qkv"))
 
     def kernel(self) -> Tensors:
         return self._attention

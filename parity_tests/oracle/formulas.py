@@ -19,6 +19,42 @@ def rms_norm(x: np.ndarray, gain: np.ndarray, dout: np.ndarray, eps: float) -> T
     return {"out": out.detach().numpy(), "dx": dx.numpy(), "dgain": dgain.numpy()}
 
 
+def in_fp8(x: torch.Tensor, digits: int, lowest: int, top: int) -> torch.Tensor:
+    """Scaled by a power of two so that its largest exponent is `top`, rounded to a float of so many binary digits after
+    the point and that lowest exponent, and scaled back."""
+    values = x.double()
+    exponents = values.abs().log2().floor()
+    largest = exponents.max().clamp(min=-50)
+    step = 2 ** (exponents.clamp(min=largest - top + lowest) - digits)
+    return ((values / step).round() * step).to(x.dtype)
+
+
+E4M3, E5M2 = (3, -6, 7), (2, -14, 14)
+
+
+class RoundedProduct(torch.autograd.Function):
+    """x @ weight.T, from operands in FP8. Gradients have more range and fewer digits."""
+
+    @staticmethod
+    def forward(ctx: Any, x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        ctx.operands = x, weight = in_fp8(x, *E4M3), in_fp8(weight, *E4M3)
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx: Any, dout: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        (x, weight), dout = ctx.operands, in_fp8(dout, *E5M2)
+        return dout @ weight, dout.flatten(0, -2).T @ x.flatten(0, -2)
+
+
+def linear(given: Tensors, dtype: torch.dtype, fp8: bool) -> Tensors:
+    x, weight = (torch.tensor(given[name], dtype=dtype, requires_grad=True) for name in ("x", "weight"))
+    out = RoundedProduct.apply(x, weight) if fp8 else x @ weight.T
+    dx, dweight = torch.autograd.grad(out, (x, weight), torch.tensor(given["dout"], dtype=dtype))
+    return {
+        name: values.detach().double().numpy() for name, values in {"out": out, "dx": dx, "dweight": dweight}.items()
+    }
+
+
 def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.Tensor:
     """[rows, 1, queries, keys up to the last query]. A key is hidden once a document has ended at or after it."""
     places = torch.arange(queries.stop, device=tokens.device)

@@ -1,7 +1,8 @@
-"""The whole model, by `transformers`: in float64 throughout, or in plain mixed precision."""
+"""The whole model, by `transformers`: in float64 throughout, or in plain mixed precision with any FP8."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,14 @@ from torch.overrides import TorchFunctionMode
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from parity_tests.oracle.formulas import Settings, visible
+from parity_tests.oracle.formulas import RoundedProduct, Settings, visible
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
+_GROUPS = {"o_proj": "wo", "lm_head": "head"}
+_GROUPS |= {
+    f"{part}_proj": group for group, parts in {"qkv": "qkv", "mlp": ("gate", "up", "down")}.items() for part in parts
+}
 
 
 class InFloat64(TorchFunctionMode):
@@ -69,6 +74,9 @@ class Llama:
         with InFloat64():
             model = (Qwen3ForCausalLM if settings["model.qk_norm"] else LlamaForCausalLM)(_config(settings))
         self._model = model.to(self._device, self._dtype)
+        for name, module in model.named_modules():
+            if in_bf16 and _GROUPS.get(name.rpartition(".")[2]) in settings["precision.fp8_layers"]:
+                module.forward = partial(_linear_in_fp8, module)
 
     def _parts(self, name: str) -> list[torch.Tensor]:
         """The tensors that the trainers stack, by rows, under this name."""
@@ -139,6 +147,10 @@ class Llama:
             (losses[-1].sum() / tokens[:, 1:].size).backward()
         gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in self._parameters.items()}
         return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}
+
+
+def _linear_in_fp8(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
+    return RoundedProduct.apply(x.bfloat16(), module.weight.bfloat16())
 
 
 def _to_numpy(values: torch.Tensor) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 import numpy as np
 
+from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
@@ -26,6 +27,9 @@ class Probe(Protocol):
 
     def norm(self, x: np.ndarray, gain: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
         """The output, and the gradients of `x` and of the gain."""
+
+    def linear(self, group: Group, x: np.ndarray, weight: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
+        """The output of a Linear of that group, and the gradients of `x` and of the weight."""
 
     def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended: ...
 

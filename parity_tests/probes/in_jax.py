@@ -6,8 +6,10 @@ from typing import Any
 
 import jax
 import numpy as np
+from flax import nnx
 from jax import Array
 
+from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
@@ -18,7 +20,7 @@ from jax_impl.attention import choice
 from jax_impl.backend import JaxBackend
 from jax_impl.loss import widen
 from jax_impl.parallel.sharding import STATE_SPEC
-from jax_impl.step import BY_RANK
+from jax_impl.step import BY_RANK, Inputs, Where
 from parity_tests.records import Tensors
 
 
@@ -59,9 +61,20 @@ class Probe:
 
         return jax.device_get(jax.jit(program)(*(values.astype(self._precision.wide) for values in (x, gain, dout))))
 
+    def linear(self, group: Group, x: np.ndarray, weight: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
+        def multiply(x: Array, weight: Array) -> Array:
+            return model.Layer(self._config.model, self._precision, {}).linear(x, nnx.Param(weight), group)
+
+        def program(x: Array, weight: Array, dout: Array) -> list[Array]:
+            out, backward = jax.vjp(multiply, x, weight)
+            return [*map(widen, (out, *backward(dout)))]
+
+        return jax.device_get(jax.jit(program)(*(a.astype(self._precision.dtype(group)) for a in (x, weight, dout))))
+
     def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
         made = choice.make_kernel(kernel, jax.local_devices()[0], self._precision.attention)
-        return choice.run_case(made, heads, self._precision.attention, size, self._layout.headtail)
+        balance = (self._layout.headtail, self._layout.by_documents)
+        return choice.run_case(made, heads, self._precision.attention, size, *balance)
 
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
         def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
@@ -81,9 +94,9 @@ class Probe:
     def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
         config = self._config
 
-        def rank_main(masters: model.Weights, documents: Array | None, rope: Array, x: Array) -> tuple[Array, ...]:
-            attend = partial(self._attention, documents=None if documents is None else documents[0])
-            context = model.Context(rope[0], rope[1], attend)
+        def rank_main(masters: model.Weights, inputs: Inputs, rope: Array, x: Array) -> tuple[Array, ...]:
+            where = Where.of(jax.tree.map(lambda by_micro_batch: by_micro_batch[0], inputs), rope)
+            context = model.Context(where.rope[0], where.rope[1], partial(self._attention, documents=where.documents))
 
             def visit(weights: model.Weights) -> tuple[Array, ...]:
                 gathered = self._sharding.gather_block(weights)
@@ -93,7 +106,7 @@ class Probe:
             llama = model.Llama(config.model, self._precision, self._sharding.gather(masters))
             return jax.lax.map(visit, llama.layers.get_value())
 
-        inputs = (self._backend._share(batch).documents, self._backend._rope, x.astype(self._precision.wide))
+        inputs = (self._backend._share(batch), self._backend._rope, x.astype(self._precision.wide))
         found = self._on_every_rank(rank_main, *inputs, masters=self._backend._state.weights)
         return {
             f"layers.{layer}.{name}": values[:, layer]

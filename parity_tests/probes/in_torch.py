@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
@@ -47,9 +48,16 @@ class Probe:
         out = model.rms_norm(rows.requires_grad_(), gains.requires_grad_(), self._config.model.norm_eps)
         return [values.detach().cpu().numpy() for values in (out, *torch.autograd.grad(out, (rows, gains), douts))]
 
+    def linear(self, group: Group, x: np.ndarray, weight: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
+        rows, weights = (torch.tensor(values).to(self._device, self._wide).requires_grad_() for values in (x, weight))
+        out = self._backend.model.linear(rows, weights, group)
+        gradients = torch.autograd.grad(out, (rows, weights), torch.tensor(dout).to(out))
+        return [widen(values.detach()).cpu().numpy() for values in (out, *gradients)]
+
     def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
         made = choice.make_kernel(kernel, self._device, self._narrow, heads.documents is not None)
-        return choice.run_case(made, heads, self._device, self._narrow, size, self._layout.headtail)
+        balance = (self._layout.headtail, self._layout.by_documents)
+        return choice.run_case(made, heads, self._device, self._narrow, size, *balance)
 
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
         (attention,) = self._backend._share(batch)[2]

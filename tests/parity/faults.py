@@ -85,6 +85,11 @@ def end_token_joins_the_next_document(patch):
     wrap(patch, "common.data.batch:Batch.of", batch_of)
 
 
+@fault("common", "fp8_in_fp32", "linear", lowest="linear", tensor="qkv out")
+def fp8_is_silently_off(patch):
+    wrap(patch, "common.model.precision:Precision.of", lambda real, *args: replace(real(*args), fp8_groups=()))
+
+
 @fault("common", "ring3", "start", lowest="start", tensor="embed", alike=False)
 def initial_weights_depend_on_the_mesh(patch):
     def initial_state(real, seed):
@@ -132,6 +137,14 @@ def local_positions_seen_by_sharp_attention(patch):
     _local_positions(patch)
 
 
+@fault("torch", "balanced_documents_ring3", "block", lowest="ring", tensor="layers.0.attention")
+def positions_ignore_the_balance(patch):
+    def context(real, backend, attention, positions):
+        return real(backend, attention, positions.new_tensor(backend._layout.positions(backend._mesh.world.index)))
+
+    wrap(patch, "torch_impl.backend:TorchBackend._context", context)
+
+
 @fault("torch", "kernels_fp32", "norm", tensor="out")
 def another_norm_epsilon(patch):
     wrap(patch, "torch_impl.model:rms_norm", lambda real, x, gain, eps: real(x, gain, 1e-6))
@@ -157,9 +170,9 @@ def kv_heads_replicated_in_the_wrong_order(patch):
 def key_gradients_go_the_wrong_way(patch):
     """In a ring of two, both ways are the same."""
 
-    def shift(real, group, tensors, name, hop):
+    def shift(real, group, tensors, name, hop, into):
         backwards = replace(group, ranks=group.ranks[::-1], index=group.size - 1 - group.index)
-        return real(backwards if name == "key gradients" else group, tensors, name, hop)
+        return real(backwards if name == "key gradients" else group, tensors, name, hop, into)
 
     wrap(patch, "torch_impl.parallel.group:Group.shift", shift)
 
@@ -171,8 +184,8 @@ def ring_merges_in_bf16(patch):
 
 @fault("torch", "fp32_dp2_cp2", "ring", lowest="kernel", says="rank")
 def group_ranks_used_as_global_ranks(patch):
-    def shift(real, group, *args):
-        return real(replace(group, ranks=list(range(group.size))), *args)
+    def shift(real, group, *args, into):
+        return real(replace(group, ranks=list(range(group.size))), *args, into)
 
     wrap(patch, "torch_impl.parallel.group:Group.shift", shift)
 
@@ -265,6 +278,11 @@ def matmul_precision_left_alone(patch):
         return joined
 
     wrap(patch, "jax_impl.backend:join", join)
+
+
+@fault("jax", "fp8_in_fp32", "linear", lowest="linear", tensor="qkv dx")
+def fp8_gradients_in_e4m3(patch):
+    patch.setattr("jax_impl.fp8.GRADIENT", "float8_e4m3fn")
 
 
 @fault("jax", "ring8_documents", "ring", lowest="kernel", tensor="out", says="nan")

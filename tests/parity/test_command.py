@@ -68,6 +68,8 @@ def test_without_a_gpu_the_gpu_cases_are_not_run_and_the_command_fails(parity, t
 @pytest.mark.slow
 def test_work_left_at_the_time_limit_fails_the_command(parity, tmp_path):
     assert "time limit" in parity("--only", "rope_1m", "--time_limit=1e-9", status=1)
+    findings = json.loads(next(tmp_path.rglob("parity.json")).read_text())["findings"]
+    assert [finding["timed_out"] for finding in findings] == [True, True]
     assert json.loads((tmp_path / "out/parity.json").read_text())["first_failure"]["case"] == "rope_1m"
 
 

@@ -77,7 +77,8 @@ def test_a_planted_fault_is_caught_at_its_rung(run, name):
 
 def test_a_hang_fails_its_rung_and_the_rungs_above_are_not_run(run):
     findings = run(replace(CASES["kernels_fp64"], backends=("torch",)), run_frozen)
-    assert [(finding.rung, finding.status) for finding in findings] == [("norm", "FAILED"), ("kernel", "not run")]
+    statuses = [(finding.rung, finding.status) for finding in findings]
+    assert statuses == [("norm", "FAILED"), ("linear", "not run"), ("kernel", "not run")]
     assert "hang" in findings[0].detail
 
 
