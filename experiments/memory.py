@@ -29,6 +29,8 @@ COUNTED: dict[str, tuple[str, Settings]] = {
     "cp=2, selective recompute": ("llama_1b_32k", {"speed.recompute": "selective"}),
     "cp=2, full recompute": ("llama_1b_32k", {"speed.recompute": "full"}),
     "cp=4, Ulysses": ("llama_1b_32k", {"parallel.cp": 4, "parallel.cp_mode": "ulysses"}),
+    "cp=2, documents": ("llama_1b_32k", {"data.document_mask": True, "parallel.load_balance": "documents"}),
+    "cp=2, FP8": ("llama_1b_32k", {"precision.fp8_layers": ("qkv", "wo", "mlp")}),
     "1B at 1M, cp=16": ("llama_1b_1m", {}),
     "8B at 128K, cp=8, FSDP": ("llama_8b_128k", {}),
 }
@@ -46,6 +48,7 @@ _NEXT_TO_NOTHING |= {"data.seq_len": 16, "train.micro_batch_size": 1, "train.glo
 
 
 def counted(backend: str) -> Iterator[Row]:
+    target = {"target": "h100"} if backend == "jax" else {}
     for name, (preset, changes) in COUNTED.items():
         length = changes.get("data.seq_len") or load_config(preset).data.seq_len
         # The peak is the same for any number of micro-batches above one.
@@ -53,7 +56,7 @@ def counted(backend: str) -> Iterator[Row]:
         config = load_config(preset, settings)
         if backend == "torch" and config.parallel.sharding == "fsdp":  # which does not run on meta tensors
             continue
-        tally = _run("experiments.counting", {"backend": backend, "config": preset} | settings)
+        tally = _run("experiments.counting", {"backend": backend, "config": preset} | target | settings)
         planned = footprint(config, Layout.of(config), backend)
         yield _row(name, backend, "counted", tally["peak_bytes"], planned)
 

@@ -8,6 +8,7 @@ from common.config.checks import MAX_RANKS, check_config, check_model
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser, value_of
 from common.errors import InputError
+from common.model.fp8 import require_fp8
 from common.planning.cards import CARDS, Card
 from common.planning.description import assumptions, describe_layout, describe_ranking
 from common.planning.search import estimate, fewest_cards, rank_layouts
@@ -29,6 +30,7 @@ def run(arguments: list[str]) -> None:
         raise InputError("there is nothing to plan; give --config, as in: twinring plan --config llama_1b_32k --gpus 8")
     base, card, backend = assemble(request.settings), _card(options), options.backend
     check_model(base.model, base.rope)
+    require_fp8(base, card.name, card.capability)
     count = options.gpus or (base.parallel.dp or 1) * base.parallel.cp
     if count > MAX_RANKS:
         raise InputError(f"parallel.dp x parallel.cp is {count}; lower it to at most {MAX_RANKS}")

@@ -15,6 +15,7 @@ class Card:
     network_gb_s: float  # one way, for each card, to other nodes
     per_node: int = 8
     tflops: float | None = None  # dense bf16; None: by the name
+    capability: tuple[int, int] | None = (9, 0)  # NVIDIA's compute capability
 
     @property
     def peak_flops(self) -> float:
@@ -26,11 +27,11 @@ class Card:
 
 
 CARDS = {
-    "a100-40": Card("A100 40 GB", 40, 300, 25),
-    "a100": Card("A100 80 GB", 80, 300, 25),
-    "l40s": Card("L40S", 48, 32, 12.5),
+    "a100-40": Card("A100 40 GB", 40, 300, 25, capability=(8, 0)),
+    "a100": Card("A100 80 GB", 80, 300, 25, capability=(8, 0)),
+    "l40s": Card("L40S", 48, 32, 12.5, capability=(8, 9)),
     "h100": Card("H100", 80, 450, 50),
     "h200": Card("H200", 141, 450, 50),
-    "b200": Card("B200", 180, 900, 50),
-    "mi300x": Card("MI300X", 192, 64, 50),  # a full mesh: a ring's hop has one link of seven
+    "b200": Card("B200", 180, 900, 50, capability=(10, 0)),
+    "mi300x": Card("MI300X", 192, 64, 50, capability=None),  # a full mesh: a ring's hop has one link of seven
 }

@@ -3,7 +3,7 @@
 from common.config.schema import Config
 from common.planning.cards import Card
 from common.planning.search import Estimate
-from common.planning.timing import LINK_EFFICIENCY, Transfer
+from common.planning.timing import FP8_SPEEDUP, LINK_EFFICIENCY, Transfer
 
 _PARTS = {"optimizer": "master weights and moments", "working": "working space"}
 
@@ -29,6 +29,8 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
         *map(_transfer, found.time.transfers),
     ]
     speed = f"{_tokens_per_s(found):,.0f} tokens/s; {_days(found, budget):.3g} days for {budget:,.0f} tokens"
+    if config.precision.fp8_layers:
+        speed += f"; assuming that FP8 makes a Linear {FP8_SPEEDUP:g} times as fast"
     return [*lines, f"  time: {found.time.total_s:.3g} s a step; {speed}"]
 
 

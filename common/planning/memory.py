@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from common.config.schema import Config
 from common.context.layout import Layout
-from common.model.flops import loss_chunk_tokens
+from common.context.workspace import attention_workspace_bytes
+from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.parameters import Parameter, parameters
 from common.model.precision import BYTES, Precision
 
@@ -31,14 +32,14 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
     token = _Token.of(config, layout, precision)
     style = "jax" if backend == "jax" else "compiled" if compiled else "eager"
     tokens, speed = config.train.micro_batch_size * layout.local_length, config.speed
-    whole_block = token.of_attention(style) + (token.stream if speed.mlp_chunk_tokens else token.of_mlp(style))
+    into_chunks = token.from_wo if style == "jax" else token.stream
+    whole_block = token.of_attention(style) + (into_chunks if speed.mlp_chunk_tokens else token.of_mlp(style))
     kept = {"none": whole_block, "selective": token.stream + token.attended, "full": token.stream}[speed.recompute]
     mlp_tokens = min(tokens, config.train.micro_batch_size * speed.mlp_chunk_tokens) or tokens
     if style == "jax":
-        # XLA reserves one region for the loop's body: about every tensor of a block and its gradient, in fp32.
-        in_block = (
-            2 * token.widening * (tokens * token.of_attention("compiled") + mlp_tokens * token.of_mlp("compiled"))
-        )
+        # XLA reserves one region for a block: about each of its tensors and their gradients. The head's gradient waits.
+        in_block = 2 * (tokens * token.of_attention("compiled") + mlp_tokens * token.of_mlp("compiled"))
+        in_block += BYTES[precision.wide] * config.model.vocab_size * config.model.d_model
     else:
         in_mlp = mlp_tokens * (3 * token.hidden + (token.of_mlp(style) if speed.mlp_chunk_tokens else 0))
         in_attention = tokens * (token.attention_gradients(config, layout) - whole_block + token.of_attention(style))
@@ -47,7 +48,21 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
     # gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass.
     uses_gloo = (backend, device, config.parallel.sharding) == ("torch", "cpu", "zero1") and layout.shard_size > 1
     in_reduction = uses_gloo * BYTES[precision.reduce] * _size(parameters(config.model))
-    return Footprint(*state, tokens * config.model.n_layers * kept, max(in_block, in_loss, in_reduction))
+    activations, working = tokens * config.model.n_layers * kept, max(in_block, in_loss, in_reduction)
+    if style == "jax":
+        working += _reserved_by_xla(config, layout, precision, device, activations)
+    return Footprint(*state, activations, working)
+
+
+def _reserved_by_xla(config: Config, layout: Layout, precision: Precision, device: str, activations: float) -> float:
+    """What is taken beside the block or the loss that runs."""
+    speed, total = config.speed, 0.0
+    if unrolls(config, device) and speed.recompute == "none" and not speed.mlp_chunk_tokens:
+        # XLA puts off some of the weights' gradients and keeps their inputs, which FP8 halves. The share is fitted.
+        total += activations / (6 if "mlp" in precision.fp8_groups else 3)
+    if device == "cuda" and precision.attention == "bfloat16" and speed.attention != "tiled":
+        total += attention_workspace_bytes(config, layout)
+    return total
 
 
 def _size(entries: list[Parameter]) -> int:
@@ -77,18 +92,19 @@ def _state_in_jax(config: Config, layout: Layout, precision: Precision) -> tuple
     sharded = [e for e in table if e.layer is not None and e.is_matrix] if config.parallel.sharding == "fsdp" else []
     whole = list(set(table) - set(sharded))
     copied = [entry for entry in whole if shards > 1 or precision.dtype(entry.group) != precision.wide]
-    weights = _as_computed(copied + [entry for entry in sharded if entry.layer == 0], precision)
-    # A micro-batch's gradients exist beside their sum, since the scan over the layers returns them all at once.
-    latest = _as_computed(whole, precision) + wide * _size(sharded) / shards
-    total = wide * (_size(whole) + _size(sharded) / shards) if layout.micro_batches(config.train) > 1 else 0
-    return weights, latest + total, 3 * wide * _size(table) / shards
+    # Under FSDP the running block and the next are whole, as are the gradients of the block that ran last.
+    block = [entry for entry in sharded if entry.layer == 0]
+    weights = _as_computed(copied, precision) + 2 * _as_computed(block, precision)
+    gradients = wide * (_size(whole) + _size(sharded) / shards + _size(block))
+    return weights, gradients, 3 * wide * _size(table) / shards
 
 
 def _loss(config: Config, precision: Precision, tokens: int, style: str, device: str) -> float:
     model, wide, narrow = config.model, BYTES[precision.wide], BYTES[precision.dtype("head")]
     logits = min(tokens, loss_chunk_tokens(config, device)) * model.vocab_size
     head = model.vocab_size * model.d_model
-    a_logit = {"compiled": 2 * narrow, "jax": 3 * wide, "eager": narrow + 3 * wide}[style]
+    in_jax = 3 * wide if device == "cpu" else 2 * narrow  # XLA fuses less for a CPU
+    a_logit = {"compiled": 2 * narrow, "jax": in_jax, "eager": narrow + 3 * wide}[style]
     return (
         logits * a_logit
         + head * (wide + (narrow if narrow < wide else 0))

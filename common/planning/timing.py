@@ -12,6 +12,7 @@ from common.planning.cards import Card
 
 DEFAULT_MFU = 0.45
 LINK_EFFICIENCY = 0.7
+FP8_SPEEDUP = 1.2  # of a Linear: twice the rate, less the passes that scale and round its operands
 
 
 class Transfer(NamedTuple):
@@ -40,7 +41,8 @@ class StepTime:
 def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> StepTime:
     """Counts a whole causal square, so it errs on the slow side under the document mask."""
     seconds_a_flop = config.train.global_batch_tokens / layout.world / (card.peak_flops * mfu)
-    matmul_s = matmul_flops_per_token(config.model) * seconds_a_flop
+    in_fp8 = matmul_flops_per_token(config.model, config.precision.fp8_layers)
+    matmul_s = (matmul_flops_per_token(config.model) - in_fp8 + in_fp8 / FP8_SPEEDUP) * seconds_a_flop
     attention_s = attention_flops_per_token(config.model, layout.seq_len) * seconds_a_flop
     if not layout.headtail:
         attention_s *= (2 * layout.ring_size - 1) / layout.ring_size  # all wait for the last rank
@@ -64,11 +66,13 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
     narrow, wide = BYTES[precision.attention], BYTES[precision.wide]
     elements_a_head = config.train.global_batch_tokens / layout.world * model.n_layers * model.head_dim
     kv_heads = 2 * model.n_kv_heads * layout.kv_repeats(model.n_kv_heads)
-    # Keys travel forward and backward, and their gradients once, in fp32.
-    keys = elements_a_head * kv_heads * (layout.ring_size - 1) * (narrow * (3 if recompute == "full" else 2) + wide)
+    gathers = config.parallel.cp_mode == "allgather"
+    # Keys travel forward and backward, and their gradients once.
+    passes = 3 if recompute == "full" else 2
+    an_element = (layout.ring_size - 1) * (passes * narrow + (wide if layout.sums_over_hops else narrow))
+    keys = elements_a_head * kv_heads * an_element
     heads = elements_a_head * (2 * model.n_heads + kv_heads) * narrow * (2 if recompute == "none" else 3)
     # A ring overlaps every hop. An all-gather overlaps only the rank's own block.
-    gathers = config.parallel.cp_mode == "allgather"
     cover_s = attention_s / layout.ring_size if gathers else attention_s
     return [
         _transfer("keys, gathered" if gathers else "keys, round the ring", keys, layout.ring_groups(), card, cover_s),

@@ -1,6 +1,8 @@
 """The JAX backend's own step as a program: its operations are counted, and XLA says how much memory it takes."""
 
 import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -16,7 +18,7 @@ from experiments.counting.tally import Tally
 from jax_impl.attention.cudnn import Cudnn
 from jax_impl.attention.kernel import Kernel
 from jax_impl.attention.op import Attention
-from jax_impl.attention.tiled import Tiled
+from jax_impl.attention.tiled import GPU_TILE, Tiled
 from jax_impl.attention.transport import Transport
 from jax_impl.parallel.mesh import AXES, make_mesh
 from jax_impl.parallel.sharding import STATE_SPEC
@@ -33,11 +35,13 @@ class _InHalfFloats(Precision):
         return super().dtype(group).replace("bfloat16", "float16")
 
 
-def trace_step(config: Config, kernel: Kernel, policy: type[Precision] = Precision) -> Any:
+def trace_step(
+    config: Config, kernel: Kernel, policy: type[Precision] = Precision, devices: Sequence[Any] | None = None
+) -> Any:
     """Needs as many devices, virtual or not, as the config has ranks."""
     layout, precision = Layout.of(config), policy.of(config.precision, "cuda")
-    mesh, rows = make_mesh(layout), config.train.micro_batch_size
-    attention = Attention(kernel, Transport(layout, AXES), config.parallel.cp_mode == "allgather")
+    mesh, rows = make_mesh(layout, devices), config.train.micro_batch_size
+    attention = Attention.of(config.parallel, kernel, Transport(layout, AXES))
     programs = Programs(config, precision, mesh, attention, "cuda")
 
     def array(shape: tuple[int, ...], dtype: Any, spec: Any) -> Any:
@@ -49,8 +53,15 @@ def trace_step(config: Config, kernel: Kernel, policy: type[Precision] = Precisi
     documents = array((*micro_batches, layout.ring_size, rows, layout.ring_length), np.int32, BY_RANK)
     return programs.step.trace(
         State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays)),
-        Inputs(tokens, tokens, documents if config.data.document_mask else None),
-        array((layout.world, 2, layout.local_length, config.model.head_dim // 2), precision.wide, BY_RANK),
+        Inputs(
+            tokens,
+            tokens,
+            documents if config.data.document_mask else None,
+            tokens if layout.moves_with_documents else None,
+        ),
+        array(
+            (layout.world, 2, len(layout.reachable_positions(0)), config.model.head_dim // 2), precision.wide, BY_RANK
+        ),
         array((), precision.wide, SAME),
     )
 
@@ -65,14 +76,19 @@ def count_operations(config: Config) -> Tally:
 
 
 def count_memory(config: Config) -> Tally:
-    """Compiled for the CPU with the tiled kernel, since XLA cannot plan for a GPU that it does not have."""
-    analysis = trace_step(config, Tiled(1024), _InHalfFloats).lower().compile().memory_analysis()
+    """A rough figure that needs no GPU compiler: of a rolled step, compiled for the CPU with the tiled kernel."""
+    rolled = replace(config, speed=replace(config.speed, unroll=False))
+    return memory_of(trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats).lower().compile())
+
+
+def memory_of(compiled: Any) -> Tally:
+    analysis = compiled.memory_analysis()
     held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
     return Tally(peak_bytes=held + analysis.temp_size_in_bytes, state_bytes=analysis.argument_size_in_bytes)
 
 
 def _can_overlap(transfer: Any, equations: list[Any]) -> bool:
-    """Whether a kernel in the same body neither feeds the transfer nor needs it. XLA runs such pairs together."""
+    """Whether a matmul or a kernel in the same body neither feeds the transfer nor needs it."""
 
     def reached(steps: list[Any], sources: str, targets: str) -> set[int]:
         found, variables = set(), set(map(id, getattr(transfer, targets)))
@@ -83,7 +99,12 @@ def _can_overlap(transfer: Any, equations: list[Any]) -> bool:
         return found
 
     tied = reached(equations, "invars", "outvars") | reached(equations[::-1], "outvars", "invars")
-    return any(id(other) not in tied and other.primitive.name.startswith(_KERNEL) for other in equations)
+    return any(id(other) not in tied and _has_kernel(other) for other in equations)
+
+
+def _has_kernel(equation: Any) -> bool:
+    inner = (step for body in jax.extend.core.jaxprs_in_params(equation.params) for step in body.eqns)
+    return equation.primitive.name.startswith((_KERNEL, "dot_general")) or any(map(_has_kernel, inner))
 
 
 def _walk(jaxpr: Any, tally: Tally, times: int) -> None:
@@ -104,5 +125,6 @@ def _walk(jaxpr: Any, tally: Tally, times: int) -> None:
             tally.order.append(f"{'exposed' if is_exposed else 'post'} {name}")
         elif "callback" in name:
             tally.order.append("host callback")
-        for inner in jax.extend.core.jaxprs_in_params(equation.params):
+        bodies = list(jax.extend.core.jaxprs_in_params(equation.params))
+        for inner in bodies[-1:] if name == "cond" else bodies:  # a visit from an earlier rank stands for both kinds
             _walk(inner, tally, times * equation.params["length"] if name == "scan" else times)

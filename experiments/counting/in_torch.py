@@ -33,7 +33,7 @@ from torch_impl.parallel.group import Group, Wait
 from torch_impl.parallel.mesh import Mesh
 
 aten = torch.ops.aten
-_COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat)
+_COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat, aten.stack, aten.copy_)
 _OPENED = {
     torch.ops.twinring.attention.default: op.run_forward,
     torch.ops.twinring.attention_backward.default: op.run_backward,
@@ -47,8 +47,10 @@ class CountingGroup(Group):
 
     tally: Tally
 
-    def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
-        received = [torch.empty_like(x) for x in tensors]
+    def shift(
+        self, tensors: Sequence[Tensor], name: str, hop: int, into: list[Tensor] | None = None
+    ) -> Callable[[], list[Tensor]]:
+        received = into or [torch.empty_like(x) for x in tensors]
         done = self._note(name, sum(x.nbytes for x in tensors))
         return lambda: (done(), tensors, received)[2]  # what is being sent stays alive until then
 
@@ -86,7 +88,7 @@ class Counting(TorchDispatchMode):
         super().__init__()
         self.live = 0
         self._tally, self._seen = tally, weakref.WeakSet[Any]()
-        self.fusing = self._in_attention = False
+        self.fusing = self.in_attention = False
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
@@ -94,27 +96,40 @@ class Counting(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in _OPENED:
-            fusing, self.fusing, self._in_attention = self.fusing, False, True
+            fusing, self.fusing, self.in_attention = self.fusing, False, True
             with self:
                 result = _OPENED[func](*args)  # type: ignore[operator]
-            self.fusing, self._in_attention = fusing, False
+            self.fusing, self.in_attention = fusing, False
             return result
         if func.overloadpacket is aten._fused_adamw_:  # in place, and without a meta kernel in some releases
             return None
         result = func(*args, **(kwargs or {}))
-        is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_)
+        is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten._scaled_mm)
         if is_product:
+            summed = args[1 if func.overloadpacket is aten._scaled_mm else -1].shape[0]
             self._tally.matmuls += 1
-            self._tally.matmul_flops += 2 * result.numel() * args[-1].shape[0]
+            self._tally.matmul_flops += 2 * result.numel() * summed
         elif func.overloadpacket in (aten._flash_attention_forward, aten._flash_attention_backward):
             self._count_kernel(func, args)
-        elif self._in_attention and func.overloadpacket in _COPIES and result.untyped_storage() not in self._seen:
-            self._tally.elements_copied_in_attention += result.numel()
+        elif self.in_attention and not self.fusing:
+            self._count_traffic(func, args, kwargs or {}, result)
         if is_product:
             self.hold(args)
         if is_product or not self.fusing:
             self.hold(result)
         return result
+
+    def _count_traffic(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
+        """An eager operation is one pass: it reads its inputs and writes its result."""
+        is_new = isinstance(result, Tensor) and result.untyped_storage() not in self._seen
+        if func.is_view or not (is_new or func._schema.is_mutable) or "empty" in func.name():
+            return
+        inputs = args[1:] if func.overloadpacket in (aten.copy_, aten.zero_) or "new_" in func.name() else args
+        self._tally.bytes_moved_in_attention += sum(
+            x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, Tensor)
+        )
+        if func.overloadpacket in _COPIES:
+            self._tally.elements_copied_in_attention += result.numel()
 
     def _count_kernel(self, func: Any, args: Any) -> None:
         named = {entry.name: value for entry, value in zip(func._schema.arguments, args, strict=False)}
@@ -135,6 +150,15 @@ class Counting(TorchDispatchMode):
         self.live -= size
 
 
+def _traffic_of(graph: Any, inputs: Sequence[Any]) -> int:
+    """Of a pointwise graph that works in place, as one kernel: each input is read once, written once, or both."""
+    total = 0
+    for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+        uses = {user.target in (aten.copy.default, aten.copy_.default) and user.args[0] is node for user in node.users}
+        total += len(uses) * x.nbytes if isinstance(x, Tensor) else 0
+    return total
+
+
 def count(config: Config, rank: int, steps: int = 1) -> Tally:
     """Blocks are traced and split as torch.compile does it. Within a graph, the inputs and outputs of matmuls and of
     attention count as memory; the pointwise temporaries between them, which the compiler fuses away, do not."""
@@ -149,6 +173,8 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
         tally.graphs += 1
 
         def run(*inputs: Any) -> Any:
+            if counting.in_attention:
+                tally.bytes_moved_in_attention += _traffic_of(graph, inputs)
             counting.fusing = True
             outputs = graph(*inputs)
             counting.fusing = False
@@ -158,7 +184,10 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
         return make_boxed_func(run)
 
     tracer = aot_autograd(
-        fw_compiler=as_if_fused, partition_fn=min_cut_rematerialization_partition, decompositions=select_decomp_table()
+        fw_compiler=as_if_fused,
+        partition_fn=min_cut_rematerialization_partition,
+        decompositions=select_decomp_table(),
+        keep_inference_input_mutations=True,
     )
     partitions = (layout.ring_groups(), layout.all_to_all_groups(), layout.shard_groups(), layout.replica_groups())
     groups = map(group, ("world", "ring", "all-to-all", "shard", "replica"), ([list(range(layout.world))], *partitions))

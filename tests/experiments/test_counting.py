@@ -59,7 +59,8 @@ def test_no_more_arithmetic_runs_than_the_algorithm_needs(counted):
 def test_the_reference_run_fits_54_gb_as_the_planner_says(counted):
     backend, tally = counted
     assert tally["peak_bytes"] <= 54e9
-    assert footprint(CONFIG, Layout.of(CONFIG), backend).total == pytest.approx(tally["peak_bytes"], rel=0.1)
+    rolled = load_config("llama_1b_32k", TWO_MICRO_BATCHES | {"speed.unroll": False})  # as JAX is counted here
+    assert footprint(rolled, Layout.of(rolled), backend).total == pytest.approx(tally["peak_bytes"], rel=0.1)
 
 
 def test_a_step_has_one_reduction_and_one_gather_and_the_ring_sends_what_the_formula_says(counted):
@@ -70,9 +71,22 @@ def test_a_step_has_one_reduction_and_one_gather_and_the_ring_sends_what_the_for
         reduced, gathered = sent["reduce-scatter of gradients"], sent["all-gather of weights"]
     else:
         ring, reduced, gathered = sent["ppermute"], sent["reduce_scatter"], sent["all_gather"]
-    assert (ring, reduced, gathered) == (KEY_ELEMENTS * (2 + 2 + 4), GRADIENT_BYTES, WEIGHT_BYTES)
+    assert (ring, reduced, gathered) == (KEY_ELEMENTS * (2 + 2 + 2), GRADIENT_BYTES, WEIGHT_BYTES)
     planned = step_time(CONFIG, Layout.of(CONFIG), backend, CARDS["h100"]).transfers
     assert [transfer.sent_bytes for transfer in planned] == [ring, reduced / 2, gathered / 2]
+
+
+def test_a_longer_ring_sends_its_sums_in_fp32_as_the_planner_says(in_jax):
+    config = load_config("llama_1b_32k", TWO_MICRO_BATCHES | {"parallel.cp": 4, "model.n_layers": 1})
+    sent = in_torch(0, model__n_layers=1, parallel__cp=4, speed__compile=False)["bytes_by_exchange"]
+    found = {
+        "torch": sum(size for name, size in sent.items() if "key" in name),
+        "jax": in_jax("--parallel.cp=4", "--no_memory")["bytes_by_exchange"]["ppermute"] / 36,
+    }
+    a_hop = KEY_ELEMENTS / 2 / 36
+    assert found == dict.fromkeys(BACKENDS, a_hop * 3 * (2 + 2 + 4))
+    for backend, size in found.items():
+        assert step_time(config, Layout.of(config), backend, CARDS["h100"]).transfers[0].sent_bytes == size
 
 
 def test_projections_that_share_an_input_are_one_matmul(counted):
@@ -87,9 +101,10 @@ def test_every_rank_does_the_same_work():
 
 def test_pytorch_runs_a_kernel_between_posting_each_transfer_and_waiting_for_it():
     order = in_torch(0, model__n_layers=1, parallel__cp=4, speed__compile=False)["order"]
-    for name in ("forward keys", "backward keys", "key gradients"):
+    hops = {"forward keys": 3, "backward keys": 2, "backward keys and their gradients": 1, "key gradients": 2}
+    for name, count in hops.items():
         posts, waits = ([i for i, event in enumerate(order) if event == f"{verb} {name}"] for verb in ("post", "wait"))
-        assert len(posts) == 2 * 3
+        assert len(posts) == 2 * count
         assert all("kernel" in order[post:wait] for post, wait in zip(posts, waits, strict=True))
     order = in_torch()["order"]
     assert "kernel" in order[order.index("post reduce-scatter of gradients") :]
@@ -100,16 +115,31 @@ def test_jax_has_a_kernel_that_is_independent_of_each_transfer_and_never_calls_t
     assert "post ppermute" in order and "exposed ppermute" not in order and "host callback" not in order
 
 
-def test_pytorch_compiles_three_whole_graphs_whatever_the_depth_the_step_or_the_documents():
-    """A block's forward, its backward, and the loss. Meta tensors have no values, so the host waited for none."""
+def test_pytorch_compiles_six_whole_graphs_whatever_the_depth_the_step_or_the_documents():
+    """A block's forward, its backward, the loss, and the ring's merge and two sums. Meta tensors have no values, so the
+    host waited for none."""
     masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
-    assert in_torch()["graphs"] == masked["graphs"] == 3
+    balanced = in_torch(steps=2, model__n_layers=2, data__document_mask=True, parallel__load_balance="documents")
+    assert in_torch()["graphs"] == masked["graphs"] == balanced["graphs"] == 6
 
 
-def test_the_ring_copies_nothing_but_its_results():
-    """Out to fp32 and back; dq, dk and dv back from their fp32 sums; and halves of the log-sum-exp, made dense."""
-    queries = TOKENS * 12 * 128
-    assert in_torch()["elements_copied_in_attention"] == 36 * queries * (2 + 1 + 2 / 3) + 36 * 2 * TOKENS * 12
+def test_the_ring_copies_nothing_but_its_messages_and_lone_terms():
+    """The keys, forward and backward; a visitor's dK and dV; and the half of dQ that no visitor adds to."""
+    assert in_torch()["elements_copied_in_attention"] == 3 * KEY_ELEMENTS + 36 * TOKENS // 2 * 12 * 128
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_ring_moves_under_25_gb_a_micro_batch_outside_its_kernels(rank):
+    at_least = 36 * 3 * TOKENS / 2 * 12 * 128 * 2  # dQ's two parts, read, and their sum, written
+    assert at_least < (in_torch(rank) if rank else in_torch())["bytes_moved_in_attention"] / 2 <= 25e9
+
+
+def test_fp8_does_the_same_products():
+    """On meta tensors, which check Hopper's layouts and sizes."""
+    plain, narrow = (
+        in_torch(model__n_layers=1, precision__fp8_layers=groups) for groups in ("none", "qkv,wo,mlp,head")
+    )
+    assert (narrow["matmuls"], narrow["matmul_flops"]) == (plain["matmuls"], plain["matmul_flops"])
 
 
 @pytest.mark.parametrize(("recompute", "forward_passes"), [("selective", 1), ("full", 2)])
@@ -117,7 +147,7 @@ def test_selective_recomputation_never_runs_the_ring_twice(recompute, forward_pa
     sent = in_torch(model__n_layers=1, speed__recompute=recompute)["bytes_by_exchange"]
     assert sent["forward keys"] == forward_passes * sent["backward keys"]
     sent = in_jax(f"--speed.recompute={recompute}", "--no_memory")["bytes_by_exchange"]
-    assert sent["ppermute"] == KEY_ELEMENTS * (2 * forward_passes + 2 + 4)
+    assert sent["ppermute"] == KEY_ELEMENTS * (2 * forward_passes + 2 + 2)
 
 
 def test_activations_fall_with_cp_and_grow_linearly_with_the_length():

@@ -64,6 +64,21 @@ def test_too_few_cards_get_the_number_that_would_do(capsys):
     assert "No layout fits. On 4 cards" in capsys.readouterr().out
 
 
+def test_fp8_is_planned_only_for_a_card_that_has_it(capsys):
+    flags = ["--config=llama_1b_32k", "--precision.fp8_layers=qkv,wo,mlp"]
+    with pytest.raises(InputError, match=r"this is A100 80 GB; use --precision\.fp8_layers=none"):
+        plan.run([*flags, "--gpu=a100"])
+    plan.run(flags)
+    assert "assuming that FP8 makes a Linear" in capsys.readouterr().out
+
+
+def test_jax_is_planned_with_the_workspace_of_its_packed_calls():
+    """Ten documents a call in place of one, each with 8 bytes for every element of 16,384 x 12 x 128 queries."""
+    configs = (load_config("llama_1b_32k", {"data.document_mask": masked}) for masked in (False, True))
+    plain, packed = (estimate(config, "jax", H100).memory.total for config in configs)
+    assert packed - plain == pytest.approx(9 * 8 * 16384 * 12 * 128)
+
+
 def test_a_plan_needs_a_config():
     with pytest.raises(InputError, match="give --config"):
         plan.run(["--gpus=8"])

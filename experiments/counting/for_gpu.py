@@ -1,0 +1,74 @@
+"""The JAX trainer's own step, with its own flags, compiled for a card that need not be there."""
+
+from dataclasses import dataclass
+
+import jax
+from jax.experimental.topologies import get_topology_desc
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.context.workspace import attention_workspace_bytes
+from common.errors import InputError
+from common.model.fp8 import require_fp8
+from common.model.precision import Precision
+from experiments.counting.hlo import Program, Schedule
+from experiments.counting.in_jax import memory_of, trace_step
+from experiments.counting.targets import Target
+from jax_impl import fp8
+from jax_impl.attention.choice import KERNELS
+from jax_impl.attention.cudnn import Cudnn
+from jax_impl.attention.tiled import GPU_TILE, Tiled
+from jax_impl.parallel.mesh import capability_of, configure_compiler
+
+_PURPOSES = {
+    "collective-permute": "the ring",
+    "all-gather": "all-gathers",
+    "reduce-scatter": "reduce-scatters",
+    "all-reduce": "all-reduces",
+    "all-to-all": "all-to-alls",
+}
+
+
+@dataclass(frozen=True)
+class Compiled:
+    text: str
+    schedule: Schedule
+    state_bytes: int
+    peak_bytes: int  # with `workspace_bytes`
+    workspace_bytes: int  # cuDNN's, by our formula: XLA learns it only from a card
+
+    def describe(self) -> str:
+        found = self.schedule
+        rows = [
+            (_PURPOSES.get(kind, kind), f"{found.exposed[kind] / 1e9:,.1f} of {size / 1e9:,.1f} GB exposed")
+            for kind, size in found.sent.items()
+        ]
+        memory = f"{self.peak_bytes / 1e9:.1f} GB, of which the state is {self.state_bytes / 1e9:.1f}"
+        rows += [
+            ("matmuls and attention", ", ".join(f"{count:,} x {name}" for name, count in found.kernels.items())),
+            ("all other kernels", f"{found.moved / 1e12:.2f} TB read and written"),
+            ("peak memory", f"{memory} and cuDNN's workspace, by formula, {self.workspace_bytes / 1e9:.1f}"),
+        ]
+        return "\n".join(f"{label:<24}{text}" for label, text in rows)
+
+
+def compile_for(config: Config, target: Target) -> Compiled:
+    """Call it before JAX is first used, and after `find_compiler`."""
+    configure_compiler(config)
+    jax.config.update("jax_platforms", "cpu")
+    layout, uses_cudnn = Layout.of(config), _uses_cudnn(config)
+    topology = get_topology_desc(platform="cuda", target_config=target.description(), topology=f"1x1x{layout.world}")
+    require_fp8(config, target.name, capability_of(topology.devices[0]))
+    kernel = Cudnn() if uses_cudnn else Tiled(GPU_TILE)
+    compiled = trace_step(config, kernel, devices=topology.devices).lower().compile()
+    text, memory = compiled.as_text(), memory_of(compiled)
+    fp8.require_kernels(text)
+    workspace = attention_workspace_bytes(config, layout) if uses_cudnn else 0
+    return Compiled(text, Program(text).schedule(), memory.state_bytes, memory.peak_bytes + workspace, workspace)
+
+
+def _uses_cudnn(config: Config) -> bool:
+    asked, in_bf16 = config.speed.attention, Precision.of(config.precision, "cuda").attention == "bfloat16"
+    if asked not in ("auto", *KERNELS) or (asked == "cudnn" and not in_bf16):
+        raise InputError(f"speed.attention={asked} cannot serve this config in JAX; use speed.attention=auto")
+    return in_bf16 and asked != "tiled"

@@ -1,0 +1,84 @@
+"""The speed goals that show without a card: the JAX trainer's step, as XLA compiles it for one."""
+
+import json
+
+import pytest
+
+from common.config.build import load_config
+from common.context.layout import Layout
+from common.planning.memory import footprint
+from experiments.harness import flags
+from tests.support import run_module
+
+pytestmark = pytest.mark.gpu_compiler
+
+RING, GATHERS, REDUCTIONS = "collective-permute", "all-gather", "reduce-scatter"
+DOCUMENTS = {"data.document_mask": True}
+BALANCED = DOCUMENTS | {"parallel.load_balance": "documents"}
+SHALLOW = {"model.n_layers": 3}  # every block is scheduled alike
+
+
+@pytest.fixture
+def compiled(tmp_path):
+    def compile_step(preset, settings, target="h100"):
+        out, hlo = tmp_path / "counts.json", tmp_path / "step.hlo"
+        arguments = flags({"config": preset, "target": target, "out": out, "hlo": hlo} | settings)
+        printed = run_module("experiments.counting", *arguments, timeout=1200, XLA_FLAGS="")
+        assert "Counted, not timed" in printed and "is_scheduled=true" in hlo.read_text()
+        counts, config = json.loads(out.read_text()), load_config(preset, settings)
+        counts["planned_bytes"] = footprint(config, Layout.of(config), "jax").total
+        return counts
+
+    return compile_step
+
+
+def exposed_share(counts, kind):
+    return counts["exposed"][kind] / counts["sent"][kind]
+
+
+@pytest.mark.parametrize(
+    ("settings", "most_moved"),
+    [({}, 3.8e12), (BALANCED, 3.9e12), ({"speed.recompute": "selective"}, 3.95e12)],
+    ids=["plain", "documents", "selective"],
+)
+def test_the_reference_step_hides_its_ring_moves_little_and_takes_the_memory_planned(compiled, settings, most_moved):
+    counts = compiled("llama_1b_32k", settings)
+    assert counts["sent"][RING] == 16 * 36 * 3 * (2 * 16384 * 4 * 128 * 2)
+    assert exposed_share(counts, RING) <= 0.02 and 2e12 < counts["moved"] <= most_moved
+    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, DOCUMENTS, BALANCED, {"speed.recompute": "full", "parallel.dp": 2, "parallel.shard_size": 8}],
+    ids=["plain", "documents", "balanced", "replicas"],
+)
+def test_the_8b_step_hides_its_ring_and_fsdps_transfers(compiled, settings):
+    counts = compiled("llama_8b_128k", settings)
+    assert exposed_share(counts, RING) <= 0.02
+    assert exposed_share(counts, GATHERS) <= 0.08 and exposed_share(counts, REDUCTIONS) <= 0.08
+    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("target", "settings"),
+    [
+        ("h200", {"parallel.cp": 4, "parallel.dp": 2, "speed.recompute": "full"}),
+        ("b200", {"parallel.cp": 8, "parallel.cp_mode": "hybrid"}),
+        ("a100", {"parallel.cp": 4, "parallel.load_balance": "none"}),
+    ],
+)
+def test_the_ring_is_hidden_on_other_cards_and_meshes(compiled, target, settings):
+    assert exposed_share(compiled("llama_1b_32k", SHALLOW | settings, target), RING) <= 0.02
+
+
+def test_fp8_reaches_the_fp8_kernel_in_every_product(compiled):
+    kernels = compiled("llama_1b_32k", SHALLOW | {"precision.fp8_layers": ("qkv", "wo", "mlp")})["kernels"]
+    assert (kernels["cublas$lt$matmul$f8"], kernels["cublas$lt$matmul"]) == (16 * 3 * 3 * 4, 16 * 3 * 4)
+
+
+def test_fp8_is_refused_for_a_card_without_it():
+    printed = run_module(
+        "experiments.counting", "--config=demo", "--target=a100", "--precision.fp8_layers=wo", status=2
+    )
+    assert "this is NVIDIA A100" in printed
