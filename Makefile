@@ -1,15 +1,19 @@
 PYTHON ?= python3
-VENV := .venv
+VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint constraints.txt
+CONSTRAINTS ?= constraints.txt
+INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint $(CONSTRAINTS)
+PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+APART := gpu_compiler or rehearsal
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
-.PHONY: setup demo test test-quick lint gpu-check docs
+.PHONY: setup demo lint test gpu-compiler gpu-check docs
+.PHONY: test-quick test-gpu-compiler test-rehearsals test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml $(CONSTRAINTS)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Twinring needs Python 3.11 or later: make PYTHON=python3.11 ...")'
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(INSTALL) pip
@@ -28,10 +32,37 @@ lint: setup
 	$(BIN)/lint-imports
 
 test: lint
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m 'not ($(APART))'
 
 test-quick: setup
-	$(BIN)/python -m pytest --numprocesses 2 -m 'not slow'
+	$(PYTEST) -m 'not (slow or $(APART))' $(ARGS)
+
+test-gpu-compiler: gpu-compiler
+	$(PYTEST) -m gpu_compiler
+
+test-rehearsals: setup
+	$(PYTEST) -m rehearsal
+
+# torch 2.11 and jax 0.11, in an environment of their own. That needs Python 3.12, and several GB for torch's CUDA build.
+PYTHON_3_12 ?= python3.12
+test-other-versions:
+	mkdir -p build
+	sed 's/^torch==.*/torch==2.11.0/' constraints.txt > build/constraints.new
+	cmp -s build/constraints.new build/constraints.txt || mv build/constraints.new build/constraints.txt
+	$(MAKE) PYTHON=$(PYTHON_3_12) VENV=.venv-other CONSTRAINTS=build/constraints.txt $(or $(TESTS),test-quick test-frameworks)
+
+# The slow tests that lean the most on either framework's version.
+test-frameworks: setup
+	$(PYTEST) -m slow tests/backends tests/jax_impl tests/torch_impl
+
+# XLA's GPU compiler without CUDA's libraries: 0.7 GB. It stays off the path, where only experiments.counting finds it.
+gpu-compiler: $(VENV)/gpu-compiler/.installed
+
+$(VENV)/gpu-compiler/.installed: $(VENV)/.installed
+	rm -rf $(@D)
+	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("jaxlib"))') && \
+	$(INSTALL) --no-deps --target $(@D) jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm
+	touch $@
 
 # `make gpu-check PY=python` uses an environment that is already there, and installs nothing.
 gpu-check: $(if $(PY),,setup)

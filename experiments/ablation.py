@@ -9,6 +9,7 @@ from common.config.sources import read_config
 from common.config.tool_flags import value_of
 from common.display import new_figure
 from common.errors import Fault, exit_status
+from common.model.flops import unrolls
 from common.training.backend import BackendName
 from experiments.harness import flags, run_job
 from experiments.study import Study, checked, parse_study, study_parser
@@ -30,6 +31,7 @@ def switches(config: Config, backend: str, on_cpu: bool) -> dict[str, Settings]:
     parallel, in_torch = config.parallel, backend == "torch"
     several_ranks = parallel.cp * (parallel.dp or 1) > 1
     compiled = not on_cpu if config.speed.compile is None else config.speed.compile
+    unrolled = unrolls(config, "cpu" if on_cpu else "cuda")
     whole = config.data.seq_len * config.train.micro_batch_size
     candidates: list[tuple[bool, str, Settings]] = [
         (in_torch or not on_cpu, "the fast attention kernel", {"speed.attention": "tiled"}),
@@ -41,6 +43,9 @@ def switches(config: Config, backend: str, on_cpu: bool) -> dict[str, Settings]:
         (True, "keeping activations", {"speed.recompute": "full"}),
         (in_torch and compiled, "compiled blocks", {"speed.compile": False}),
         (not in_torch or compiled, "the compile cache", {"speed.compile_cache": "off"}),
+        (not in_torch and unrolled, "unrolled blocks", {"speed.unroll": False}),
+        (parallel.load_balance == "documents", "balance by documents", {"parallel.load_balance": "headtail"}),
+        (True, "FP8", {"precision.fp8_layers": ()}),
         (not on_cpu, "bf16", {"precision.compute": "fp32"}),
     ]
     return {

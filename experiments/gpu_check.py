@@ -1,7 +1,7 @@
-"""One command for a machine with a GPU: kernels, loopback rings, steps of the reference shape beside a peer, parity.
+"""Checks a machine with a GPU, in parts of at most 8 minutes each: the main job, kernels, speed, parity and the tools.
 
-Each check runs in its own process under a time limit. It goes on after one that fails or is unfinished, and then
-exits with status 1.
+One check runs at a time, in its own process and under a time limit. It goes on after one that fails or is unfinished,
+and then exits with status 1.
 """
 
 import argparse
@@ -20,13 +20,29 @@ from typing import Any, Literal
 from common.config.tool_flags import value_of
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
+from common.files import read_json
 from common.model.flops import peak_tflops
 from common.training.backend import BACKENDS
 from experiments.harness import TIMED_OUT, flags, run_job
 
-BUDGET_S = 465
-Part = Literal["kernels", "steps", "peer", "parity", "meshes"]
-PARTS: tuple[Part, ...] = ("kernels", "steps", "peer", "parity")  # the most needed first; the meshes would not fit
+BUDGET_S = 465  # for each part
+_PARITY = {
+    "parity_runs": ("gpu_fp32", "gpu_run_bf16"),
+    "parity_attention": ("gpu_32k_*",),
+    "parity_options": ("gpu_fp8", "gpu_deterministic", "gpu_fp64", "gpu_cudnn"),
+    "parity_flash": ("gpu_*flash*",),
+    "parity_nccl": ("nccl_*",),
+}
+_MESHES = tuple(f"{name}_meshes" for name in BACKENDS)
+_VARIANTS: dict[str, dict[str, Any]] = {  # of the reference shape
+    "steps": {},
+    "fp8": {"precision.fp8_layers": ("qkv", "wo", "mlp")},
+    "documents": {"data.document_mask": True, "parallel.load_balance": "documents", "mean_document": 4000},
+}
+# The most needed first.
+_ALL = ("job", *_VARIANTS, "peer", *_MESHES, "kernels", *_PARITY, "tools", "hang", "profile")
+_GROUPS = {"meshes": _MESHES, "parity": tuple(_PARITY), "all": _ALL}
+PARTS = ("job", "kernels", "steps", "peer")  # by default
 _LEAST_S = 20
 _WHOLE_RUN_FITS_GB = 120  # over the cards that share a sequence, without recomputation
 _SMALL = {"config": "demo", "run.device": "cpu", "parallel.cp": 2, "precision.compute": "bf16", "data.seq_len": 64}
@@ -61,18 +77,20 @@ def reference_shape(system: str, cards: list[tuple[str, float]]) -> dict[str, An
 
 
 def check_in(module: str, backend: str, where: dict[str, Any], limit_s: float) -> Iterator[Row]:
-    """`kernels` or `meshes`, which write their own rows."""
+    """`kernels`, `meshes` or `whole_jobs`, which write their own rows."""
     outcome = run_job(f"experiments.{module}", flags({"backend": backend} | where), limit_s)
     yield from outcome.result or ()
     if outcome.problem:
-        yield {"check": f"{backend} {module}", "status": "FAILED", "detail": outcome.problem}
+        yield {"check": f"{backend} {where.get('scenario', module)}", "status": "FAILED", "detail": outcome.problem}
 
 
 def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s: float) -> Iterator[Row]:
     """One turn of experiments.benchmark. A peer that cannot run is no fault of ours."""
-    job = flags({"system": system, "warmup": 1, "steps": 2} | shape) + ["--lone_rank"] * as_lone_rank
+    job = flags({"system": system, "warmup": 1, "steps": 3} | shape) + ["--lone_rank"] * as_lone_rank
     outcome = run_job("experiments.measure", job, limit_s)
-    row = {"check": f"{system} steps of {shape['config']}", "settings": shape}
+    variants = (name for name, changes in _VARIANTS.items() if changes and changes.items() <= shape.items())
+    rolled = ["rolled"] if shape.get("speed.unroll") is False else []
+    row = {"check": ", ".join([f"{system} steps of {shape['config']}", *variants, *rolled]), "settings": shape}
     if outcome.problem:
         yield row | {"status": "FAILED" if system in BACKENDS else "not run", "detail": outcome.problem}
         return
@@ -87,69 +105,97 @@ def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s:
     yield row | {"status": "passed" if finite else "FAILED", "detail": detail, "measured": found}
 
 
-def check_parity(out: Path, limit_s: float) -> Iterator[Row]:
+def check_parity(out: Path, limit_s: float, part: str = "parity", on_gpu: bool = True) -> Iterator[Row]:
+    """A case that has failed makes the row a failure, whatever else ran out of time."""
     own_limit_s = round(limit_s - 15)  # so that it still reports what it has finished
-    arguments = flags({"out": out / "parity", "time_limit": own_limit_s, "timeout": own_limit_s})
-    outcome = run_job("parity_tests", ["--gpu", *arguments], limit_s)
-    cut_short = outcome.problem and outcome.seconds >= own_limit_s
-    detail = TIMED_OUT if cut_short else outcome.problem or f"see {out / 'parity'}"
-    yield {"check": "parity on the GPU", "status": "FAILED" if outcome.problem else "passed", "detail": detail}
+    arguments = flags({"out": out / part, "time_limit": own_limit_s, "timeout": own_limit_s})
+    cases = ["--only", *_PARITY[part]] if part in _PARITY else []
+    report = out / part / "parity.json"
+    report.unlink(missing_ok=True)
+    outcome = run_job("parity_tests", ["--gpu" if on_gpu else "--rehearse", *arguments, *cases], limit_s)
+    found = read_json(report) if report.exists() else {"status": None, "findings": []}
+    failures = [finding for finding in found["findings"] if finding["status"] == "FAILED"]
+    row = {"check": part, "status": "passed", "detail": f"see {out / part}"}
+    if wrong := sorted({finding["case"] for finding in failures if not finding["timed_out"]}):
+        row |= {"status": "FAILED", "detail": f"in {', '.join(wrong)}; see {out / part}"}
+    elif failures or outcome.problem == TIMED_OUT:
+        row |= {"status": "FAILED", "detail": TIMED_OUT}
+    elif found["status"] == "not run":
+        row |= {"status": "not run", "detail": found["findings"][0]["detail"]}
+    elif outcome.problem:
+        row |= {"status": "FAILED", "detail": outcome.problem}
+    yield row
 
 
-def checks_of(part: Part, cards: list[tuple[str, float]], out: Path) -> dict[str, Check]:
-    def steps(system: str) -> Check:
-        shape = reference_shape(system, cards) if cards else _SMALL
-        return partial(check_steps, system, shape, system in BACKENDS and len(cards) < 2)
+def checks_of(part: str, cards: list[tuple[str, float]], out: Path) -> dict[str, Check]:
+    def steps(system: str, changes: dict[str, Any]) -> Check:
+        shape = reference_shape(system, cards) if cards else _SMALL | {"parallel.cp": 2 if system in BACKENDS else 1}
+        return partial(check_steps, system, shape | changes, system in BACKENDS and len(cards) < 2)
 
+    def on_both(module: str, where: dict[str, Any], backends: Sequence[str] = BACKENDS) -> dict[str, Check]:
+        return {f"{name} {part.rpartition('_')[2]}": partial(check_in, module, name, where) for name in backends}
+
+    if part in _GROUPS:
+        return {name: check for member in _GROUPS[part] for name, check in checks_of(member, cards, out).items()}
+    if part in _PARITY:
+        return {part: partial(check_parity, out, part=part, on_gpu=bool(cards))}
+    if part in _MESHES:
+        return on_both("meshes", {"cards": len(cards)}, [part.removesuffix("_meshes")])
     if part == "kernels":
-        device = {"device": "cuda" if cards else "cpu"}
-        return {f"{name} kernels": partial(check_in, part, name, device) for name in BACKENDS}
-    if part == "steps":
-        return {f"{name} steps": steps(name) for name in BACKENDS}
-    if part == "meshes":
-        return {f"{name} meshes": partial(check_in, part, name, {"cards": len(cards)}) for name in BACKENDS}
-    if not cards:
-        return {part: lambda _: [{"check": f"{part} on the GPU", "status": "not run", "detail": "needs a GPU"}]}
-    if part == "peer":
+        return on_both(part, {"device": "cuda" if cards else "cpu"})
+    if part == "peer":  # and JAX without unrolling, which is the other thing to compare the steps with
         peer = "torch_cp" if len(cards) > 1 else "transformers"
-        return {f"{peer} steps": steps(peer)}
-    return {"parity on the GPU": partial(check_parity, out)}
+        return {f"{peer} steps": steps(peer, {}), "jax rolled steps": steps("jax", {"speed.unroll": False})}
+    if part in _VARIANTS:
+        return {f"{name} {part}": steps(name, _VARIANTS[part]) for name in BACKENDS}
+    # The job starts on one backend and goes on in the other.
+    return on_both("whole_jobs", {"scenario": part, "cards": len(cards)}, BACKENDS[:1] if part == "job" else BACKENDS)
 
 
-def all_checks(parts: Sequence[Part], cards: list[tuple[str, float]], out: Path, budget_s: float) -> Iterator[Row]:
-    """A check may take half of the time that is left, so that one hang does not cost all the others their turn."""
-    checks = {name: (part, check) for part in parts for name, check in checks_of(part, cards, out).items()}
-    deadline = time.monotonic() + budget_s
-    longer_minutes = math.ceil(3 * budget_s / 60)
-    for count, (name, (part, check)) in enumerate(checks.items(), start=1):
-        limit_s = (deadline - time.monotonic()) / (1 if count == len(checks) else 2)
-        remedy = f"give it more time: ARGS='--parts={part} --minutes={longer_minutes}'"
-        if limit_s < _LEAST_S:
-            yield {"check": name, "status": "unfinished", "detail": f"no time was left; {remedy}"}
-            continue
-        for row in check(limit_s):
-            if row["detail"] == TIMED_OUT:
-                row |= {"status": "unfinished", "detail": f"a hang, or slower than {limit_s:.0f} s; {remedy}"}
-            yield row
+def all_checks(parts: Sequence[str], cards: list[tuple[str, float]], out: Path, budget_s: float) -> Iterator[Row]:
+    """The parts share the time equally. A check leaves a third of its part's to each that follows, if it hangs."""
+    parts = _without_groups(parts)
+    part_s = budget_s / len(parts)
+    for part in parts:
+        checks, deadline = checks_of(part, cards, out), time.monotonic() + part_s
+        remedy = f"give it more time: ARGS='--parts={part} --minutes={math.ceil(3 * part_s / 60)}'"
+        for count, (name, check) in enumerate(checks.items(), start=1):
+            limit_s = deadline - time.monotonic() - (len(checks) - count) * part_s / 3
+            if limit_s < _LEAST_S:
+                yield {"check": name, "status": "unfinished", "detail": f"no time was left; {remedy}"}
+                continue
+            for row in check(limit_s):
+                if row["detail"] == TIMED_OUT:
+                    where = f"see {out / part}, and " if part in _PARITY else ""
+                    row |= {
+                        "status": "unfinished",
+                        "detail": f"a hang, or slower than {limit_s:.0f} s; {where}{remedy}",
+                    }
+                yield row
+
+
+def _without_groups(names: Sequence[str]) -> list[str]:
+    return list(dict.fromkeys(part for name in names for part in _GROUPS.get(name, (name,))))
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
     parser.add_argument("--out", type=Path, default=RESULTS / "gpu_check", help="folder for the report")
-    parts, names = value_of("--parts", Part, True), ",".join(PARTS)
-    parser.add_argument("--parts", type=parts, default=names, help=f"{names}; or meshes, for NCCL even on one card")
-    minutes = value_of("--minutes", float, above=0)
-    parser.add_argument("--minutes", type=minutes, default=BUDGET_S / 60, help="for all of it (%(default)s)")
+    names = (*_ALL, *_GROUPS)
+    parts = value_of("--parts", Literal[names], True)
+    parser.add_argument("--parts", type=parts, default=PARTS, help=f"of {', '.join(names)} ({','.join(PARTS)})")
+    parser.add_argument("--minutes", type=value_of("--minutes", float, above=0), help="for all of it (under 8 a part)")
     options = parser.parse_args()
     cards = [] if options.cpu else find_cards()
     machine = f"{len(cards)} x {cards[0][0]}" if cards else "CPU mode: this says nothing about any GPU"
     options.out.mkdir(parents=True, exist_ok=True)
     print(machine)
     rows: list[Row] = []
-    for row in all_checks(options.parts, cards, options.out, 60 * options.minutes):
+    budget_s = 60 * options.minutes if options.minutes else BUDGET_S * len(_without_groups(options.parts))
+    for row in all_checks(options.parts, cards, options.out, budget_s):
         rows.append(row)
-        print(f"{row['status']:<8} {row['check']}: {row['detail']}", flush=True)
+        print(f"{row['status']:<10} {row['check']}: {row['detail']}", flush=True)
         report = table(("check", "status", "detail"), ((r["check"], r["status"], r["detail"]) for r in rows))
         (options.out / "report.md").write_text(f"# GPU check\n\n{machine}\n\n{report}\n")
         (options.out / "report.json").write_text(json.dumps({"machine": machine, "checks": rows}, indent=1))

@@ -15,7 +15,7 @@ from common.training.backend import BACKENDS
 Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 
 
-def in_torch(device_type: str, dtype_name: str) -> tuple[Sequence[str], Run]:
+def in_torch(device_type: str, dtype_name: str, by_documents: bool = False) -> tuple[Sequence[str], Run]:
     import torch
 
     from torch_impl.attention.choice import KERNELS, make_kernel, run_case
@@ -23,12 +23,13 @@ def in_torch(device_type: str, dtype_name: str) -> tuple[Sequence[str], Run]:
     device, dtype = torch.device("cuda:0" if device_type == "cuda" else "cpu"), getattr(torch, dtype_name)
 
     def run(cp: int, name: str, case: Case) -> Attended:
-        return run_case(make_kernel(name, device, dtype, case.documents is not None), case, device, dtype, cp)
+        kernel = make_kernel(name, device, dtype, case.documents is not None)
+        return run_case(kernel, case, device, dtype, cp, by_documents=by_documents)
 
     return list(KERNELS), run
 
 
-def in_jax(device_type: str, dtype: str) -> tuple[Sequence[str], Run]:
+def in_jax(device_type: str, dtype: str, by_documents: bool = False) -> tuple[Sequence[str], Run]:
     import jax
 
     from jax_impl.attention.choice import KERNELS, make_kernel, run_case
@@ -36,7 +37,11 @@ def in_jax(device_type: str, dtype: str) -> tuple[Sequence[str], Run]:
     if device_type == "cpu":
         jax.config.update("jax_platforms", "cpu")
     device = jax.devices("cpu" if device_type == "cpu" else "gpu")[0]
-    return KERNELS, lambda cp, name, case: run_case(make_kernel(name, device, dtype), case, dtype, cp)
+
+    def run(cp: int, name: str, case: Case) -> Attended:
+        return run_case(make_kernel(name, device, dtype), case, dtype, cp, by_documents=by_documents)
+
+    return KERNELS, run
 
 
 def main() -> None:
@@ -46,17 +51,17 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
     options = parser.parse_args()
     on_gpu = options.device == "cuda"
-    names, run = {"torch": in_torch, "jax": in_jax}[options.backend](options.device, "bfloat16")
     model = load_config("llama_1b_32k" if on_gpu else "demo").model
-    trials = [(1, False), (4, False), (4, True)] if on_gpu or options.backend == "torch" else [(4, True)]
+    trials = [(1, ""), (4, "")] if on_gpu or options.backend == "torch" else []
     rows: list[dict[str, Any]] = []
-    for name in names:
-        for cp, masked in trials:
-            row = {"check": f"{options.backend} {name}, ring of {cp}{', documents' if masked else ''}"}
+    for cp, documents in (*trials, (4, "documents"), (4, "balanced documents")):
+        in_backend = {"torch": in_torch, "jax": in_jax}[options.backend]
+        names, run = in_backend(options.device, "bfloat16", documents == "balanced documents")
+        case = make_case(model, bool(documents), 1024 if on_gpu else 64)
+        for name in names:
+            row = {"check": ", ".join(filter(None, (f"{options.backend} {name}", f"ring of {cp}", documents)))}
             try:
-                errors = check_kernel(
-                    partial(run, cp), name, make_case(model, masked, 1024 if on_gpu else 64), "bfloat16"
-                )
+                errors = check_kernel(partial(run, cp), name, case, "bfloat16")
                 row |= {"status": "passed", "detail": f"largest error {max(errors.values()):.1e}"}
             except Unavailable as reason:
                 row |= {"status": "not run", "detail": str(reason)}

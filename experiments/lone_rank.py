@@ -40,7 +40,7 @@ def _in_torch(alone: Setup) -> dict[str, Any]:
     from torch_impl.parallel.mesh import join
 
     class Mirror(Group):
-        def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
+        def shift(self, tensors: Sequence[Tensor], name: str, hop: int, into: Any = None) -> Callable[[], list[Tensor]]:
             received = [x.flip(-2) for x in tensors]
             return lambda: received
 

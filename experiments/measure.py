@@ -14,6 +14,7 @@ from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import Config
 from common.config.sources import parse_request
+from common.context.workload import dealt_by_cost
 from common.data.batch import Batch
 from common.imports import require
 from common.model.flops import flops_per_token
@@ -61,6 +62,7 @@ def main() -> int:
         seconds, contexts, losses = [], [], []
         for step in range(options.warmup + options.steps):
             batch = random_batch(config, step, options.mean_document)
+            batch = dealt_by_cost(batch, setup.layout, config.train.micro_batch_size)
             with Baton(options.baton).turn(step, setup.peers.rank == 0) if options.baton else nullcontext():
                 started = time.perf_counter()
                 result = backend.train_step(batch, 1e-4)

@@ -9,13 +9,11 @@ import json
 import os
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from common.cluster.cores import granted_cores
 from common.cluster.job import free_port, torchrun_variables
 from common.config.keys import Settings
 from common.errors import Fault
@@ -39,34 +37,47 @@ _ON_CARDS = {"run.device": "cuda", "model.head_dim": 128, "data.seq_len": 1024, 
 _ON_CPU = {"run.device": "cpu", "data.seq_len": 64, "train.global_batch_tokens": 256}
 _DOCUMENTS: Settings = {"precision.compute": "bf16", "data.document_mask": True}
 _EXACT: Settings = {"precision.compute": "fp32"}
+_COMPILED: Settings = {"speed.compile": None}  # on cards
 _MESHES: dict[str, tuple[Settings, int, int, Settings]] = {  # what the run computes, dp, cp, and how
-    "ring of 2 in bf16, documents": (_DOCUMENTS, 1, 2, {"speed.compile": None}),
+    "ring of 2 in bf16, balanced documents": (_DOCUMENTS, 1, 2, _COMPILED | {"parallel.load_balance": "documents"}),
     "ring of 4": (_EXACT, 1, 4, {}),
     "all-gather, dp=2": (_EXACT, 2, 2, {"parallel.cp_mode": "allgather", "parallel.shard_size": 2}),
     "Ulysses with FSDP": (_EXACT, 1, 2, {"parallel.cp_mode": "ulysses", "parallel.sharding": "fsdp"}),
+    "FSDP with selective recompute": (
+        _DOCUMENTS,
+        1,
+        2,
+        _COMPILED | {"parallel.sharding": "fsdp", "speed.recompute": "selective"},
+    ),
 }
 # On the loss and the gradient norm. A rank's gradient that is lost or counted twice moves the norm by over 0.1.
 _TOLERANCES = {"bf16": 1e-2, "fp32": 1e-4}
-_CORES_A_JOB = 5
 Row = dict[str, Any]
 
 
 def rank_variables(rank: int, world: int, port: int, cards: int) -> dict[str, str]:
     variables = torchrun_variables(rank, world, port)
-    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}  # jobs run side by side
+    variables |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "OMP_NUM_THREADS": "1"}  # ranks may share a card
     if 0 < cards < world:
         variables |= {"LOCAL_RANK": "0", "NCCL_HOSTID": f"rank{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_NET": "Socket"}
     return variables
 
 
+def small_run(cards: int) -> Settings:
+    return _RUN | (_ON_CARDS if cards else _ON_CPU)
+
+
+def start_ranks(ranks: Ranks, backend: str, settings: Settings, dp: int, cp: int, cards: int) -> None:
+    arguments, port = flags(settings | {"parallel.dp": dp, "parallel.cp": cp}), free_port()
+    for rank in range(dp * cp):
+        environment = os.environ | rank_variables(rank, dp * cp, port, cards)
+        ranks.start([sys.executable, "-m", f"{backend}_impl.train", *arguments], environment)
+
+
 def train(backend: str, settings: Settings, dp: int, cp: int, cards: int, timeout_s: float) -> np.ndarray:
     """Each step's loss and gradient norm. The run also validates, and saves a checkpoint."""
     with tempfile.TemporaryDirectory() as scratch, Ranks(Path(scratch, "logs")) as ranks:
-        place = {"run.dir": Path(scratch, "run"), **(_ON_CARDS if cards else _ON_CPU)}
-        arguments, port = flags(_RUN | settings | place | {"parallel.dp": dp, "parallel.cp": cp}), free_port()
-        for rank in range(dp * cp):
-            environment = os.environ | rank_variables(rank, dp * cp, port, cards)
-            ranks.start([sys.executable, "-m", f"{backend}_impl.train", *arguments], environment)
+        start_ranks(ranks, backend, small_run(cards) | settings | {"run.dir": Path(scratch, "run")}, dp, cp, cards)
         if any(statuses := ranks.statuses(timeout_s=timeout_s)):
             raise Fault(f"exit statuses {statuses}: {ranks.log().strip()[-3000:]}")
         metrics = read_records([Path(scratch, "run")])[0].metrics
@@ -87,21 +98,18 @@ def main() -> None:
     parser.add_argument("--timeout_s", type=float, default=300, help="for each run")
     options = parser.parse_args()
     rows: list[Row] = []
-    with ThreadPoolExecutor(max(1, granted_cores() // _CORES_A_JOB)) as pool:
-
-        def start(settings: Settings, dp: int = 1, cp: int = 1) -> Any:
-            return pool.submit(train, options.backend, settings, dp, cp, options.cards, options.timeout_s)
-
-        runs = {name: start(what | how, dp, cp) for name, (what, dp, cp, how) in _MESHES.items()}
-        alone = {what["precision.compute"]: start(what) for what in (_DOCUMENTS, _EXACT)}
-        for name, (what, dp, cp, _) in _MESHES.items():
-            row = {"check": f"{options.backend} {name}{', sharing a card' if 0 < options.cards < dp * cp else ''}"}
-            precision = what["precision.compute"]
-            try:
-                rows.append(row | judge(runs[name].result(), alone[precision].result(), precision))
-            except Fault as error:
-                rows.append(row | {"status": "FAILED", "detail": str(error)})
-            options.out.write_text(json.dumps(rows))
+    alone: dict[str, np.ndarray] = {}
+    for name, (what, dp, cp, how) in _MESHES.items():
+        row = {"check": f"{options.backend} {name}{', sharing a card' if 0 < options.cards < dp * cp else ''}"}
+        precision = what["precision.compute"]
+        try:
+            if precision not in alone:
+                alone[precision] = train(options.backend, what, 1, 1, options.cards, options.timeout_s)
+            found = train(options.backend, what | how, dp, cp, options.cards, options.timeout_s)
+            rows.append(row | judge(found, alone[precision], precision))
+        except Fault as error:
+            rows.append(row | {"status": "FAILED", "detail": str(error)})
+        options.out.write_text(json.dumps(rows))
 
 
 if __name__ == "__main__":

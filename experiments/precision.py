@@ -1,4 +1,4 @@
-"""What bf16 costs in loss: in each group of Linears, in all of them, and in the reduction of gradients.
+"""What narrow types cost in loss: bf16 in each group of Linears, in all, and in the reduction of gradients; and FP8.
 
 Every variant runs with each seed. It is compared with the fp32 run of the same seed, which has the same initial weights
 and the same data, and that difference is set against the spread between seeds.
@@ -38,9 +38,9 @@ _POINTS = 30
 GROUPS = get_args(Group)
 
 
-def _variant(groups: tuple[str, ...] = (), reduce: str = "fp32") -> Settings:
-    compute = "bf16" if groups else "fp32"
-    return {"precision.compute": compute, "precision.bf16_layers": groups, "precision.reduce": reduce}
+def _variant(groups: tuple[str, ...] = (), reduce: str = "fp32", fp8: tuple[str, ...] = ()) -> Settings:
+    values = {"compute": "bf16" if groups else "fp32", "bf16_layers": groups, "reduce": reduce, "fp8_layers": fp8}
+    return {f"precision.{name}": value for name, value in values.items()}
 
 
 BASELINE = "fp32"
@@ -50,6 +50,8 @@ VARIANTS = {
     "all": _variant(GROUPS),
     "reduce": _variant(reduce="bf16"),
     "all+reduce": _variant(GROUPS, reduce="bf16"),
+    "fp8": _variant(GROUPS, fp8=("qkv", "wo", "mlp")),
+    "fp8+head": _variant(GROUPS, fp8=GROUPS),
 }
 Runs = dict[str, list[Record]]  # by variant, then by seed
 
@@ -153,6 +155,7 @@ def _column(rows: list[dict[str, Any]], variant: str, name: str) -> np.ndarray:
 
 def _label(name: str) -> str:
     labels = {BASELINE: "nothing", "all": "all Linears", "reduce": "the reduction", "all+reduce": "both"}
+    labels |= {"fp8": "all Linears; blocks in FP8", "fp8+head": "all Linears; all in FP8"}
     return labels.get(name, name)
 
 

@@ -81,7 +81,11 @@ def grid(options: argparse.Namespace, settings: Settings) -> Iterator[Settings]:
 def layout_name(shape: Settings) -> str:
     cp, mode = shape["parallel.cp"], shape["parallel.cp_mode"]
     balance = (
-        "" if mode == "ulysses" else {"headtail": ", head-tail", "none": ", unbalanced"}[shape["parallel.load_balance"]]
+        ""
+        if mode == "ulysses"
+        else {"headtail": ", head-tail", "documents": ", by documents", "none": ", unbalanced"}[
+            shape["parallel.load_balance"]
+        ]
     )
     return "cp 1" if cp == 1 else f"cp {cp} {mode}{balance}"
 

@@ -1,6 +1,7 @@
 """The demo, the GPU check and the benchmarks, each at its smallest."""
 
 import csv
+import fnmatch
 import json
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -14,6 +15,9 @@ from common.errors import InputError
 from experiments import ablation, benchmark, demo, gpu_check, meshes, turns
 from experiments.baton import Baton
 from experiments.harness import TIMED_OUT, Outcome, flags, run_job
+from parity_tests.gpu_cases import gpu_cases
+from parity_tests.judge import Finding
+from parity_tests.report import Report
 from tests.support import TINY, run_forked, run_module
 
 SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
@@ -33,13 +37,23 @@ def test_the_demo_fails_where_they_do_not(tmp_path, capsys):
 
 @pytest.mark.slow
 def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
-    run_module("experiments.gpu_check", "--cpu", f"--out={tmp_path}", timeout=600)
-    status = {row["check"]: row["status"] for row in json.loads((tmp_path / "report.json").read_text())["checks"]}
+    run_module("experiments.gpu_check", "--cpu", "--parts=kernels,steps", f"--out={tmp_path}", timeout=900)
+    report = json.loads((tmp_path / "report.json").read_text())
+    status = {row["check"]: row["status"] for row in report["checks"]}
     assert {status[f"{system} steps of demo"] for system in ("torch", "jax")} == {"passed"}
-    assert status["torch cpu, ring of 4, documents"] == status["jax tiled, ring of 4, documents"] == "passed"
-    assert {found for name, found in status.items() if "cudnn" in name or "flash" in name or "GPU" in name} == {
-        "not run"
-    }
+    for documents in ("documents", "balanced documents"):
+        assert status[f"torch cpu, ring of 4, {documents}"] == status[f"jax tiled, ring of 4, {documents}"] == "passed"
+    assert {found for name, found in status.items() if "cudnn" in name or "flash" in name} == {"not run"}
+    assert "says nothing about any GPU" in report["machine"]
+
+
+@pytest.mark.rehearsal
+@pytest.mark.parametrize(("part", "checks"), [("job", 1), ("tools", 2), ("hang", 2), ("profile", 2), ("fp8", 2)])
+def test_a_part_of_the_gpu_check_passes_its_rehearsal(tmp_path, part, checks):
+    run_module("experiments.gpu_check", "--cpu", f"--parts={part}", "--minutes=15", f"--out={tmp_path}", timeout=1000)
+    assert [row["status"] for row in json.loads((tmp_path / "report.json").read_text())["checks"]] == [
+        "passed"
+    ] * checks
 
 
 def check_a_card(monkeypatch, out, outcome_of, *arguments, cards=1):
@@ -54,14 +68,14 @@ def check_a_card(monkeypatch, out, outcome_of, *arguments, cards=1):
 @pytest.mark.parametrize(("cards", "peer"), [(1, "transformers"), (2, "torch_cp")])
 def test_the_gpu_check_goes_on_after_a_failure(tmp_path, monkeypatch, cards, peer):
     status, rows, jobs = check_a_card(monkeypatch, tmp_path, lambda _: Outcome(None, "exit status 139", 0), cards=cards)
-    assert status == 1 and [row["status"] for row in rows] == ["FAILED"] * 4 + ["not run", "FAILED"]
+    assert status == 1 and [row["status"] for row in rows] == ["FAILED"] * 5 + ["not run", "FAILED"]
     steps = {job[0]: "--lone_rank" in job for module, job, _ in jobs if module == "experiments.measure"}
     assert steps == {"--system=torch": cards == 1, "--system=jax": cards == 1, f"--system={peer}": False}
 
 
 def test_the_gpu_check_does_not_pass_what_it_had_no_time_for(tmp_path, monkeypatch):
     status, rows, jobs = check_a_card(monkeypatch, tmp_path, None, "--minutes=0.1")
-    assert status == 1 and not jobs and [row["status"] for row in rows] == ["unfinished"] * 6
+    assert status == 1 and not jobs and [row["status"] for row in rows] == ["unfinished"] * 7
     assert all("--minutes" in row["detail"] for row in rows)
 
 
@@ -69,11 +83,36 @@ def test_the_remedy_for_an_unfinished_check_gives_it_more_time(tmp_path, monkeyp
     def hang_in_parity(module):
         return Outcome(None, TIMED_OUT if module == "parity_tests" else None, 0)
 
-    status, (row,), jobs = check_a_card(monkeypatch, tmp_path, hang_in_parity, "--parts=kernels,parity")
+    status, (row,), jobs = check_a_card(monkeypatch, tmp_path, hang_in_parity, "--parts=kernels,parity_runs")
     assert (status, row["status"]) == (1, "unfinished")
     remedy = row["detail"].split("'")[1].split()
     _, _, ((module, _, limit_s),) = check_a_card(monkeypatch, tmp_path, hang_in_parity, *remedy)
     assert module == "parity_tests" and limit_s > 2 * jobs[-1][2]
+
+
+@pytest.mark.parametrize("problem", [TIMED_OUT, "exit status 1"])
+@pytest.mark.parametrize(("also_wrong", "status"), [(False, "unfinished"), (True, "FAILED")])
+def test_a_parity_case_that_failed_is_not_hidden_by_one_that_ran_out_of_time(
+    tmp_path, monkeypatch, problem, also_wrong, status
+):
+    def parity(_module):
+        findings = [Finding("slow", "bf16", "ring", "jax", "FAILED", timed_out=True)]
+        findings += [Finding("wrong", "bf16", "ring", "torch", "FAILED")] * also_wrong
+        (tmp_path / "parity_runs").mkdir()
+        Report(findings).write_json(tmp_path / "parity_runs/parity.json")
+        return Outcome(None, problem, 1000)
+
+    exit_status, (row,), _ = check_a_card(monkeypatch, tmp_path, parity, "--parts=parity_runs")
+    assert (exit_status, row["status"]) == (1, status) and str(tmp_path / "parity_runs") in row["detail"]
+    assert ("in wrong;" in row["detail"]) == also_wrong
+
+
+def test_the_parts_have_8_minutes_each_and_every_gpu_case_between_them(tmp_path, monkeypatch):
+    _, _, jobs = check_a_card(monkeypatch, tmp_path, lambda _: Outcome(None, "exit status 139", 0), "--parts=all")
+    assert all(120 < limit_s < 480 for *_, limit_s in jobs)
+    patterns = [word for module, job, _ in jobs if module == "parity_tests" for word in job[job.index("--only") + 1 :]]
+    names = [case.name for case in gpu_cases()]
+    assert sorted(name for pattern in patterns for name in fnmatch.filter(names, pattern)) == sorted(names)
 
 
 def test_only_ranks_that_must_share_a_card_pose_as_hosts():
