@@ -1,5 +1,6 @@
 """The two ways in which a command fails on purpose."""
 
+import errno
 import re
 import sys
 from collections.abc import Callable
@@ -7,6 +8,14 @@ from collections.abc import Callable
 BAD_INPUT = 2
 FAULT = 1
 INTERRUPTED = 130
+
+_REMEDIES = {
+    **dict.fromkeys((errno.ENOSPC, errno.EDQUOT, errno.EFBIG), "free some space, and repeat the command"),
+    **dict.fromkeys((errno.EACCES, errno.EROFS), "check its permissions"),
+    **dict.fromkeys((errno.EIO, errno.ESTALE), "check its file system"),
+    **dict.fromkeys((errno.ENOENT, errno.ENOTDIR, errno.EISDIR), "check the path, and that nothing has moved it"),
+    errno.EPIPE: "its reader has gone",
+}
 
 
 class InputError(Exception):
@@ -24,9 +33,25 @@ def exit_status(command: Callable[[], int | None]) -> int:
     except (InputError, Fault) as error:
         print(printable(f"error: {error}\n"), end="", file=sys.stderr, flush=True)
         return BAD_INPUT if isinstance(error, InputError) else FAULT
-    except KeyboardInterrupt:
-        print("interrupted", file=sys.stderr, flush=True)
-        return INTERRUPTED
+    except (KeyboardInterrupt, Exception) as error:
+        if _began_with_interrupt(error):
+            print("interrupted", file=sys.stderr, flush=True)
+            return INTERRUPTED
+        if not (isinstance(error, OSError) and (trouble := disk_trouble(error))):
+            raise
+        print(printable(f"error: {trouble}\n"), end="", file=sys.stderr, flush=True)
+        return FAULT
+
+
+def disk_trouble(error: OSError) -> str | None:
+    """In words, with the remedy, if the cause lies with a disk and not with the program."""
+    remedy = _REMEDIES.get(error.errno or 0)
+    return remedy and f"{f'{error.filename}: ' if error.filename else ''}{error.strerror}; {remedy}"
+
+
+def _began_with_interrupt(error: BaseException | None) -> bool:
+    """An import that Ctrl-C breaks off may end in an error of any kind."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _began_with_interrupt(error.__context__))
 
 
 def printable(text: str) -> str:

@@ -4,12 +4,12 @@ import codecs
 import json
 import os
 import re
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from common.drafts import locked_draft
 from common.errors import InputError
 
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
@@ -80,15 +80,12 @@ def draft_folder(out: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `out` only if all goes well."""
     require_new_folder(out)
     target = out.resolve()
-    draft = target.with_name(f".draft_{target.name}_{os.getpid()}")
     try:
-        draft.mkdir(parents=True)
-        yield draft
-        draft.replace(target)
+        with locked_draft(target) as draft:
+            yield draft
+            draft.replace(target)
     except OSError as error:
         raise InputError(f"cannot write {out}: {error}; free some space, or give another folder") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -111,8 +108,17 @@ def natural_key(path: Path) -> list[int | str]:
 
 def set_aside(path: Path, name: str) -> Path:
     """Rename to `name`, numbered if that is taken, so that nothing is overwritten."""
-    target, number = path.with_name(name), 1
+    return path.rename(unused_name(path, name))
+
+
+def unused_name(beside: Path, name: str) -> Path:
+    target, number = beside.with_name(name), 1
     while target.exists():
         number += 1
-        target = path.with_name(f"{number}_{name}")
-    return path.rename(target)
+        target = beside.with_name(f"{number}_{name}")
+    return target
+
+
+def user_path(text: str | Path) -> Path:
+    """With `~` expanded, which a shell leaves alone after `=` and in quotes."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own method raises for an unknown user

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from common.errors import InputError
+from common.files import user_path
 from common.threads import in_background
 
 TOKENIZER_FILES = (
@@ -33,7 +34,7 @@ def is_hub_name(name: str) -> bool:
 
 def locate(name: str, files: Sequence[str], key: str) -> Path:
     """The folder `name`, or a cached copy of these files of the Hub repository `name`."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if path.exists():
         return path
     if not is_hub_name(name) or ("/" in name and path.parent.is_dir()):

@@ -1,5 +1,10 @@
 """python -m jax_impl.doctor --help"""
 
+from common.process import leave_at_interrupt
+
+if __name__ == "__main__":
+    leave_at_interrupt()
+
 from common.cluster.doctor.main import main
 from jax_impl.engine import ENGINE, open_rig
 

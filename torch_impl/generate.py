@@ -1,5 +1,10 @@
 """python -m torch_impl.generate --help"""
 
+from common.process import leave_at_interrupt
+
+if __name__ == "__main__":
+    leave_at_interrupt()
+
 from common.generation.decoding import Decoder
 from common.generation.main import main
 from common.imports import require

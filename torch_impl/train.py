@@ -1,5 +1,10 @@
 """python -m torch_impl.train --help"""
 
+from common.process import leave_at_interrupt
+
+if __name__ == "__main__":
+    leave_at_interrupt()
+
 from common.training.main import main
 from torch_impl.engine import ENGINE
 

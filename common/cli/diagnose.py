@@ -10,7 +10,7 @@ from common.cluster.report import REPORT, describe
 from common.cluster.verdict import reach_verdict
 from common.config.checks import MAX_RANKS
 from common.errors import InputError, printable
-from common.files import read_json
+from common.files import read_json, user_path
 from common.training.run_folder import read_status
 
 _STALLED_AFTER_S = 10
@@ -19,7 +19,7 @@ _MALFORMED = (AttributeError, IndexError, KeyError, StopIteration, TypeError, Va
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="twinring diagnose", description=__doc__)
-    parser.add_argument("run", type=Path, help="a run folder, or one of its hang reports")
+    parser.add_argument("run", type=user_path, help="a run folder, or one of its hang reports")
     source = parser.parse_args(arguments).run
     try:
         print(printable(diagnosis(source)))

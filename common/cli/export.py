@@ -1,20 +1,20 @@
 """Write a checkpoint as a Hugging Face folder. It reads either backend's files and needs neither framework."""
 
 import argparse
-from pathlib import Path
 
 from common.checkpoints.catalog import candidates, newest_sound, verifier
 from common.checkpoints.export import export
 from common.cluster.job import Job
 from common.cluster.peers import Peers
+from common.files import user_path
 
 _TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp64": "float64"}
 
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="export", description=__doc__)
-    parser.add_argument("source", type=Path, help="a run folder, for its newest checkpoint, or one checkpoint")
-    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("source", type=user_path, help="a run folder, for its newest checkpoint, or one checkpoint")
+    parser.add_argument("out", type=user_path, help="a new folder")
     parser.add_argument("--with_optimizer", "--with-optimizer", action="store_true", help="also valid as resume_from")
     parser.add_argument("--dtype", choices=_TYPES, default="fp32")
     parser.add_argument("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json, if the run knew none")

@@ -5,20 +5,20 @@ import shutil
 from pathlib import Path
 
 from common.errors import InputError, printable
-from common.files import draft_folder
+from common.files import draft_folder, user_path
 from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
 
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="twinring fetch", description=__doc__)
     parser.add_argument("name", help="a Hub name, such as Qwen/Qwen3-0.6B")
-    parser.add_argument("--out", type=Path, required=True, help="a new folder")
+    parser.add_argument("--out", type=user_path, required=True, help="a new folder")
     parser.add_argument("--tokenizer_only", "--tokenizer-only", action="store_true", help="leave out the weights")
     options = parser.parse_args(arguments)
     if not is_hub_name(options.name):
         raise InputError(f"{options.name} is not a Hub name; give one such as Qwen/Qwen3-0.6B, with no https://")
     patterns = (*TOKENIZER_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES
-    with draft_folder(options.out.expanduser()) as draft:
+    with draft_folder(options.out) as draft:
         names = _stage(options.name, patterns, draft)
     print(printable(f"{options.out} now holds {', '.join(names)}"))
     if not options.tokenizer_only and not any(name.endswith(".safetensors") for name in names):

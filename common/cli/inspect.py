@@ -8,6 +8,7 @@ from common.checkpoints.summary import describe_saves
 from common.config.keys import KEYS
 from common.data.summary import describe_shards
 from common.errors import InputError, printable
+from common.files import user_path
 
 
 def run(arguments: list[str]) -> None:
@@ -19,8 +20,8 @@ def run(arguments: list[str]) -> None:
     add("--eod_id", "--eod-id", help="shards made elsewhere: the token that ends a document")
     add("--bin_dtype", "--bin-dtype", default="auto", help="a .bin with no header: uint16, uint32 or int64")
     options = parser.parse_args(arguments)
-    if len(options.paths) == 1 and is_ours(Path(options.paths[0])):
-        _inspect_saves(Path(options.paths[0]))
+    if len(options.paths) == 1 and is_ours(user_path(options.paths[0])):
+        _inspect_saves(user_path(options.paths[0]))
         return
     settings = {name: KEYS[f"data.{name}"].parse(getattr(options, name)) for name in ("seq_len", "eod_id", "bin_dtype")}
     print("\n".join(describe_shards(options.paths, tokenizer=options.tokenizer, **settings)))

@@ -1,13 +1,15 @@
 """`twinring COMMAND ...`"""
 
 import importlib
+import signal
 import sys
 
-from common.errors import InputError, exit_status
+from common.errors import FAULT, InputError, exit_status, printable
+from common.process import guard_streams, heeded, output_error
 
 # Each is a module of this package with `run(arguments)`, imported only when asked for.
 COMMANDS = {
-    "prepare": "tokenize JSONL, JSON, Parquet or plain text into shards",
+    "prepare": "tokenize JSONL, JSON, Parquet, Arrow or plain text into shards",
     "plan": "estimate memory, traffic and days for a config, and rank the layouts that fit",
     "fetch": "stage a Hub model or tokenizer in a folder, for machines that are offline",
     "inspect": "describe and verify a checkpoint, a run folder or token shards",
@@ -15,15 +17,25 @@ COMMANDS = {
     "diagnose": "name the rank at fault after a hang",
     "report": "chart one run, or several overlaid, as an HTML page and PNGs",
 }
+_ONLY_PRINT = ("plan", "inspect", "diagnose")
 
 
 def main() -> None:
-    sys.exit(exit_status(lambda: _dispatch(sys.argv[1:])))
+    _run(sys.argv[1:])
 
 
 def run_command(name: str) -> None:
     """For the entry points that a backend shares with this program."""
-    sys.exit(exit_status(lambda: _dispatch([name, *sys.argv[1:]])))
+    _run([name, *sys.argv[1:]])
+
+
+def _run(arguments: list[str]) -> None:
+    guard_streams()
+    for number in heeded(signal.SIGTERM, signal.SIGHUP):  # these tidy up and keep the progress, as Ctrl-C does
+        signal.signal(number, signal.default_int_handler)
+    status = exit_status(lambda: _dispatch(arguments))
+    lost = output_error() if arguments and arguments[0] in _ONLY_PRINT else None
+    sys.exit(status or (FAULT if lost and not isinstance(lost, BrokenPipeError) else 0))
 
 
 def _dispatch(arguments: list[str]) -> int | None:
@@ -34,4 +46,8 @@ def _dispatch(arguments: list[str]) -> int | None:
         return 0
     if arguments[0] not in COMMANDS:
         raise InputError(f"unknown command {arguments[0]!r}; the commands are {', '.join(COMMANDS)}")
+    from common.config.repeats import repeated_flags  # here, a Ctrl-C during the import is caught
+
+    for warning in repeated_flags(arguments):
+        print(printable(f"warning: {warning}"), file=sys.stderr)
     return importlib.import_module(f"common.cli.{arguments[0]}").run(arguments[1:])

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from common.display import RESULTS
 from common.errors import InputError, printable
-from common.files import write_atomically
+from common.files import user_path, write_atomically
 from common.report.charts import CHARTS, draw_charts
 from common.report.page import is_report, render_page
 from common.report.records import read_records
@@ -15,8 +15,10 @@ PAGE = "report.html"
 
 def run(arguments: list[str]) -> None:
     parser = argparse.ArgumentParser(prog="twinring report", description=__doc__)
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="a run folder, or the output of evaluate")
-    parser.add_argument("--out", type=Path, default=RESULTS / "report", help="a folder (%(default)s)")
+    parser.add_argument(
+        "runs", nargs="+", type=user_path, metavar="RUN", help="a run folder, or the output of evaluate"
+    )
+    parser.add_argument("--out", type=user_path, default=RESULTS / "report", help="a folder (%(default)s)")
     parser.add_argument("--x", choices=("step", "tokens"), default="step", help="the horizontal axis")
     options = parser.parse_args(arguments)
     records, out = read_records(options.runs), options.out

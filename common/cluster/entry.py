@@ -9,13 +9,15 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from common.cluster.job import Job
-from common.cluster.launch import follow_supervisor
+from common.cluster.job import Job, find_job
+from common.cluster.launch import follow_supervisor, is_supervised
 from common.cluster.limits import busy_timeout_s
 from common.cluster.peers import AgreedError, AgreedFault, Peers
 from common.cluster.progress import Progress
+from common.config.repeats import repeated_flags
 from common.config.schema import WatchdogConfig
-from common.errors import BAD_INPUT, FAULT, Fault, InputError, exit_status
+from common.errors import BAD_INPUT, FAULT, Fault, InputError, exit_status, printable
+from common.process import guard_streams
 
 _TIME_TO_SPEAK_S = 2
 
@@ -29,8 +31,14 @@ class _ToldElsewhere(Exception):
 
 def exit_after(command: Callable[[], int | None]) -> NoReturn:
     """A failure skips Python's orderly shutdown, in which the frameworks would wait for ranks that are gone."""
+
+    def run() -> int | None:
+        _warn_of_repeats()
+        return command()
+
+    guard_streams()
     try:
-        status = exit_status(command)
+        status = exit_status(run)
     except _ToldElsewhere as told:
         status = told.status
     except Exception:
@@ -40,6 +48,14 @@ def exit_after(command: Callable[[], int | None]) -> NoReturn:
         gc.freeze()  # or the shutdown would spend seconds in collecting
         sys.exit(0)
     leave_now(status)
+
+
+def _warn_of_repeats() -> None:
+    """Once for the whole job. The ranks of a plain start have heard it from the process that started them."""
+    if (warnings := repeated_flags(sys.argv[1:])) and not is_supervised():
+        job = find_job(os.environ)
+        for warning in warnings if job is None or job.rank == 0 else ():
+            print(printable(f"warning: {warning}"), file=sys.stderr)
 
 
 def leave_now(status: int) -> NoReturn:

@@ -1,5 +1,6 @@
 """Starts the local ranks of a plain start, and sees to it that none is left behind."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -12,9 +13,12 @@ import psutil
 from common.cluster.cores import granted_cores
 from common.cluster.job import free_port, torchrun_variables
 from common.errors import FAULT, INTERRUPTED
+from common.process import heeded
 from common.threads import in_background
 
 _SUPERVISOR = "TWINRING_SUPERVISOR_PID"
+# What schedulers send before the end, and a terminal when its connection is lost.
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP)
 
 
 def own_command() -> list[str]:
@@ -42,7 +46,7 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -
         for rank in ranks:
             rank.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    previous = {number: signal.signal(number, forward) for number in heeded(*STOP_SIGNALS)}
     # The ranks inherit this, so that a Ctrl-C reaches them once, through us.
     previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
@@ -62,7 +66,12 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -
 
 def tell_of_second_interrupt() -> None:
     """Runs in a signal handler, where a buffered print may collide with the one that it interrupts."""
-    os.write(2, b"\nstopping; a second Ctrl-C leaves at once, without waiting for a save\n")
+    with contextlib.suppress(OSError):
+        os.write(2, b"\nstopping; a second Ctrl-C leaves at once, without waiting for a save\n")
+
+
+def is_supervised() -> bool:
+    return _SUPERVISOR in os.environ
 
 
 def follow_supervisor() -> None:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import psutil
 
-from common.cluster.launch import tell_of_second_interrupt
+from common.cluster.launch import STOP_SIGNALS, tell_of_second_interrupt
+from common.process import heeded
 
 STOP_FILE = "STOP"
 
@@ -17,10 +18,9 @@ class StopRequests:
         self._started = psutil.Process().create_time()
 
     def listen(self) -> None:
-        for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
-            # A rank under our own launcher ignores SIGINT, and hears of a Ctrl-C as SIGTERM.
-            if number != signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
-                signal.signal(number, self._note)
+        # A rank under our own launcher ignores SIGINT, and hears of a Ctrl-C as SIGTERM.
+        for number in heeded(*STOP_SIGNALS, signal.SIGINT):
+            signal.signal(number, self._note)
 
     def reason(self, folder: Path | None, max_minutes: float | None, step_s: float) -> str | None:
         """`folder` is given on rank 0 only."""
