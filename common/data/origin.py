@@ -21,6 +21,8 @@ class Origin:
     eod_id: int | None  # and after it
     tokenizer_copy: str | None = None  # a folder beside the shard
     job: str | None = None  # a digest of the inputs and options
+    vocabulary_digest: str | None = None  # of all tokens; `tokenizer_digest` leaves out the added ones
+    rows_needed: int | None = None  # of an embedding: for the ordinary tokens, and the added ones that the shard uses
 
     def loadable_tokenizer(self, shard: Path) -> str:
         """The copy, which needs no network, unless the shard has moved without it."""

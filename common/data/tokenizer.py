@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
+from common.data.added_tokens import add_tokens, named_tokens, settings_beside
+from common.data.long_texts import PIECE, encode_in_pieces
 from common.errors import InputError
-from common.files import read_json, read_text, write_atomically, write_json
+from common.files import read_text, write_atomically
 from common.hub import TOKENIZER_FILES, locate
 
 if TYPE_CHECKING:
@@ -24,7 +26,6 @@ MAX_FILE_MB = 256
 
 # For tokenizers that declare no end token, as GPT-2's does not.
 _USUAL_END_TOKENS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]")
-_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 _KEPT = ("chat_template", "split_special_tokens")
 _CACHED_WORDS = 50_000  # BPE remembers the first words that it meets; its own 10,000 are few for a corpus
 # Without a class of its own, AutoTokenizer would take the model's, which splits text by other rules.
@@ -37,6 +38,7 @@ _GENERIC_CONFIG = {
 
 class Tokenizer(Protocol):
     vocab_size: int
+    ordinary_size: int  # without the added tokens at its end, for which a model need have no rows
     bos_id: int | None  # what the tokenizer itself puts before a text; None if it puts nothing
     eod_id: int | None
 
@@ -55,8 +57,13 @@ class Tokenizer(Protocol):
 
     def token_id(self, token: str) -> int | None: ...
 
-    def save(self, folder: Path) -> None:
-        """Write the files that `transformers.AutoTokenizer` loads."""
+    def vocabulary(self) -> dict[int, str]:
+        """Added tokens too."""
+
+    def files(self) -> dict[str, bytes]:
+        """What `transformers.AutoTokenizer` loads, by file name."""
+
+    def save(self, folder: Path) -> None: ...
 
 
 def load_tokenizer(name: str | Path, key: str = "--tokenizer", *, literal_specials: bool = False) -> Tokenizer:
@@ -73,13 +80,18 @@ def load_tokenizer(name: str | Path, key: str = "--tokenizer", *, literal_specia
     return FileTokenizer(file, literal_specials)
 
 
+def vocabulary_digest(tokenizer: Tokenizer) -> str:
+    """Unlike `digest`, this covers the added tokens."""
+    return _digest({token: number for number, token in tokenizer.vocabulary().items()})
+
+
 class ByteTokenizer:
     """UTF-8 bytes as ids 0 to 255."""
 
     _END = "<|endoftext|>"
 
     def __init__(self) -> None:
-        self.vocab_size = BYTES_EOD + 1
+        self.vocab_size = self.ordinary_size = BYTES_EOD + 1
         self.bos_id: int | None = None
         self.eod_id: int | None = BYTES_EOD
 
@@ -101,40 +113,70 @@ class ByteTokenizer:
     def token_id(self, token: str) -> int | None:
         return BYTES_EOD if token == self._END else None
 
-    def save(self, folder: Path) -> None:
+    def vocabulary(self) -> dict[int, str]:
+        return {number: token for token, number in _byte_vocabulary().items()} | {BYTES_EOD: self._END}
+
+    def files(self) -> dict[str, bytes]:
         import tokenizers
 
         backend = tokenizers.Tokenizer(tokenizers.models.BPE(_byte_vocabulary(), []))
         backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
         backend.decoder = tokenizers.decoders.ByteLevel()
         backend.add_special_tokens([self._END])
-        _save(folder, backend, {"eos_token": self._END, "split_special_tokens": True})
+        return _files(backend, {"eos_token": self._END, "split_special_tokens": True})
+
+    def save(self, folder: Path) -> None:
+        _save(folder, self.files())
 
 
 class FileTokenizer:
     def __init__(self, file: Path, literal_specials: bool) -> None:
-        self._config = _settings_beside(file)
+        self._config = settings_beside(file)
         self._backend = _read_backend(file)
+        add_tokens(self._backend, self._config, file.parent)
         self._backend.encode_special_tokens = literal_specials or bool(self._config.get("split_special_tokens"))
-        self.vocab_size: int = max(self._backend.get_vocab().values(), default=0) + 1
-        self.bos_id, appended = self._added_around_text()
-        ends = (self._declared("eos"), appended, *map(self.token_id, _USUAL_END_TOKENS))
+        self._named = named_tokens(self._config)
+        self._ids: dict[str, int] = self._backend.get_vocab()
+        self._added = self._backend.get_added_tokens_decoder()
+        self.vocab_size = max(self._ids.values(), default=0) + 1
+        self.ordinary_size = max((i for i in self._ids.values() if i not in self._added), default=0) + 1
+        self.before_text, after_text = self._added_around_text()
+        self.bos_id: int | None = next(iter(self.before_text), None)
+        ends = (self._declared("eos"), *after_text[-1:], *map(self.token_id, _USUAL_END_TOKENS))
         self.eod_id = next((token for token in ends if token is not None), None)
 
     @cached_property
     def digest(self) -> str:
-        added = self._backend.get_added_tokens_decoder()
-        return _digest({token: i for token, i in self._backend.get_vocab().items() if i not in added})
+        return _digest({token: i for token, i in self._ids.items() if i not in self._added})
+
+    @property
+    def disputed_bos_id(self) -> int | None:
+        """A begin token that `add_bos_token` asks for in vain: transformers 5 follows tokenizer.json alone."""
+        return self._declared("bos") if self._config.get("add_bos_token") and self.bos_id is None else None
+
+    def begin_texts_with(self, token: int) -> None:
+        """So that a saved copy starts a prompt as the documents were started."""
+        from tokenizers import processors
+
+        special = {"id": "bos", "ids": [token], "tokens": [self._backend.id_to_token(token)]}
+        template = processors.TemplateProcessing("bos $A", special_tokens=[special])
+        self._backend.post_processor = processors.Sequence([*filter(None, [self._backend.post_processor]), template])
+        self.bos_id = token
 
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 
     def encode_many(self, texts: Sequence[str]) -> tuple[np.ndarray, np.ndarray]:
-        encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        short = [text for text in texts if len(text) <= 2 * PIECE]
+        encodings = iter(self._backend.encode_batch_fast(short, add_special_tokens=False))
         ids = array("I")  # takes a list of ints faster than NumPy does
-        for encoding in encodings:
-            ids.fromlist(encoding.ids)
-        return np.frombuffer(ids, np.uint32), np.fromiter(map(len, encodings), np.int64)
+        ends = []
+        for text in texts:
+            pieces = [next(encodings).ids] if len(text) <= 2 * PIECE else encode_in_pieces(self._encode_fast, text)
+            for piece in pieces:
+                ids.fromlist(piece)
+            ends.append(len(ids))
+        return np.frombuffer(ids, np.uint32), np.diff(np.array(ends, np.int64), prepend=0)
 
     def decode(self, ids: Iterable[int]) -> str:
         return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
@@ -142,28 +184,36 @@ class FileTokenizer:
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)
 
-    def save(self, folder: Path) -> None:
-        named = {role: self._config.get(role) for role in _ROLES}
+    def vocabulary(self) -> dict[int, str]:
+        return {number: token for token, number in self._ids.items()}
+
+    def files(self) -> dict[str, bytes]:
+        named: dict[str, str | None] = dict(self._named)
         for role, token in (("bos_token", self.bos_id), ("eos_token", self.eod_id)):
             if token is not None:
-                named[role] = self._backend.id_to_token(token)
+                named.setdefault(role, self._backend.id_to_token(token))
         # Naming a token that is not special yet would make transformers add it, and split texts at it.
-        special = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        config = {role: token for role, token in named.items() if isinstance(token, str) and token in special}
-        _save(folder, self._backend, config | {name: self._config[name] for name in _KEPT if name in self._config})
+        special = {token.content for token in self._added.values()}
+        config = {role: token for role, token in named.items() if token in special}
+        return _files(self._backend, config | {name: self._config[name] for name in _KEPT if name in self._config})
+
+    def save(self, folder: Path) -> None:
+        _save(folder, self.files())
+
+    def _encode_fast(self, text: str) -> list[int]:
+        return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
 
     def _declared(self, role: str) -> int | None:
-        token, number = self._config.get(f"{role}_token"), self._config.get(f"{role}_token_id")
-        if isinstance(token, str):
+        if token := self._named.get(f"{role}_token"):
             return self.token_id(token)
+        number = self._config.get(f"{role}_token_id")
+        number = number[0] if isinstance(number, list) and number else number
         return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
 
-    def _added_around_text(self) -> tuple[int | None, int | None]:
+    def _added_around_text(self) -> tuple[list[int], list[int]]:
         probe = self._backend.post_process(self._probe())
-        first, last = (probe.ids[end] if probe.special_tokens_mask[end] else None for end in (0, -1))
-        if first is None and self._config.get("add_bos_token") and (first := self._declared("bos")) is not None:
-            _put_before_texts(self._backend, first)
-        return first, last
+        of_text = [place for place, is_added in enumerate(probe.special_tokens_mask) if not is_added]
+        return probe.ids[: of_text[0]], probe.ids[of_text[-1] + 1 :]
 
     def _probe(self) -> "tokenizers.Encoding":
         """Any encoding of at least one token, which a small vocabulary may not have for a letter."""
@@ -193,33 +243,16 @@ def _read_backend(file: Path) -> "tokenizers.Tokenizer":
     return backend
 
 
-def _put_before_texts(backend: "tokenizers.Tokenizer", token: int) -> None:
-    """Older configs ask for this with a flag that a saved copy's generic class would ignore."""
-    from tokenizers import processors
-
-    special = {"id": "bos", "ids": [token], "tokens": [backend.id_to_token(token)]}
-    template = processors.TemplateProcessing("bos $A", special_tokens=[special])
-    backend.post_processor = processors.Sequence([*filter(None, [backend.post_processor]), template])
+def _files(backend: "tokenizers.Tokenizer", config: dict[str, Any]) -> dict[str, bytes]:
+    settings = json.dumps(_GENERIC_CONFIG | config, indent=1) + "\n"
+    return {"tokenizer.json": backend.to_str().encode(), "tokenizer_config.json": settings.encode()}
 
 
-def _settings_beside(file: Path) -> dict[str, Any]:
-    """What the neighbouring files say about special tokens; the later file wins."""
-    settings: dict[str, Any] = {}
-    if file.name != "tokenizer.json":  # a renamed file's neighbours may belong to another tokenizer
-        return settings
-    for name in ("config.json", "special_tokens_map.json", "tokenizer_config.json"):
-        if (path := file.with_name(name)).is_file():
-            settings |= {key: value for key, value in read_json(path).items() if value is not None}
-    if (template := file.with_name("chat_template.jinja")).is_file():
-        settings["chat_template"] = read_text(template, MAX_FILE_MB)
-    return settings | {role: settings[role].get("content") for role in _ROLES if isinstance(settings.get(role), dict)}
-
-
-def _save(folder: Path, backend: "tokenizers.Tokenizer", config: dict[str, Any]) -> None:
+def _save(folder: Path, files: dict[str, bytes]) -> None:
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / "tokenizer.json", backend.to_str())
-    write_json(folder / "tokenizer_config.json", _GENERIC_CONFIG | config)
+    for name, content in files.items():
+        write_atomically(folder / name, content.decode())
 
 
 def _byte_vocabulary() -> dict[str, int]:

@@ -24,7 +24,7 @@ def test_a_files_truncation_padding_and_special_tokens_are_not_applied(write_tok
         ({}, None, 2),
         ({"template": "<s> $A"}, 1, 2),
         ({"config": {"bos_token": "<s>"}}, None, 2),
-        ({"config": {"bos_token": "<s>", "add_bos_token": True}}, 1, 2),
+        ({"config": {"bos_token": "<s>", "add_bos_token": True}}, None, 2),
         ({"config": {"eos_token": {"content": "<s>"}}}, None, 1),
         ({"special": ["<unk>"]}, None, None),
     ],
