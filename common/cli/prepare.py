@@ -3,7 +3,7 @@
 import argparse
 import io
 import os
-import signal
+import re
 from dataclasses import fields
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +12,7 @@ from common.cluster.cores import granted_cores
 from common.data.prepare.job import prepare
 from common.data.prepare.options import MAX_RECORD_MB, MAX_WORKERS, Reading, Request
 from common.errors import InputError
+from common.files import user_path
 
 _SPECIAL_HELP = "auto (the tokenizer's own convention; the default), none, a token's text or its id"
 
@@ -19,12 +20,12 @@ _SPECIAL_HELP = "auto (the tokenizer's own convention; the default), none, a tok
 def run(arguments: list[str]) -> None:
     # A worker is one core's work; the libraries' own thread pools would crowd the others out.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # a scheduler's stop keeps the progress, as Ctrl-C does
     prepare(parse(arguments))
 
 
 def parse(arguments: list[str]) -> Request:
     flags = vars(_parser().parse_intermixed_args([_with_underscores(word) for word in arguments]))
+    flags["separator"] = flags["separator"] and _unescaped(flags["separator"])
     reading = Reading(**{field.name: flags.pop(field.name) for field in fields(Reading)})
     if not 0 <= flags["val_fraction"] < 1:
         raise InputError(f"--val_fraction={flags['val_fraction']} must be at least 0 and below 1; try 0.001")
@@ -55,7 +56,7 @@ def _parser() -> argparse.ArgumentParser:
         "inputs",
         nargs="+",
         metavar="INPUT",
-        help="files, folders or globs: JSONL, JSON, Parquet or text, packed or not",
+        help="files, folders or globs: JSONL, JSON, Parquet, Arrow or text, packed or not",
     )
     add("--out", required=True, metavar="PREFIX", help="where to write, such as data/fineweb")
     add("--tokenizer", required=True, metavar="NAME", help="bytes, a Hub name, a folder or a tokenizer.json")
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--format", choices=("auto", "json", "text"), default=usual.format, help="default: by suffix and content")
     add("--encoding", metavar="NAME", help="of files that are not UTF-8, UTF-16 or UTF-32, such as cp1252")
     add("--split", choices=("file", "paragraph", "line"), default=usual.split, help="a document of plain text")
-    add("--separator", metavar="TEXT", help="what stands between the documents of plain text, in place of --split")
+    add("--separator", metavar="TEXT", help=r"between the documents of plain text, such as '\n\n'; replaces --split")
     add("--max_record_mb", type=int, default=usual.max_record_mb, metavar="N", help="default: %(default)s")
     return parser
 
@@ -80,8 +81,16 @@ def _with_underscores(word: str) -> str:
     return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else word
 
 
+def _unescaped(separator: str) -> str:
+    r"""A shell passes '\n' on as two characters. A TeX command such as \newpage stays as it is."""
+    if not re.search(r"\\[a-z]{2}", separator):
+        escapes = {"n": "\n", "r": "\r", "t": "\t", "f": "\f", "\\": "\\"}
+        separator = re.sub(r"\\([nrtf\\])", lambda match: escapes[match[1]], separator)
+    return separator.replace("\r\n", "\n").replace("\r", "\n")  # as the text's own line ends are read
+
+
 def _prefix(out: str) -> Path:
-    path = Path(out).expanduser()
+    path = user_path(out)
     if out.endswith("/") or path.name in ("", ".."):
         raise InputError(f"--out {out} is a folder; give a prefix for the files, such as {path / 'train'}")
     return path.with_suffix("") if path.suffix.lower() in (".bin", ".idx") else path

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from common.data.prepare import splitting
 from common.data.prepare.compression import DAMAGE, unpacked
-from common.data.prepare.inputs import LINES_SUFFIXES, TEXT_SUFFIXES, InputFile, content_suffix
+from common.data.prepare.inputs import LINES_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, InputFile, content_suffix
 from common.data.prepare.options import Reading
 from common.data.prepare.records import TOO_DEEP, Kind, Oversize
 from common.errors import InputError
@@ -21,7 +21,8 @@ from common.files import encoding_of
 CHUNK_SIZE = 2**18  # characters
 _RECORD_OVERHEAD = 32  # so that empty records fill a chunk too
 _HEAD_BYTES = 2**16
-_UNREAD_SUFFIXES = (".csv", ".tsv", ".xlsx", ".arrow", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".bin", ".idx", ".npy")
+_UNREAD_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".bin", ".idx", ".npy")
+_LFS_POINTER = b"version https://git-lfs"
 _SEPARATORS = {"file": None, "paragraph": r"\n[ \t]*\n", "line": r"\n"}
 
 Records = Iterator[tuple[int, Any, float]]  # a record's number, the record, and the share of the file read so far
@@ -50,7 +51,7 @@ def read_chunks(files: Sequence[InputFile], reading: Reading, start: Place, skip
     for number, file in enumerate(files[start.file :], start.file):
         try:
             with ExitStack() as stack:
-                kind, records = _open(stack, file, reading)
+                kind, records = _open(stack, file, reading, skip_bad)
                 for count, (batch, share, is_last) in enumerate(_batched(records), 1):
                     if number > start.file or count > start.chunk:
                         following = Place(number + 1) if is_last else Place(number, count)
@@ -77,17 +78,25 @@ def _batched(records: Records) -> Iterator[tuple[list[tuple[int, Any]], float, b
     yield batch, 1.0, True
 
 
-def _open(stack: ExitStack, file: InputFile, reading: Reading) -> tuple[Kind, Records]:
+def _open(stack: ExitStack, file: InputFile, reading: Reading, skip_bad: bool) -> tuple[Kind, Records]:
     raw = stack.enter_context(file.path.open("rb", buffering=2**16))
     head, content = unpacked(raw).read(_HEAD_BYTES), unpacked(raw)
     suffix = content_suffix(file.path)
-    if head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and suffix not in TEXT_SUFFIXES):
-        return Kind.ROW, _parquet_rows(stack, raw, content, file.path, reading.text_field)
-    if suffix in (".parquet", ".pq"):
-        raise OSError("it does not begin as Parquet does")
+    is_parquet = head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and suffix not in TEXT_SUFFIXES)
+    if is_parquet or (suffix == ".arrow" and head.startswith((b"ARROW1", b"\xff\xff\xff\xff"))):
+        from common.data.prepare import arrow, parquet  # pyarrow is slow to import, and only tables need it
+
+        rows = parquet.rows if is_parquet else arrow.rows
+        return Kind.ROW, rows(_seekable(stack, raw, content), file.path, reading.text_field, skip_bad)
+    if suffix in TABLE_SUFFIXES and not head:
+        if not skip_bad:
+            raise InputError(f"{file.path} is empty; copy it again, or give --skip_bad to pass over such files")
+        return Kind.ROW, iter([(1, None, 1.0)])
+    if suffix in TABLE_SUFFIXES and not head.startswith(_LFS_POINTER):
+        raise OSError(f"it does not begin as {'Arrow' if suffix == '.arrow' else 'Parquet'} does")
     if reading.format == "auto" and suffix in _UNREAD_SUFFIXES:
         raise InputError(f"{file.path}: {suffix} files are not read; convert it to JSONL, Parquet or plain text")
-    if head.startswith(b"version https://git-lfs"):
+    if head.startswith(_LFS_POINTER):
         raise InputError(f"{file.path} is a Git LFS pointer, not the data; run `git lfs pull`")
     encoding = encoding_of(head)
     if reading.encoding and encoding == "utf-8-sig" and not head.startswith(b"\xef\xbb\xbf"):
@@ -97,21 +106,19 @@ def _open(stack: ExitStack, file: InputFile, reading: Reading) -> tuple[Kind, Re
     return kind, ((line, Oversize() if text is None else text, raw.tell() / max(1, file.size)) for line, text in pieces)
 
 
-def _parquet_rows(stack: ExitStack, raw: IO[bytes], content: IO[bytes], path: Path, field: str) -> Records:
-    from common.data.prepare.parquet import rows  # pyarrow is slow to import, and only Parquet needs it
-
+def _seekable(stack: ExitStack, raw: IO[bytes], content: IO[bytes]) -> IO[bytes]:
     if content is raw:
-        return rows(raw, path, field)
-    seekable = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(content, seekable)
-    return rows(seekable, path, field)
+        return raw
+    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
+    shutil.copyfileobj(content, copy)
+    return copy
 
 
 def _kind(head: str, suffix: str, reading: Reading) -> Kind:
     named_lines = suffix in LINES_SUFFIXES
     looks_like_records = bool(re.match(r'(\[\s*)?\{\s*"', head))
-    if suffix in TEXT_SUFFIXES:  # Notepad saves corpus.jsonl as corpus.jsonl.txt
-        looks_like_records &= f'"{reading.text_field}"' in head
+    if suffix in TEXT_SUFFIXES:  # prose may open with a bracket too
+        looks_like_records &= f'"{reading.text_field}"' in head or _opens_with_a_record(head)
     is_json = named_lines or suffix == ".json" or looks_like_records
     if reading.format == "text" or (reading.format == "auto" and not is_json):
         return Kind.TEXT
@@ -121,6 +128,16 @@ def _kind(head: str, suffix: str, reading: Reading) -> Kind:
     else:
         spans_lines = first_line.startswith("[") or (first_line.endswith((",", "[", "{")) and first_line != head)
     return Kind.JSON_VALUE if spans_lines else Kind.JSON_LINE
+
+
+def _opens_with_a_record(head: str) -> bool:
+    """Whether the first line is whole JSON, or JSON that runs on past the head."""
+    first_line = head.partition("\n")[0]
+    try:
+        splitting.DECODER.decode(first_line)
+    except (ValueError, RecursionError):
+        return first_line == head and len(head) > _HEAD_BYTES // 8
+    return True
 
 
 def _pieces(stream: IO[str], kind: Kind, reading: Reading) -> splitting.Pieces:

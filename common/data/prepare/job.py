@@ -18,8 +18,9 @@ from common.data.prepare.inputs import InputFile, find_inputs
 from common.data.prepare.options import Request
 from common.data.prepare.report import say
 from common.data.prepare.workers import encode_in_order
-from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
+from common.data.tokenizer import BYTES, FileTokenizer, Tokenizer, load_tokenizer, vocabulary_digest
 from common.errors import InputError
+from common.files import user_path
 
 _SAVE_EVERY_S = 5.0
 _RECORDS_TO_FIND_FIELD = 10_000
@@ -28,18 +29,20 @@ _RECORDS_TO_FIND_FIELD = 10_000
 def prepare(request: Request) -> None:
     files, passed_over = find_inputs(request.inputs)
     tokenizer = load_tokenizer(request.tokenizer)
-    bos_id = _special_id("--bos", request.bos, tokenizer.bos_id, tokenizer)
+    bos_id = _begin_token(request, tokenizer)
     eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
     if eod_id is None and request.eod.lower() == "auto":
         raise InputError(f"tokenizer {request.tokenizer} names no end token; give --eod TOKEN_OR_ID, or --eod none")
     say(f"input: {len(files):,} {'file' if len(files) == 1 else 'files'}, {sum(f.size for f in files):,} bytes")
     if passed_over:
-        say(f"other files passed over: {len(passed_over):,} (first: {passed_over[0]}); name a file to have it read")
+        first = ", ".join(map(str, passed_over[:5]))
+        say(f"other files passed over: {len(passed_over):,} (first: {first}); name a file to have it read")
     say(f"tokenizer: {request.tokenizer}, {tokenizer.vocab_size} tokens")
     say(f"bos: {_spelled(bos_id, tokenizer)}; eod: {_spelled(eod_id, tokenizer)}")
-    is_path = request.tokenizer != BYTES and Path(request.tokenizer).expanduser().exists()
-    name = str(Path(request.tokenizer).expanduser().absolute()) if is_path else request.tokenizer
+    is_path = request.tokenizer != BYTES and user_path(request.tokenizer).exists()
+    name = str(user_path(request.tokenizer).absolute()) if is_path else request.tokenizer
     origin = Origin(name, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
+    origin = replace(origin, vocabulary_digest=vocabulary_digest(tokenizer), rows_needed=tokenizer.ordinary_size)
     try:
         with claimed_folder(request.out) as folder:
             _prepare_in(folder, request, files, tokenizer, origin)
@@ -52,7 +55,7 @@ def prepare(request: Request) -> None:
 def _prepare_in(folder: Path, request: Request, files: list[InputFile], tokenizer: Tokenizer, origin: Origin) -> None:
     recipe, settings = _recipe(request, tokenizer, origin, folder / output.TOKENIZER_DRAFT)
     origin = replace(origin, job=digest_of(settings, files))
-    if not request.overwrite and output.was_made_by(request.out, str(origin.job)):
+    if not request.overwrite and output.was_made_by(request.out, str(origin.job), folder):
         say(f"{request.out}.bin was already made from these files with these options; nothing to do")
         return
     _replaceable(request)
@@ -69,7 +72,12 @@ def _prepare_in(folder: Path, request: Request, files: list[InputFile], tokenize
             draft.forget()
             cause = "lower --val_fraction" if draft.mark.documents("val") else "check the files and --text_field"
             raise InputError(f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}")
-        output.publish(draft, request.out, origin, _replaceable(request))
+        replaced = _replaceable(request)
+        output.publish(draft, request.out, origin, replaced)
+    if gone := [path for path in replaced if path.suffix == ".bin" and not path.exists()]:
+        say(f"removed {gone[0]}, the earlier validation split: its documents may now be in training")
+    if request.reading.separator and draft.mark.counts.get("records", 0) <= len(files):
+        say(f"warning: --separator {request.reading.separator!r} cut no file in two; check its spelling")
     if request.val_fraction and not draft.mark.documents("val"):
         say(f"no document fell into the validation split; raise --val_fraction={request.val_fraction}")
     for line in report.written(draft.mark, request.out, token_bytes):
@@ -125,7 +133,7 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
         others = f", one of {[name[:40] for name in result.fields]}" if result.fields else ""
         raise InputError(
             f"no record in {result.path} has a field {text_field!r}; "
-            f"give --text_field{others}, or --skip_bad to pass over such files"
+            f"give --text_field{others}, --format text to take it as it stands, or --skip_bad to pass over such files"
         )
 
 
@@ -134,6 +142,27 @@ def _replaceable(request: Request) -> list[Path]:
     if existing and not request.overwrite:
         raise InputError(f"{existing[0]} exists; choose another --out, or give --overwrite to replace it")
     return existing
+
+
+def _begin_token(request: Request, tokenizer: Tokenizer) -> int | None:
+    if not isinstance(tokenizer, FileTokenizer):
+        return _special_id("--bos", request.bos, tokenizer.bos_id, tokenizer)
+    choice, disputed = request.bos.lower(), tokenizer.disputed_bos_id
+    if choice == "auto" and len(tokenizer.before_text) > 1:
+        raise InputError(
+            f"tokenizer {request.tokenizer} begins a text with {tokenizer.decode(tokenizer.before_text)!r}, which is "
+            "more than one token; spell that at the start of each text, and give --bos none"
+        )
+    if choice == "auto" and disputed is not None:
+        say(
+            "warning: tokenizer_config.json sets add_bos_token, but tokenizer.json adds none, and transformers 5 "
+            f"follows that; give --bos {disputed} if the model was trained with it"
+        )
+    usual = disputed if choice == "true" and disputed is not None else tokenizer.bos_id
+    token = _special_id("--bos", request.bos, usual, tokenizer)
+    if token is not None and tokenizer.bos_id is None:
+        tokenizer.begin_texts_with(token)
+    return token
 
 
 def _special_id(flag: str, choice: str, usual: int | None, tokenizer: Tokenizer) -> int | None:

@@ -4,13 +4,15 @@ import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
 
+import numpy as np
+
 from common.data import megatron
-from common.data.origin import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin
+from common.data.origin import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
 from common.data.prepare.draft import Draft
 from common.data.prepare.encoding import SPLITS
 from common.data.shards import open_shard
 from common.errors import InputError
-from common.files import sync, write_json
+from common.files import read_json, sync, write_json
 
 TOKENIZER_DRAFT = "tokenizer"
 _SUFFIXES = (".idx", RECORD_SUFFIX, ".bin")  # the .bin takes its name last: where it exists, all is there
@@ -21,17 +23,33 @@ def split_prefix(prefix: Path, split: str) -> Path:
 
 
 def existing_outputs(prefix: Path, with_val: bool) -> list[Path]:
-    splits = SPLITS if with_val else SPLITS[:1]
+    splits = SPLITS if with_val or _has_own_val(prefix) else SPLITS[:1]
     paths = [Path(f"{split_prefix(prefix, split)}{suffix}") for split in splits for suffix in reversed(_SUFFIXES)]
     return [path for path in (*paths, Path(f"{prefix}{TOKENIZER_SUFFIX}")) if path.exists() or path.is_symlink()]
 
 
-def was_made_by(prefix: Path, job: str) -> bool:
+def was_made_by(prefix: Path, job: str, draft: Path | None = None) -> bool:
+    """The job's digest covers the tokens. The tokenizer in `draft` must also have the chat template of the copy."""
+
+    def template(folder: Path) -> object:
+        return read_json(folder / "tokenizer_config.json").get("chat_template")
+
     try:
         origin = open_shard(Path(f"{prefix}.bin"), None).origin
+        if draft and template(draft / TOKENIZER_DRAFT) != template(Path(f"{prefix}{TOKENIZER_SUFFIX}")):
+            return False
     except InputError:
         return False
     return origin is not None and origin.job == job
+
+
+def _has_own_val(prefix: Path) -> bool:
+    """Whether PREFIX_val was split off from PREFIX, and not prepared by itself."""
+    try:
+        origin = read_origin(Path(f"{split_prefix(prefix, 'val')}.bin"))
+    except InputError:
+        return False
+    return origin is not None and origin.tokenizer_copy == prefix.name + TOKENIZER_SUFFIX
 
 
 def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) -> None:
@@ -44,7 +62,9 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
         megatron.write_index(stem.with_suffix(".idx"), stem.with_suffix(".lengths"), dtype)
         sync(stem.with_suffix(".idx"))
         sizes = {"documents": draft.mark.documents(split), "tokens": draft.mark.sizes[f"{split}.bin"] // dtype.itemsize}
-        write_json(stem.with_suffix(RECORD_SUFFIX), asdict(replace(origin, tokenizer_copy=copy.name)) | sizes)
+        rows = max(origin.rows_needed or origin.vocab_size, _rows_used(stem.with_suffix(".bin"), origin))
+        record = replace(origin, tokenizer_copy=copy.name, rows_needed=rows)
+        write_json(stem.with_suffix(RECORD_SUFFIX), asdict(record) | sizes)
         moves += [(stem.with_suffix(suffix), Path(f"{split_prefix(prefix, split)}{suffix}")) for suffix in _SUFFIXES]
     old = draft.folder / "replaced"
     shutil.rmtree(old, ignore_errors=True)
@@ -52,6 +72,15 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
     _rename_all([(path, old / path.name) for path in replaced] + moves)
     draft.forget()
     sync(prefix.parent)
+
+
+def _rows_used(tokens: Path, origin: Origin) -> int:
+    """Stops early where the tokenizer's last id is in use, as an end token often is."""
+    dtype, rows = megatron.dtype_for(origin.vocab_size), 0
+    with tokens.open("rb") as file:
+        while rows < origin.vocab_size and (block := file.read(2**22)):
+            rows = max(rows, int(np.frombuffer(block, dtype).max()) + 1)
+    return rows
 
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
