@@ -8,6 +8,7 @@ import socket
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from common.errors import InputError
 
@@ -27,6 +28,21 @@ class Job:
         return is_loopback(self.address)
 
 
+class _MpiNames(NamedTuple):
+    rank: str
+    world: str
+    local_rank: str
+    local_world: str
+
+
+# Open MPI; MVAPICH; MPICH and Intel MPI. Inside an allocation, Slurm's variables describe only mpirun's helpers.
+_MPI = (
+    _MpiNames(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _MpiNames(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _MpiNames("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+)
+
+
 def is_loopback(address: str) -> bool:
     try:
         return ipaddress.ip_address(address).is_loopback
@@ -35,9 +51,13 @@ def is_loopback(address: str) -> bool:
 
 
 def find_job(environ: Mapping[str, str]) -> Job | None:
-    """The job that torchrun or srun started this process in, or None for a plain start."""
+    """The job that torchrun, mpirun or srun started this process in, or None for a plain start."""
     if "RANK" in environ and "WORLD_SIZE" in environ:
         job = _from_torchrun(environ)
+    elif names := next((names for names in _MPI if names.local_rank in environ), None):
+        if _number(environ, names.world) == 1:
+            return None
+        job = _from_mpi(environ, names)
     elif "SLURM_STEP_NUM_TASKS" in environ and _number(environ, "SLURM_STEP_NUM_TASKS") > 1:
         job = _from_slurm(environ, _number(environ, "SLURM_STEP_NUM_TASKS"))
     elif _is_srun_step(environ) and _number(environ, "SLURM_NTASKS") > 1:
@@ -88,6 +108,17 @@ def _from_torchrun(environ: Mapping[str, str]) -> Job:
     port = _number(environ, "MASTER_PORT") + (environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
     address = LOOPBACK if environ.get("LOCAL_WORLD_SIZE") == str(world) else _text(environ, "MASTER_ADDR")
     return Job(rank, world, _number(environ, "LOCAL_RANK"), address, port)
+
+
+def _from_mpi(environ: Mapping[str, str], names: _MpiNames) -> Job:
+    rank, world = _number(environ, names.rank), _number(environ, names.world)
+    address = LOOPBACK if environ.get(names.local_world) == str(world) else environ.get("MASTER_ADDR")
+    if not address or "MASTER_PORT" not in environ:
+        raise InputError(
+            f"mpirun started {world} ranks, and MPI does not tell them where to meet; export MASTER_ADDR (rank 0's "
+            "host) and MASTER_PORT to all, as in: mpirun -x MASTER_ADDR=$(hostname) -x MASTER_PORT=29500"
+        )
+    return Job(rank, world, _number(environ, names.local_rank), address, _number(environ, "MASTER_PORT"))
 
 
 def _is_srun_step(environ: Mapping[str, str]) -> bool:

@@ -147,3 +147,17 @@ def test_ranks_that_do_not_listen_are_not_left_behind(ending, status):
     output = launcher.communicate(timeout=120)[0]  # the pipe ends only once every rank has gone
     assert launcher.returncode == status, output
     assert ending != "rank killed" or "was ended by SIGKILL" in output
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+        ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+    ],
+)
+def test_a_rank_under_mpirun_joins_its_job_or_is_refused_but_never_trains_alone(names):
+    environ = dict(zip(names, ("5", "8", "1"), strict=True)) | {"SLURM_STEP_NUM_TASKS": "2"}
+    assert find_job(environ | {"MASTER_ADDR": "gpu03", "MASTER_PORT": "29500"}) == Job(5, 8, 1, "gpu03", 29500)
+    with pytest.raises(InputError, match="mpirun started 8 ranks"):
+        find_job(environ)
