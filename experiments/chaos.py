@@ -13,7 +13,7 @@ from common.checkpoints.catalog import list_checkpoints, step_of
 from common.cluster.report import REPORT
 from common.display import RESULTS, table
 from common.errors import FAULT, InputError, exit_status
-from common.files import read_json, require_new_folder, write_json
+from common.files import read_json, require_new_folder, user_path, write_json
 from common.training.backend import BACKENDS
 from common.training.run_folder import read_events, read_status
 from common.training.tables import METRICS, read_rows
@@ -136,7 +136,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--timeout_s", type=float, default=5, help="the watchdog's")
-    parser.add_argument("--out", type=Path, default=RESULTS / "chaos", help="gets a folder for each backend")
+    parser.add_argument("--out", type=user_path, default=RESULTS / "chaos", help="gets a folder for each backend")
     options = parser.parse_args()
     if not (1 <= options.faults <= 1000 and 2 <= options.ranks <= 16 and 1 <= options.timeout_s <= 120):
         raise InputError("--faults must be 1 to 1000, --ranks 2 to 16, and --timeout_s 1 to 120")

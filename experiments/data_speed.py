@@ -23,7 +23,7 @@ from common.data.corpus import open_corpus
 from common.data.loader import Cursor, Loader
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
-from common.files import read_json
+from common.files import read_json, user_path
 from experiments.harness import end_family
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
@@ -38,7 +38,7 @@ _VOCAB_SIZE = 50304
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
     parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
-    parser.add_argument("--corpus", type=Path, help="JSONL with a text field; default: Python's standard library")
+    parser.add_argument("--corpus", type=user_path, help="JSONL with a text field; default: Python's standard library")
     parser.add_argument("--megabytes", type=float, help="of text; default: 75 for each core")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--only", choices=("prepare", "memory", "loader"))

@@ -20,7 +20,7 @@ from typing import Any, Literal
 from common.config.tool_flags import value_of
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
-from common.files import read_json
+from common.files import read_json, user_path
 from common.model.flops import peak_tflops
 from common.training.backend import BACKENDS
 from experiments.harness import TIMED_OUT, flags, run_job
@@ -181,7 +181,7 @@ def _without_groups(names: Sequence[str]) -> list[str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
-    parser.add_argument("--out", type=Path, default=RESULTS / "gpu_check", help="folder for the report")
+    parser.add_argument("--out", type=user_path, default=RESULTS / "gpu_check", help="folder for the report")
     names = (*_ALL, *_GROUPS)
     parts = value_of("--parts", Literal[names], True)
     parser.add_argument("--parts", type=parts, default=PARTS, help=f"of {', '.join(names)} ({','.join(PARTS)})")

@@ -6,7 +6,6 @@ import sys
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
-from pathlib import Path
 from typing import Any
 
 from common.config.build import load_config
@@ -15,6 +14,7 @@ from common.config.tool_flags import value_of
 from common.context.layout import Layout
 from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
+from common.files import user_path
 from common.planning.memory import Footprint, footprint
 from common.training.backend import BackendName
 from experiments.harness import flags, run_job
@@ -100,7 +100,7 @@ def _cells(row: Row) -> list[str]:
 def main() -> None:
     methods = {"counted": counted, "measured": measured}
     parser = argparse.ArgumentParser(prog="python -m experiments.memory", description=__doc__)
-    parser.add_argument("--out", type=Path, help="a new folder; by default the next number under results/memory")
+    parser.add_argument("--out", type=user_path, help="a new folder; by default the next number under results/memory")
     parser.add_argument("--backends", type=value_of("--backends", BackendName, True), default="torch,jax")
     parser.add_argument("--only", choices=methods)
     options = parser.parse_args()

@@ -20,6 +20,7 @@ from common.config.write import as_toml
 from common.data.corpus import open_corpus
 from common.display import results_folder, write_csv
 from common.errors import BAD_INPUT, Fault, InputError, printable
+from common.files import user_path
 from common.report.records import Record, read_records
 from experiments.harness import flags, run_logged
 
@@ -27,7 +28,7 @@ from experiments.harness import flags, run_logged
 def study_parser(name: str, description: str | None) -> ToolParser:
     parser = ToolParser(f"python -m experiments.{name}", description, keys=())
     parser.epilog = "--config NAME_OR_TOML replaces the small default, and any --section.key=VALUE goes on top."
-    parser.add_argument("--out", type=Path, help=f"a new folder; by default the next number under results/{name}")
+    parser.add_argument("--out", type=user_path, help=f"a new folder; by default the next number under results/{name}")
     return parser
 
 

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from common.config.sources import parse_request
 from common.errors import FAULT, InputError, exit_status, printable
+from common.files import user_path
 from common.training.backend import BACKENDS
 from parity_tests.case import Case
 from parity_tests.cases import cpu_cases
@@ -46,7 +47,7 @@ def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
     add("--only", metavar="PATTERN", nargs="+", help="only the cases with such names, as in 'ring*'")
     add("--list", "--dry_run", action="store_true", help="show the cases and their rungs, and run nothing")
     add("--backends_only", action="store_true", help="hold the whole model against the other backend, not the oracle")
-    add("--out", type=Path, default=Path("results/parity"), metavar="DIR", help="for the report (%(default)s)")
+    add("--out", type=user_path, default=Path("results/parity"), metavar="DIR", help="for the report (%(default)s)")
     add("--timeout", type=seconds, default=DEFAULT_TIMEOUT_S, metavar="S", help="for one job (%(default)g)")
     add("--time_limit", type=seconds, default=math.inf, metavar="S", help="for all; what is unfinished then fails")
     return parser.parse_known_args(arguments)

@@ -37,6 +37,17 @@ def before_step(work):
     wrap(Trainer, "_step", step)
 
 
+def at_step(number, work):
+    """`work` runs before that step begins."""
+
+    def step(original, trainer):
+        if trainer.state.step == number:
+            work()
+        return original(trainer)
+
+    wrap(Trainer, "_step", step)
+
+
 def stuck_loader():
     def read_dead_disk(original, loader, step):
         return forever() if step == STEP else original(loader, step)

@@ -1,25 +1,23 @@
 """The portable checkpoint: a Hugging Face folder, with the moments and a manifest if asked."""
 
-import json
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from common.checkpoints.catalog import Checkpoint
 from common.checkpoints.checksums import seal_files
 from common.checkpoints.hf_folder import write_tensors
 from common.checkpoints.manifest import MOMENTS_PART, Manifest, write_manifest
 from common.checkpoints.stored import Stored
+from common.checkpoints.tokens import as_ids, came_with, described, special_tokens, tokenizer_name
+from common.checkpoints.trained import Trained
 from common.config.schema import Config
-from common.data.tokenizer import load_tokenizer
+from common.data.tokenizer import Tokenizer
 from common.errors import InputError
 from common.files import draft_folder, write_json
 from common.hub import TOKENIZER_FILES
 from common.model.huggingface import to_hf_config
 from common.model.parameters import MOMENTS
-
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def export(
@@ -53,37 +51,32 @@ def _write_description(
     draft: Path, stored: Stored, manifest: Manifest, dtype: str, tokenizer: str | None, say: Callable[[str], None]
 ) -> None:
     """config.json, generation_config.json and the tokenizer."""
-    config, source = manifest.saved_config(), stored.source_files()
-    earlier = json.loads(source.pop("config.json", b"{}"))
-    generation = json.loads(source.pop("generation_config.json", b"{}"))
-    longest = max(manifest.state.longest_context, _stretched_context(config), earlier.get("max_position_embeddings", 0))
+    config = manifest.saved_config()
+
+    def warn(text: str) -> None:
+        say(f"warning: {text}")
+
+    stated = described(stored, "config.json", warn).get("max_position_embeddings")
+    longest = max(manifest.state.longest_context, _stretched_context(config), *as_ids(stated))
     description = to_hf_config(config.model, config.rope, longest)
-    ids: dict[str, Any] = {**dict.fromkeys(_TOKEN_IDS), "eos_token_id": manifest.eod_id}
-    if tokenizer is None and source.keys() & set(TOKENIZER_FILES):
-        for name, content in source.items():
-            (draft / name).write_bytes(content)
-    elif name := tokenizer or manifest.tokenizer or "":
-        loaded = load_tokenizer(name, "--tokenizer" if tokenizer else "(give --tokenizer) the data's tokenizer")
-        if loaded.vocab_size > config.model.vocab_size:
-            raise InputError(
-                f"the tokenizer {name} has {loaded.vocab_size} tokens, but model.vocab_size={config.model.vocab_size}; "
-                "give the --tokenizer that made the training data"
-            )
-        loaded.save(draft)
-        ids |= {
-            "bos_token_id": loaded.bos_id,
-            "eos_token_id": loaded.eod_id if manifest.eod_id is None else manifest.eod_id,
-        }
-        # The padding rows stay, so that logits and moments are unchanged, but nothing may sample them.
-        if padding := list(range(loaded.vocab_size, config.model.vocab_size)):
-            generation.setdefault("suppress_tokens", padding)
-    else:
-        say("the tokenizer is not known, so the export has none; --tokenizer adds one")
-    ids |= {
-        name: earlier[name] for name in _TOKEN_IDS if name in earlier and (earlier[name] is not None or not ids[name])
-    }
+    loaded = Trained(stored).tokenizer(tokenizer) if tokenizer or tokenizer_name(stored) else None
+    for name, content in _tokenizer_files(stored, loaded, say).items():
+        (draft / name).write_bytes(content)
+    ids, generation = special_tokens(stored, loaded, warn)
     write_json(draft / "config.json", description | ids | {"dtype": dtype, "torch_dtype": dtype})
-    write_json(draft / "generation_config.json", {name: v for name, v in ids.items() if v is not None} | generation)
+    write_json(draft / "generation_config.json", generation)
+
+
+def _tokenizer_files(stored: Stored, tokenizer: Tokenizer | None, say: Callable[[str], None]) -> dict[str, bytes]:
+    """The source's own files wherever they serve, since they may hold forms that other programs need."""
+    source = {name: content for name, content in stored.source_files().items() if name in TOKENIZER_FILES}
+    if tokenizer is None and not source:
+        say("the tokenizer is not known, or was replaced since, so the export has none; --tokenizer adds one")
+    if tokenizer is None or came_with(stored, tokenizer):
+        return source
+    if source:
+        say("the export's tokenizer is not the one that came with checkpoint.init_from; --tokenizer chooses another")
+    return tokenizer.files()
 
 
 def _stretched_context(config: Config) -> int:

@@ -4,6 +4,7 @@ import json
 import math
 import struct
 from pathlib import Path
+from typing import NamedTuple
 
 import ml_dtypes  # noqa: F401  teaches NumPy bfloat16
 import numpy as np
@@ -17,33 +18,62 @@ from common.model.parameters import Kind, Parameter, StateReader, parameters, re
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TYPE_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
+_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_ROWS_COMPARED = 2048
+
+
+class _Tensor(NamedTuple):
+    path: Path
+    key: str
+    shape: tuple[int, ...]
+    code: str
+
+    def rows(self, first: int, last: int) -> np.ndarray:
+        try:
+            with safe_open(self.path, "numpy") as file:
+                values = file.get_slice(self.key)[first:last].ravel()
+        except (OSError, SafetensorError) as error:
+            raise InputError(f"cannot read {self.path} any more: {error}; restore it") from None
+        return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
+
+
+def has_weights(folder: Path) -> bool:
+    return (folder / _SINGLE).exists() or (folder / _INDEX).exists()
+
+
+def has_own_head(folder: Path) -> bool:
+    """Whether a head is stored that is no copy of the embedding. transformers then leaves the two untied."""
+    found = _list_tensors(folder)
+    if _HEAD not in found or _EMBEDDING not in found:
+        return False
+    head, embedding = found[_HEAD], found[_EMBEDDING]
+    if head.shape != embedding.shape or not {head.code, embedding.code} <= set(_TYPE_CODES.values()):
+        return True
+    total = head.shape[0]
+    blocks = ((first, min(total, first + _ROWS_COMPARED)) for first in range(0, total, _ROWS_COMPARED))
+    return not all(np.array_equal(head.rows(*rows), embedding.rows(*rows), equal_nan=True) for rows in blocks)
 
 
 def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     """Checks at once that the files hold this model's tensors, in its shapes, and nothing that it would ignore."""
     found = _list_tensors(folder)
+    if model.tie_embeddings and _HEAD in found:
+        found.setdefault(_EMBEDDING, found[_HEAD])  # a tied matrix may be stored under either name
     expected = {name: shape for entry in parameters(model) for name, shape in tensor_shapes(entry, model).items()}
     for name, shape in expected.items():
         if name not in found:
             raise InputError(f"{folder} lacks the tensor {name}; download or export the model again")
-        path, stored_shape, code = found[name]
-        if stored_shape != shape or code not in _TYPE_CODES.values():
+        tensor = found[name]
+        if tensor.shape != shape or tensor.code not in _TYPE_CODES.values():
             raise InputError(
-                f"{path} holds {name} as {code} {stored_shape}, but config.json means floats of shape {shape}; "
-                "use the unquantised model with its own config.json"
+                f"{tensor.path} holds {name} as {tensor.code} {tensor.shape}, but config.json means floats of shape "
+                f"{shape}; use the unquantised model with its own config.json"
             )
 
-    def read_rows(name: str, first: int, last: int) -> np.ndarray:
-        with safe_open(found[name][0], "numpy") as file:
-            values = file.get_slice(name)[first:last].ravel()
-        return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
-
     for name in found.keys() - expected.keys():
-        rows = min(64, model.vocab_size)
-        is_tied_copy = name == "lm_head.weight" and np.array_equal(
-            read_rows(name, 0, rows), read_rows("model.embed_tokens.weight", 0, rows)
-        )
-        if not is_tied_copy and not name.endswith("rotary_emb.inv_freq"):
+        if name == _HEAD and not has_own_head(folder):
+            continue
+        if not name.endswith("rotary_emb.inv_freq"):
             raise InputError(
                 f"{folder} holds {name}, which its config.json has no place for; use a plain Llama or Qwen3"
             )
@@ -53,7 +83,7 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
         for name, shape in tensor_shapes(parameter, model).items():
             first, last = max(start, 0), min(stop, math.prod(shape))
             if first < last:
-                parts.append(read_rows(name, first // width, -(-last // width))[first % width :][: last - first])
+                parts.append(found[name].rows(first // width, -(-last // width))[first % width :][: last - first])
             start, stop = start - math.prod(shape), stop - math.prod(shape)
         return np.concatenate(parts)
 
@@ -95,22 +125,28 @@ def _header(shapes: dict[str, tuple[int, ...]], dtype: str) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
-def _list_tensors(folder: Path) -> dict[str, tuple[Path, tuple[int, ...], str]]:
+def _list_tensors(folder: Path) -> dict[str, _Tensor]:
+    """By the names of a causal language model; a folder saved from its base model has them without `model.`."""
     if (folder / _SINGLE).exists():
         names = [_SINGLE]
     elif (folder / _INDEX).exists():
-        names = sorted({Path(name).name for name in read_json(folder / _INDEX).get("weight_map", {}).values()})
+        places = read_json(folder / _INDEX).get("weight_map")
+        if not isinstance(places, dict):
+            raise InputError(f"{folder / _INDEX} has no weight_map; download or export the model again")
+        names = sorted({Path(str(name)).name for name in places.values()})
     else:
         raise InputError(
             f"{folder} has no {_SINGLE}. Pickled weights (.bin, .pt) are never loaded: convert them with "
             "transformers' from_pretrained and save_pretrained"
         )
-    found: dict[str, tuple[Path, tuple[int, ...], str]] = {}
+    found: dict[str, _Tensor] = {}
     for path in (folder / name for name in names):
         try:
             with safe_open(path, "numpy") as file:
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-                found |= {name: (path, tuple(part.get_shape()), part.get_dtype()) for name, part in slices.items()}
+                for key in file.keys():  # noqa: SIM118
+                    name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
+                    part = file.get_slice(key)
+                    found[name] = _Tensor(path, key, tuple(part.get_shape()), part.get_dtype())
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {path}: {error}; download or export the model again") from None
     return found

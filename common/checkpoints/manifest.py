@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -13,9 +13,9 @@ from common.errors import InputError
 from common.files import read_json, write_json
 from common.training.state import RunState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # only adds to version 1
 MANIFEST = "manifest.json"
-WEIGHTS, MOMENTS_PART, SOURCE = "weights", "moments", "source"  # a checkpoint's folders
+WEIGHTS, MOMENTS_PART, SOURCE, TOKENIZER = "weights", "moments", "source", "tokenizer"  # a checkpoint's folders
 
 
 class Damaged(InputError):
@@ -37,6 +37,7 @@ class Manifest:
     kernel: str
     versions: dict[str, str]
     files: dict[str, dict[str, Any]]  # path within the checkpoint -> bytes and sha256
+    shard_samples: list[tuple[int, str]] = field(default_factory=list)  # each training shard's length and digest
 
     @property
     def step(self) -> int:

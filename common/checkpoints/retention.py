@@ -13,14 +13,26 @@ from common.files import set_aside
 DRAFT, DISCARDED = ".draft_", ".discarded_"
 
 
-def apply_retention(run: Path, config: CheckpointConfig, newest: Manifest) -> None:
-    """Called only once `newest` is complete."""
+def apply_retention(
+    run: Path, config: CheckpointConfig, newest: Manifest, is_own: dict[Path, bool] | None = None
+) -> None:
+    """Called only once `newest` is complete. `is_own` remembers between calls, so that few manifests are read."""
     point_at_best(run, newest.state.best_step)
-    own = [(path, manifest) for path in list_checkpoints(run) if (manifest := _written_by(newest.run_id, path))]
-    for path, manifest in own[config.keep :] if config.keep else []:
-        is_milestone = config.keep_every and manifest.step % config.keep_every == 0
-        if not is_milestone and manifest.step not in (newest.step, newest.state.best_step):
+    is_own = {} if is_own is None else is_own
+    is_own[run / CHECKPOINTS / checkpoint_name(newest.step)] = True
+    newer = 0
+    for path in list_checkpoints(run) if config.keep else []:
+        if newer < config.keep:
+            if path not in is_own:
+                is_own[path] = _written_by(newest.run_id, path) is not None
+            newer += is_own[path]
+            continue
+        is_milestone = config.keep_every and step_of(path) % config.keep_every == 0
+        if is_milestone or step_of(path) in (newest.step, newest.state.best_step) or is_own.get(path) is False:
+            continue
+        if manifest := _written_by(newest.run_id, path):
             _remove(path, manifest)
+        is_own[path] = False  # if it is still there, it is not ours to remove
 
 
 def point_at_best(run: Path, step: int | None) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common.checkpoints.catalog import CHECKPOINTS, WEIGHTS_ONLY, checkpoint_name
 from common.checkpoints.checksums import seal_files
-from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest, write_manifest
+from common.checkpoints.manifest import MOMENTS_PART, SOURCE, TOKENIZER, WEIGHTS, Manifest, write_manifest
 from common.checkpoints.retention import DRAFT, apply_retention
 from common.cluster.peers import AgreedFault, Peers
 from common.config.schema import CheckpointConfig
@@ -32,10 +32,13 @@ class Saver:
         peers: Peers,
         source_files: dict[str, bytes],
         on_saved: Callable[[Path, Manifest, float, float], None],
+        tokenizer_files: dict[str, bytes] | None = None,
     ) -> None:
         """`on_saved` hears the checkpoint, its manifest, and the seconds of the pause and of the whole save."""
         self._run, self._config, self._backend, self._peers = run, config, backend, peers
-        self._source_files, self._on_saved = source_files, on_saved
+        self._small_files = {SOURCE: source_files, TOKENIZER: tokenizer_files or {}}
+        self._on_saved = on_saved
+        self._is_own: dict[Path, bool] = {}  # what retention has learnt of the older checkpoints
         self._background_peers = peers.channel("save")
         self._pending: Future[None] | None = None
         self._draft, self._target = run, run
@@ -100,9 +103,10 @@ class Saver:
 
     def _open_draft(self) -> None:
         self._draft.mkdir(parents=True)
-        for name, content in self._source_files.items():
-            (self._draft / SOURCE).mkdir(exist_ok=True)
-            (self._draft / SOURCE / name).write_bytes(content)
+        for folder, files in self._small_files.items():
+            for name, content in files.items():
+                (self._draft / folder).mkdir(exist_ok=True)
+                (self._draft / folder / name).write_bytes(content)
 
     def _commit(self, manifest: Manifest, writers: list[Callable[[], None]]) -> None:
         peers = self._background_peers
@@ -117,7 +121,7 @@ class Saver:
             self._draft.rename(self._target)
             sync(self._target.parent)
             if manifest.has_moments:
-                apply_retention(self._run, self._config, manifest)
+                apply_retention(self._run, self._config, manifest, self._is_own)
 
 
 def _describe(error: BaseException) -> str:

@@ -7,15 +7,17 @@ import numpy as np
 
 from common.checkpoints.catalog import Checkpoint, Verify, candidates, is_ours, newest_sound
 from common.checkpoints.dcp_reader import dcp_reader
-from common.checkpoints.hf_folder import hf_reader
+from common.checkpoints.hf_folder import has_own_head, has_weights, hf_reader
 from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest
 from common.config.build import assemble
 from common.config.keys import Settings
 from common.errors import InputError
 from common.files import read_json
 from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, locate
-from common.model.huggingface import from_hf_config
-from common.model.parameters import MOMENTS, Kind, Parameter, StateReader, with_zero_moments
+from common.model.huggingface import from_hf_config, tensor_shapes
+from common.model.parameters import MOMENTS, Kind, Parameter, StateReader, parameters, with_zero_moments
+
+_CHECKED_AT_ONCE = 2**24  # elements
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Stored:
     settings: Settings  # of `model` and `rope`
     manifest: Manifest | None = None  # None for a plain Hugging Face folder
     passed_over: tuple[tuple[Path, str], ...] = ()
+    notices: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Stored":
@@ -40,6 +43,24 @@ class Stored:
     def source_files(self) -> dict[str, bytes]:
         paths = (self.source_folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES))
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+    def require_sound_description(self) -> None:
+        """What an export will need is checked now, and not after days of training."""
+        for name in self.source_files():
+            if name.endswith(".json") and name != "tokenizer.json":
+                read_json(self.source_folder / name)
+
+    def require_finite(self, rank: int = 0, world: int = 1) -> None:
+        """Reads this rank's share of the weights."""
+        read, model = self._part("weights"), assemble(self.settings).model
+        for parameter in parameters(model)[rank::world]:
+            for start in range(0, parameter.size, _CHECKED_AT_ONCE):
+                stop = min(parameter.size, start + _CHECKED_AT_ONCE)
+                if not np.isfinite(read("weights", parameter, start, stop)).all():
+                    name = parameter.name if self.manifest else " or ".join(tensor_shapes(parameter, model))
+                    raise InputError(
+                        f"{self.path} holds NaN or infinity in {name}; use an earlier save, or convert the model again"
+                    )
 
     def reader(self, moments: bool) -> StateReader:
         """Without `moments`, they read as zeros."""
@@ -73,4 +94,8 @@ def open_weights(name: str, key: str, verify: Verify, with_arrays: bool = True) 
         return Stored.of(newest_sound(candidates(folder, key), verify, moments=False))
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}={name} has no config.json; give a Hugging Face folder, a run folder or a checkpoint")
-    return Stored(folder, from_hf_config(read_json(folder / "config.json"), f"{key}={name}"))
+    settings = from_hf_config(read_json(folder / "config.json"), f"{key}={name}")
+    if settings["model.tie_embeddings"] and has_weights(folder) and has_own_head(folder):
+        notice = f"{name} sets tie_word_embeddings, but its lm_head differs; as in transformers, the two stay untied"
+        return Stored(folder, settings | {"model.tie_embeddings": False}, notices=(notice,))
+    return Stored(folder, settings)

@@ -7,8 +7,8 @@ from common.checkpoints.checksums import verify_files
 from common.checkpoints.manifest import Damaged, Manifest, read_manifest
 from common.model.parameters import parameters
 from common.training.banner import describe_rope
-from common.training.run_folder import STATUS, read_status
-from common.training.tables import EVAL, METRICS, read_rows
+from common.training.run_folder import STATUS, current_status
+from common.training.tables import EVAL, METRICS, last_row
 
 
 def describe_saves(path: Path) -> tuple[list[str], list[str]]:
@@ -32,13 +32,14 @@ def describe_saves(path: Path) -> tuple[list[str], list[str]]:
 
 
 def _describe_run(path: Path) -> list[str]:
-    status = read_status(path)
+    status = current_status(path)
     lines = [f"run folder {path}: {status.get('state', 'state unknown')}"]
     lines[0] += f" ({status['reason']})" if status.get("reason") else ""
-    lines += [f"  last logged step {row['step']}, loss {row['loss']}" for row in read_rows(path / METRICS)[-1:]]
-    return lines + [
-        f"  last validation at {row['step']}, loss {row['val_loss']}" for row in read_rows(path / EVAL)[-1:]
-    ]
+    if row := last_row(path / METRICS):
+        lines.append(f"  last logged step {row['step']}, loss {row.get('loss')}")
+    if row := last_row(path / EVAL):
+        lines.append(f"  last validation at {row['step']}, loss {row.get('val_loss')}")
+    return lines
 
 
 def _describe_manifest(manifest: Manifest) -> list[str]:

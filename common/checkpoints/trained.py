@@ -6,12 +6,12 @@ from typing import Any
 from common.checkpoints.catalog import manifest_only, verifier
 from common.checkpoints.manifest import Damaged
 from common.checkpoints.stored import Stored, open_weights
+from common.checkpoints.tokens import described, tokenizer_name
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks
 from common.config.keys import Settings
 from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError
-from common.files import read_json
 from common.model.parameters import StateReader
 
 SOURCE_HELP = "a run folder, for its newest checkpoint; a checkpoint; a Hugging Face folder; or a Hub name"
@@ -48,12 +48,13 @@ class Trained:
                 verifier(peers)(self.stored.path, False)
             except Damaged as damage:
                 raise AgreedError(f"{damage}; restore it, or give an older checkpoint") from None
+        else:
+            peers.agree("the weights' values", lambda: self.stored.require_finite(peers.rank, peers.world))
         return peers.agree("the weights", lambda: self.stored.reader(moments=False))
 
     def described(self, file: str) -> dict[str, Any]:
         """config.json or generation_config.json of the Hugging Face model that this is, or started from."""
-        path = self.stored.source_folder / file
-        return read_json(path) if path.is_file() else {}
+        return described(self.stored, file, lambda _: None)
 
     @property
     def context(self) -> int | None:
@@ -64,9 +65,7 @@ class Trained:
 
     @property
     def tokenizer_name(self) -> str | None:
-        if (self.stored.source_folder / "tokenizer.json").is_file():
-            return str(self.stored.source_folder)
-        return self.stored.manifest.tokenizer if self.stored.manifest else None
+        return tokenizer_name(self.stored)
 
     def tokenizer(self, asked: str | None) -> Tokenizer:
         if not (name := asked or self.tokenizer_name):
@@ -77,7 +76,7 @@ class Trained:
             if asked:
                 raise
             raise InputError(f"cannot load the model's own tokenizer, so give --tokenizer ({error})") from None
-        if tokenizer.vocab_size > (rows := self.stored.settings["model.vocab_size"]):
+        if tokenizer.ordinary_size > (rows := self.stored.settings["model.vocab_size"]):
             raise InputError(
                 f"the tokenizer {name} has {tokenizer.vocab_size} tokens, but model.vocab_size={rows}; "
                 "give the --tokenizer that the model was trained with"

@@ -14,6 +14,8 @@ from common.planning.description import assumptions, describe_layout, describe_r
 from common.planning.search import estimate, fewest_cards, rank_layouts
 from common.planning.timing import DEFAULT_MFU
 from common.training.backend import BACKENDS
+from common.training.console import Console
+from common.training.origin import settings_to_plan
 
 _CARD_FIGURES = {
     "memory_gb": "the card's memory",
@@ -28,7 +30,8 @@ def run(arguments: list[str]) -> None:
     request = parse_request(rest)
     if not request.settings:
         raise InputError("there is nothing to plan; give --config, as in: twinring plan --config llama_1b_32k --gpus 8")
-    base, card, backend = assemble(request.settings), _card(options), options.backend
+    card, backend = _card(options), options.backend
+    base = assemble(settings_to_plan(request, backend, Console(speaks=True).warn))
     check_model(base.model, base.rope)
     require_fp8(base, card.name, card.capability)
     count = options.gpus or (base.parallel.dp or 1) * base.parallel.cp

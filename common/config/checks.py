@@ -5,11 +5,14 @@ from common.errors import InputError
 from common.training.schedule import decay_steps, min_lr
 
 MAX_RANKS = 4096
+MAX_PARAMETERS = 2 * 10**12
+MAX_BUCKETS = 250_000
 
 
 def check_config(config: Config) -> None:
     check_model(config.model, config.rope)
     check_mesh(config.parallel, config.model)
+    _check_buckets(config)
     check_length(config.data.seq_len, config.parallel)
     _check_batch(config)
     _check_schedule(config.schedule, config.train.steps)
@@ -30,6 +33,11 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
         raise InputError(
             f"model.n_kv_heads={model.n_kv_heads} must divide model.n_heads={model.n_heads}; "
             f"try {_listed(divisors(model.n_heads))}"
+        )
+    if (size := _rough_size(model)) > MAX_PARAMETERS:
+        raise InputError(
+            f"the model has about {size:.2g} parameters, past the limit of {MAX_PARAMETERS:.0e}; lower "
+            f"model.d_model={model.d_model}, model.ffn_hidden={model.ffn_hidden} or another of its sizes"
         )
     _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
     if rope.scaling in ("yarn", "llama3") and rope.original_context is None:
@@ -70,6 +78,20 @@ def check_length(seq_len: int, parallel: ParallelConfig) -> None:
     if parallel.cp > 1 and parallel.load_balance != "none" and parallel.cp_mode != "ulysses":
         _require_multiple("data.seq_len", seq_len, 2 * parallel.cp, "2 x parallel.cp")
     _require_multiple("data.seq_len", seq_len, parallel.cp, "parallel.cp")
+
+
+def _rough_size(model: ModelConfig) -> int:
+    in_block = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim + 3 * model.ffn_hidden
+    return min(10**99, model.d_model * (model.n_layers * in_block + 2 * model.vocab_size))
+
+
+def _check_buckets(config: Config) -> None:
+    least_mb = 4 * _rough_size(config.model) / MAX_BUCKETS / 2**20
+    if config.parallel.bucket_mb < least_mb:
+        raise InputError(
+            f"parallel.bucket_mb={config.parallel.bucket_mb:g} makes over {MAX_BUCKETS:,} buckets; "
+            f"give at least {2 * least_mb:.2g}"
+        )
 
 
 def _check_batch(config: Config) -> None:

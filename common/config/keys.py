@@ -95,7 +95,7 @@ KEYS = _declared_keys()
 
 
 def lookup(name: str) -> Key:
-    spelled = name.replace("-", "_")
+    spelled = name[:200].replace("-", "_")
     if spelled in KEYS:
         return KEYS[spelled]
 

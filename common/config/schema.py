@@ -59,6 +59,10 @@ class DataConfig:
     document_mask: bool = key(False, "a token attends only within its document")
     eod_id: int | None = key(None, "the token that ends a document", at_least=0)
     restart: bool = key(False, "on a resume, start the data at its beginning, once")
+    boundaries: Literal["auto", "token", "index"] = key(
+        "auto", "documents end at eod_id, or where the .idx file says; auto: token, unless that token begins them too"
+    )
+    allow_other_tokenizer: bool = key(False, "go on although the data's ids mean other tokens to the stored model")
 
 
 @dataclass(frozen=True)
@@ -141,6 +145,7 @@ class EvalConfig:
     every: int = key(100, "updates between validations; 0: only at the end", at_least=0)
     batches: int = key(4, "global batches of data.val to score", at_least=1)
     position_bins: int = key(16, "spans of the sequence in loss_by_position.csv; 0: none", at_least=0, at_most=4096)
+    tokens: int | None = key(None, "tokens of data.val to score at any batch size; auto: by batches", at_least=1)
 
 
 @dataclass(frozen=True)

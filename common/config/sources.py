@@ -7,16 +7,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import configs
 from common.config.keys import Settings, lookup, parse_settings
 from common.errors import InputError
-from common.files import read_text
+from common.files import read_text, user_path
 
-PRESET_FOLDER = Path(configs.__file__).parent
+PRESET_FOLDER = Path(__file__).parents[2] / "configs"  # not by import, which would find the user's own configs/
 MAX_FILE_MB = 1
+_MAX_KEY_PARTS = 32  # the parser's time and memory grow with the square of this
+_LONG_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{_MAX_KEY_PARTS}}}""")
 
 # Pairs that say one thing in two ways. The first wins while it is set.
-ALTERNATIVES = {"schedule.min_lr": "schedule.min_lr_ratio", "schedule.decay_steps": "schedule.decay_fraction"}
+_EXCLUSIVE = {"schedule.min_lr": "schedule.min_lr_ratio", "schedule.decay_steps": "schedule.decay_fraction"}
+ALTERNATIVES = _EXCLUSIVE | {"eval.tokens": "eval.batches"}
 
 
 @dataclass(frozen=True)
@@ -34,13 +36,16 @@ def preset_names() -> list[str]:
 
 def read_config(name: str) -> Settings:
     """The settings in a TOML file, or in the preset of that name."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file() and name.replace("-", "_") in preset_names():
         path = PRESET_FOLDER / f"{name.replace('-', '_')}.toml"
     if not path.exists():
         raise InputError(f"--config {name} is neither a file nor a preset; the presets are {', '.join(preset_names())}")
+    text = read_text(path, MAX_FILE_MB)
+    if _LONG_KEY.search(text):
+        raise InputError(f"{path} has a key of over {_MAX_KEY_PARTS} parts; write key = value under [section]")
     try:
-        document = tomllib.loads(read_text(path, MAX_FILE_MB))
+        document = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}; fix that line (text needs straight quotes)") from None
     except (RecursionError, ValueError):
@@ -101,7 +106,7 @@ def without_shadowed(settings: Settings) -> Settings:
 
 
 def _one_spelling(settings: Settings) -> Settings:
-    for absolute, relative in ALTERNATIVES.items():
+    for absolute, relative in _EXCLUSIVE.items():
         if settings.get(absolute) is not None and relative in settings:
             raise InputError(f"{absolute} and {relative} set the same thing; give only one")
     return settings

@@ -1,5 +1,6 @@
 """What a backend is given to train on or to score."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,6 +18,14 @@ class Batch:
             return cls(tokens)
         ends = tokens[:, :-1] == eod_id
         return cls(tokens, np.cumsum(ends, axis=1, dtype=np.int32) - ends)
+
+    @classmethod
+    def cut_at(cls, tokens: np.ndarray, starts: Sequence[np.ndarray]) -> "Batch":
+        """`starts` has, for each row, the places after its first at which a document begins."""
+        begins = np.zeros((len(tokens), tokens.shape[1] - 1), bool)
+        for row, places in zip(begins, starts, strict=True):
+            row[places] = True
+        return cls(tokens, np.cumsum(begins, axis=1, dtype=np.int32))
 
     def rows(self, index: np.ndarray) -> "Batch":
         return Batch(self.tokens[index], None if self.documents is None else self.documents[index])

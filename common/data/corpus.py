@@ -1,21 +1,26 @@
 """A run's training and validation data, opened and checked."""
 
+import contextlib
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from pathlib import Path
 
 from common.config.checks import check_sources
 from common.config.schema import DataConfig
 from common.data import builtin
 from common.data.discovery import find_shards
+from common.data.meanings import Made, by_tokenizer
 from common.data.mixture import Source, shares_of
 from common.data.origin import Origin, common_origin
+from common.data.selection import select_shards
 from common.data.shards import Shard, open_shard
 from common.data.stream import ArrayStream, ShardStream, StreamPart, TokenStream, fingerprint
-from common.data.tokenizer import BYTES, ByteTokenizer, load_tokenizer
+from common.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
 from common.errors import InputError
+from common.files import user_path
 
 
 @dataclass(frozen=True)
@@ -27,86 +32,207 @@ class Corpus:
     tokenizer: str | None  # "bytes", a Hub name or a path, where the data says what made it
     tokenizer_digest: str | None = None
     warnings: tuple[str, ...] = ()
+    made: tuple[Made, ...] = ()  # the shards that say what made them, by tokenizer
+    by_index: bool = False  # whether the .idx files say where documents end
 
-    def describe(self, seq_len: int, planned_tokens: int) -> list[str]:
+    def describe(self, seq_len: int, planned_tokens: int, val_windows: Sequence[int] = ()) -> list[str]:
         """Lines for the banner."""
         lines = []
         for source in self.train:
             epochs = float(planned_tokens * source.share / (whole_windows(source.stream, seq_len) * seq_len))
             repeats = ", so it repeats" if epochs > 1 else ""
             lines.append(f"{_label('train', source)}: {_size(source)}; the run reads {epochs:.3g} epochs{repeats}")
-        lines += [f"{_label('val', source)}: {_size(source)}" for source in self.val or ()]
+        for number, source in enumerate(self.val or ()):
+            scored = f"scores the first {val_windows[number] * seq_len:,} of " if val_windows else ""
+            lines.append(f"{_label('val', source)}: {scored}{_size(source)}")
+        if self.by_index:
+            lines.append("documents end where the .idx files say")
         return lines + list(self.warnings)
+
+    def own_tokenizer(self) -> Tokenizer | None:
+        """The one that made the data. Where several did, the largest, which must read the others' ids as they do."""
+        if not self.made or (largest := self.made[0].tokenizer) is None:
+            return None
+        if clash := self.clash_with(largest):
+            raise InputError(
+                f"the shards were made with different tokenizers, and {self.made[0].origin.tokenizer} does not fit "
+                f"all: {clash}. Prepare all with the same --tokenizer"
+            )
+        return largest
+
+    def clash_with(self, tokenizer: Tokenizer) -> str | None:
+        """In words, an id in the data that this tokenizer would misread."""
+        return next(filter(None, (shards.clash_with(tokenizer) for shards in self.made)), None)
 
     def check_model_tokenizer(self, model_folder: Path) -> None:
         """Refuse a model that learned other meanings for these ids. Where either side does not say, all is well."""
-        if self.tokenizer_digest is None or not (model_folder / "tokenizer.json").is_file():
-            return
-        if load_tokenizer(model_folder).digest != self.tokenizer_digest:
+        if (model_folder / "tokenizer.json").is_file() and (clash := self.clash_with(load_tokenizer(model_folder))):
             raise InputError(
-                f"the data was made with tokenizer {self.tokenizer}, but the model in {model_folder} has another; "
-                f"prepare the data again with --tokenizer {model_folder}"
+                f"the data was made with tokenizer {self.tokenizer}, but the model in {model_folder} has another: "
+                f"{clash}; prepare the data again with --tokenizer {model_folder}"
             )
 
+    @property
+    def shard_samples(self) -> list[tuple[int, str]]:
+        """Of the training shards. The fingerprint's samples are too few to meet each of many shards."""
+        return [sample for stream in _shard_streams(self.train) for sample in stream.samples]
 
-def open_corpus(data: DataConfig, vocab_size: int) -> Corpus:
+    def replaced_shard(self, earlier: Sequence[Sequence[object]]) -> Path | None:
+        """One whose tokens differ from those of `earlier` samples. Shards that were cut anew cannot be compared."""
+        now = self.shard_samples
+        if [length for length, _ in earlier] != [length for length, _ in now]:
+            return None
+        shards = [shard for stream in _shard_streams(self.train) for shard in stream.shards]
+        for shard, (_, before), (_, digest) in zip(shards, earlier, now, strict=True):
+            if str(before).startswith(shard.dtype.str) and digest not in ("", before):
+                return shard.path
+        return None
+
+    def take_touched(self) -> list[Path]:
+        """The shards that were found with a new time stamp since the last call."""
+        return [stream.touched.pop() for stream in self._streams for _ in range(len(stream.touched))]
+
+    @cached_property
+    def _streams(self) -> list[ShardStream]:
+        return _shard_streams([*self.train, *(self.val or ())])
+
+
+def open_corpus(data: DataConfig, vocab_size: int, takes_all: bool = False) -> Corpus:
+    """With `takes_all`, data.train has every file that its folders and globs find."""
     if not data.train:
         raise InputError("data.train is not set; give token shards, or builtin:stdlib to try things out")
     check_sources(data)
+    opener = _Opener(data, vocab_size)
+    val = opener.validation()
+    held_out = {shard.path.resolve() for source in val for shard in _shards(source)}
     groups = [(pattern,) for pattern in data.train] if data.weights else [data.train]
     train = [
-        _open_source("data.train", group, share, data, vocab_size)
+        opener.source("data.train", group, share, held_out, takes_all)
         for group, share in zip(groups, shares_of(data.weights or [1]), strict=True)
     ]
-    return _with_validation(train, data, vocab_size)
+    for source in train:
+        opener.require_window("data.train", source)
+    return _joined(train, val, opener)
+
+
+def reopen_corpus(data: DataConfig, vocab_size: int, earlier_fingerprint: str) -> Corpus:
+    """For a run that goes on. One of format 1 may have read all that lay in its folder, and must keep to that."""
+    corpus = open_corpus(data, vocab_size)
+    if corpus.fingerprint != earlier_fingerprint and corpus.warnings:
+        with contextlib.suppress(InputError):
+            if (whole := open_corpus(data, vocab_size, takes_all=True)).fingerprint == earlier_fingerprint:
+                notice = "warning: this run trains on every file in data.train, held-out ones too, as it did so far"
+                return replace(whole, warnings=(*whole.warnings, notice))
+    return corpus
 
 
 def open_validation(data: DataConfig, vocab_size: int) -> Corpus:
     """For scoring alone: the training data need not exist, unless `val_fraction` cuts from it."""
-    return _with_validation([], data, vocab_size) if data.val else open_corpus(data, vocab_size)
+    if not data.val:
+        return open_corpus(data, vocab_size)
+    opener = _Opener(data, vocab_size)
+    return _joined([], opener.validation(), opener)
 
 
-def _with_validation(train: list[Source], data: DataConfig, vocab_size: int) -> Corpus:
-    val = [_open_source("data.val", data.val, Fraction(1), data, vocab_size)] if data.val else []
-    warnings = _overlap(train, val)
+class _Opener:
+    def __init__(self, data: DataConfig, vocab_size: int) -> None:
+        self.data, self.vocab_size = data, vocab_size
+        self.warnings: list[str] = []
+
+    def validation(self) -> list[Source]:
+        """Each entry is a source with an equal share."""
+        sources = [self.source("data.val", [pattern], Fraction(1)) for pattern in self.data.val]
+        usable = [source for source in sources if whole_windows(source.stream, self.data.seq_len) > 0]
+        for source in sources:
+            if not usable:
+                self.require_window("data.val", source)
+            if source not in usable:
+                self.warnings.append(f"data.val={source.name} is shorter than one window, and is not scored")
+        return [replace(source, share=Fraction(1, len(usable))) for source in usable]
+
+    def source(
+        self, key: str, patterns: Sequence[str], share: Fraction, held_out: Collection[Path] = (), whole: bool = False
+    ) -> Source:
+        name = ", ".join(patterns)
+        if any(pattern.startswith(builtin.PREFIX) for pattern in patterns):
+            if len(patterns) > 1:
+                raise InputError(
+                    f"{key}={name} joins a built-in corpus to other data; give it alone, or with data.weights"
+                )
+            return Source(name, ArrayStream(builtin.builtin_tokens(name, self.vocab_size)), share)
+        paths, warnings = (find_shards(key, patterns), []) if whole else select_shards(key, patterns, held_out)
+        self.warnings += warnings
+        shards = [open_shard(path, self.vocab_size, self.data.bin_dtype) for path in paths]
+        with_indexes = self.data.document_mask and self.data.boundaries != "token"
+        return Source(name, ShardStream(shards, self.vocab_size, with_indexes), share)
+
+    def require_window(self, key: str, source: Source) -> None:
+        seq_len = self.data.seq_len
+        if whole_windows(source.stream, seq_len) < 1:
+            raise InputError(
+                f"{key}={source.name} holds {len(source.stream)} tokens, but one window of data.seq_len={seq_len} "
+                f"needs {seq_len + 1}; give more data or a shorter length"
+            )
+
+
+def _joined(train: list[Source], val: list[Source], opener: _Opener) -> Corpus:
+    data = opener.data
+    origins = [entry for source in train + val for entry in _origins(source)]
     eod_id, tokenizer, digest = data.eod_id, None, None
-    if known := common_origin(pair for source in train + val for pair in _origins(source)):
+    if known := common_origin((path, origin) for path, origin, _ in origins):
         path, origin = known
-        eod_id = _checked_eod_id(path, origin, data.eod_id, vocab_size)
+        eod_id = _checked_eod_id(path, origin, data.eod_id)
         tokenizer, digest = origin.loadable_tokenizer(path), origin.tokenizer_digest
-    if data.document_mask and eod_id is None:
-        raise InputError("data.document_mask needs data.eod_id, the token that ends a document (50256 for GPT-2)")
+    for path, record, _ in origins:
+        if record:
+            _require_rows(path, record, opener.vocab_size)
+    by_index = _goes_by_index(data, train + val, eod_id, opener.warnings)
+    warnings = tuple(f"warning: {text}" for text in (*opener.warnings, *_copies(train, val)))
     if data.val_fraction:
         pairs = [_hold_out(source, data) for source in train]
         train, val = [kept for kept, _ in pairs], [held for _, held in pairs]
-    return Corpus(tuple(train), tuple(val) or None, _fingerprint(train), eod_id, tokenizer, digest, warnings)
+    made = by_tokenizer(origins)
+    return Corpus(
+        tuple(train), tuple(val) or None, _fingerprint(train), eod_id, tokenizer, digest, warnings, made, by_index
+    )
+
+
+def _goes_by_index(data: DataConfig, sources: list[Source], eod_id: int | None, warnings: list[str]) -> bool:
+    if not data.document_mask:
+        if data.boundaries == "index":
+            warnings.append("data.boundaries=index has no effect without data.document_mask")
+        return False
+    shards = [shard for source in sources for shard in _shards(source)]
+    unindexed = [shard.path for shard in shards if not (shard.index and shard.index.documents)]
+    if data.boundaries == "index":
+        if unindexed:
+            raise InputError(
+                f"data.boundaries=index needs an .idx file with documents, and {unindexed[0]} has none; "
+                "use data.boundaries=token"
+            )
+        return True
+    if eod_id is None:
+        other = "" if unindexed else ", or data.boundaries=index"
+        raise InputError(
+            f"data.document_mask needs data.eod_id, the token that ends a document (50256 for GPT-2){other}"
+        )
+    if not any(shard.origin and shard.origin.bos_id == eod_id for shard in shards):
+        return False
+    if data.boundaries == "token" or unindexed:
+        warnings.append(
+            f"token {eod_id} also begins each document, and the mask cuts it off; try data.boundaries=index"
+        )
+        return False
+    return True
 
 
 def absolute_patterns(patterns: Sequence[str]) -> tuple[str, ...]:
     """The same data, named so that a resume from another working directory finds it."""
-    return tuple(p if p.startswith(builtin.PREFIX) else str(Path(p).expanduser().absolute()) for p in patterns)
+    return tuple(p if p.startswith(builtin.PREFIX) else str(user_path(p).absolute()) for p in patterns)
 
 
 def whole_windows(stream: TokenStream, seq_len: int) -> int:
     return (len(stream) - 1) // seq_len
-
-
-def _open_source(key: str, patterns: Sequence[str], share: Fraction, data: DataConfig, vocab_size: int) -> Source:
-    name = ", ".join(patterns)
-    stream: TokenStream
-    if not any(pattern.startswith(builtin.PREFIX) for pattern in patterns):
-        shards = [open_shard(path, vocab_size, data.bin_dtype) for path in find_shards(key, patterns)]
-        stream = ShardStream(shards, vocab_size)
-    elif len(patterns) == 1:
-        stream = ArrayStream(builtin.builtin_tokens(name, vocab_size))
-    else:
-        raise InputError(f"{key}={name} joins a built-in corpus to other data; give it alone, or with data.weights")
-    if whole_windows(stream, data.seq_len) < 1:
-        raise InputError(
-            f"{key}={name} holds {len(stream)} tokens, but one window of data.seq_len={data.seq_len} "
-            f"needs {data.seq_len + 1}; give more data or a shorter length"
-        )
-    return Source(name, stream, share)
 
 
 def _hold_out(source: Source, data: DataConfig) -> tuple[Source, Source]:
@@ -122,23 +248,32 @@ def _hold_out(source: Source, data: DataConfig) -> tuple[Source, Source]:
     return replace(source, stream=kept), replace(source, stream=held)
 
 
+def _shard_streams(sources: Sequence[Source]) -> list[ShardStream]:
+    wholes = (source.stream.whole if isinstance(source.stream, StreamPart) else source.stream for source in sources)
+    return [stream for stream in wholes if isinstance(stream, ShardStream)]
+
+
 def _shards(source: Source) -> list[Shard]:
     return source.stream.shards if isinstance(source.stream, ShardStream) else []
 
 
-def _origins(source: Source) -> list[tuple[Path, Origin | None]]:
-    if isinstance(source.stream, ArrayStream):
-        tokenizer = ByteTokenizer()
-        return [(Path(source.name), Origin(BYTES, tokenizer.digest, tokenizer.vocab_size, None, tokenizer.eod_id))]
-    return [(shard.path, shard.origin) for shard in _shards(source)]
+def _origins(source: Source) -> list[tuple[Path, Origin | None, TokenStream]]:
+    stream = source.stream
+    if isinstance(stream, ShardStream):
+        return [(shard.path, shard.origin, stream.part(number)) for number, shard in enumerate(stream.shards)]
+    tokenizer = ByteTokenizer()
+    return [(Path(source.name), Origin(BYTES, tokenizer.digest, tokenizer.vocab_size, None, tokenizer.eod_id), stream)]
 
 
-def _checked_eod_id(path: Path, origin: Origin, eod_id: int | None, vocab_size: int) -> int | None:
-    if origin.vocab_size > vocab_size:
+def _require_rows(path: Path, origin: Origin, vocab_size: int) -> None:
+    if (origin.rows_needed or origin.vocab_size) > vocab_size:
         raise InputError(
             f"{path} was made with tokenizer {origin.tokenizer}, which has {origin.vocab_size} tokens, but "
             f"model.vocab_size={vocab_size}; raise that, or prepare the data with the model's tokenizer"
         )
+
+
+def _checked_eod_id(path: Path, origin: Origin, eod_id: int | None) -> int | None:
     if None not in (eod_id, origin.eod_id) and eod_id != origin.eod_id:
         raise InputError(
             f"data.eod_id={eod_id}, but documents in {path} end with {origin.eod_id}; give --data.eod_id=auto"
@@ -146,15 +281,23 @@ def _checked_eod_id(path: Path, origin: Origin, eod_id: int | None, vocab_size: 
     return origin.eod_id if eod_id is None else eod_id
 
 
-def _overlap(train: list[Source], val: list[Source]) -> tuple[str, ...]:
-    """A folder often holds both splits."""
-    held_out = {shard.path.resolve() for source in val for shard in _shards(source)}
-    shared = [
-        shard.path for source in train for shard in _shards(source) if held_out and shard.path.resolve() in held_out
-    ]
-    if not shared:
-        return ()
-    return (f"warning: data.train includes {shared[0]} of data.val, which flatters the validation loss",)
+def _copies(train: list[Source], val: list[Source]) -> list[str]:
+    """Warnings of shards that are in both splits, or twice in one source, under whatever names."""
+
+    def samples(sources: list[Source]) -> list[tuple[Path, tuple[int, str]]]:
+        pairs = (pair for stream in _shard_streams(sources) for pair in zip(stream.shards, stream.samples, strict=True))
+        return [(shard.path, sample) for shard, sample in pairs if sample[1]]
+
+    held_out = {sample: path for path, sample in samples(val)}
+    shared, repeated = [], []
+    for source in train:
+        seen: dict[tuple[int, str], Path] = {}
+        for path, sample in samples([source]):
+            if sample in held_out:
+                shared.append(f"data.train includes {held_out[sample]} of data.val, which flatters the validation loss")
+            if seen.setdefault(sample, path) != path:
+                repeated.append(f"{path} looks like a copy of {seen[sample]}, and data.train has both")
+    return shared[:1] + repeated[:1]
 
 
 def _fingerprint(sources: list[Source]) -> str:

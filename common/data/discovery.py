@@ -6,7 +6,7 @@ from pathlib import Path
 
 from common.data.shards import sibling
 from common.errors import InputError
-from common.files import natural_key
+from common.files import natural_key, user_path
 
 _SUFFIXES = (".bin", ".npy", ".idx")
 
@@ -16,7 +16,7 @@ def find_shards(key: str, patterns: Sequence[str]) -> list[Path]:
     found = []
     for pattern in patterns:
         try:
-            matches = _matches(Path(pattern).expanduser())
+            matches = _matches(user_path(pattern))
         except OSError as error:
             raise InputError(f"cannot read {key}={pattern}: {error.strerror}; check the path") from None
         if not matches:

@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from common.config.schema import DataConfig
 from common.data.batch import Batch
 from common.data.corpus import Corpus, whole_windows
-from common.data.mixture import Source, apportion, apportion_once
-from common.data.order import permute
+from common.data.mixture import Mixture, Source, apportion, apportion_once
+from common.data.order import permute_each
+from common.data.stream import TokenStream
 
 
 @dataclass(frozen=True)
@@ -32,24 +34,31 @@ class Loader:
         self._rows = batch_tokens // data.seq_len
         self._first_step, self._cursor = first_step, cursor
         self._walks = _walks(corpus, data, seed, cursor)
+        self._mixture = Mixture([source.share for source in corpus.train])
 
     def cursor_at(self, step: int) -> Cursor:
         return replace(self._cursor, windows=self._cursor.windows + (step - self._first_step) * self._rows)
 
     def batch(self, step: int) -> Batch:
-        starts = [walk.starts(first, stop) for walk, first, stop in self._turns(step)]
-        return _read(self._corpus.train, starts, self._data, self._corpus.eod_id)
+        windows = [(walk, index) for walk, first, stop in self._turns(step) for index in range(first, stop)]
+        streams = [walk.source.stream for walk, _ in windows]
+        return read_windows(self._corpus, self._data, list(zip(streams, _first_tokens(windows), strict=True)))
 
     def notices(self, step: int) -> list[str]:
         """What a user should hear about the data of this step."""
         repeating = [walk.source for walk, first, stop in self._turns(step) if first <= walk.in_first_epoch < stop]
         names = ["the training data" if source.share == 1 else f"source {source.name}" for source in repeating]
-        return [f"{name} starts to repeat: its first epoch is over" for name in names]
+        notices = [f"{name} starts to repeat: its first epoch is over" for name in names]
+        if touched := self._corpus.take_touched():
+            others = f" and {len(touched) - 1} more" if len(touched) > 1 else ""
+            notices.append(f"{touched[0]}{others} got a new time stamp; the size and sampled tokens are the same")
+        return notices
 
-    def _turns(self, step: int) -> Iterator[tuple["_Walk", int, int]]:
-        """Each source, with how many of its windows have been read before this step and after it."""
-        before, after = (_read_so_far(self._corpus, self.cursor_at(s)) for s in (step, step + 1))
-        return zip(self._walks, before, after, strict=True)
+    def _turns(self, step: int) -> list[tuple["_Walk", int, int]]:
+        """The sources of this step, each with how many of its windows have been read before the step and after it."""
+        first = self.cursor_at(step).windows
+        turns = self._mixture.turns(first, first + self._rows)
+        return [(self._walks[source], before, after) for source, before, after in turns]
 
 
 def carry_cursor(
@@ -63,8 +72,8 @@ def carry_cursor(
         return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
     if before.seq_len == now.seq_len:
         return cursor, None
-    places = zip(_walks(corpus, before, seed, cursor), _read_so_far(corpus, cursor), strict=True)
-    tokens = tuple(int(walk.starts(read, read + 1)[0]) for walk, read in places)
+    read = apportion(cursor.windows, [source.share for source in corpus.train])
+    tokens = tuple(_first_tokens(list(zip(_walks(corpus, before, seed, cursor), read, strict=True))))
     listed = " and ".join(f"{token:,}" for token in tokens)
     return Cursor(first_tokens=tokens, order=cursor.order), f"data.seq_len changed; the data goes on at token {listed}"
 
@@ -78,8 +87,20 @@ def validation_batches(corpus: Corpus, data: DataConfig, batch_tokens: int, batc
     available = [whole_windows(source.stream, data.seq_len) for source in corpus.val]
     for first in range(0, min(rows * batches, sum(available)), rows):
         before, after = (apportion_once(windows, shares, available) for windows in (first, first + rows))
-        starts = [np.arange(*span) * data.seq_len for span in zip(before, after, strict=True)]
-        yield _read(corpus.val, starts, data, corpus.eod_id)
+        spans = zip(corpus.val, before, after, strict=True)
+        windows = [(source.stream, index * data.seq_len) for source, *span in spans for index in range(*span)]
+        yield read_windows(corpus, data, windows)
+
+
+def read_windows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[TokenStream, int]]) -> Batch:
+    """Each window is given by its stream and its first token."""
+    tokens = np.stack([stream.read(start, start + data.seq_len + 1) for stream, start in windows])
+    if not data.document_mask:
+        return Batch(tokens)
+    if not corpus.by_index:
+        return Batch.of(tokens, corpus.eod_id)
+    starts = [stream.document_starts(start + 1, start + data.seq_len) - start for stream, start in windows]
+    return Batch.cut_at(tokens, starts)
 
 
 @dataclass(frozen=True)
@@ -91,21 +112,32 @@ class _Walk:
     first_token: int
     shuffle_key: tuple[int, ...] | None
 
-    @property
+    @cached_property
+    def per_epoch(self) -> int:
+        return whole_windows(self.source.stream, self.seq_len)
+
+    @cached_property
     def in_first_epoch(self) -> int:
         return (len(self.source.stream) - 1 - self.first_token) // self.seq_len
 
-    def starts(self, first: int, stop: int) -> np.ndarray:
-        """The first token of windows `first` to `stop` of that sequence."""
-        per_epoch = whole_windows(self.source.stream, self.seq_len)
-        indices = np.arange(first, stop)
-        indices[indices >= self.in_first_epoch] += per_epoch - self.in_first_epoch
-        epochs, places = np.divmod(indices, per_epoch)
-        if self.shuffle_key is not None:
-            for epoch in np.unique(epochs):
-                chosen = epochs == epoch
-                places[chosen] = permute(places[chosen], per_epoch, (*self.shuffle_key, epoch))
-        return places * self.seq_len + np.where(epochs == 0, self.first_token, 0)
+    def locate(self, index: int) -> tuple[int, int]:
+        """The epoch of that window of the sequence, and its place in the epoch."""
+        if index >= self.in_first_epoch:
+            index += self.per_epoch - self.in_first_epoch
+        return divmod(index, self.per_epoch)
+
+
+def _first_tokens(windows: Sequence[tuple[_Walk, int]]) -> list[int]:
+    """Each window is given by its walk and its number in it."""
+    walks = [walk for walk, _ in windows]
+    epochs, places = zip(*(walk.locate(index) for walk, index in windows), strict=True)
+    keys = [(*walk.shuffle_key, epoch) for walk, epoch in zip(walks, epochs, strict=True) if walk.shuffle_key]
+    if keys:
+        places = tuple(permute_each(np.array(places), [walk.per_epoch for walk in walks], keys).tolist())
+    return [
+        place * walk.seq_len + (walk.first_token if epoch == 0 else 0)
+        for walk, epoch, place in zip(walks, epochs, places, strict=True)
+    ]
 
 
 def _walks(corpus: Corpus, data: DataConfig, seed: int, cursor: Cursor) -> list[_Walk]:
@@ -114,16 +146,3 @@ def _walks(corpus: Corpus, data: DataConfig, seed: int, cursor: Cursor) -> list[
         _Walk(source, data.seq_len, first_token, (seed, cursor.order, number) if data.shuffle else None)
         for number, (source, first_token) in enumerate(zip(corpus.train, first_tokens, strict=True))
     ]
-
-
-def _read_so_far(corpus: Corpus, cursor: Cursor) -> list[int]:
-    return apportion(cursor.windows, [source.share for source in corpus.train])
-
-
-def _read(sources: Sequence[Source], starts: list[np.ndarray], data: DataConfig, eod_id: int | None) -> Batch:
-    windows = [
-        source.stream.read(start, start + data.seq_len + 1)
-        for source, its_starts in zip(sources, starts, strict=True)
-        for start in its_starts.tolist()
-    ]
-    return Batch.of(np.stack(windows), eod_id if data.document_mask else None)

@@ -2,6 +2,7 @@
 
 import os
 import struct
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +38,21 @@ class Index:
                     raise ValueError(f"its index {self.path.name} lists documents out of order")
                 starts = self._starts(file, int(edges[0]), int(edges[-1] - edges[0]))
                 yield np.diff(starts[edges - edges[0]]) // self.dtype.itemsize
+
+    def document_starts(self, file: BinaryIO, start: int, stop: int) -> np.ndarray:
+        """The first tokens of the documents that begin from token `start` up to `stop`. Raises ValueError.
+
+        Two binary searches in the file: from tokens to sequences, and from those to the ones that open a document.
+        """
+        offsets_at = _HEADER.size + 4 * self.sequences
+        edges_at = _HEADER.size + 12 * self.sequences
+        first, last = (_search(file, offsets_at, self.sequences, at * self.dtype.itemsize) for at in (start, stop))
+        low, high = (_search(file, edges_at, self.documents + 1, sequence) for sequence in (first, last))
+        self.check_sequences(file, first, last - first)
+        opening = _entries(file, edges_at, "<i8", low, high - low) - first
+        if (np.diff(opening, prepend=0, append=last - first) < 0).any():
+            raise ValueError(f"its index {self.path.name} lists documents out of order")
+        return _entries(file, offsets_at, "<i8", first, last - first)[opening] // self.dtype.itemsize
 
     def check_sequences(self, file: BinaryIO, first: int, count: int) -> None:
         lengths = _entries(file, _HEADER.size, "<i4", first, count).astype(np.int64)
@@ -100,6 +116,15 @@ def write_index(path: Path, lengths_path: Path, dtype: np.dtype) -> None:
             offset += int(sizes.sum())
         for first in range(0, count + 1, _BLOCK):
             index.write(np.arange(first, min(first + _BLOCK, count + 1), dtype="<i8").tobytes())
+
+
+def _search(file: BinaryIO, table_offset: int, count: int, value: int) -> int:
+    """The first place in a sorted table of int64 that holds `value` or more."""
+
+    def entry(place: int) -> int:
+        return int.from_bytes(os.pread(file.fileno(), 8, table_offset + 8 * place), "little", signed=True)
+
+    return bisect_left(range(count), value, key=entry)
 
 
 def _entries(file: BinaryIO, table_offset: int, dtype: str, first: int, count: int) -> np.ndarray:

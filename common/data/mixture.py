@@ -1,9 +1,11 @@
 """How many of the first n windows each source gives: closed-form, so that a resume replays nothing."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
+from itertools import accumulate
 
 from common.data.stream import TokenStream
 
@@ -18,27 +20,60 @@ class Source:
 def shares_of(weights: Sequence[float]) -> list[Fraction]:
     """By their decimal spelling, so that 0.7 and 0.3 are exactly 7 to 3."""
     exact = [Fraction(str(weight)) for weight in weights]
-    return [weight / sum(exact) for weight in exact]
+    total = sum(exact)
+    return [weight / total for weight in exact]
 
 
-def apportion(windows: int, shares: Sequence[Fraction]) -> list[int]:
-    """Halve the sources and round each half's share, again and again.
+class Mixture:
+    """Halves the sources and rounds each half's share, again and again.
 
     One more window raises exactly one count by one. Over any span of windows a source gets exactly its share if all
     the shares come to whole numbers, and is otherwise off by less than one window for each halving.
     """
-    if len(shares) == 1:
-        return [windows]
-    left, right = shares[: len(shares) // 2], shares[len(shares) // 2 :]
-    to_left = (2 * windows * sum(left) + sum(shares)) // (2 * sum(shares))
-    return apportion(to_left, left) + apportion(windows - to_left, right)
+
+    def __init__(self, shares: Sequence[Fraction]) -> None:
+        scale = math.lcm(*(share.denominator for share in shares))
+        self._sums = list(accumulate((int(share * scale) for share in shares), initial=0))
+
+    def turns(self, first: int, stop: int) -> list[tuple[int, int, int]]:
+        """The sources of windows `first` to `stop`, each with how many it has given before them and after.
+
+        A half that gives none is not entered, so the cost follows the windows and not the number of sources.
+        """
+        sums, found = self._sums, []
+        pending = [(0, len(sums) - 1, first, stop)]
+        while pending:
+            low, high, before, after = pending.pop()
+            if before == after:
+                continue
+            if high - low == 1:
+                found.append((low, before, after))
+                continue
+            middle = low + (high - low) // 2
+            left, both = sums[middle] - sums[low], sums[high] - sums[low]
+            left_before = (2 * before * left + both) // (2 * both)
+            left_after = (2 * after * left + both) // (2 * both)
+            pending.append((middle, high, before - left_before, after - left_after))
+            pending.append((low, middle, left_before, left_after))
+        return found
+
+    def counts(self, windows: int) -> list[int]:
+        counts = [0] * (len(self._sums) - 1)
+        for source, _, given in self.turns(0, windows):
+            counts[source] = given
+        return counts
+
+
+def apportion(windows: int, shares: Sequence[Fraction]) -> list[int]:
+    return Mixture(shares).counts(windows)
 
 
 def apportion_once(windows: int, shares: Sequence[Fraction], available: Sequence[int]) -> list[int]:
     """As `apportion`, but a source that runs out leaves its turns to the others."""
+    mixture = Mixture(shares)
 
     def counts(turns: int) -> list[int]:
-        return list(map(min, apportion(turns, shares), available))
+        return list(map(min, mixture.counts(turns), available))
 
     wanted = min(windows, sum(available))
     enough = max(1, wanted)

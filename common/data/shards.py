@@ -17,6 +17,7 @@ from common.files import encoding_of
 _HEAD_BYTES = 8192
 _LLMC_HEADER_BYTES = 1024
 _LLMC_LAYOUTS = {20240520: (1, "<u2"), 20240801: (7, "<u4")}  # magic: version, token type
+_LLMC_OTHERS = (20240326, 20240327, 20240328, 20240522, 20240803)  # magics of its other files
 _BARE_TYPES = {"uint16": "<u2", "uint32": "<u4", "int64": "<i8"}
 _OTHER_FORMATS = {
     b"PAR1": "Parquet",
@@ -144,6 +145,8 @@ def _refuse_other_formats(path: Path, head: bytes) -> None:
     kind = _OTHER_FORMATS.get(head[:4])
     if head.startswith(megatron.MAGIC):
         raise InputError(f"{path} is a Megatron index, not its tokens; give the .bin that belongs to it")
+    if int.from_bytes(head[:4], "little") in _LLMC_OTHERS:
+        raise InputError(f"{path} is llm.c's model, tokenizer or benchmark, not a token shard; give only the shards")
     if kind is None and (path.suffix.lower() in _TEXT_SUFFIXES or _reads_as_text(head)):
         kind = "text"
     if kind:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,9 +15,8 @@ from common.cluster.job import find_job
 from common.config.keys import settings_of, show
 from common.config.schema import Config
 from common.config.write import as_toml
-from common.data.batch import Batch
-from common.data.corpus import Corpus, whole_windows
-from common.data.loader import validation_batches
+from common.data.corpus import Corpus
+from common.data.validation import batches_of, source_losses, windows_by_source
 from common.display import results_folder
 from common.errors import Fault
 from common.evaluation.passkey import retrieve, shares_rows
@@ -29,7 +27,7 @@ from common.training.backend import Backend, Engine, Platform, Setup
 from common.training.console import Console
 from common.training.run_folder import CONFIG, STATUS
 from common.training.standalone import on_every_rank
-from common.training.validation import loss_by_position, score_rows
+from common.training.validation import mean_losses, score_rows
 
 _DESCRIBED = ("model.", *KEYS_THAT_APPLY)
 
@@ -59,10 +57,9 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             say("\n" + save())
 
     if asked.corpus:
-        by_position, windows = _score_text(backend, setup, asked.corpus, asked.windows, rows)
-        show_on_first(
-            lambda: save_loss(out, step, by_position, windows, config.eval.position_bins, asked.trained.context)
-        )
+        by_position, windows, by_source = _score_text(backend, setup, asked.corpus, asked.windows, rows)
+        bins, context = config.eval.position_bins, asked.trained.context
+        show_on_first(lambda: save_loss(out, step, by_position, windows, bins, context, by_source))
     if passkey:
         say(f"\nasking for {len(passkey.lengths) * len(passkey.depths) * len(passkey.keys):,} passkeys")
         score = partial(score_rows, backend, rows_at_once=rows)
@@ -91,20 +88,17 @@ def _for_backend(asked: Evaluation, config: Config, rows: int) -> Config:
     )
 
 
-def _score_text(backend: Backend, setup: Setup, corpus: Corpus, most: int, rows: int) -> tuple[np.ndarray, int]:
-    """The loss by position over the first windows, and how many they were."""
-    data = setup.config.data
-    count = min(most, sum(whole_windows(source.stream, data.seq_len) for source in corpus.val or ()))
-    windows = validation_batches(corpus, data, data.seq_len, count)
-
-    def next_batch() -> Batch | None:
-        tokens = [window.tokens for window in islice(windows, rows)]
-        return Batch.of(np.concatenate(tokens), corpus.eod_id if data.document_mask else None) if tokens else None
-
-    by_position = loss_by_position(backend, iter(lambda: setup.peers.agree("the batch", next_batch), None), rows)
+def _score_text(
+    backend: Backend, setup: Setup, corpus: Corpus, most: int, rows: int
+) -> tuple[np.ndarray, int, dict[str, float]]:
+    """The loss by position over the first windows, how many they were, and each source's loss."""
+    counts = windows_by_source(corpus, setup.config.data, most)
+    batches = batches_of(corpus, setup.config.data, counts, rows)
+    agreed = iter(lambda: setup.peers.agree("the batch", lambda: next(batches, None)), None)
+    by_position, by_row = mean_losses(backend, agreed, rows)
     if not np.isfinite(by_position).all():
         raise Fault("the loss is not finite; the weights have diverged, so try an earlier checkpoint")
-    return by_position, count
+    return by_position, sum(counts), source_losses(corpus, counts, by_row)
 
 
 def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
@@ -117,6 +111,7 @@ def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
     ]
     if asked.corpus:
         lines.append(f"data    {show(config.data.val) if config.data.val else 'held out from data.train'}")
+        lines += asked.corpus.warnings
     return "\n".join(lines)
 
 

@@ -1,20 +1,22 @@
 """What the command line of `evaluate` asks for, settled and checked before any rank starts."""
 
 import argparse
-import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from common.checkpoints.tokens import bind_tokenizer
 from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.config.build import assemble
 from common.config.keys import Settings
 from common.config.schema import Config, DataConfig
+from common.config.sources import overlay
 from common.config.tool_flags import ToolParser, value_of
 from common.data.corpus import Corpus, open_validation
-from common.data.tokenizer import load_tokenizer
+from common.data.validation import window_budget
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, draw_keys
+from common.files import user_path
 
 KEYS_THAT_APPLY = (
     "run.device",
@@ -25,6 +27,8 @@ KEYS_THAT_APPLY = (
     "data.seq_len",
     "data.document_mask",
     "data.eod_id",
+    "data.boundaries",
+    "data.allow_other_tokenizer",
     "train.micro_batch_size",
     "parallel.dp",
     "parallel.cp",
@@ -40,6 +44,7 @@ KEYS_THAT_APPLY = (
     "speed.mlp_chunk_tokens",
     "speed.loss_chunk_tokens",
     "eval.batches",
+    "eval.tokens",
     "eval.position_bins",
     "watchdog.timeout_s",
 )
@@ -76,13 +81,13 @@ class Evaluation:
 def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     options, asked = _parser(program).parse(arguments)
     trained = Trained.open(options.source)
-    config = assemble(_inherited(trained, asked, options.lengths) | trained.settings(asked))
+    config = assemble(overlay(_inherited(trained, asked, options.lengths), trained.settings(asked)))
     corpus = _open_data(trained, config) if config.data.val or config.data.val_fraction else None
     wants_passkey = options.passkey or any(x is not None for x in (options.lengths, options.depths, options.trials))
     passkey = _passkey(trained, config, options) if wants_passkey else None
     if not (corpus or passkey):
         raise InputError(f"there is nothing to score {options.source} on; give --data.val=SHARDS, or --passkey")
-    windows = options.windows or max(1, config.eval.batches * config.train.global_batch_tokens // config.data.seq_len)
+    windows = options.windows or window_budget(config)
     # No step is taken, so no mesh is refused for the size of one.
     config = replace(config, train=replace(config.train, global_batch_tokens=0))
     return Evaluation(trained, config, corpus, windows, passkey, options.out)
@@ -92,7 +97,7 @@ def _parser(program: str) -> ToolParser:
     parser = ToolParser(program, _ABOUT, KEYS_THAT_APPLY)
     add = parser.add_argument
     add("source", metavar="SOURCE", help=SOURCE_HELP)
-    add("--out", type=Path, help="a new folder; by default the next number under results/evaluate")
+    add("--out", type=user_path, help="a new folder; by default the next number under results/evaluate")
     add("--windows", type=value_of("--windows", int, at_least=1), help="of data.val; by default, as in training")
     add("--passkey", action="store_true", help="also test retrieval; each of the next three implies it")
     add("--lengths", type=value_of("--lengths", int, is_list=True, at_least=1, at_most=2**26), help="such as 1024,4096")
@@ -107,6 +112,7 @@ def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None)
     settings = {"data.seq_len": min(DataConfig.seq_len, trained.context or DataConfig.seq_len)}
     if manifest:
         settings |= {name: value for name, value in manifest.config.items() if name.startswith(_FROM_THE_RUN)}
+        settings.pop("data.allow_other_tokenizer", None)
     if "data.val" in asked:
         settings["data.val_fraction"] = 0
     elif "data.val_fraction" in asked:
@@ -118,16 +124,9 @@ def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None)
 
 
 def _open_data(trained: Trained, config: Config) -> Corpus:
-    corpus, name, digest = open_validation(config.data, config.model.vocab_size), trained.tokenizer_name, None
-    if name and corpus.tokenizer_digest and name != corpus.tokenizer:
-        with contextlib.suppress(InputError):  # the loss needs no tokenizer, so one that has gone is no obstacle
-            digest = load_tokenizer(name).digest
-    if digest not in (None, corpus.tokenizer_digest):
-        raise InputError(
-            f"data.val was made with tokenizer {corpus.tokenizer}, but the model uses {name}; "
-            f"prepare the data again with --tokenizer {name}"
-        )
-    return corpus
+    corpus, warnings = open_validation(config.data, config.model.vocab_size), list[str]()
+    bind_tokenizer(corpus, trained.stored, config.data.allow_other_tokenizer, warnings.append)
+    return replace(corpus, warnings=(*corpus.warnings, *(f"warning: {text}" for text in warnings)))
 
 
 def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> Passkey:

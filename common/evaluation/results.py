@@ -15,11 +15,21 @@ PASSKEY = "passkey.csv"
 _GUESS = 11.4  # the loss of a five-digit number drawn at random
 
 
-def save_loss(out: Path, step: int, by_position: np.ndarray, windows: int, bins: int, context: int | None) -> str:
+def save_loss(
+    out: Path,
+    step: int,
+    by_position: np.ndarray,
+    windows: int,
+    bins: int,
+    context: int | None,
+    by_source: dict[str, float] | None = None,
+) -> str:
     """Returns what to show."""
     loss, length = float(by_position.mean()), len(by_position)
-    write_csv(out / EVAL, [{"step": step, "val_loss": loss, "val_ppl": perplexity(loss), "tokens": windows * length}])
+    row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss), "tokens": windows * length}
+    write_csv(out / EVAL, [row | (by_source or {})])
     summary = f"loss {loss:.4f}, perplexity {perplexity(loss):.2f}, on {windows:,} windows of {length:,} tokens"
+    summary += "".join(f"\n  {name} {value:.4f}" for name, value in (by_source or {}).items())
     if not (spans := position_rows(step, by_position, bins)):
         return summary
     write_csv(out / POSITIONS, spans)

@@ -1,28 +1,28 @@
 """`generate`, for both backends. The new text goes to stdout, and all else to stderr."""
 
 import argparse
-import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
 import numpy as np
 import psutil
 
+from common.checkpoints.tokens import as_ids, special_tokens
 from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import ModelConfig
 from common.config.tool_flags import ToolParser, value_of
 from common.data.tokenizer import Tokenizer
-from common.errors import InputError, printable
-from common.files import read_text
+from common.errors import FAULT, InputError, printable
+from common.files import read_text, user_path
 from common.generation.decoding import Decoder, decode, prompt_chunk, stream_text
 from common.generation.sampling import Sampler
 from common.model.parameters import StateReader
+from common.process import output_error
 from common.training.backend import Engine, Setup
 from common.training.standalone import on_every_rank
 
@@ -40,8 +40,13 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
     trained = Trained.open(options.source)
     config = assemble(trained.settings(asked) | {"parallel.dp": 1})
     tokenizer = trained.tokenizer(options.tokenizer)
-    ends = _end_tokens(trained, tokenizer)
+    _, generation = special_tokens(trained.stored, tokenizer, _warn)
+    ends = as_ids(generation.get("eos_token_id"))
     prompt = _prompt(options, tokenizer, ends)
+    if max(prompt) >= config.model.vocab_size:
+        raise InputError(
+            f"the model has no row for the prompt's token {tokenizer.decode([max(prompt)])!r}; take it out"
+        )
     capacity = len(prompt) + options.max_new_tokens
     _require_room(config.model, capacity)
     if trained.context and capacity > trained.context:
@@ -52,7 +57,7 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
         options.temperature,
         options.top_k,
         options.top_p,
-        banned=_ids(trained.described("generation_config.json").get("suppress_tokens")),
+        banned=as_ids(generation.get("suppress_tokens")),
     )
 
     def work(setup: Setup) -> None:
@@ -75,7 +80,7 @@ def _parser(program: str) -> ToolParser:
     parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", default="", help="the text to continue; none starts a new document")
-    prompt.add_argument("--prompt_file", type=Path, help="a text file that holds the prompt")
+    prompt.add_argument("--prompt_file", type=user_path, help="a text file that holds the prompt")
     for flag, kind, default, bounds, meaning in (
         ("--max_new_tokens", int, 128, {"at_least": 1}, "the most tokens to add"),
         ("--temperature", float, 1.0, {"at_least": 0}, "divides the logits; 0 is greedy"),
@@ -91,23 +96,13 @@ def _parser(program: str) -> ToolParser:
     return parser
 
 
-def _ids(value: object) -> list[int]:
-    return [token for token in (value if isinstance(value, list) else [value]) if isinstance(token, int)]
-
-
-def _end_tokens(trained: Trained, tokenizer: Tokenizer) -> list[int]:
-    manifest = trained.stored.manifest
-    stated = (_ids(trained.described(file).get("eos_token_id")) for file in ("generation_config.json", "config.json"))
-    return _ids(manifest and manifest.eod_id) + next(filter(None, stated), []) or _ids(tokenizer.eod_id)
-
-
 def _prompt(options: argparse.Namespace, tokenizer: Tokenizer, ends: list[int]) -> list[int]:
     text = read_text(options.prompt_file, _MAX_PROMPT_MB) if options.prompt_file else options.prompt
     try:
         text.encode()
     except UnicodeEncodeError:
         raise InputError("--prompt is not UTF-8 text; save it as UTF-8, and give --prompt_file") from None
-    ids, begin = tokenizer.encode(text), _ids(tokenizer.bos_id)
+    ids, begin = tokenizer.encode(text), as_ids(tokenizer.bos_id)
     if not (ids := (ids if ids[:1] == begin else begin + ids) or ends[:1]):
         raise InputError("the tokenizer has no token that starts a document; give --prompt")
     return ids
@@ -130,14 +125,11 @@ def _timed(tokens: Iterable[int], times: list[float]) -> Iterator[int]:
 
 def _print_as_it_comes(pieces: Iterable[str]) -> None:
     """A terminal gets control codes as escapes; a pipe gets the text as it is."""
-    try:
-        for piece in pieces:
-            sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
-            sys.stdout.buffer.flush()
-        print(flush=True)
-    except BrokenPipeError:  # the reader has had enough
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(0)
+    for piece in pieces:
+        sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
+        if error := output_error():
+            sys.exit(0 if isinstance(error, BrokenPipeError) else FAULT)  # a pipe's reader has had enough
+    print(flush=True)
 
 
 def _warn(text: str) -> None:

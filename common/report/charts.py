@@ -127,7 +127,7 @@ def _after_updates(metrics: Columns, x: str, steps: np.ndarray) -> np.ndarray:
     if not len(done):
         return np.full(len(steps), np.nan)
     first_batch = tokens[1] - tokens[0] if len(done) > 1 else tokens[0] / done[0]
-    return np.interp(steps, [done[0] - 1, *done], [tokens[0] - first_batch, *tokens])
+    return np.interp(steps, np.append(done[0] - 1, done), np.append(tokens[0] - first_batch, tokens))
 
 
 def _mark_events(axes: Any, record: Record, x: str, colour: str) -> Legend:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+import numpy as np
+
 from common.config.keys import KEYS, show
 from common.errors import printable
 from common.report.charts import Chart, colour_of
@@ -87,7 +89,7 @@ def _summary(record: Record) -> dict[str, str]:
         "validation loss": figure(record.validation["val_loss"][-1:], ".4f"),
         "tokens/s": typical("tokens_per_s", ",.0f"),
         "MFU": typical("mfu", ".1%"),
-        "peak MiB": figure(sorted(metrics.finite("peak_mem_mb"))[-1:], ",.0f"),
+        "peak MiB": figure(np.sort(metrics.finite("peak_mem_mb"))[-1:], ",.0f"),
         "time in steps": duration(seconds) if (seconds := metrics.finite("step_s").sum()) else "",
     }
 

@@ -2,6 +2,7 @@
 
 import math
 import os
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,8 +13,8 @@ import numpy as np
 from common.config.keys import Settings
 from common.config.sources import read_config
 from common.errors import InputError
-from common.training.run_folder import CONFIG, read_events, read_status
-from common.training.tables import EVAL, METRICS, POSITIONS, first_row, read_rows
+from common.training.run_folder import CONFIG, current_status, read_events
+from common.training.tables import EVAL, METRICS, POSITIONS, first_row, stream_rows
 
 
 class Columns(dict[str, np.ndarray]):
@@ -21,14 +22,16 @@ class Columns(dict[str, np.ndarray]):
 
     @classmethod
     def read(cls, path: Path) -> "Columns":
-        rows = read_rows(path)
-        if not rows and path.exists() and "step" not in (first_row(path) or ["step"]):
+        names = [name.strip() for name in first_row(path)] or ["step"]
+        if "step" not in names:
             raise InputError(f"{path} has no column named step; restore it as the trainer wrote it, with commas")
-        names = rows[0] if rows else ["step"]
+        numbers = array("d")  # a million rows would take gigabytes as Python objects
         try:
-            return cls({name.strip(): np.array([float(row[name].strip() or "nan") for row in rows]) for name in names})
+            for cells in stream_rows(path):
+                numbers.fromlist([float(cell.strip() or "nan") for cell in cells])
         except ValueError as error:
             raise InputError(f"{path} has a cell that is no number ({str(error)[:200]}); correct or empty it") from None
+        return cls(zip(names, np.frombuffer(numbers).reshape(-1, len(names)).T, strict=True))
 
     def __missing__(self, name: str) -> np.ndarray:
         return np.full(len(self["step"]), math.nan)
@@ -78,7 +81,7 @@ def _read_record(folder: Path, name: str) -> Record:
     return Record(
         name,
         read_config(str(folder / CONFIG)) if (folder / CONFIG).is_file() else {},
-        read_status(folder),
+        current_status(folder),
         [event for event in read_events(folder) if isinstance(event, dict) and isinstance(event.get("step"), int)],
         *(Columns.read(folder / table) for table in (METRICS, EVAL, POSITIONS)),
     )

@@ -3,6 +3,8 @@
 import statistics
 import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -34,7 +36,9 @@ class Log:
         self._peak = config.run.peak_tflops or peak_tflops(platform.device_name)
         self._recent_s: deque[float] = deque(maxlen=20)
         self._status_lock = threading.Lock()  # a save reports from its own thread
-        self._tables = {name: Table(folder.path / name) for name in TABLES} if folder else {}
+        self._tables = {name: Table(folder.path / name, self._warn) for name in TABLES} if folder else {}
+        self._step = 0
+        self.failure: str | None = None  # the first write that failed; the loop then saves and ends
 
     def step(
         self,
@@ -69,7 +73,9 @@ class Log:
         }
         if imbalance is not None:
             row["attention_imbalance"] = imbalance
-        self._tables[METRICS].append(row)
+        self._step = step
+        with self._writing():
+            self._tables[METRICS].append(row)
         self._trackers.write(step, "train", row)
         self._recent_s.append(seconds)
         self.console.step(row, train.steps, (train.steps - 1 - step) * self.typical_step_s)
@@ -78,41 +84,56 @@ class Log:
     def typical_step_s(self) -> float:
         return statistics.median_low(self._recent_s or [0.0])
 
-    def validation(self, step: int, by_position: np.ndarray) -> None:
+    def validation(self, step: int, by_position: np.ndarray, by_source: dict[str, float] | None = None) -> None:
         if not self._folder:
             return
         loss = float(by_position.mean())
-        row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss)}
+        row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss), **(by_source or {})}
         spans = position_rows(step, by_position, self._config.eval.position_bins)
-        for name, rows in ((EVAL, [row]), (POSITIONS, spans)):
-            self._tables[name].drop_from(step)
-            for entry in rows:
-                self._tables[name].append(entry)
+        with self._writing():
+            for name, rows in ((EVAL, [row]), (POSITIONS, spans)):
+                self._tables[name].drop_from(step)
+                for entry in rows:
+                    self._tables[name].append(entry)
         self._track_validation(step, row, spans)
         self.console.say(f"validation after {step} steps: loss {loss:.4f}, perplexity {row['val_ppl']:.2f}")
 
     def event(self, kind: str, step: int, text: str, warning: bool = False) -> None:
         (self.console.warn if warning else self.console.say)(text)
         if self._folder:
-            self._folder.record(kind, step, text)
+            with self._writing():
+                self._folder.record(kind, step, text)
 
     def status(self, **changes: Any) -> None:
         if self._folder:
-            with self._status_lock:
+            with self._status_lock, self._writing():
                 self._folder.update_status(**changes)
 
     def rewind(self, step: int) -> None:
         """Forget what happened after `step` updates."""
         if self._folder:
-            self._tables[METRICS].drop_from(step)
-            self._tables[EVAL].drop_from(step + 1)
-            self._tables[POSITIONS].drop_from(step + 1)
+            self._step = step
+            with self._writing():
+                self._tables[METRICS].drop_from(step)
+                self._tables[EVAL].drop_from(step + 1)
+                self._tables[POSITIONS].drop_from(step + 1)
             self._trackers.rewind(step)
             # A tracker forgets all of `step`, but the validation made after that many updates still stands.
             for row in read_rows(self._folder.path / EVAL)[-1:] if self._trackers else ():
                 if int(row["step"]) == step:
                     spans = [span for span in read_rows(self._folder.path / POSITIONS) if span["step"] == row["step"]]
                     self._track_validation(step, row, spans)
+
+    def _warn(self, text: str) -> None:
+        self.event("warning", self._step, text, warning=True)
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            assert self._folder is not None
+            self.failure = self.failure or self._folder.explain(error)
 
     def _track_validation(self, step: int, row: dict[str, Any], spans: list[dict[str, Any]]) -> None:
         self._trackers.write(step, "eval", row)

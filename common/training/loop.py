@@ -2,13 +2,17 @@
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import replace
+from typing import TypeVar
 
 from common.cluster.pace import Pace
+from common.cluster.peers import AgreedError, AgreedFault
 from common.context.workload import attention_imbalance, dealt_by_cost
 from common.data.batch import Batch
-from common.data.loader import Loader, validation_batches
+from common.data.loader import Loader
 from common.data.prefetch import Prefetcher
+from common.data.validation import batches_of, source_losses, window_budget, windows_by_source
 from common.profiling.window import ProfileWindow
 from common.training.backend import Backend, Memory
 from common.training.guards import judge
@@ -17,7 +21,9 @@ from common.training.recovery import Recovery
 from common.training.run import Run
 from common.training.schedule import learning_rate
 from common.training.stop import StopRequests
-from common.training.validation import loss_by_position
+from common.training.validation import mean_losses
+
+T = TypeVar("T")
 
 
 class Trainer:
@@ -28,6 +34,7 @@ class Trainer:
         self._pace = Pace(run.peers, backend.probe, log.console.warn, enabled=bool(run.config.watchdog.timeout_s))
         self._profile = ProfileWindow(run.config.profile, run.path, run.peers.rank, backend, log.console.say)
         self.state = run.state
+        self._log_failure: str | None = None  # rank 0's, as all have heard it
         self._open_data()
 
     def train(self) -> str | None:
@@ -36,7 +43,7 @@ class Trainer:
         if self._run.validates_first:
             self._validate()
         stop, _ = self._confer()
-        while not stop and self.state.step < config.train.steps:
+        while not stop and not self._log_failure and self.state.step < config.train.steps:
             with self._profile.around(self.state.step):
                 stop, trouble = self._step()
             if trouble:
@@ -50,8 +57,9 @@ class Trainer:
             if _is_due(self.state.step, config.checkpoint.weights_every):
                 self._recovery.save_weights(self.state)
         self._profile.close()
-        self._recovery.save(self.state)
-        self._recovery.finish()
+        if failure := self._peers.from_first("the log", lambda: self._log.failure):
+            raise AgreedFault(f"{failure}. {self._recovery.rescue(self.state)}")
+        self._recovery.end(self.state)
         return stop if self.state.step < config.train.steps else None
 
     def _step(self) -> tuple[str | None, str | None]:
@@ -59,7 +67,7 @@ class Trainer:
         config, state, step = self._config, self.state, self.state.step
         started = time.perf_counter()
         self._progress.enter("data", step)
-        batch = self._peers.agree("the batch", lambda: self._pace.timed(lambda: self._batches.batch(step)))
+        batch = self._read("the batch", lambda: self._pace.timed(lambda: self._batches.batch(step)))
         data_ms = 1e3 * (time.perf_counter() - started)
         for notice in self._loader.notices(step):
             self._log.event("data", step, notice, warning=True)
@@ -90,8 +98,9 @@ class Trainer:
         run, train = self._run, self._config.train
         self._progress.enter("report")
         stop = self._stop.reason(run.path if run.folder else None, train.max_minutes, self._log.typical_step_s)
-        reports = self._peers.gather("the step", [stop, self._recovery.saver.failure, *self._backend.memory()])
-        stops, failures, peaks, reserved = zip(*reports, strict=True)
+        report = [stop, self._log.failure, self._recovery.saver.failure, *self._backend.memory()]
+        stops, log_failures, failures, peaks, reserved = zip(*self._peers.gather("the step", report), strict=True)
+        self._log_failure = log_failures[0]
         self._recovery.saver.check(list(failures))
         if train.stop_at is not None and self.state.step >= train.stop_at:
             stops = (f"train.stop_at={train.stop_at}",)
@@ -101,17 +110,23 @@ class Trainer:
         config, state = self._config, self.state
         if not self._run.corpus.val:
             return
-        batches = validation_batches(
-            self._run.corpus, config.data, config.train.global_batch_tokens, config.eval.batches
-        )
-        rows = self._run.layout.dp * config.train.micro_batch_size
-        agreed = iter(lambda: self._peers.agree("the validation batch", lambda: next(batches, None)), None)
-        by_position = loss_by_position(self._backend, agreed, rows, lambda: self._progress.enter("validation"))
-        self._log.validation(state.step, by_position)
+        corpus, rows = self._run.corpus, self._run.layout.dp * config.train.micro_batch_size
+        counts = windows_by_source(corpus, config.data, window_budget(config))
+        batches = batches_of(corpus, config.data, counts, rows)
+        agreed = iter(lambda: self._read("the validation batch", lambda: next(batches, None)), None)
+        by_position, by_row = mean_losses(self._backend, agreed, rows, lambda: self._progress.enter("validation"))
+        self._log.validation(state.step, by_position, source_losses(corpus, counts, by_row))
         loss = float(by_position.mean())
         is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
         if config.checkpoint.best and is_best and state.step > self._run.first_step:
             state.best_step, state.best_val_loss = state.step, loss
+
+    def _read(self, topic: str, read: Callable[[], T]) -> T:
+        """Bad data ends the run, but has not touched the state, so that is saved first."""
+        try:
+            return self._peers.agree(topic, read)
+        except AgreedError as error:
+            raise AgreedError(f"{error}. {self._recovery.rescue(self.state)}") from None
 
     def _open_data(self) -> None:
         config, state = self._config, self.state

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from dataclasses import replace
+from functools import cache
 from typing import NoReturn
 
 from common.checkpoints.catalog import manifest_only
@@ -14,13 +16,13 @@ from common.config.reference import help_text
 from common.config.schema import WatchdogConfig
 from common.config.sources import Request, parse_request
 from common.context.layout import Layout
-from common.data.corpus import open_corpus
+from common.planning.limits import require_local_ranks, require_room
 from common.training.backend import Engine
 from common.training.banner import banner
 from common.training.console import Console
 from common.training.origin import find_origin, named_folder
 from common.training.resume import starting_state
-from common.training.run import fit_to_job, prepare_run
+from common.training.run import fit_to_job, open_data, prepare_run
 from common.training.session import run_session
 from common.training.stop import StopRequests
 
@@ -41,7 +43,8 @@ def train(engine: Engine, arguments: list[str]) -> int:
         request = parse_request(arguments)
         if request.dry_run:
             return _dry_run(request, engine, job)
-    if job is None and engine.process_per_rank and (mesh := _local_mesh(request, engine)):
+    engine = replace(engine, count_gpus=cache(engine.count_gpus))
+    if job is None and (mesh := _local_mesh(request, engine)):
         dp, cp = mesh
         command = ["-m", f"{engine.name}_impl.train", *arguments, f"--parallel.dp={dp}", f"--parallel.cp={cp}"]
         return run_local_ranks(command, dp * cp)
@@ -58,7 +61,10 @@ def train(engine: Engine, arguments: list[str]) -> int:
 def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
     origin = find_origin(request, named_folder(request), engine.name, job.world if job else None, manifest_only)
     config = fit_to_job(origin.config(), job.world if job else None, lambda: 0)
-    facts = {"start": [str(origin.stored.path)] if origin.stored else [], "changed": origin.overridden(config)}
+    facts = {
+        "start": [str(origin.source), *origin.stored.notices] if origin.stored else [],
+        "changed": origin.overridden(config),
+    }
     if config.run.device == "auto" and config.precision.compute == "auto":
         facts["device"] = ["not looked for; the figures above are for GPUs"]
     Console(speaks=not job or job.rank == 0).say(
@@ -72,7 +78,9 @@ def _local_mesh(request: Request, engine: Engine) -> tuple[int, int] | None:
     origin = find_origin(request, named_folder(request), engine.name, None, manifest_only)
     config = fit_to_job(origin.config(), None, engine.count_gpus)
     layout = Layout.of(config)
-    if layout.world == 1:
+    require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
+    if layout.world == 1 or not engine.process_per_rank:
         return None
-    starting_state(origin, config, open_corpus(config.data, config.model.vocab_size), lambda warning: None)
+    require_room(config, engine.name, layout.world, engine.count_gpus)
+    starting_state(origin, config, open_data(origin, config), lambda warning: None)
     return layout.dp, layout.cp

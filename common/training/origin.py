@@ -1,11 +1,12 @@
 """Where a run starts from, and the config that follows from that and from the command line."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from common.checkpoints.catalog import Verify, candidates, list_checkpoints, newest_sound
+from common.checkpoints.catalog import Verify, candidates, list_checkpoints, manifest_only, newest_sound
 from common.checkpoints.stored import Stored, open_weights
 from common.cluster.job import slurm_folder_name
 from common.config.build import assemble
@@ -14,10 +15,13 @@ from common.config.schema import Config
 from common.config.sources import Request, overlay, read_config
 from common.data.corpus import absolute_patterns
 from common.errors import InputError
+from common.files import user_path
 from common.training.run_folder import RUNS
+from common.training.start_copy import find_start_copy
 
 _MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
-_THIS_START_ONLY = ("run.dir", "train.stop_at", "data.restart")
+_THIS_START_ONLY = ("run.dir", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
+_SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 
 
@@ -27,6 +31,17 @@ class Origin:
     stored: Stored | None
     asked: Settings  # by the file and the flags
     inherited: Settings  # from `stored`
+    original: Path | None = None  # the checkpoint of which `stored` is this run's own copy
+
+    @property
+    def source(self) -> Path | None:
+        return self.original or (self.stored.path if self.stored else None)
+
+    @property
+    def asked_start(self) -> Path | None:
+        """As the user named it."""
+        name = self.asked.get("checkpoint.resume_from") or self.asked.get("checkpoint.init_from")
+        return user_path(name) if name else None
 
     def config(self) -> Config:
         return assemble(overlay(self.inherited, self.asked))
@@ -50,7 +65,7 @@ class Origin:
 def named_folder(request: Request) -> Path | None:
     """None means the next number, which is claimed only once the run is known to be valid."""
     if name := request.settings.get("run.dir"):
-        return Path(name).expanduser()
+        return user_path(name)
     return RUNS / name if (name := slurm_folder_name(os.environ)) else None
 
 
@@ -63,23 +78,41 @@ def find_origin(request: Request, folder: Path | None, backend: str, job_size: i
         _require_same_start(origin, folder)
     elif resume_from:
         moments = not asked.get("checkpoint.reset_optimizer")
-        stored = Stored.of(newest_sound(candidates(Path(resume_from), "checkpoint.resume_from"), verify, moments))
+        copy = find_start_copy(folder, user_path(resume_from)) if folder else None
+        paths = [copy.readable] if copy else candidates(user_path(resume_from), "checkpoint.resume_from")
+        stored = Stored.of(newest_sound(paths, verify, moments))
         inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
-        origin = Origin("branch", stored, asked, inherited)
+        origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
         _check_branch(origin, stored, moments)
     elif init_from:
-        stored = open_weights(init_from, "checkpoint.init_from", verify, with_arrays=not request.dry_run)
-        origin = Origin("init", stored, asked, stored.settings)
+        copy = find_start_copy(folder, user_path(init_from)) if folder else None
+        name = str(copy.readable) if copy else init_from
+        stored = open_weights(name, "checkpoint.init_from", verify, with_arrays=not request.dry_run)
+        origin = Origin("init", stored, asked, stored.settings, copy.original if copy else None)
     else:
         return Origin("fresh", None, asked, {} if request.config else read_config("demo"))
     _require_same_model(origin, stored)
     return origin
 
 
+def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]) -> Settings:
+    """For tools that only count: the request's settings, over those of the model or run that it starts from."""
+    folder = user_path(name) if (name := request.settings.get("run.dir")) else None
+    try:
+        origin = find_origin(replace(request, dry_run=True), folder, backend, None, manifest_only)
+    except InputError as error:
+        start = request.settings.get("checkpoint.resume_from") or request.settings.get("checkpoint.init_from")
+        if not start or user_path(start).exists() or any(size not in request.settings for size in _SIZES):
+            raise
+        warn(f"the model's shape is the config's own, unchecked: {error}")
+        return request.settings
+    return overlay(origin.inherited, origin.asked) if origin.stored else request.settings
+
+
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that a resume from another working directory means the same files."""
     patterns = {name: absolute_patterns(settings[name]) for name in ("data.train", "data.val") if name in settings}
-    starts = {name: Path(settings[name]).expanduser() for name in _STARTING_POINTS if settings.get(name)}
+    starts = {name: user_path(settings[name]) for name in _STARTING_POINTS if settings.get(name)}
     return settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}
 
 
@@ -100,7 +133,7 @@ def _inherit(stored: Stored, backend: str, keeps_mesh: bool) -> Settings:
 
 def _same_place(asked: str, recorded: str | None) -> bool:
     """The source of a run may be long gone, so this does not need it to exist."""
-    return recorded is not None and Path(asked).expanduser().resolve() == Path(recorded).resolve()
+    return recorded is not None and user_path(asked).resolve() == Path(recorded).resolve()
 
 
 def _require_same_start(origin: Origin, folder: Path) -> None:

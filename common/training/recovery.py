@@ -1,27 +1,32 @@
 """The loop's dealings with checkpoints: saving the run, and going back to an earlier save."""
 
+import contextlib
 import copy
 from pathlib import Path
 
 from common.checkpoints.catalog import list_checkpoints, newest_sound, step_of, verifier
 from common.checkpoints.manifest import Manifest
 from common.checkpoints.retention import point_at_best, set_aside_after
-from common.checkpoints.saver import Saver
+from common.checkpoints.saver import SaveFailed, Saver
 from common.checkpoints.stored import Stored
 from common.cluster.peers import AgreedFault
 from common.cluster.preflight import common_versions
+from common.errors import InputError
+from common.model.parameters import StateReader
 from common.training.backend import Backend
 from common.training.log import Log
 from common.training.run import Run
 from common.training.run_folder import recorded_settings
+from common.training.start_copy import drop_start_copy
 from common.training.state import RunState
 
 
 class Recovery:
     def __init__(self, run: Run, backend: Backend, log: Log) -> None:
         self._run, self._backend, self._log = run, backend, log
-        source_files = run.origin.stored.source_files() if run.origin.stored and run.peers.rank == 0 else {}
-        self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source_files, self._saved)
+        source, tokenizer = run.carried
+        self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source, self._saved, tokenizer)
+        self._has_start = run.origin.kind != "resume"  # whether a rollback can return to where this start began
         self._first_state = copy.deepcopy(run.state)
         self._saved_step = run.state.step if run.origin.kind == "resume" else None
 
@@ -29,6 +34,10 @@ class Recovery:
         """Does nothing where checkpoints are off, or this step has one already."""
         if self._run.config.checkpoint.every and state.step != self._saved_step:
             self._start(state, has_moments=True)
+            config = self._run.config
+            is_far = state.step > self._run.first_step + config.checkpoint.every + config.guard.max_skipped
+            if is_far and self._saved_step is not None:  # and that earlier save is complete by now
+                self._let_start_go()
             self._saved_step = state.step
 
     def save_weights(self, state: RunState) -> None:
@@ -37,6 +46,25 @@ class Recovery:
     def finish(self) -> None:
         self._run.progress.enter("save")
         self.saver.finish()
+
+    def end(self, state: RunState) -> None:
+        """The last save. Once it is complete, no later start needs the checkpoint that this run began with."""
+        self.save(state)
+        self.finish()
+        if self._saved_step is not None or state.step >= self._run.config.train.steps:
+            self._let_start_go()
+
+    def rescue(self, state: RunState) -> str:
+        """Saves a sound state when all else has failed. Returns the outcome in words."""
+        if not self._run.config.checkpoint.every:
+            return "With checkpoint.every=0, nothing is saved"
+        if state.step == self._run.first_step and not state.rollbacks:
+            return "Nothing was trained in this start"
+        try:
+            self.end(state)
+        except SaveFailed as failure:
+            return f"Then {failure}"
+        return f"Step {state.step} is saved in {self._run.path}, and the same command goes on from it"
 
     def roll_back(self, state: RunState, trouble: str) -> RunState:
         """Returns to the last save from before the trouble, and goes on in the data from after it."""
@@ -55,7 +83,8 @@ class Recovery:
             restored, read = checkpoint.manifest.state, Stored.of(checkpoint).reader(moments=True)
             self._saved_step = restored.step
         else:
-            restored, read, self._saved_step = copy.deepcopy(self._first_state), run.read_start(), None
+            read = run.peers.agree("the starting point", self._read_start)
+            restored, self._saved_step = copy.deepcopy(self._first_state), None
         self._backend.load(read, restored.adam_steps)
         restored.cursor, restored.rewarmup_anchor = state.cursor, state.rewarmup_anchor
         restored.rollbacks, restored.skipped_in_a_row = state.rollbacks + 1, 0
@@ -83,8 +112,20 @@ class Recovery:
         if earlier := [path for path in paths if step_of(path) < first_bad]:
             return earlier
         # Where retention has let the earlier saves go, the oldest that is left is better than losing the whole run.
-        start_is_near = run.origin.kind != "resume" and first_bad - run.first_step <= run.config.checkpoint.every
+        start_is_near = self._has_start and first_bad - run.first_step <= run.config.checkpoint.every
         return [] if start_is_near else paths[-1:]
+
+    def _read_start(self) -> StateReader:
+        stored = self._run.origin.stored
+        if stored and not stored.path.exists():
+            raise InputError(f"the run must roll back to {stored.path}, which is gone; restore it, and start again")
+        return self._run.read_start()
+
+    def _let_start_go(self) -> None:
+        self._has_start = False
+        if self._run.folder:
+            with contextlib.suppress(OSError):
+                drop_start_copy(self._run.path)
 
     def _start(self, state: RunState, has_moments: bool) -> None:
         run, platform = self._run, self._backend.platform
@@ -104,6 +145,7 @@ class Recovery:
                 kernel=platform.kernel,
                 versions=common_versions() | platform.versions,
                 files={},
+                shard_samples=run.corpus.shard_samples,
             )
         )
 

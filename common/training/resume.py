@@ -7,6 +7,7 @@ from common.checkpoints.manifest import Manifest
 from common.config.schema import Config
 from common.data.corpus import Corpus
 from common.data.loader import Cursor, carry_cursor
+from common.data.validation import window_budget
 from common.errors import InputError
 from common.training.origin import Origin
 from common.training.schedule import learning_rate
@@ -29,6 +30,8 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
     state.cursor = _cursor(origin, manifest, config, corpus, warn)
     state.rewarmup_anchor = _anchor(origin, manifest, config)
     _compare_past_rates(manifest, config, warn)
+    if origin.kind == "resume":
+        _compare_validation(manifest.saved_config(), config, warn)
     if origin.kind == "branch":
         if state.step >= config.train.steps:
             raise InputError(
@@ -45,7 +48,8 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
 
 def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> Cursor:
     before, cursor = manifest.saved_config(), manifest.state.cursor
-    same_data = corpus.fingerprint == manifest.data_fingerprint
+    replaced = corpus.replaced_shard(manifest.shard_samples)
+    same_data = corpus.fingerprint == manifest.data_fingerprint and not replaced
     # A requeued job repeats the command that has already restarted this data.
     restarted = (
         origin.kind == "resume" and before.data.restart and (same_data or before.data.train == config.data.train)
@@ -57,9 +61,10 @@ def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, 
         remedy = (
             "branch with checkpoint.resume_from and --data.restart" if config.data.restart else "add --data.restart"
         )
+        sign = f"its fingerprint is {corpus.fingerprint}, not {manifest.data_fingerprint}"
         raise InputError(
-            f"data.train={', '.join(config.data.train)} is not the data that step {manifest.step} was reading: its "
-            f"fingerprint is {corpus.fingerprint}, not {manifest.data_fingerprint}. Restore the data, or {remedy} to "
+            f"data.train={', '.join(config.data.train)} is not the data that step {manifest.step} was reading: "
+            f"{f'{replaced} has another fingerprint' if replaced else sign}. Restore the data, or {remedy} to "
             "start the new data at its beginning with these weights and moments"
         )
     cursor, notice = carry_cursor(corpus, cursor, before.data, before.run.seed, config.data, config.run.seed)
@@ -81,6 +86,14 @@ def _anchor(origin: Origin, manifest: Manifest, config: Config) -> int | None:
             f"try --train.steps={anchor + 2 * length}{shorter}"
         )
     return anchor
+
+
+def _compare_validation(before: Config, now: Config, warn: Callable[[str], None]) -> None:
+    then, tokens = (window_budget(config) * config.data.seq_len for config in (before, now))
+    if then != tokens and (now.data.val or now.data.val_fraction):
+        warn(
+            f"validation now takes {tokens:,} tokens; --eval.tokens={then} keeps its losses comparable with the earlier"
+        )
 
 
 def _compare_past_rates(manifest: Manifest, config: Config, warn: Callable[[str], None]) -> None:

@@ -4,8 +4,10 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from common.checkpoints.catalog import manifest_only, verifier
+from common.checkpoints.tokens import bind_tokenizer
 from common.cluster.job import is_restart
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks, prove_shared_folder
@@ -14,13 +16,22 @@ from common.config.checks import check_config, divisors
 from common.config.schema import Config
 from common.config.sources import Request
 from common.context.layout import Layout
-from common.data.corpus import Corpus, open_corpus
+from common.data.corpus import Corpus, open_corpus, reopen_corpus
 from common.errors import InputError
 from common.model.parameters import StateReader, initial_state
+from common.planning.limits import require_room
 from common.training.origin import Origin, find_origin, named_folder
 from common.training.resume import starting_state
 from common.training.run_folder import RunFolder, claim_numbered_folder, recorded_settings
+from common.training.start_copy import keep_start_copy
 from common.training.state import RunState
+
+
+class Carried(NamedTuple):
+    """Small files that go into every checkpoint, by name. They are read once, so nothing can swap them later."""
+
+    source: dict[str, bytes]
+    tokenizer: dict[str, bytes]
 
 
 @dataclass(frozen=True)
@@ -37,12 +48,13 @@ class Run:
     peers: Peers
     progress: Progress
     warnings: list[str]
+    carried: Carried = Carried({}, {})  # noqa: RUF009  on rank 0
 
     @property
     def parent(self) -> str | None:
         stored = self.origin.stored
-        if stored and self.origin.kind == "branch":
-            return str(stored.path.absolute())
+        if self.origin.source and self.origin.kind == "branch":
+            return str(self.origin.source.absolute())
         return stored.manifest.parent if stored and stored.manifest and self.origin.kind == "resume" else None
 
     @property
@@ -96,14 +108,53 @@ def prepare_run(
         prove_shared_folder(peers, path)
     origin = _agreed_origin(request, path, backend, peers, job_size)
     config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
-    corpus = peers.agree("the data", lambda: open_corpus(config.data, config.model.vocab_size))
+    local_ranks = peers.hosts.count(peers.hosts[peers.rank]) * Layout.of(config).world // peers.world
+    peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
+    corpus = peers.agree("the data", lambda: open_data(origin, config))
     compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
     state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
     peers.agree("the starting weights", lambda: _start_reader(origin, config))
+    carried = peers.agree(
+        "the tokenizer", lambda: _carried(origin, config, corpus, warnings) if peers.rank == 0 else Carried({}, {})
+    )
+    if (stored := origin.stored) and origin.kind == "init":
+        peers.agree("the weights' values", lambda: stored.require_finite(peers.rank, peers.world))
     name, run_id = peers.from_first("the lock", lambda: hold(path))
-    prove_shared_folder(peers, Path(name))
+    path = Path(name)
+    origin = _with_start_copy(origin, path, peers)
+    prove_shared_folder(peers, path)
     layout = Layout.of(config, peers.ranks_per_node)
-    return Run(config, layout, origin, corpus, state, state.step, Path(name), folder, run_id, peers, progress, warnings)
+    return Run(
+        config, layout, origin, corpus, state, state.step, path, folder, run_id, peers, progress, warnings, carried
+    )
+
+
+def open_data(origin: Origin, config: Config) -> Corpus:
+    manifest = origin.stored.manifest if origin.stored and origin.kind != "init" else None
+    if manifest and not manifest.shard_samples:
+        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint)
+    return open_corpus(config.data, config.model.vocab_size)
+
+
+def _carried(origin: Origin, config: Config, corpus: Corpus, warnings: list[str]) -> Carried:
+    stored = origin.stored
+    if stored and not stored.manifest:
+        stored.require_sound_description()
+        warnings += stored.notices
+    is_new_data = not (stored and stored.manifest and stored.manifest.data_fingerprint == corpus.fingerprint)
+    warn = warnings.append if is_new_data else lambda _: None
+    tokenizer = bind_tokenizer(corpus, stored, config.data.allow_other_tokenizer, warn)
+    if corpus.made and tokenizer is None:
+        warnings.append(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
+    return Carried(stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {})
+
+
+def _with_start_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
+    stored, asked = origin.stored, origin.asked_start
+    if not (stored and asked) or origin.kind == "resume":
+        return origin
+    copy = Path(peers.from_first("the start's copy", lambda: str(keep_start_copy(run, asked, stored.path))))
+    return replace(origin, stored=replace(stored, path=copy), original=origin.source)
 
 
 def _folder_to_return_to(request: Request) -> Path | None:

@@ -6,6 +6,8 @@ import time
 from common.checkpoints.retention import clear_leftovers, point_at_best, set_aside_after
 from common.cluster.preflight import compare_ranks
 from common.cluster.watchdog import Watchdog
+from common.data.validation import window_budget, windows_by_source
+from common.errors import InputError
 from common.files import set_aside
 from common.model.flops import peak_tflops
 from common.planning.advice import advice_on_memory
@@ -15,13 +17,16 @@ from common.training.console import Console
 from common.training.log import Log
 from common.training.loop import Trainer
 from common.training.run import Run
+from common.training.run_folder import CONFIG, RunFolder, unread_edits
 from common.training.stop import StopRequests
-from common.training.tables import TABLES, read_rows
+from common.training.tables import TABLES, last_row
 from common.training.trackers import Trackers
 
 
 def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
     if reason := run.peers.from_first("the work that is left", lambda: _nothing_to_train(run)):
+        if run.folder and run.folder.config_was_edited():
+            console.warn(f"{run.path / CONFIG} was edited{unread_edits(run.path / CONFIG, run.config)}")
         return console.say(f"trained nothing: {reason}")
 
     def mark_failed(reason: str) -> None:
@@ -38,7 +43,7 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         started = time.monotonic()
         run.peers.agree("the load", lambda: backend.load(run.read_start(), run.state.adam_steps))
         console.say(f"state loaded in {time.monotonic() - started:.2f} s")
-        log = _open_log(run, backend, console, trackers)
+        log = run.peers.agree("the run folder", lambda: _open_log(run, backend, console, trackers))
         log.event(run.origin.kind, run.state.step, f"training from step {run.state.step}")
         trainer = Trainer(run, backend, log, stop)
         reason, step = trainer.train(), trainer.state.step
@@ -85,12 +90,14 @@ def _facts(run: Run, backend: Backend) -> Rows:
     config, platform, stored = run.config, backend.platform, run.origin.stored
     peak = config.run.peak_tflops or peak_tflops(platform.device_name)
     versions = ", ".join(f"{name} {version}" for name, version in platform.versions.items())
+    planned_tokens = config.train.steps * config.train.global_batch_tokens
+    val_windows = windows_by_source(run.corpus, config.data, window_budget(config))
     start = f"random weights, seed {config.run.seed}"
     if stored:
         verb = {"init": "weights from", "branch": "a branch of", "resume": "resuming"}[run.origin.kind]
-        start = f"{verb} {stored.path}, at step {run.state.step} with {run.state.tokens:,} tokens read"
+        start = f"{verb} {run.origin.source}, at step {run.state.step} with {run.state.tokens:,} tokens read"
     return {
-        "data": run.corpus.describe(config.data.seq_len, config.train.steps * config.train.global_batch_tokens),
+        "data": run.corpus.describe(config.data.seq_len, planned_tokens, val_windows),
         "device": [
             f"{platform.device_name}, {f'peak {peak:g} TFLOP/s' if peak else 'peak unknown, so no MFU'}; "
             f"attention kernel {platform.kernel}; {versions}"
@@ -103,16 +110,13 @@ def _facts(run: Run, backend: Backend) -> Rows:
 
 def _open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) -> Log:
     """The first changes to the folder, made only now that the run is sure to start."""
-    stored, step, resumes = run.origin.stored, run.state.step, run.origin.kind == "resume"
+    stored, step = run.origin.stored, run.state.step
     warnings = [f"{damage}; going back to an older checkpoint" for _, damage in stored.passed_over] if stored else []
     if run.folder:
-        clear_leftovers(run.path)
-        warnings += [f"set aside {path}" for path in set_aside_after(run.path, step if resumes else -1, "damaged")]
-        point_at_best(run.path, run.state.best_step)
-        for table in () if resumes else (run.path / name for name in TABLES):
-            if table.exists() and (read_rows(table) or "state" not in run.folder.status):
-                warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
-        run.folder.write_config(run.config)
+        try:
+            warnings += _tidy_folder(run, run.folder)
+        except OSError as error:
+            raise InputError(run.folder.explain(error)) from None
         trackers.start(run.config, run.path, run.run_id, {"backend": backend.platform.backend, "parent": run.parent})
     if run.origin.kind == "branch" and run.config.checkpoint.reset_optimizer:
         warnings.append("checkpoint.reset_optimizer: AdamW starts from zero moments; expect the loss to jump")
@@ -122,3 +126,17 @@ def _open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) 
     for warning in warnings + run.warnings:
         log.event("warning", step, warning, warning=True)
     return log
+
+
+def _tidy_folder(run: Run, folder: RunFolder) -> list[str]:
+    """Returns warnings of what was set aside."""
+    resumes = run.origin.kind == "resume"
+    clear_leftovers(run.path)
+    ahead = set_aside_after(run.path, run.state.step if resumes else -1, "damaged")
+    warnings = [f"set aside {path}" for path in ahead]
+    point_at_best(run.path, run.state.best_step)
+    for table in () if resumes else (run.path / name for name in TABLES):
+        if table.exists() and (last_row(table) or "state" not in folder.status):
+            warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
+    folder.write_config(run.config)
+    return warnings

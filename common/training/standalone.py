@@ -10,6 +10,7 @@ from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
+from common.planning.limits import require_local_ranks
 from common.training.backend import Engine, Setup
 from common.training.console import Console
 from common.training.run import fit_to_job
@@ -21,6 +22,8 @@ def on_every_rank(engine: Engine, config: Config, work: Callable[[Setup], int | 
     with told_by_first_rank(job):
         config = fit_to_job(config, job.world if job else None, engine.count_gpus)
     world = Layout.of(config).world
+    if job is None:
+        require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
     if job is None and engine.process_per_rank and world > 1:
         return run_local_ranks(own_command(), world)
 

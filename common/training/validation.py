@@ -20,15 +20,22 @@ def score_rows(backend: Backend, batch: Batch, rows_at_once: int, tick: Callable
     return Scores(*(np.concatenate(column)[:total] for column in zip(*parts, strict=True)))
 
 
+def mean_losses(
+    backend: Backend, batches: Iterable[Batch], rows_at_once: int, tick: Callable[[], None] = lambda: None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The mean at each position, and that of each row. The mean of either is the validation loss."""
+    total, by_row = np.float64(0), []
+    for batch in batches:
+        losses = score_rows(backend, batch, rows_at_once, tick).loss
+        total = total + losses.sum(axis=0, dtype=np.float64)
+        by_row += losses.mean(axis=1, dtype=np.float64).tolist()
+    return np.asarray(total / len(by_row)), np.array(by_row)
+
+
 def loss_by_position(
     backend: Backend, batches: Iterable[Batch], rows_at_once: int, tick: Callable[[], None] = lambda: None
 ) -> np.ndarray:
-    """The mean over all rows, [seq_len]. Its own mean is the validation loss."""
-    total, rows = np.float64(0), 0
-    for batch in batches:
-        total = total + score_rows(backend, batch, rows_at_once, tick).loss.sum(axis=0, dtype=np.float64)
-        rows += len(batch.tokens)
-    return np.asarray(total / rows)
+    return mean_losses(backend, batches, rows_at_once, tick)[0]
 
 
 def position_rows(step: int, by_position: np.ndarray, bins: int) -> list[dict[str, Any]]:

@@ -15,9 +15,12 @@ from common.config.schema import Config
 from common.config.sources import parse_request
 from common.context.layout import Layout
 from common.errors import InputError
+from common.files import user_path
 from common.imports import require
 from common.planning.cards import USABLE_SHARE
 from common.training.backend import BACKENDS
+from common.training.console import Console
+from common.training.origin import settings_to_plan
 from common.training.run import fit_to_job
 from experiments.counting.tally import Tally
 from experiments.counting.targets import TARGETS, find_compiler
@@ -25,15 +28,16 @@ from experiments.counting.targets import TARGETS, find_compiler
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m experiments.counting", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--out", type=Path, help="write JSON here")
+    parser.add_argument("--out", type=user_path, help="write JSON here")
     parser.add_argument("--backend", choices=BACKENDS, help="jax with --target")
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--no_memory", action="store_true", help="JAX: skip the compilation that gives the memory")
     parser.add_argument("--target", type=str.lower, choices=TARGETS, help="JAX: compile for this card")
-    parser.add_argument("--hlo", type=Path, metavar="FILE", help="with --target: write the compiled text here")
+    parser.add_argument("--hlo", type=user_path, metavar="FILE", help="with --target: write the compiled text here")
     options, rest = parser.parse_known_args()
     _check(options)
-    config = fit_to_job(assemble(parse_request(rest).settings), None, lambda: 0)
+    settings = settings_to_plan(parse_request(rest), options.backend or "jax", Console(speaks=True).warn)
+    config = fit_to_job(assemble(settings), None, lambda: 0)
     if options.target:
         counts = _for_target(config, options.target, options.hlo)
     else:

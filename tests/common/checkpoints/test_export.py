@@ -94,7 +94,7 @@ def test_a_published_model_goes_in_and_comes_out_with_its_settings(backend, publ
     expected = [loss_in_transformers(published), loss_in_transformers(tmp_path / "out")]
     assert column(tmp_path / "run", "val_loss", "eval.csv") == pytest.approx(expected, rel=1e-5)
     generation = json.loads((tmp_path / "out/generation_config.json").read_text())
-    assert (generation["temperature"], generation["bos_token_id"], generation["eos_token_id"]) == (0.6, 7, 9)
+    assert (generation["temperature"], generation["bos_token_id"], generation["eos_token_id"]) == (0.6, 7, [256, 9])
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,8 @@ def test_settings_that_the_data_cannot_serve_are_refused(pair, settings, message
 
 
 def test_training_on_the_validation_shard_draws_a_warning(pair, tmp_path):
-    assert "b.npy of data.val" in opened(tmp_path, val=(str(pair[1]),)).describe(10, 1)[-1]
+    assert "b.npy of data.val" in opened(*pair, val=(str(pair[1]),)).describe(10, 1)[-1]
+    assert "leaves out b.npy (in data.val)" in opened(tmp_path, val=(str(pair[1]),)).describe(10, 1)[-1]
     assert not opened(pair[0], val=(str(pair[1]),)).warnings
 
 

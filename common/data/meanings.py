@@ -1,0 +1,86 @@
+"""Whether the ids in shards mean to another tokenizer what they meant to the one that made them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+from common.data.origin import Origin
+from common.data.stream import TokenStream
+from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer, vocabulary_digest
+from common.errors import InputError
+
+SCAN_TOKENS = 2**32
+_BLOCK_TOKENS = 2**22
+
+
+@dataclass(frozen=True)
+class Made:
+    """The shards that one tokenizer made, each with its record."""
+
+    shards: Sequence[tuple[Path, Origin, TokenStream]]
+
+    @property
+    def origin(self) -> Origin:
+        return self.shards[0][1]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer | None:
+        """From a copy beside the shards, once its content is seen to be right. None if they have moved without it."""
+        if self.origin.tokenizer == BYTES:
+            return load_tokenizer(BYTES)
+        for path, origin, _ in self.shards:
+            if origin.tokenizer_copy and (copy := path.absolute().parent / origin.tokenizer_copy).is_dir():
+                tokenizer = load_tokenizer(copy, "the shards' tokenizer")
+                if not made(tokenizer, origin):
+                    raise InputError(f"{copy} is not the tokenizer that made {path}; restore it, or prepare that again")
+                return tokenizer
+        return None
+
+    def clash_with(self, other: Tokenizer) -> str | None:
+        """In words, an id in these shards to which `other` gives another meaning. One that it lacks is no clash."""
+        if self.tokenizer is None:
+            is_alike = other.digest == self.origin.tokenizer_digest
+            return None if is_alike else f"its vocabulary is not that of {self.shards[0][0]}"
+        ours, theirs = self.tokenizer.vocabulary(), other.vocabulary()
+        differing = [number for number, token in ours.items() if theirs.get(number, token) != token]
+        if not differing:
+            return None
+        budget = SCAN_TOKENS
+        for path, _, stream in self.shards:
+            if (used := _first_use(stream, differing, budget)) is not None:
+                return f"id {used} in {path} stands for {ours[used][:80]!r}, which it reads as {theirs[used][:80]!r}"
+            budget -= len(stream)
+            if budget < 0:
+                return f"{len(differing):,} ids differ, and only the first {SCAN_TOKENS:,} tokens are searched for them"
+        return None
+
+
+def made(tokenizer: Tokenizer, origin: Origin) -> bool:
+    if origin.vocabulary_digest:
+        return vocabulary_digest(tokenizer) == origin.vocabulary_digest
+    return (tokenizer.digest, tokenizer.vocab_size) == (origin.tokenizer_digest, origin.vocab_size)
+
+
+def by_tokenizer(shards: Sequence[tuple[Path, Origin | None, TokenStream]]) -> tuple[Made, ...]:
+    """The largest tokenizer first: it may be the others with tokens added."""
+    groups: dict[object, list[tuple[Path, Origin, TokenStream]]] = {}
+    for path, origin, stream in shards:
+        if origin:
+            # An older record does not cover the added tokens, so there only the name tells two tokenizers apart.
+            identity = origin.vocabulary_digest or (origin.tokenizer, origin.vocab_size)
+            groups.setdefault(identity, []).append((path, origin, stream))
+    return tuple(sorted(map(Made, groups.values()), key=lambda group: -group.origin.vocab_size))
+
+
+def _first_use(stream: TokenStream, ids: Collection[int], most: int) -> int | None:
+    is_wanted = np.zeros(max(ids) + 2, bool)
+    is_wanted[list(ids)] = True
+    end = min(len(stream), most)
+    for start in range(0, end, _BLOCK_TOKENS):
+        block = stream.read(start, min(end, start + _BLOCK_TOKENS))
+        if (found := is_wanted.take(block, mode="clip")).any():
+            return int(block[found.argmax()])
+    return None

@@ -1,0 +1,55 @@
+"""Which windows a validation scores: the first of each source, whatever the seed, the mesh or the backend."""
+
+import re
+from collections.abc import Iterator, Sequence
+from os.path import commonpath
+from pathlib import Path
+
+import numpy as np
+
+from common.config.schema import Config, DataConfig
+from common.data.batch import Batch
+from common.data.corpus import Corpus, whole_windows
+from common.data.loader import read_windows
+from common.data.mixture import apportion_once
+
+
+def window_budget(config: Config) -> int:
+    tokens = config.eval.tokens or config.eval.batches * config.train.global_batch_tokens
+    return max(1, tokens // config.data.seq_len)
+
+
+def windows_by_source(corpus: Corpus, data: DataConfig, budget: int) -> list[int]:
+    """A source that runs out leaves its share to the others. Each entry of data.val gets at least one window."""
+    if not corpus.val:
+        return []
+    available = [whole_windows(source.stream, data.seq_len) for source in corpus.val]
+    counts = apportion_once(budget, [source.share for source in corpus.val], available)
+    return [max(1, count) for count in counts] if data.val else counts
+
+
+def batches_of(corpus: Corpus, data: DataConfig, counts: Sequence[int], rows: int) -> Iterator[Batch]:
+    """One source after another. The last batch may be short."""
+    sources = np.repeat(np.arange(len(counts)), counts)
+    starts = np.concatenate([np.arange(count) for count in counts]) * data.seq_len
+    for first in range(0, len(starts), rows):
+        windows = zip(sources[first : first + rows].tolist(), starts[first : first + rows].tolist(), strict=True)
+        yield read_windows(corpus, data, [((corpus.val or ())[number].stream, start) for number, start in windows])
+
+
+def source_losses(corpus: Corpus, counts: Sequence[int], by_row: np.ndarray) -> dict[str, float]:
+    """Columns for eval.csv, if there are several sources."""
+    if len(counts) < 2:
+        return {}
+    labels = _labels([source.name for source in corpus.val or ()])
+    parts = np.split(by_row, np.cumsum(counts)[:-1])
+    return {f"val_loss/{label}": float(part.mean()) for label, part in zip(labels, parts, strict=True) if len(part)}
+
+
+def _labels(names: Sequence[str]) -> list[str]:
+    """As much of each path as tells it from the others."""
+    folders = [Path(name).parent for name in names if Path(name).is_absolute()]
+    shared = commonpath(folders) if folders else ""
+    labels = [re.sub(r"\.(bin|npy|idx)$", "", name.removeprefix(shared).strip("/")) for name in names]
+    labels = [re.sub(r"[^\w./*:-]+", "_", label) for label in labels]
+    return [f"{label}_{number}" if labels.count(label) > 1 else label for number, label in enumerate(labels, 1)]

@@ -1,0 +1,50 @@
+"""Refuses at once what could only end, much later, in a machine out of memory or processes."""
+
+from collections.abc import Callable
+
+import psutil
+
+from common.cluster.devices import too_few_gpus
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.errors import InputError
+from common.planning.advice import advice
+from common.planning.memory import footprint
+
+MAX_LOCAL_RANKS = 256
+_PROCESS_BYTES = 0.25e9  # of a rank that has only imported its framework
+_LARGEST_CARD_BYTES = 512e9
+_BEYOND_DOUBT = 1.5  # times the memory: far more than the planner's error
+
+
+def require_local_ranks(config: Config, own_processes: bool, count_gpus: Callable[[], int]) -> None:
+    """For a plain start, which puts every rank on this machine."""
+    ranks = Layout.of(config).world
+    most = min(MAX_LOCAL_RANKS, int(_host_bytes() / _PROCESS_BYTES) if own_processes else MAX_LOCAL_RANKS)
+    if ranks > max(1, most):
+        raise InputError(
+            f"parallel.dp x parallel.cp puts {ranks} ranks on this machine, which can hold {most}; "
+            "lower parallel.dp or parallel.cp, or start on more machines with torchrun or srun"
+        )
+    if own_processes and ranks > 1 and config.run.device != "cpu" and 0 < count_gpus() < ranks:
+        raise too_few_gpus(ranks, count_gpus())
+
+
+def require_room(config: Config, backend: str, local_ranks: int, count_gpus: Callable[[], int]) -> None:
+    layout, host_bytes = Layout.of(config), _host_bytes() / local_ranks
+
+    def is_hopeless(device: str, capacity: float) -> bool:
+        return footprint(config, layout, backend, device).total > _BEYOND_DOUBT * capacity
+
+    asked = config.run.device
+    if is_hopeless("cpu", host_bytes) and (asked == "cpu" or (asked == "auto" and not count_gpus())):
+        raise InputError(f"this cannot fit the machine's memory. {advice(config, layout, backend, 'cpu', host_bytes)}")
+    if asked != "cpu" and is_hopeless("cuda", _LARGEST_CARD_BYTES) and count_gpus():
+        needed = footprint(config, layout, backend).total / 1e9
+        raise InputError(
+            f"this needs an estimated {needed:,.0f} GB on each GPU; `twinring plan` finds layouts that fit"
+        )
+
+
+def _host_bytes() -> int:
+    return psutil.virtual_memory().total + psutil.swap_memory().total

@@ -1,0 +1,76 @@
+"""What is too large is refused before it is tried, and what only grows costs no more as it does."""
+
+import tracemalloc
+from fractions import Fraction
+
+import numpy as np
+import pytest
+
+from common.config.schema import DataConfig
+from common.data import order
+from common.data.corpus import Corpus
+from common.data.loader import Cursor, Loader
+from common.data.mixture import Source
+from common.data.stream import ArrayStream
+from common.report.records import Columns
+from common.training import tables
+from tests.support import train
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"model.d_model": "1e6", "model.ffn_hidden": "1e6"}, "past the limit of 2e+12"),
+        ({"model.d_model": "2e5", "model.ffn_hidden": "2e5"}, "cannot fit the machine's memory"),
+        ({"data.seq_len": 2**26, "train.global_batch_tokens": 2**30, "train.micro_batch_size": 16}, "cannot fit"),
+        ({"parallel.cp": 1000, "data.seq_len": 2000, "train.global_batch_tokens": 4000}, "puts 1000 ranks on this"),
+        ({"parallel.bucket_mb": 1e-9}, "buckets; give at least"),
+    ],
+)
+def test_what_cannot_fit_is_refused_before_a_folder_is_made(backend, settings, words, tmp_path):
+    assert words in train(backend, tmp_path / "run", settings, status=2) and not (tmp_path / "run").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("line", ["a" + ".a" * 20_000 + " = 1", "[a" + ' . "b"' * 20_000 + "]"])
+def test_a_key_of_very_many_parts_is_refused_unparsed(line, tmp_path):
+    (tmp_path / "deep.toml").write_text(line)
+    assert "a key of over 32 parts" in train("torch", tmp_path / "run", {"config": tmp_path / "deep.toml"}, status=2)
+
+
+def test_a_step_shuffles_all_of_its_sources_in_one_go(monkeypatch):
+    sources = tuple(Source(str(n), ArrayStream(np.full(4097, n)), Fraction(1, 1000)) for n in range(1000))
+    calls, feistel = [], order._feistel
+    monkeypatch.setattr(order, "_feistel", lambda values, *rest: calls.append(len(values)) or feistel(values, *rest))
+    loader = Loader(Corpus(sources, None, "", None, None), DataConfig(seq_len=16), 0, 250 * 16, 0, Cursor())
+    assert sorted(token for step in range(4) for token in loader.batch(step).tokens[:, 0]) == list(range(1000))
+    assert calls == [250] * 4
+
+
+def test_a_long_table_is_read_in_little_more_memory_than_its_numbers(tmp_path):
+    path = tmp_path / "metrics.csv"
+    path.write_text("step,loss,mfu\n" + "".join(f"{step},{step / 7},\n" for step in range(30_000)) + "30000,1")
+    tracemalloc.start()
+    last = tables.last_row(path)
+    for_the_last = tracemalloc.get_traced_memory()[1]
+    columns = Columns.read(path)
+    for_all = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert last == {"step": "29999", "loss": str(29999 / 7), "mfu": ""} and columns["loss"][-1] == 29999 / 7
+    assert for_the_last < 2**20 and for_all < 2 * 8 * 3 * 30_000
+
+
+def count_manifest_reads():
+    from common.checkpoints import retention
+
+    read = retention.read_manifest
+    retention.read_manifest = lambda path: print("a manifest is read") or read(path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("kept", "reads"), [({"checkpoint.keep_every": 1}, 0), ({"checkpoint.keep": 10}, 2)])
+def test_a_save_reads_only_the_manifest_of_what_it_removes(kept, reads, tmp_path):
+    said = train("torch", tmp_path, kept | {"checkpoint.every": 1, "train.steps": 12}, before=count_manifest_reads)
+    assert said.count("a manifest is read") == reads and len(list(tmp_path.glob("checkpoints/step_*"))) == 12 - reads
