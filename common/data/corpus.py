@@ -116,7 +116,7 @@ def open_corpus(data: DataConfig, vocab_size: int, takes_all: bool = False) -> C
 
 
 def reopen_corpus(data: DataConfig, vocab_size: int, earlier_fingerprint: str) -> Corpus:
-    """For a run that goes on. One of format 1 may have read all that lay in its folder, and must keep to that."""
+    """For a run that goes on. One begun in format 1 may read all that lies in its folder, and must keep to that."""
     corpus = open_corpus(data, vocab_size)
     if corpus.fingerprint != earlier_fingerprint and corpus.warnings:
         with contextlib.suppress(InputError):

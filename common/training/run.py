@@ -131,7 +131,7 @@ def prepare_run(
 
 def open_data(origin: Origin, config: Config) -> Corpus:
     manifest = origin.stored.manifest if origin.stored and origin.kind != "init" else None
-    if manifest and not manifest.shard_samples:
+    if manifest:
         return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint)
     return open_corpus(config.data, config.model.vocab_size)
 

@@ -88,6 +88,22 @@ def test_a_folder_with_both_splits_trains_on_one(tmp_path):
     assert column(tmp_path / "folder") == column(tmp_path / "prefix") and "leaves out web_val.bin" in said
 
 
+def take_every_file():
+    from common.data import corpus
+
+    corpus.select_shards = lambda key, patterns, _: (corpus.find_shards(key, patterns), [])
+
+
+def test_a_run_that_began_on_both_splits_goes_on_with_both(tmp_path):
+    prepare(tmp_path / "data/web", TEXTS, "bytes", "--val_fraction=0.3")
+    settings = {"data.train": tmp_path / "data"}
+    train("torch", tmp_path / "whole", settings, before=take_every_file)
+    train("torch", tmp_path / "run", settings | {"train.stop_at": 2}, before=take_every_file)
+    for stop_at in (4, 6):
+        assert "held-out ones too" in train("torch", tmp_path / "run", settings | {"train.stop_at": stop_at})
+    assert column(tmp_path / "run") == column(tmp_path / "whole")
+
+
 def swap(path):
     np.save(path.with_name("new.npy"), tokens(3000, 7))
     path.with_name("new.npy").replace(path)
