@@ -1,6 +1,7 @@
 """Notices a file that changes while a run reads it."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +23,7 @@ class Seal:
     def __init__(self, path: Path, offset: int = 0) -> None:
         self.path = path
         self.was_touched = False
-        self._offset = offset
+        self._name, self._offset = str(path), offset
         try:
             with path.open("rb", buffering=0) as file:
                 self._stamp = _stamp(file)
@@ -33,7 +34,7 @@ class Seal:
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
         try:
-            with self.path.open("rb", buffering=0) as file:
+            with io.FileIO(self._name) as file:
                 yield file
                 if (stamp := _stamp(file)) != self._stamp:  # after the read, so that none slips through
                     if stamp[0] != self._stamp[0] or _digest(self.samples(file)) != self.digest:

@@ -5,6 +5,7 @@ import os
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from common.errors import InputError
 from common.training.run_folder import CONFIG, current_status, read_events
 from common.training.tables import EVAL, METRICS, POSITIONS, first_row, stream_rows
 
+_CELLS_AT_ONCE = 2**13
+
 
 class Columns(dict[str, np.ndarray]):
     """A CSV file as numbers. An empty cell is NaN, and so is a column that the file lacks."""
@@ -26,9 +29,10 @@ class Columns(dict[str, np.ndarray]):
         if "step" not in names:
             raise InputError(f"{path} has no column named step; restore it as the trainer wrote it, with commas")
         numbers = array("d")  # a million rows would take gigabytes as Python objects
+        cells = chain.from_iterable(stream_rows(path))
         try:
-            for cells in stream_rows(path):
-                numbers.fromlist([float(cell.strip() or "nan") for cell in cells])
+            while block := list(islice(cells, _CELLS_AT_ONCE)):
+                numbers.frombytes(_as_numbers(block).tobytes())
         except ValueError as error:
             raise InputError(f"{path} has a cell that is no number ({str(error)[:200]}); correct or empty it") from None
         return cls(zip(names, np.frombuffer(numbers).reshape(-1, len(names)).T, strict=True))
@@ -41,6 +45,15 @@ class Columns(dict[str, np.ndarray]):
 
     def median(self, name: str) -> float:
         return float(np.median(values)) if len(values := self.finite(name)) else math.nan
+
+
+def _as_numbers(cells: list[str]) -> np.ndarray:
+    """Arrow parses floats several times as fast as Python."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    texts = pc.utf8_trim_whitespace(pa.array(cells, pa.string()))
+    return pc.if_else(pc.equal(texts, ""), "nan", texts).cast(pa.float64()).to_numpy()
 
 
 @dataclass(frozen=True)
