@@ -3,13 +3,14 @@
 N is tokens, I the Linear's input width and O its output width.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from common.model.fp8 import EXPONENT_BITS, FORWARD, GRADIENT, SMALLEST_MAGNITUDE, TOP
+from torch_impl.linear import linear_of
 
 _MULTIPLE = 16  # of every size that cuBLAS takes
 
@@ -43,20 +44,7 @@ def backward(x_NI: Tensor, weight_OI: Tensor, dy_NO: Tensor) -> tuple[Tensor, Te
     return dx_NI[: len(x_NI), :width], dweight_OI[: len(weight_OI), :width]
 
 
-def linear(x: Tensor, weight_OI: Tensor) -> Tensor:
-    return _Linear.apply(x.flatten(0, -2), weight_OI).unflatten(0, x.shape[:-1])
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_NI: Tensor, weight_OI: Tensor) -> Tensor:
-        ctx.save_for_backward(x_NI, weight_OI)
-        return forward(x_NI, weight_OI)
-
-    @staticmethod
-    def backward(ctx: Any, dy_NO: Tensor) -> tuple[Tensor, Tensor]:
-        x_NI, weight_OI = ctx.saved_tensors
-        return backward(x_NI, weight_OI, dy_NO)
+linear = linear_of(forward, backward)
 
 
 def _product(a: Quantized, b: Quantized, dtype: torch.dtype) -> Tensor:

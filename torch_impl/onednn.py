@@ -4,10 +4,11 @@ N is tokens, I the Linear's input width and O its output width.
 """
 
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
+
+from torch_impl.linear import linear_of
 
 _CPU = Path("/proc/cpuinfo")
 _SMALLEST_WORTHWHILE = 2**16  # elements of the input
@@ -41,17 +42,4 @@ def backward(x_NI: Tensor, weight_OI: Tensor, dy_NO: Tensor) -> tuple[Tensor, Te
     return product(dy_NO, weight_OI.T), dweight_OI
 
 
-def linear(x: Tensor, weight_OI: Tensor) -> Tensor:
-    return _Linear.apply(x.flatten(0, -2), weight_OI).unflatten(0, x.shape[:-1])
-
-
-class _Linear(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x_NI: Tensor, weight_OI: Tensor) -> Tensor:
-        ctx.save_for_backward(x_NI, weight_OI)
-        return product(x_NI, weight_OI)
-
-    @staticmethod
-    def backward(ctx: Any, dy_NO: Tensor) -> tuple[Tensor, Tensor]:
-        x_NI, weight_OI = ctx.saved_tensors
-        return backward(x_NI, weight_OI, dy_NO)
+linear = linear_of(product, backward)
