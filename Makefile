@@ -4,12 +4,12 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-APART := gpu_compiler or rehearsal
+APART := gpu_compiler or rehearsal or cluster
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
 .PHONY: setup demo lint test gpu-compiler gpu-check docs
-.PHONY: test-quick test-gpu-compiler test-rehearsals test-other-versions test-frameworks
+.PHONY: test-quick test-gpu-compiler test-rehearsals test-cluster test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
 
@@ -42,6 +42,10 @@ test-gpu-compiler: gpu-compiler
 
 test-rehearsals: setup
 	$(PYTEST) -m rehearsal
+
+# One at a time: the jobs' timeouts assume that they have the machine.
+test-cluster: setup
+	$(BIN)/python -m pytest -m cluster
 
 # torch 2.11 and jax 0.11, in an environment of their own. That needs Python 3.12, and several GB for torch's CUDA build.
 PYTHON_3_12 ?= python3.12

@@ -1,9 +1,14 @@
 """The two ways in which a command fails on purpose."""
 
+import contextlib
 import errno
+import json
+import os
 import re
 import sys
+import time
 from collections.abc import Callable
+from pathlib import Path
 
 BAD_INPUT = 2
 FAULT = 1
@@ -32,6 +37,7 @@ def exit_status(command: Callable[[], int | None]) -> int:
         return command() or 0
     except (InputError, Fault) as error:
         print(printable(f"error: {error}\n"), end="", file=sys.stderr, flush=True)
+        _tell_torchrun(str(error))
         return BAD_INPUT if isinstance(error, InputError) else FAULT
     except (KeyboardInterrupt, Exception) as error:
         if _began_with_interrupt(error):
@@ -41,6 +47,14 @@ def exit_status(command: Callable[[], int | None]) -> int:
             raise
         print(printable(f"error: {trouble}\n"), end="", file=sys.stderr, flush=True)
         return FAULT
+
+
+def _tell_torchrun(message: str) -> None:
+    """It ends with a long summary of its own, which shows this as the root cause."""
+    if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):
+        details = {"py_callstack": printable(message), "timestamp": str(int(time.time()))}
+        with contextlib.suppress(OSError):
+            Path(path).write_text(json.dumps({"message": {"message": printable(message), "extraInfo": details}}))
 
 
 def disk_trouble(error: OSError) -> str | None:

@@ -1,6 +1,7 @@
 """Small file operations that several parts need."""
 
 import codecs
+import errno
 import json
 import os
 import re
@@ -64,7 +65,7 @@ def write_atomically(path: Path, text: str) -> None:
         with draft.open("w", encoding="utf-8", newline="") as file:
             file.write(text)
             file.flush()
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -96,9 +97,18 @@ def sync(path: Path) -> None:
     """Push a file, or a folder's list of names, to the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        sync_descriptor(descriptor)
     finally:
         os.close(descriptor)
+
+
+def sync_descriptor(descriptor: int) -> None:
+    """Some network file systems have no such call, above all for folders. A write that failed is still an error."""
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.ENOSYS):
+            raise
 
 
 def natural_key(path: Path) -> list[int | str]:

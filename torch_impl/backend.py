@@ -1,6 +1,7 @@
 """The PyTorch backend: one process for each rank."""
 
 import os
+import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -51,16 +52,23 @@ def start(setup: Setup) -> "TorchBackend":
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)
     compiled = mesh.device.type == "cuda" if speed.compile is None else speed.compile
     if compiled:
-        _use_cache(setup.peers.agree("the compile cache", lambda: compile_cache(speed.compile_cache, "torch")))
+        setup.peers.agree("the compile cache", lambda: _use_cache(speed.compile_cache))
     compiler = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
     return TorchBackend(setup, mesh, precision, name, kernel, compiler)
 
 
-def _use_cache(folder: Path | None) -> None:
-    if folder is None:
-        torch.compiler.config.force_disable_caches = True
+def _use_cache(setting: str | None) -> None:
+    """Each host has its own folder: on a shared file system, their writes would race."""
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
+
+    # Importing the compiler sets this variable to its default.
+    user_chose_cache = os.environ.get("TORCHINDUCTOR_CACHE_DIR", "") not in ("", default_cache_dir())
+    if user_chose_cache and not setting:
+        return
+    if folder := compile_cache(setting, "torch"):
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / socket.gethostname())
     else:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder)
+        torch.compiler.config.force_disable_caches = True
 
 
 class TorchBackend:

@@ -72,7 +72,14 @@ def host_memory() -> Memory:
 
 def interface_of(address: str) -> str | None:
     cards = psutil.net_if_addrs()
-    return next((name for name, entries in cards.items() if any(entry.address == address for entry in entries)), None)
+    return next(
+        (
+            name
+            for name, entries in cards.items()
+            if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries)
+        ),
+        None,
+    )
 
 
 def fastest_of_two(work: Callable[[], object]) -> float:

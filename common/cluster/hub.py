@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import socket
 import time
@@ -18,26 +19,41 @@ REPORT_EVERY_S = 0.5
 
 
 def bind_address(job: Job) -> tuple[socket.AddressFamily, str]:
-    """A job on one machine stays on loopback. A host's own name may resolve to loopback, so others listen widely."""
-    if ":" in job.address:
-        return socket.AF_INET6, job.address if job.is_local else "::"
-    return socket.AF_INET, job.address if job.is_local else ""
+    """A job on one machine stays on loopback. Others listen on every address of either family.
+
+    A host's own name may resolve to loopback there, and for the other hosts to IPv6 alone.
+    """
+    if job.is_local:
+        found = socket.getaddrinfo(job.address, None, type=socket.SOCK_STREAM)
+        family, *_, (host, *_) = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        return family, str(host)
+    return (socket.AF_INET6, "::") if socket.has_dualstack_ipv6() else (socket.AF_INET, "")
 
 
 def listener(job: Job, port: int = 0) -> socket.socket:
     """On a free port, unless one is given."""
     family, host = bind_address(job)
-    return socket.create_server((host, port), family=family, backlog=1024)
+    return socket.create_server((host, port), family=family, backlog=1024, dualstack_ipv6=host == "::")
+
+
+def greeting(job: Job) -> str:
+    """The hub's first word, by which a rank knows its own job's. It does not give the token away."""
+    return hashlib.sha256(f"twinring {job.token}".encode()).hexdigest()[:16]
 
 
 class Hub:
     """One thread serves every rank, and never waits for any of them."""
 
     def __init__(self, job: Job) -> None:
-        try:
-            listening = listener(job, job.port)
-        except OSError as error:
-            raise InputError(f"rank 0 cannot listen on port {job.port}: {error}; choose another MASTER_PORT") from None
+        for port in (job.port, *job.spare_ports):
+            try:
+                listening = listener(job, port)
+                break
+            except OSError as error:
+                problem = error.strerror
+        else:
+            raise InputError(f"rank 0 cannot listen on port {job.port}: {problem}; choose another MASTER_PORT")
+        self.port, self._token, self._greeting = port, job.token, greeting(job)
         self._world = job.world
         self._rounds: defaultdict[str, dict[int, tuple[Any, asyncio.StreamWriter]]] = defaultdict(dict)
         self._members: dict[asyncio.StreamWriter, int] = {}
@@ -66,15 +82,16 @@ class Hub:
         # What fails here is a rank that died, or a stranger such as a port scanner.
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError, asyncio.CancelledError):
             line.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _send([line], hello=self._greeting)
             while message := await reader.readline():
                 self._hear(line, **json.loads(message))
         if line in self._members:
             self._gone.add(self._members.pop(line))
         line.close()
 
-    def _hear(self, line: asyncio.StreamWriter, tag: str, rank: int, world: int, value: Any) -> None:
+    def _hear(self, line: asyncio.StreamWriter, tag: str, rank: int, world: int, value: Any, token: str) -> None:
         is_impostor = tag.endswith("roll call") and rank in self._members.values()
-        if world != self._world or rank not in range(world) or is_impostor:
+        if token != self._token or world != self._world or rank not in range(world) or is_impostor:
             return _send([line], clash=self._world)
         self._members[line] = rank
         self._gone.discard(rank)

@@ -7,12 +7,18 @@ import re
 import socket
 import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import psutil
 
 from common.errors import InputError
 
 LOOPBACK = "127.0.0.1"
+TOKEN, PORTS = "TWINRING_JOB_TOKEN", "TWINRING_SPARE_PORTS"
+BY_HOST = -1  # as a local rank: the launcher does not say, so the roll call counts the ranks of each host
+_SLURMS_OWN_STEPS = 2**32 - 16  # and above: the batch script, or salloc's shell
+_SHELLS = ("bash", "sh", "dash", "zsh", "fish", "csh", "tcsh", "ksh")
 
 
 @dataclass(frozen=True)
@@ -22,25 +28,33 @@ class Job:
     local_rank: int = 0
     address: str = LOOPBACK  # of rank 0
     port: int = 0  # of the roll call; rank 0 picks the framework's port there
+    spare_ports: tuple[int, ...] = field(default=(), compare=False)  # for when a port that we chose is taken
+    token: str = field(default="", compare=False)  # the same on all ranks of this job, and on no other job's
+    has_node_alone: bool = field(default=False, compare=False)  # one task for each node, which may start its ranks
 
     @property
     def is_local(self) -> bool:
         return is_loopback(self.address)
 
 
-class _MpiNames(NamedTuple):
+class _Names(NamedTuple):
+    """A launcher's variables."""
+
     rank: str
     world: str
     local_rank: str
-    local_world: str
+    local_world: str = ""
 
 
-# Open MPI; MVAPICH; MPICH and Intel MPI. Inside an allocation, Slurm's variables describe only mpirun's helpers.
-_MPI = (
-    _MpiNames(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _MpiNames(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
-    _MpiNames("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+# Open MPI; MVAPICH; MPICH and Intel MPI; Flux. Inside an allocation, Slurm's variables describe only their helpers.
+_LAUNCHERS = (
+    _Names(*(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _Names(*(f"MV2_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE"))),
+    _Names("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS"),
+    _Names("FLUX_TASK_RANK", "FLUX_JOB_SIZE", "FLUX_TASK_LOCAL_ID"),
 )
+_ANY_PMI = _Names("PMI_RANK", "PMI_SIZE", "")
+_JOB_NAMES = (TOKEN, "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "FLUX_JOB_ID", "PMI_JOBID")
 
 
 def is_loopback(address: str) -> bool:
@@ -51,22 +65,28 @@ def is_loopback(address: str) -> bool:
 
 
 def find_job(environ: Mapping[str, str]) -> Job | None:
-    """The job that torchrun, mpirun or srun started this process in, or None for a plain start."""
-    if "RANK" in environ and "WORLD_SIZE" in environ:
-        job = _from_torchrun(environ)
-    elif names := next((names for names in _MPI if names.local_rank in environ), None):
-        if _number(environ, names.world) == 1:
-            return None
-        job = _from_mpi(environ, names)
-    elif "SLURM_STEP_NUM_TASKS" in environ and _number(environ, "SLURM_STEP_NUM_TASKS") > 1:
-        job = _from_slurm(environ, _number(environ, "SLURM_STEP_NUM_TASKS"))
-    elif _is_srun_step(environ) and _number(environ, "SLURM_NTASKS") > 1:
-        job = _from_slurm(environ, _number(environ, "SLURM_NTASKS"))
-    else:
-        return None
-    if not 0 <= job.rank < job.world or not 0 <= job.port < 2**16:
+    """The job that a launcher started this process in, or None for a plain start."""
+    job = _described_job(environ)
+    if job and not (0 <= job.rank < job.world and 0 <= job.port < 2**16):
         raise InputError(f"rank {job.rank} of {job.world} on port {job.port} is impossible; fix the job's environment")
     return job
+
+
+def _described_job(environ: Mapping[str, str]) -> Job | None:
+    if "RANK" in environ and "WORLD_SIZE" in environ:
+        return _from_torchrun(environ)
+    if names := next((names for names in _LAUNCHERS if names.local_rank in environ), None):
+        return _from_mpi(environ, names)
+    if "SLURM_STEP_ID" in environ or "SLURM_STEP_NUM_TASKS" in environ:
+        return _from_slurm(environ)
+    if _ANY_PMI.world in environ:
+        return _from_mpi(environ, _ANY_PMI)
+    if "PMIX_RANK" in environ or "PALS_RANKID" in environ:
+        raise InputError(
+            "an MPI launcher started this process, but does not say how many ranks there are; "
+            "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT for each"
+        )
+    return None
 
 
 def slurm_folder_name(environ: Mapping[str, str]) -> str | None:
@@ -104,35 +124,77 @@ def _from_torchrun(environ: Mapping[str, str]) -> Job:
     rank, world = _number(environ, "RANK"), _number(environ, "WORLD_SIZE")
     if world == 1:
         return Job(rank, local_rank=_number({"LOCAL_RANK": "0", **environ}, "LOCAL_RANK"))
-    # torchrun's own store listens on MASTER_PORT.
-    port = _number(environ, "MASTER_PORT") + (environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True")
+    local_rank = _number(environ, "LOCAL_RANK") if "LOCAL_RANK" in environ else BY_HOST
     address = LOOPBACK if environ.get("LOCAL_WORLD_SIZE") == str(world) else _text(environ, "MASTER_ADDR")
-    return Job(rank, world, _number(environ, "LOCAL_RANK"), address, port)
+    port = _number(environ, "MASTER_PORT")
+    token = environ.get(TOKEN) or environ.get("TORCHELASTIC_RUN_ID", "")
+    spare_ports = tuple(map(int, re.findall(r"\d{1,5}", environ.get(PORTS, ""))))
+    if environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        # torchrun's own store listens on MASTER_PORT. The next may be taken, since the kernel deals from that range.
+        token = f"{token} {port}"
+        port, spare_ports = port + 1 if port != 2**16 - 1 else port - 1, _ports_for(token)
+    return Job(rank, world, local_rank, address, port, spare_ports, token)
 
 
-def _from_mpi(environ: Mapping[str, str], names: _MpiNames) -> Job:
+def _from_mpi(environ: Mapping[str, str], names: _Names) -> Job | None:
     rank, world = _number(environ, names.rank), _number(environ, names.world)
-    address = LOOPBACK if environ.get(names.local_world) == str(world) else environ.get("MASTER_ADDR")
-    if not address or "MASTER_PORT" not in environ:
+    if world == 1:
+        return None
+    local_world = environ.get(names.local_world)
+    address = LOOPBACK if local_world == str(world) else environ.get("MASTER_ADDR")
+    token = next(filter(None, map(environ.get, _JOB_NAMES)), "")
+    if not address or not (token or "MASTER_PORT" in environ):
         raise InputError(
             f"mpirun started {world} ranks, and MPI does not tell them where to meet; export MASTER_ADDR (rank 0's "
             "host) and MASTER_PORT to all, as in: mpirun -x MASTER_ADDR=$(hostname) -x MASTER_PORT=29500"
         )
-    return Job(rank, world, _number(environ, names.local_rank), address, _number(environ, "MASTER_PORT"))
+    local_rank = _number(environ, names.local_rank) if names.local_rank else BY_HOST
+    port, *spare_ports = _chosen_ports(environ, token)
+    return Job(rank, world, local_rank, address, port, tuple(spare_ports), token, local_world == "1")
 
 
-def _is_srun_step(environ: Mapping[str, str]) -> bool:
-    return "SLURM_STEP_ID" in environ and "SLURM_NTASKS" in environ and "SLURM_STEP_NUM_TASKS" not in environ
-
-
-def _from_slurm(environ: Mapping[str, str], world: int) -> Job:
+def _from_slurm(environ: Mapping[str, str]) -> Job | None:
+    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in environ else "SLURM_NTASKS"
+    world = _number(environ, tasks) if tasks in environ else 1
+    if world == 1 or _is_typed_in_a_shell(environ):
+        return None
     nodes = environ.get("SLURM_STEP_NODELIST") or environ.get("SLURM_JOB_NODELIST")
     address = environ.get("MASTER_ADDR") or first_host(nodes or _text(environ, "SLURM_NODELIST"))
     address = LOOPBACK if environ.get("SLURM_STEP_NUM_NODES") == "1" else address
-    # Below the ephemeral range, and different for steps that share a node.
-    step = f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
-    port = _number(environ, "MASTER_PORT") if "MASTER_PORT" in environ else 20_000 + zlib.crc32(step.encode()) % 9_000
-    return Job(_number(environ, "SLURM_PROCID"), world, _number(environ, "SLURM_LOCALID"), address, port)
+    token = environ.get(TOKEN) or f"{environ.get('SLURM_JOB_ID')}.{environ.get('SLURM_STEP_ID')}"
+    port, *spare_ports = _chosen_ports(environ, token)
+    rank, local_rank = _number(environ, "SLURM_PROCID"), _number(environ, "SLURM_LOCALID")
+    has_node_alone = environ.get("SLURM_STEP_NUM_NODES") == str(world)
+    return Job(rank, world, local_rank, address, port, tuple(spare_ports), token, has_node_alone)
+
+
+def _is_typed_in_a_shell(environ: Mapping[str, str]) -> bool:
+    """`srun --pty bash` is a step of many tasks, but only the first has a terminal, and the others are gone.
+
+    A step that is started from that shell inherits its variables, so the task's own process must tell.
+    """
+    step, task = environ.get("SLURM_STEP_ID", ""), environ.get("SLURM_TASK_PID", "")
+    if step.isdecimal() and int(step) >= _SLURMS_OWN_STEPS:
+        return True
+    if "SLURM_PTY_PORT" not in environ or environ.get("SLURM_PROCID") != "0":
+        return False
+    if not task.isdecimal():
+        return True
+    try:
+        program, *arguments = psutil.Process(int(task)).cmdline()
+    except (psutil.Error, ValueError):
+        return False
+    is_shell = program.rpartition("/")[2].lstrip("-") in _SHELLS
+    return is_shell and all(argument.startswith("-") for argument in arguments)
+
+
+def _chosen_ports(environ: Mapping[str, str], token: str) -> tuple[int, ...]:
+    return (_number(environ, "MASTER_PORT"),) if "MASTER_PORT" in environ else _ports_for(token)
+
+
+def _ports_for(token: str) -> tuple[int, ...]:
+    """Below the range from which the kernel deals, and different for jobs that share a node."""
+    return tuple(20_000 + zlib.crc32(f"{token}{'+' * attempt}".encode()) % 9_000 for attempt in range(4))
 
 
 def _text(environ: Mapping[str, str], name: str) -> str:

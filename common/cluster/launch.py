@@ -6,12 +6,12 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import psutil
 
 from common.cluster.cores import granted_cores
-from common.cluster.job import free_port, torchrun_variables
+from common.cluster.job import PORTS, TOKEN, Job, free_port, torchrun_variables
 from common.errors import FAULT, INTERRUPTED
 from common.process import heeded
 from common.threads import in_background
@@ -26,12 +26,25 @@ def own_command() -> list[str]:
     return sys.orig_argv[1:]
 
 
-def rank_environment(rank: int, world: int, port: int) -> dict[str, str]:
+def rank_environment(rank: int, world: int, port: int, task: Job | None = None) -> dict[str, str]:
+    """For local rank `rank` of `world`. `task` is this node's place in a job that has one task for each node."""
     threads = {"OMP_NUM_THREADS": str(max(1, granted_cores() // world))}
-    return threads | os.environ | torchrun_variables(rank, world, port) | {_SUPERVISOR: str(os.getpid())}
+    job = torchrun_variables(rank, world, port) | {TOKEN: f"{os.getpid()} {port}", "LOCAL_WORLD_SIZE": str(world)}
+    if task:
+        job |= torchrun_variables(task.rank * world + rank, task.world * world, task.port, task.address)
+        job |= {"LOCAL_RANK": str(rank), TOKEN: task.token, PORTS: " ".join(map(str, task.spare_ports))}
+    return threads | os.environ | job | {_SUPERVISOR: str(os.getpid())}
 
 
-def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -> int:
+def ranks_of_task(task: Job | None, dp: int | None, cp: int, count_gpus: Callable[[], int]) -> int:
+    """How many ranks a launcher's task stands for. One that has a node to itself serves all of its GPUs."""
+    if not (task and task.has_node_alone):
+        return 1
+    ranks = dp * cp if dp else count_gpus() * task.world or cp
+    return ranks // task.world if ranks % task.world == 0 else 1
+
+
+def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20, task: Job | None = None) -> int:
     """Run `python ARGUMENTS` once for each rank. After one fails, the others have `grace_s` to say why."""
     port, ranks = free_port(), list[subprocess.Popen[bytes]]()
     interrupted = False
@@ -51,7 +64,7 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20) -
     previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         for rank in range(world):
-            environment = rank_environment(rank, world, port)
+            environment = rank_environment(rank, world, port, task)
             ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment, stdin=subprocess.DEVNULL))
         signal.signal(signal.SIGINT, forward)
         status = _wait(ranks, grace_s)

@@ -10,16 +10,18 @@ import socket
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from common.cluster.hub import REPORT_EVERY_S, Hub
-from common.cluster.job import Job, is_loopback
+from common.cluster.hub import REPORT_EVERY_S, Hub, greeting
+from common.cluster.job import BY_HOST, Job, is_loopback
 from common.cluster.progress import HOST, Progress
 from common.errors import Fault, InputError
 
 T = TypeVar("T")
 _NAME_THE_LATE_EVERY_S = 20
 _CONNECT_TIMEOUT_S = 5
+_GREETING_TIMEOUT_S = 2
 
 
 class AgreedError(InputError):
@@ -52,12 +54,11 @@ class Peers:
         note_late = self._watch_for_late(place, "MASTER_ADDR, the firewall and ")
         if self.rank == 0:
             self._hub = Hub(self.job)
-        while self._socket is None:
-            try:
-                self._connect()
-            except OSError:
-                note_late([0])
-                time.sleep(0.05)
+            self.job = replace(self.job, port=self._hub.port, spare_ports=())
+        while not any(map(self._finds_own_hub, (self.job.port, *self.job.spare_ports))):
+            note_late([0])
+            time.sleep(0.05)
+        assert self._socket is not None
         mine = [socket.gethostname(), self._socket.getsockname()[0], self._socket.getpeername()[0]]
         try:
             self.hosts, own_ends, far_ends = map(list, zip(*self.gather("roll call", mine, note_late), strict=True))
@@ -65,6 +66,8 @@ class Peers:
             raise Fault("rank 0 left before every rank had arrived; its log names those that were late") from None
         # On rank 0's host its name may lead to loopback; the ranks on other hosts know its real address.
         outside = next((address for address in far_ends if not is_loopback(address)), None)
+        if self.job.local_rank == BY_HOST:
+            self.job = replace(self.job, local_rank=self.hosts[: self.rank].count(self.hosts[self.rank]))
         self.addresses = [outside if outside and is_loopback(address) else address for address in own_ends]
 
     def gather(self, topic: str, value: Any, note_late: Callable[[list[int]], None] | None = None) -> list[Any]:
@@ -72,15 +75,17 @@ class Peers:
         if self.world == 1:
             return [json.loads(json.dumps(value))]
         if self._socket is None:
-            self._connect()
-        assert self._socket is not None
+            self._socket = self._connect(self.job.port)
         self._round += 1
         note_late = note_late or self._watch_for_late(f"the agreement on {topic}")
         request = {"tag": f"{self._lane} {self._round} {topic}", "rank": self.rank, "world": self.world, "value": value}
+        request["token"] = self.job.token
         with self._progress.exchange(f"agreement on {topic}", range(self.world), self._lane) as exchange:
             self._socket.settimeout(None)
             self._socket.sendall(json.dumps(request).encode() + b"\n")
             while "values" not in (reply := self._next_reply()):
+                if "hello" in reply:
+                    continue
                 if "clash" in reply:
                     raise InputError(
                         f"this process is rank {self.rank} of {self.world}, but the job at {self.job.address}:"
@@ -153,13 +158,33 @@ class Peers:
 
         return note_late
 
-    def _connect(self) -> None:
-        line = socket.create_connection((self.job.address, self.job.port), _CONNECT_TIMEOUT_S)
+    def _finds_own_hub(self, port: int) -> bool:
+        """The hub speaks first, so nothing is sent to another program, or to another job's hub."""
+        line = None
+        try:
+            line = self._connect(port)
+            line.settimeout(_GREETING_TIMEOUT_S)
+            with line.makefile("rb", buffering=0) as heard:
+                first = heard.readline(200)
+        except OSError:
+            first = b""
+        if line and greeting(self.job).encode() in first:
+            self._socket, self.job = line, replace(self.job, port=port, spare_ports=())
+            return True
+        if line:
+            line.close()
+        if first and not self.job.spare_ports:
+            other = "job" if b'"hello"' in first else "program"
+            raise InputError(f"another {other} listens on {self.job.address}:{port}; choose another MASTER_PORT")
+        return False
+
+    def _connect(self, port: int) -> socket.socket:
+        line = socket.create_connection((self.job.address, port), _CONNECT_TIMEOUT_S)
         if line.getsockname() == line.getpeername():  # TCP lets a caller reach itself on a port that nobody holds yet
             line.close()
             raise ConnectionRefusedError
         line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        self._socket = line
+        return line
 
     def _next_reply(self) -> dict[str, Any]:
         assert self._socket is not None

@@ -53,28 +53,32 @@ def compare_ranks(peers: Peers, facts: dict[str, Any]) -> None:
 
 
 def prove_shared_folder(peers: Peers, run: Path, shown_as: Path | None = None) -> None:
-    """Rank 0 writes a fresh token into the run folder, and every other rank must find it there."""
-    if peers.world == 1:
-        return
-
-    def write() -> str:
-        name = f"roll_call_{uuid.uuid4().hex}"
-        try:
-            (run / RANKS).mkdir(exist_ok=True)
-            (run / RANKS / name).touch()
-        except OSError as error:
-            raise InputError(f"cannot write in run.dir={run}: {error.strerror}; give another folder") from None
-        return name
-
-    token, deadline = run / RANKS / peers.from_first("a token", write), time.monotonic() + _VISIBLE_WITHIN_S
-    while not token.exists() and time.monotonic() < deadline:
-        list(run.glob(f"{RANKS}/*"))  # listing a folder refreshes NFS's memory of it
-        time.sleep(0.2)
-    blind = [rank for rank, sees in enumerate(peers.gather("the shared folder", token.exists())) if not sees]
-    if peers.rank == 0:
-        token.unlink()
-    if blind:
+    if blind := ranks_blind_to(peers, run / RANKS, _VISIBLE_WITHIN_S):
         raise AgreedError(
             f"run.dir={shown_as or run} is not one folder for all ranks: {peers.describe(blind)} cannot see what "
             f"rank 0 ({peers.hosts[0]}) writes there; give an absolute path on a file system that all hosts share"
         )
+
+
+def ranks_blind_to(peers: Peers, folder: Path, within_s: float) -> list[int]:
+    """Rank 0 writes a fresh token into the folder, and every other rank looks for it there."""
+    if peers.world == 1:
+        return []
+
+    def write() -> str:
+        name = f"roll_call_{uuid.uuid4().hex}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / name).touch()
+        except OSError as error:
+            raise InputError(f"cannot write in {folder}: {error.strerror}; give another folder") from None
+        return name
+
+    token, deadline = folder / peers.from_first("a token", write), time.monotonic() + within_s
+    while not token.exists() and time.monotonic() < deadline:
+        list(folder.glob("*"))  # listing a folder refreshes NFS's memory of it
+        time.sleep(0.2)
+    blind = [rank for rank, sees in enumerate(peers.gather("the shared folder", token.exists())) if not sees]
+    if peers.rank == 0:
+        token.unlink()
+    return blind

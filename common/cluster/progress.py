@@ -2,10 +2,11 @@
 
 import itertools
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 # The lanes of `Peers`. Their agreements are no sign of progress: a rank can poll for ever for a save that is stuck.
@@ -24,9 +25,12 @@ class Exchange:
     turn: int | None = None  # its place among this rank's waits; None while other work overlaps it
     has_arrived: Callable[[], bool] = lambda: True  # all work before the wait is done
     is_done: Callable[[], bool] = lambda: False
+    posted_at: float = field(default_factory=time.monotonic)
+    took_s: float | None = None  # as the host saw it
 
     def finish(self, is_done: Callable[[], bool] = lambda: True) -> None:
         self.is_done = is_done
+        self.took_s = time.monotonic() - self.posted_at
 
     def describe(self) -> dict[str, Any]:
         ranks = {"group": list(self.group), "waits_for": list(self.waits_for)}
@@ -43,6 +47,7 @@ class Progress:
         self._counts: Counter[tuple[str, tuple[int, ...]]] = Counter()
         self._open: list[Exchange] = []
         self._last_finished: Exchange | None = None
+        self._took_s: dict[tuple[str, str], float | None] = {}  # the last of each kind
         self._lock = threading.Lock()
 
     def enter(self, phase: str, step: int | None = None) -> None:
@@ -80,6 +85,7 @@ class Progress:
                 "phase": self.phase,
                 "ticks": self._ticks,
                 "waiting": waiting.describe() if waiting and _ask(waiting.has_arrived) else None,
+                "took_before_s": self._took_s.get((waiting.lane, waiting.name)) if waiting else None,
                 "saving": saving.describe() if saving else None,
                 "last_finished": self._last_finished.describe() if self._last_finished else None,
                 "posted": [[lane, list(group), count] for (lane, group), count in self._counts.items()],
@@ -92,6 +98,7 @@ class Progress:
                 still_open.append(exchange)
             elif exchange.lane not in (HOST, SAVE):
                 self._last_finished = exchange
+                self._took_s[exchange.lane, exchange.name] = exchange.took_s
                 self._ticks += 1
         self._open = still_open
 

@@ -1,5 +1,6 @@
 """From the ranks' records to a verdict in plain words. Pure, so `twinring diagnose` reaches the same one later."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
@@ -10,6 +11,7 @@ from common.cluster.probe import ANSWERED, MUTE, REFUSED, UNREACHABLE
 from common.cluster.progress import HOST
 
 _PROGRAM, _RING = "device", "ring"  # JAX's lanes: for a whole step, and for each hop that has arrived
+_TIMES_AS_LONG = 3
 # The most hopeful outcome of any witness's probe decides.
 _SILENCES = {
     ANSWERED: ("frozen", "is frozen: it answers on the network but its watchdog does not, as when a driver hangs"),
@@ -41,8 +43,10 @@ def reach_verdict(records: Records) -> Verdict:
         _stuck_outside,
         _unrecorded,
         _mismatched,
+        _broken_wire,
         _behind_in_ring,
         _stalled_transfer,
+        _stalled_program,
         _undecided,
     )
     verdict = next(filter(None, (rule(evidence) for rule in rules)))
@@ -180,6 +184,21 @@ def _blame_minority(evidence: Evidence, sides: list[list[int]]) -> Verdict:
     return Verdict("mismatch", odd, f"{evidence.who(odd)} entered a different collective from the others: {story}")
 
 
+def _broken_wire(evidence: Evidence) -> Verdict | None:
+    """The watchdogs reach each other, but a host's kernel sees the transport's own path fail."""
+    wires = {rank: record["wires"] for rank, record in evidence.heard.items() if "wires" in record}
+    if down := [rank for rank in wires if wires[rank]["ports_down"]]:
+        ports = ", ".join(wires[down[0]]["ports_down"])
+        return Verdict("transfer", down, f"the RDMA port {ports} of {evidence.who(down)} has gone down")
+    owners = {end: rank for rank in wires for end in wires[rank]["own"]}
+    pairs = [{rank, owners[end]} for rank in wires for end in wires[rank]["stuck"] if end in owners]
+    if not pairs:
+        return None
+    suspects = list(set.intersection(*pairs) or set.union(*pairs))
+    text = "though small messages do; look at the fast network there, and its MTU"
+    return Verdict("transfer", suspects, f"data does not get through at {evidence.who(suspects)}, {text}")
+
+
 def _behind_in_ring(evidence: Evidence) -> Verdict | None:
     """JAX's step is one program. Its trace of the ring shows whose hops stopped arriving first."""
     if {exchange["lane"] for exchange in evidence.waiting.values()} != {_PROGRAM}:
@@ -201,6 +220,21 @@ def _stalled_transfer(evidence: Evidence) -> Verdict | None:
     text = "though every party has begun it and is alive; look at the links and devices there"
     name = evidence.exchange_of(stalled[0])
     return Verdict("transfer", stalled, f"{name} does not finish on {evidence.who(stalled)}, {text}")
+
+
+def _stalled_program(evidence: Evidence) -> Verdict | None:
+    """Every rank is inside JAX's step, and has been for many times as long as the last one took."""
+    in_program = [rank for rank, waits in evidence.waiting.items() if waits["lane"] == _PROGRAM]
+    before_s = [evidence.records[rank].get("took_before_s") or math.inf for rank in in_program]
+    idle_s = max((evidence.records[rank]["idle_s"] for rank in in_program), default=0)
+    if not 1 < len(in_program) == len(evidence.records) or idle_s < _TIMES_AS_LONG * max(before_s):
+        return None
+    summary = (
+        f"{evidence.exchange_of(in_program[0])} took {max(before_s):.2g} s before, and has now stalled for "
+        f"{idle_s:.0f} s with every rank alive and inside it, so a transfer or a device has stopped. Run the doctor "
+        "on these hosts to try each link, or give --watchdog.trace_ring to see where the ring stops"
+    )
+    return Verdict("transfer", [], summary)
 
 
 def _undecided(evidence: Evidence) -> Verdict:

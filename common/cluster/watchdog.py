@@ -24,6 +24,7 @@ from common.cluster.progress import Progress
 from common.cluster.report import REPORT, publish_verdict
 from common.cluster.stacks import main_thread_files, thread_stacks
 from common.cluster.stall import StallClock
+from common.cluster.wires import ports_down, wire_evidence
 from common.config.schema import WatchdogConfig
 from common.errors import FAULT, Fault, InputError
 from common.files import set_aside
@@ -57,6 +58,8 @@ class Watchdog:
         self._wake, self._alarmed, self._done = threading.Event(), False, False
         self._testimony: Record = {}
         self._record: Record = {"beat": 0}
+        self.ended_on_purpose = False  # by bad input or by giving up, which another try would only repeat
+        self._ports_down = ports_down()  # a node may have ports that were never plugged in
 
     def __enter__(self) -> "Watchdog":
         peers = self._peers
@@ -88,6 +91,7 @@ class Watchdog:
         summary = (str(error) or "interrupted") if expected else f"{type(error).__name__}: {error}"[:2000].strip()
         if self._peers.world == 1 or not self._thread.is_alive() or (expected and not self._follows_a_death(error)):
             self._stop(left=summary)
+            self.ended_on_purpose = isinstance(error, InputError | Fault)
             return self._on_failure(summary)
         # Stay and testify: if this rank left now, the others would take it for the cause.
         is_echo = expected or (bool(_ECHO.search(summary)) and not _OWN_FAULT.search(summary))
@@ -130,6 +134,9 @@ class Watchdog:
     def _investigate(self) -> None:
         self._files.raise_alarm()
         self._testimony |= {"stacks": thread_stacks(), "flight_record": _within_moments(self._engine.flight_record)}
+        wires = wire_evidence()
+        wires["ports_down"] = [port for port in wires["ports_down"] if port not in self._ports_down]
+        self._testimony |= {"wires": wires}
         outcomes = [answer.outcome for answer in probe_all(self._addresses, self._token)] or [ANSWERED]
         self._testimony |= {"probes": outcomes}
         self._publish()

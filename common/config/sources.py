@@ -3,7 +3,7 @@
 import re
 import tomllib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ class Request:
     config: str | None  # a preset's name or a file
     settings: Settings  # that file, with the flags on top
     dry_run: bool = False
+    flags: Settings = field(default_factory=dict)  # alone
 
 
 def preset_names() -> list[str]:
@@ -83,7 +84,7 @@ def parse_request(arguments: Sequence[str]) -> Request:
     if not re.fullmatch("true|false", dry_run):
         raise InputError(f"--dry_run takes no value, but got {dry_run!r}; write --config {dry_run} for a file")
     flags = _one_spelling(parse_settings(raw))
-    return Request(config, overlay(read_config(config) if config else {}, flags), dry_run == "true")
+    return Request(config, overlay(read_config(config) if config else {}, flags), dry_run == "true", flags)
 
 
 def overlay(*layers: Settings) -> Settings:

@@ -9,14 +9,16 @@ from common.model.parameters import parameters
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first match wins.
 _PEAK_TFLOPS = {
-    r"H100 PCIe": 756.0,
-    r"H[12]00 NVL": 835.0,
+    r"H[18]00[ -]PCI[eE]": 756.0,
+    r"H[128]00[ -]NVL": 835.0,
     r"\bG?H[12]00|\bH800": 989.0,
     r"\bGB200": 2500.0,
     r"\bB200": 2250.0,
     r"\bA[18]00\b": 312.0,
     r"\bL40S": 362.0,
     r"MI3(00|25)X": 1307.0,
+    r"MI250X": 191.5,  # a rank has one of the card's two dies
+    r"MI250\b": 181.0,
 }
 
 
@@ -37,7 +39,12 @@ def flops_per_token(model: ModelConfig, context: float) -> float:
 
 
 def peak_tflops(device_name: str) -> float | None:
-    return next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, device_name)), None)
+    """A MIG slice such as `3g.40gb` has about that many sevenths of its card."""
+    whole = next((peak for pattern, peak in _PEAK_TFLOPS.items() if re.search(pattern, device_name)), None)
+    if whole and "MIG" in device_name:
+        part = re.search(r"MIG (\d)[cg]\.", device_name)
+        return whole * int(part[1]) / 7 if part else None
+    return whole
 
 
 def loss_chunk_tokens(config: Config, device: str) -> int:

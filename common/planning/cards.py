@@ -31,7 +31,9 @@ CARDS = {
     "a100": Card("A100 80 GB", 80, 300, 25, capability=(8, 0)),
     "l40s": Card("L40S", 48, 32, 12.5, capability=(8, 9)),
     "h100": Card("H100", 80, 450, 50),
+    "h800": Card("H800", 80, 200, 50),
     "h200": Card("H200", 141, 450, 50),
     "b200": Card("B200", 180, 900, 50, capability=(10, 0)),
+    "mi250x": Card("MI250X, one of its two dies", 64, 50, 12.5, capability=None),
     "mi300x": Card("MI300X", 192, 64, 50, capability=None),  # a full mesh: a ring's hop has one link of seven
 }

@@ -51,6 +51,7 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
     activations, working = tokens * config.model.n_layers * kept, max(in_block, in_loss, in_reduction)
     if style == "jax":
         working += _reserved_by_xla(config, layout, precision, device, activations)
+        working += state[1] if device == "cpu" else 0  # measured: the peak is about one set of gradients higher
     return Footprint(*state, activations, working)
 
 

@@ -1,5 +1,6 @@
 """A step's compute and its transfers, and how much of those the compute hides."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -55,10 +56,19 @@ def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: flo
     return StepTime(compute_s, [transfer for transfer in transfers if transfer.sent_bytes])
 
 
-def _transfer(name: str, sent: float, groups: list[list[int]], card: Card, cover_s: float = 0) -> Transfer:
-    within_node = all(group[0] // card.per_node == group[-1] // card.per_node for group in groups)
-    rate = 1e9 * LINK_EFFICIENCY * (card.link_gb_s if within_node else card.network_gb_s)
-    return Transfer(name, sent, sent / rate, cover_s)
+def _transfer(
+    name: str, sent: float, groups: list[list[int]], card: Card, cover_s: float = 0, pools_links: bool = True
+) -> Transfer:
+    """NCCL runs a gather or a reduction as several rings, which leave a node through all of its members' links.
+
+    A hop of our ring, or an all-to-all, has only the sender's own.
+    """
+    by_node = [Counter(rank // card.per_node for rank in group) for group in groups]
+    rate = card.link_gb_s
+    if any(len(nodes) > 1 for nodes in by_node):
+        links = min(min(nodes.values()) for nodes in by_node) if pools_links else 1
+        rate = min(max(rate, card.network_gb_s), links * card.network_gb_s)
+    return Transfer(name, sent, sent / (1e9 * LINK_EFFICIENCY * rate), cover_s)
 
 
 def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float) -> list[Transfer]:
@@ -75,8 +85,16 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
     # A ring overlaps every hop. An all-gather overlaps only the rank's own block.
     cover_s = attention_s / layout.ring_size if gathers else attention_s
     return [
-        _transfer("keys, gathered" if gathers else "keys, round the ring", keys, layout.ring_groups(), card, cover_s),
-        _transfer("heads, all-to-all", heads * (1 - 1 / layout.all_to_all_size), layout.all_to_all_groups(), card),
+        _transfer(
+            "keys, gathered" if gathers else "keys, round the ring", keys, layout.ring_groups(), card, cover_s, gathers
+        ),
+        _transfer(
+            "heads, all-to-all",
+            heads * (1 - 1 / layout.all_to_all_size),
+            layout.all_to_all_groups(),
+            card,
+            pools_links=False,
+        ),
     ]
 
 

@@ -82,7 +82,7 @@ class Log:
 
     @property
     def typical_step_s(self) -> float:
-        return statistics.median_low(self._recent_s or [0.0])
+        return statistics.median_low(self._recent_s.copy() or [0.0])  # a save asks from its own thread
 
     def validation(self, step: int, by_position: np.ndarray, by_source: dict[str, float] | None = None) -> None:
         if not self._folder:

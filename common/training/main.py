@@ -24,6 +24,7 @@ from common.training.origin import find_origin, named_folder
 from common.training.resume import starting_state
 from common.training.run import fit_to_job, open_data, prepare_run
 from common.training.session import run_session
+from common.training.standalone import share_of_node
 from common.training.stop import StopRequests
 
 
@@ -44,10 +45,16 @@ def train(engine: Engine, arguments: list[str]) -> int:
         if request.dry_run:
             return _dry_run(request, engine, job)
     engine = replace(engine, count_gpus=cache(engine.count_gpus))
+    command = ["-m", f"{engine.name}_impl.train", *arguments]
     if job is None and (mesh := _local_mesh(request, engine)):
         dp, cp = mesh
-        command = ["-m", f"{engine.name}_impl.train", *arguments, f"--parallel.dp={dp}", f"--parallel.cp={cp}"]
-        return run_local_ranks(command, dp * cp)
+        if folder := named_folder(request, engine.name, claim=True):  # the two flags below would make it another run
+            command.append(f"--run.dir={folder}")
+        return run_local_ranks([*command, f"--parallel.dp={dp}", f"--parallel.cp={cp}"], dp * cp)
+    with told_by_first_rank(job):
+        ranks = _ranks_on_this_node(request, engine, job)
+    if ranks > 1:
+        return run_local_ranks(command, ranks, task=job)
 
     def rank_main(peers: Peers, progress: Progress) -> None:
         console, stop = Console(speaks=peers.rank == 0), StopRequests()
@@ -59,7 +66,9 @@ def train(engine: Engine, arguments: list[str]) -> int:
 
 
 def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
-    origin = find_origin(request, named_folder(request), engine.name, job.world if job else None, manifest_only)
+    origin = find_origin(
+        request, named_folder(request, engine.name), engine.name, job.world if job else None, manifest_only
+    )
     config = fit_to_job(origin.config(), job.world if job else None, lambda: 0)
     facts = {
         "start": [str(origin.source), *origin.stored.notices] if origin.stored else [],
@@ -75,7 +84,7 @@ def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
 
 def _local_mesh(request: Request, engine: Engine) -> tuple[int, int] | None:
     """dp and cp, if they need more than this process. What can be refused is refused before any rank starts."""
-    origin = find_origin(request, named_folder(request), engine.name, None, manifest_only)
+    origin = find_origin(request, named_folder(request, engine.name), engine.name, None, manifest_only)
     config = fit_to_job(origin.config(), None, engine.count_gpus)
     layout = Layout.of(config)
     require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
@@ -84,3 +93,10 @@ def _local_mesh(request: Request, engine: Engine) -> tuple[int, int] | None:
     require_room(config, engine.name, layout.world, engine.count_gpus)
     starting_state(origin, config, open_data(origin, config), lambda warning: None)
     return layout.dp, layout.cp
+
+
+def _ranks_on_this_node(request: Request, engine: Engine, task: Job | None) -> int:
+    if not (task and task.has_node_alone):
+        return 1
+    origin = find_origin(request, named_folder(request, engine.name), engine.name, None, manifest_only)
+    return share_of_node(origin.config(), request.settings.get("parallel.dp"), task, engine)

@@ -16,7 +16,7 @@ from common.config.sources import Request, overlay, read_config
 from common.data.corpus import absolute_patterns
 from common.errors import InputError
 from common.files import user_path
-from common.training.run_folder import RUNS
+from common.training.slurm_folder import slurm_folder
 from common.training.start_copy import find_start_copy
 
 _MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
@@ -62,11 +62,11 @@ class Origin:
         ]
 
 
-def named_folder(request: Request) -> Path | None:
+def named_folder(request: Request, backend: str = "", claim: bool = False) -> Path | None:
     """None means the next number, which is claimed only once the run is known to be valid."""
     if name := request.settings.get("run.dir"):
         return user_path(name)
-    return RUNS / name if (name := slurm_folder_name(os.environ)) else None
+    return slurm_folder(name, request, backend, claim) if (name := slurm_folder_name(os.environ)) else None
 
 
 def find_origin(request: Request, folder: Path | None, backend: str, job_size: int | None, verify: Verify) -> Origin:

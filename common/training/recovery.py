@@ -11,6 +11,7 @@ from common.checkpoints.saver import SaveFailed, Saver
 from common.checkpoints.stored import Stored
 from common.cluster.peers import AgreedFault
 from common.cluster.preflight import common_versions
+from common.cluster.site import warnings_of_short_grace
 from common.errors import InputError
 from common.model.parameters import StateReader
 from common.training.backend import Backend
@@ -27,6 +28,7 @@ class Recovery:
         source, tokenizer = run.carried
         self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source, self._saved, tokenizer)
         self._has_start = run.origin.kind != "resume"  # whether a rollback can return to where this start began
+        self._warned_of_grace = False
         self._first_state = copy.deepcopy(run.state)
         self._saved_step = run.state.step if run.origin.kind == "resume" else None
 
@@ -153,3 +155,6 @@ class Recovery:
         self._log.event("save", manifest.step, f"saved {path} in {total_s:.2f} s; training paused {pause_s:.2f} s")
         if manifest.has_moments:
             self._log.status(last_checkpoint=manifest.step)
+        for warning in () if self._warned_of_grace else warnings_of_short_grace(self._log.typical_step_s + total_s):
+            self._log.event("warning", manifest.step, warning, warning=True)
+            self._warned_of_grace = True

@@ -22,7 +22,7 @@ from common.model.parameters import StateReader, initial_state
 from common.planning.limits import require_room
 from common.training.origin import Origin, find_origin, named_folder
 from common.training.resume import starting_state
-from common.training.run_folder import RunFolder, claim_numbered_folder, recorded_settings
+from common.training.run_folder import RunFolder, claim_numbered_folder, read_status, recorded_settings
 from common.training.start_copy import keep_start_copy
 from common.training.state import RunState
 
@@ -101,8 +101,9 @@ def prepare_run(
         folder.require_checkpoints_present()
         return [str(folder.path), folder.status["run_id"]]
 
-    path = peers.agree("the run folder", lambda: _folder_to_return_to(request))
-    compare_ranks(peers, {"run.dir": str(path), "backend": backend, **request.settings})
+    compare_ranks(peers, {"backend": backend, **request.settings})
+    name = peers.from_first("the run folder", lambda: _folder_to_return_to(request, backend))
+    path = Path(name) if name else None
     if path and peers.from_first("the run folder", path.is_dir):
         peers.from_first("the lock", lambda: hold(path))
         prove_shared_folder(peers, path)
@@ -157,14 +158,18 @@ def _with_start_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
     return replace(origin, stored=replace(stored, path=copy), original=origin.source)
 
 
-def _folder_to_return_to(request: Request) -> Path | None:
-    path = named_folder(request)
-    if path is None and is_restart(os.environ):
+def _folder_to_return_to(request: Request, backend: str) -> str | None:
+    path = named_folder(request, backend, claim=True)
+    if not is_restart(os.environ):
+        return str(path) if path else None
+    if path is None:
         raise InputError(
             "torchrun has restarted this job, but without run.dir it would begin again at step 0 in a new folder; "
             "give --run.dir, naming the folder of the first try"
         )
-    return path
+    if (status := read_status(path)).get("state") == "failed" and status.get("would_repeat"):
+        raise InputError(f"torchrun has restarted this job, but it would only end as before: {status.get('reason')}")
+    return str(path)
 
 
 def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Peers, job_size: int | None) -> Origin:

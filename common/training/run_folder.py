@@ -1,12 +1,8 @@
 """A run folder: its number, its lock, and the small files that describe the run."""
 
 import contextlib
-import errno
-import fcntl
 import hashlib
 import json
-import os
-import socket
 import time
 import uuid
 from collections.abc import Callable
@@ -21,12 +17,10 @@ from common.config.sources import read_config, without_shadowed
 from common.config.write import as_toml
 from common.errors import InputError
 from common.files import read_json, set_aside, write_atomically, write_json
+from common.training.lock import LOCK, RunLock, is_abandoned
 
 RUNS = Path("runs")
 CONFIG, STATUS, EVENTS = "config.toml", "status.json", "events.jsonl"
-_LOCK = ".lock"
-_SILENT_S = 600
-_LOCK_WAIT_S = 3  # the ranks of a job that was just killed take a moment to go
 
 
 def claim_numbered_folder(parent: Path = RUNS) -> Path:
@@ -72,21 +66,9 @@ def read_status(folder: Path) -> dict[str, Any]:
 def current_status(folder: Path) -> dict[str, Any]:
     """A killed run cannot say so in status.json, but it no longer holds its lock."""
     status = read_status(folder)
-    if status.get("state") == "running" and _lock_is_free(folder):
+    if status.get("state") == "running" and is_abandoned(folder):
         return status | {"state": "killed", "reason": "no job holds its lock; the same command goes on"}
     return status
-
-
-def _lock_is_free(folder: Path) -> bool:
-    try:
-        with (folder / _LOCK).open(errors="replace") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-            is_local = lock.read(300).endswith(f" on {socket.gethostname()}")
-    except OSError as error:
-        return isinstance(error, FileNotFoundError)
-    # On some file systems a lock does not reach other hosts, so a run there must also have fallen silent.
-    writes = [path.stat().st_mtime for path in (*folder.glob("*.csv"), *folder.glob("ranks/*"), folder / STATUS)]
-    return is_local or time.time() - max(writes) > _SILENT_S
 
 
 def read_events(folder: Path) -> list[dict[str, Any]]:
@@ -105,16 +87,15 @@ def _digest(path: Path) -> str:
 
 
 class RunFolder:
-    """Rank 0's hold on the folder. The kernel drops the lock with the process, so a kill leaves none behind."""
+    """Rank 0's hold on the folder. Its lock ends with the process, so a kill leaves none behind."""
 
     def __init__(self, path: Path, warn: Callable[[str], None]) -> None:
         self.path = path
         try:
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = os.open(path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
+            self._lock = RunLock(path, warn)
         except OSError as error:
             raise InputError(f"cannot write in run.dir={path}: {error.strerror}; give another folder") from None
-        self._acquire(warn)
         self._warn = warn
         self.status = read_status(path)
         self.status.setdefault("run_id", uuid.uuid4().hex)
@@ -157,7 +138,7 @@ class RunFolder:
 
     def explain(self, error: OSError) -> str:
         """Why a write into the folder has failed."""
-        if (self.path / _LOCK).exists():
+        if (self.path / LOCK).exists():
             return f"cannot write in {self.path}: {error.strerror}; free some space, or mend its permissions"
         return f"the run folder {self.path} was moved or removed during the run; stop a run before you move it"
 
@@ -166,21 +147,4 @@ class RunFolder:
             file.write(json.dumps({"kind": kind, "step": step, "text": text, "time": round(time.time(), 3)}) + "\n")
 
     def release(self) -> None:
-        os.close(self._lock)
-
-    def _acquire(self, warn: Callable[[str], None]) -> None:
-        deadline = time.monotonic() + _LOCK_WAIT_S
-        while True:
-            try:
-                fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                break
-            except OSError as error:
-                if error.errno not in (errno.EAGAIN, errno.EACCES):
-                    return warn(f"{self.path} is on a file system without locks; start only one job in it at a time")
-            if time.monotonic() > deadline:
-                holder = os.pread(self._lock, 200, 0).decode(errors="replace")
-                self.release()
-                raise InputError(f"run.dir={self.path} is in use by another job ({holder}); stop it, or give another")
-            time.sleep(0.1)
-        os.ftruncate(self._lock, 0)
-        os.pwrite(self._lock, f"process {os.getpid()} on {socket.gethostname()}".encode(), 0)
+        self._lock.release()

@@ -33,7 +33,7 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         console.close()
         if run.folder:
             with contextlib.suppress(OSError):
-                run.folder.update_status(state="failed", reason=reason)
+                run.folder.update_status(state="failed", reason=reason, would_repeat=watchdog.ended_on_purpose)
 
     trackers = Trackers(console.warn)  # outside the watchdog: a slow upload at the end is no hang
     watchdog = Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed)
@@ -51,6 +51,8 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         log.status(state="stopped" if reason else "finished", step=step, reason=reason)
         log.event("end", step, _farewell(run, step, reason))
     backend.close()
+    if run.folder:
+        run.folder.release()
 
 
 def _start_backend(run: Run, engine: Engine, console: Console) -> Backend:
@@ -122,7 +124,9 @@ def _open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) 
         warnings.append("checkpoint.reset_optimizer: AdamW starts from zero moments; expect the loss to jump")
     log = Log(run.config, backend.platform, run.layout.world, console, run.folder, trackers)
     log.rewind(step)
-    log.status(state="running", step=step, reason=None, parent=run.parent, backend=backend.platform.backend)
+    log.status(
+        state="running", step=step, reason=None, would_repeat=None, parent=run.parent, backend=backend.platform.backend
+    )
     for warning in warnings + run.warnings:
         log.event("warning", step, warning, warning=True)
     return log

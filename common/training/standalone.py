@@ -2,10 +2,11 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from common.cluster.entry import run_as_rank, told_by_first_rank
-from common.cluster.job import find_job
-from common.cluster.launch import own_command, run_local_ranks
+from common.cluster.job import Job, find_job
+from common.cluster.launch import own_command, ranks_of_task, run_local_ranks
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import Config
@@ -20,6 +21,8 @@ def on_every_rank(engine: Engine, config: Config, work: Callable[[Setup], int | 
     """On a plain start of several ranks this runs the current command again, once for each."""
     job = find_job(os.environ)
     with told_by_first_rank(job):
+        if job and (ranks := share_of_node(config, config.parallel.dp, job, engine)) > 1:
+            return run_local_ranks(own_command(), ranks, task=job)
         config = fit_to_job(config, job.world if job else None, engine.count_gpus)
     world = Layout.of(config).world
     if job is None:
@@ -32,3 +35,11 @@ def on_every_rank(engine: Engine, config: Config, work: Callable[[Setup], int | 
         return work(Setup(config, layout, peers, progress, Console(speaks=peers.rank == 0).warn))
 
     return run_as_rank(job, config.watchdog.timeout_s, rank_main)
+
+
+def share_of_node(config: Config, dp: int | None, task: Job, engine: Engine) -> int:
+    """How many ranks this task must start, once it is clear that the node can hold them."""
+    count_gpus = engine.count_gpus if config.run.device != "cpu" else lambda: 0
+    ranks = ranks_of_task(task, dp, config.parallel.cp, count_gpus)
+    require_local_ranks(replace(config, parallel=replace(config.parallel, dp=ranks, cp=1)), True, count_gpus)
+    return ranks

@@ -4,6 +4,7 @@
 #   sbatch --nodes=2 configs/slurm/train.sbatch torch|jax|torchrun RUN_DIR [the trainer's flags]
 #
 # Submit from an environment in which `python` has Twinring. Ask for one task for each GPU, whatever the launcher.
+# In an array, %a in RUN_DIR stands for the task's number.
 #
 #SBATCH --job-name=twinring
 #SBATCH --ntasks-per-node=8
@@ -21,6 +22,11 @@ if [[ $# -lt 2 || ! $1 =~ ^(torch|jax|torchrun)$ || $2 == -* ]]; then
 fi
 launcher=$1 run=$2
 shift 2
+id=$SLURM_JOB_ID
+if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
+  id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # one task's SLURM_JOB_ID is the whole array's
+  run=${run//%a/$SLURM_ARRAY_TASK_ID}
+fi
 max_restarts=${MAX_RESTARTS:-3} # after faults; a time limit is none
 cpus=${SLURM_CPUS_PER_TASK:-1}
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-$cpus}
@@ -38,10 +44,12 @@ if [[ $launcher == torchrun ]]; then
   ranks=$SLURM_NTASKS_PER_NODE
   first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
   step+=(--ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpus-per-task=$((cpus * ranks)))
+  # torchrun would kill the ranks 30 s after a SIGTERM, saved or not. It ignores the signal; Slurm sends them their own.
+  step+=(sh -c 'trap "" TERM USR1; exec "$@"' sh)
   trainer=(
     torch.distributed.run --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node="$ranks" --max-restarts="$max_restarts"
     --rdzv-backend=c10d --rdzv-id="$SLURM_JOB_ID" --rdzv-endpoint="$first_host:$((29000 + SLURM_JOB_ID % 1000))"
-    -m torch_impl.train
+    --signals-to-handle=SIGINT -m torch_impl.train
   )
   max_restarts=0 # torchrun has them, and needs no new place in the queue
 else
@@ -52,7 +60,7 @@ fi
 # The stop file reaches the ranks under any launcher, and at any moment of their start.
 out_of_time=false
 trap 'out_of_time=true; mkdir -p -- "$run" && touch -- "$run/STOP"' USR1
-# On a preemption or scancel, Slurm signals the ranks too. Stay while they save.
+# On scancel, or at the end of a preemption's grace, Slurm signals the ranks too. Stay while they save.
 cancelled=false
 trap 'cancelled=true' TERM
 
@@ -65,11 +73,18 @@ $out_of_time && rm -f -- "$run/STOP"
 
 requeue() {
   echo "$1; requeueing"
-  scontrol requeue "$SLURM_JOB_ID"
+  scontrol requeue "$id"
+}
+
+# At the start of its grace Slurm signals the ranks, and not this script. Before 24.05, a job that ends then is over.
+is_preempted() {
+  [[ $(scontrol show job "$id") =~ PreemptTime=[0-9] ]]
 }
 
 if $cancelled; then
-  : # after a preemption Slurm requeues the job itself
+  : # if that was a preemption, Slurm requeues the job itself
+elif is_preempted && ! grep -qs '"state": "finished"' -- "$run/status.json"; then
+  requeue "preempted"
 elif $out_of_time && grep -qs '"state": "stopped"' -- "$run/status.json"; then
   requeue "the time limit is near"
 elif ((status != 0 && status != 2)) && [[ -e $run/hang_report.json ]]; then # bad input, or a run that gave up, would only repeat

@@ -16,7 +16,7 @@ from experiments.counting.in_jax import memory_of, trace_step
 from experiments.counting.targets import Target
 from jax_impl import fp8
 from jax_impl.attention.choice import KERNELS
-from jax_impl.attention.cudnn import Cudnn
+from jax_impl.attention.cudnn import PACKS_FROM, Cudnn
 from jax_impl.attention.tiled import GPU_TILE, Tiled
 from jax_impl.parallel.mesh import capability_of, configure_compiler
 
@@ -58,8 +58,9 @@ def compile_for(config: Config, target: Target) -> Compiled:
     jax.config.update("jax_platforms", "cpu")
     layout, uses_cudnn = Layout.of(config), _uses_cudnn(config)
     topology = get_topology_desc(platform="cuda", target_config=target.description(), topology=f"1x1x{layout.world}")
-    require_fp8(config, target.name, capability_of(topology.devices[0]))
-    kernel = Cudnn() if uses_cudnn else Tiled(GPU_TILE)
+    capability = capability_of(topology.devices[0])
+    require_fp8(config, target.name, capability)
+    kernel = Cudnn(packs=(capability or ()) >= PACKS_FROM) if uses_cudnn else Tiled(GPU_TILE)
     compiled = trace_step(config, kernel, devices=topology.devices).lower().compile()
     text, memory = compiled.as_text(), memory_of(compiled)
     fp8.require_kernels(text)
@@ -68,7 +69,8 @@ def compile_for(config: Config, target: Target) -> Compiled:
 
 
 def _uses_cudnn(config: Config) -> bool:
-    asked, in_bf16 = config.speed.attention, Precision.of(config.precision, "cuda").attention == "bfloat16"
-    if asked not in ("auto", *KERNELS) or (asked == "cudnn" and not in_bf16):
+    asked = config.speed.attention
+    can_serve = Precision.of(config.precision, "cuda").attention == "bfloat16" and not config.speed.deterministic
+    if asked not in ("auto", *KERNELS) or (asked == "cudnn" and not can_serve):
         raise InputError(f"speed.attention={asked} cannot serve this config in JAX; use speed.attention=auto")
-    return in_bf16 and asked != "tiled"
+    return can_serve and asked != "tiled"

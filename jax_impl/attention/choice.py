@@ -14,23 +14,29 @@ from common.context.kernel_choice import Unavailable, choose_kernel
 from common.context.layout import Layout
 from common.context.plan import ring_documents
 from common.training.backend import Setup
-from jax_impl.attention.cudnn import Cudnn
+from jax_impl.attention.cudnn import PACKS_FROM, Cudnn
 from jax_impl.attention.kernel import Kernel
 from jax_impl.attention.op import Attention
 from jax_impl.attention.tiled import GPU_TILE, Tiled
 from jax_impl.attention.transport import Transport
+from jax_impl.parallel.mesh import capability_of
 
 KERNELS = ("cudnn", "tiled")
 
 
-def make_kernel(name: str, device: Any, dtype: str) -> Kernel:
+def make_kernel(name: str, device: Any, dtype: str, deterministic: bool = False) -> Kernel:
     if name == "tiled":
         return Tiled() if device.platform == "cpu" else Tiled(GPU_TILE)
     if "cuda" not in device.client.platform_version.lower():
         raise Unavailable("needs an NVIDIA GPU")
     if dtype != "bfloat16":
         raise Unavailable("needs bf16 attention")
-    return Cudnn()
+    if deterministic:
+        raise Unavailable(
+            "does not serve speed.deterministic: its repeatable backward pass needs a workspace of length x length "
+            "for each head"
+        )
+    return Cudnn(packs=(capability_of(device) or ()) >= PACKS_FROM)
 
 
 @dataclass(frozen=True)
@@ -69,7 +75,9 @@ def run_case(
 
 
 def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
-    make = partial(make_kernel, device=jax.local_devices()[0], dtype=dtype)
+    make = partial(
+        make_kernel, device=jax.local_devices()[0], dtype=dtype, deterministic=setup.config.speed.deterministic
+    )
 
     def run(name: str, case: Case) -> Attended:
         # The tiled kernel leans on no private contract, and a ring of it takes seconds more to compile.
@@ -77,4 +85,10 @@ def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
         return run_case(make(name), case, dtype, cp, by_documents=setup.layout.moves_with_documents)
 
     name = choose_kernel(setup, KERNELS, dtype, run, time=None)  # tiled is a last resort: there are never two to time
-    return name, make(name)
+    kernel = make(name)
+    if isinstance(kernel, Cudnn) and not kernel.packs and setup.config.data.document_mask:
+        setup.warn(
+            "cuDNN takes packed documents only on Hopper or later, so here it gets them one at a time; "
+            "with many short ones, time speed.attention=tiled or the PyTorch trainer against that"
+        )
+    return name, kernel

@@ -14,6 +14,8 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 from common.context.workspace import MOST_DOCUMENTS, documents_per_backward_call
 from jax_impl.attention.kernel import Documents, Gradients, SpreadDocuments
 
+PACKS_FROM = (9, 0)  # the compute capability that cuDNN's packed form needs
+
 
 class Extent(NamedTuple):
     """The real lengths within padded or packed inputs, and in packed ones each document's first token."""
@@ -27,6 +29,7 @@ class Extent(NamedTuple):
 @dataclass(frozen=True)
 class Cudnn:
     documents_per_call: int = MOST_DOCUMENTS  # at most; the backward pass takes fewer, to bound its workspace
+    packs: bool = True  # False: each document is rolled to the front of its row, and the rest counts as padding
 
     def forward(
         self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
@@ -65,10 +68,15 @@ class Cudnn:
         queries, keys = _Side.both(q_ids[0], k_ids[0], causal)
 
         def call(queries: _Pack, keys: _Pack) -> tuple[Array, ...]:
-            out, statistics = _forward(q, k, v, causal, queries.extent_with(keys))
+            if self.packs:
+                out, statistics = _forward(q, k, v, causal, queries.extent_with(keys))
+            else:
+                inputs = (queries.to_front(q), keys.to_front(k), keys.to_front(v))
+                out, statistics = _forward(*inputs, causal, queries.padding_with(keys))
+                out = queries.to_back(out)
             return out, statistics[queries.slot, :, queries.place][None, ..., None]
 
-        out, lse = _each_pack(queries, keys, self.documents_per_call, call, (0, 0))
+        out, lse = _each_pack(queries, keys, self.documents_per_call if self.packs else 1, call, (0, 0))
         return queries.only(out), queries.only(lse, -jnp.inf)[..., 0].swapaxes(1, 2)
 
     def _backward_packed(
@@ -87,9 +95,14 @@ class Cudnn:
 
         def call(queries: _Pack, keys: _Pack) -> Gradients:
             statistics = lse[0][:, (queries.starts[:, None] + jnp.arange(q.shape[1])).clip(max=q.shape[1] - 1)]
-            return _backward(q, k, v, out, statistics.swapaxes(0, 1), dout, causal, queries.extent_with(keys))
+            statistics = statistics.swapaxes(0, 1)
+            if self.packs:
+                return _backward(q, k, v, out, statistics, dout, causal, queries.extent_with(keys))
+            inputs = (queries.to_front(q), keys.to_front(k), keys.to_front(v), queries.to_front(out))
+            dq, dk, dv = _backward(*inputs, statistics, queries.to_front(dout), causal, queries.padding_with(keys))
+            return queries.to_back(dq), keys.to_back(dk), keys.to_back(dv)
 
-        size = min(self.documents_per_call, documents_per_backward_call(q.size))
+        size = min(self.documents_per_call, documents_per_backward_call(q.size)) if self.packs else 1
         dq, dk, dv = _each_pack(queries, keys, size, call, (0, 1, 1))
         return queries.only(dq), keys.only(dk), keys.only(dv)
 
@@ -132,6 +145,17 @@ class _Pack:
 
     def extent_with(self, keys: "_Pack") -> Extent:
         return Extent(self._lengths, keys._lengths, self._offsets, keys._offsets)
+
+    # For a pack of one document.
+
+    def padding_with(self, keys: "_Pack") -> Extent:
+        return Extent(self._lengths[0], keys._lengths[0])
+
+    def to_front(self, x: Array) -> Array:
+        return jnp.roll(x, -self.starts[0], axis=1)
+
+    def to_back(self, x: Array) -> Array:
+        return jnp.roll(x, self.starts[0], axis=1)
 
 
 def _each_pack(

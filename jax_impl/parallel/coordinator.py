@@ -26,7 +26,8 @@ def start_coordinator(address: str, world: int, timeout_s: int) -> bool:
 
 
 def _serve(address: str, world: int, timeout_s: int, parent: int) -> None:
-    for number in (signal.SIGTERM, signal.SIGUSR1):  # a scheduler sends these to every process; the ranks still save
+    # A scheduler sends these to every process, and the ranks still save.
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     from jaxlib import _jax
 

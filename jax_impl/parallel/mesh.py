@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,6 +13,7 @@ from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
 from common.cluster.hub import bind_address
 from common.cluster.job import LOOPBACK, free_port
 from common.cluster.limits import transport_timeout_s
+from common.cluster.preflight import ranks_blind_to
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError
@@ -22,6 +24,7 @@ from jax_impl.parallel.coordinator import start_coordinator
 # The state is sharded over one axis and replicated over the other. Together they count the ranks of `Layout`, whose
 # groups give the ring and the all-to-all, so any shard size goes with any dp x cp.
 AXES = ("replica", "shard")
+_CACHE_VISIBLE_WITHIN_S = 3
 
 
 def join(setup: Setup) -> tuple[Mesh, str]:
@@ -31,10 +34,7 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     if "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:
         os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
     jax.config.update("jax_num_cpu_devices", setup.layout.world // peers.world)
-    cache = peers.agree("the compile cache", lambda: compile_cache(config.speed.compile_cache, "jax"))
-    if cache and (config.speed.compile_cache or not os.environ.get("JAX_COMPILATION_CACHE_DIR")):
-        jax.config.update("jax_compilation_cache_dir", str(cache))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
+    _use_cache(setup)
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # glibc keeps large blocks for the main thread only
     if config.run.device == "cpu":
         jax.config.update("jax_platforms", "cpu")
@@ -45,6 +45,32 @@ def join(setup: Setup) -> tuple[Mesh, str]:
     if device == "cpu" and peers.world > 1:
         _connect_groups(mesh, setup.layout)
     return mesh, device
+
+
+def _use_cache(setup: Setup) -> None:
+    """Every process must find a program in the cache, or none.
+
+    Those that compile wait for the others' share of the autotuning, and only process 0 writes the cache. Tuning each
+    by itself is no way out, since the ranks could then get different programs.
+    """
+    peers, setting = setup.peers, setup.config.speed.compile_cache
+    users = None if setting else os.environ.get("JAX_COMPILATION_CACHE_DIR")
+    cache = users or peers.agree("the compile cache", lambda: compile_cache(setting, "jax"))
+    places = peers.gather("the compile cache", [str(cache), os.environ["XLA_FLAGS"]])
+    apart = [rank for rank, place in enumerate(places) if place != places[0]]
+    if cache and not apart and "://" not in str(cache):
+        apart = ranks_blind_to(peers, Path(cache), _CACHE_VISIBLE_WITHIN_S)
+    if apart:
+        setup.warn(
+            f"{peers.describe(apart)} cannot share rank 0's compile cache, so it is off; give speed.compile_cache a "
+            "folder that all hosts share, and all the same XLA_FLAGS"
+        )
+    if apart or not cache:
+        jax.config.update("jax_enable_compilation_cache", False)
+        jax.config.update("jax_compilation_cache_dir", None)
+    elif not users:
+        jax.config.update("jax_compilation_cache_dir", str(cache))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.2)
 
 
 def configure_compiler(config: Config) -> None:
@@ -106,12 +132,18 @@ def _check_devices(setup: Setup) -> str:
     return device
 
 
+def _sees_one_gpu() -> bool:
+    """As a task that its launcher has bound to one, or a container that was given one. JAX cannot be asked yet."""
+    lists = (os.environ.get(f"{maker}_VISIBLE_DEVICES") for maker in ("CUDA", "HIP", "ROCR"))
+    if visible := next(filter(None, lists), None):
+        return "," not in visible
+    return len(list(Path("/dev").glob("nvidia[0-9]*"))) == 1
+
+
 def _start_distributed(setup: Setup) -> None:
     job, port = setup.peers.job, setup.peers.from_first("the framework's port", free_port)
     timeout = int(transport_timeout_s(setup.config.watchdog))
     jax.config.update("jax_enable_preemption_service", False)  # it would take SIGTERM from us
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES") or os.environ.get("ROCR_VISIBLE_DEVICES")
-    bound_to_one_gpu = visible is not None and "," not in visible
 
     def with_port(host: str) -> str:
         return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -125,7 +157,7 @@ def _start_distributed(setup: Setup) -> None:
         coordinator_address=with_port(job.address),
         num_processes=job.world,
         process_id=job.rank,
-        local_device_ids=[0 if bound_to_one_gpu else job.local_rank],
+        local_device_ids=[0 if _sees_one_gpu() else job.local_rank],
         cluster_detection_method="deactivate",
         coordinator_bind_address=listens_at,
         initialization_timeout=timeout,

@@ -19,8 +19,8 @@ def state(name):
 def submit(tmp_path):
     """Runs the script with `step` as the job. Returns its status, whether it requeued, and srun's arguments."""
 
-    def submit(step, launcher="torch", *flags):
-        stand_ins = {"srun": f'printf "%s\\n" "$@" > called; {step}', "scontrol": 'echo "$@" >> asked; echo node1'}
+    def submit(step, launcher="torch", *flags, shown="node1", **slurm):
+        stand_ins = {"srun": f'printf "%s\\n" "$@" > called; {step}', "scontrol": f'echo "$@" >> asked; echo {shown}'}
         for name, body in stand_ins.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
             (tmp_path / name).chmod(0o755)
@@ -28,7 +28,7 @@ def submit(tmp_path):
         for name in ("asked", "called"):
             (tmp_path / name).write_text("")
         job = {"JOB_ID": "7", "NTASKS_PER_NODE": "4", "JOB_NUM_NODES": "2", "JOB_NODELIST": "node[1-2]"}
-        variables = {f"SLURM_{name}": value for name, value in job.items()}
+        variables = {f"SLURM_{name}": value for name, value in (job | slurm).items()}
         variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUN": "my run", "MAX_RESTARTS": "2"}
         command = ["bash", ROOT / "configs/slurm/train.sbatch", launcher, "my run", *flags]
         status = subprocess.run(command, cwd=tmp_path, env=variables, timeout=60).returncode
@@ -71,3 +71,15 @@ def test_torchrun_gets_one_task_a_node_and_the_restarts(submit):
 
 def test_an_unknown_launcher_is_refused(submit):
     assert submit("true", "tensorflow") == (2, False, [])
+
+
+@pytest.mark.parametrize(
+    ("when", "ended", "requeues"), [("2026", "stopped", 1), ("None", "stopped", 0), ("2026", "finished", 0)]
+)
+def test_a_job_that_saved_for_a_preemption_requeues_itself(when, ended, requeues, submit):
+    assert submit(state(ended), shown=f"PreemptTime={when}")[1] == requeues
+
+
+def test_a_task_of_an_array_requeues_itself_alone(submit, tmp_path):
+    submit(f"{WARNED}; {state('stopped')}", ARRAY_JOB_ID="7", ARRAY_TASK_ID="3")
+    assert (tmp_path / "asked").read_text().endswith("requeue 7_3\n")

@@ -66,6 +66,7 @@ def test_the_8b_step_hides_its_ring_and_fsdps_transfers(compiled, settings):
         ("h200", {"parallel.cp": 4, "parallel.dp": 2, "speed.recompute": "full"}),
         ("b200", {"parallel.cp": 8, "parallel.cp_mode": "hybrid"}),
         ("a100", {"parallel.cp": 4, "parallel.load_balance": "none"}),
+        ("a100", BALANCED),
     ],
 )
 def test_the_ring_is_hidden_on_other_cards_and_meshes(compiled, target, settings):

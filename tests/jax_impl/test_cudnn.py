@@ -10,10 +10,11 @@ import pytest
 
 from common.config.schema import ModelConfig
 from common.context.kernel_check import Case, errors, make_case, plain_attention
+from common.context.kernel_choice import Unavailable
 from common.context.layout import Layout
 from common.context.plan import ring_plan
 from jax_impl.attention import cudnn
-from jax_impl.attention.choice import loopback_ring, run_case
+from jax_impl.attention.choice import loopback_ring, make_kernel, run_case
 
 pytestmark = pytest.mark.slow
 MODEL = ModelConfig(n_heads=4, n_kv_heads=2, head_dim=16)
@@ -80,22 +81,23 @@ def strict_cudnn(monkeypatch):
     monkeypatch.setattr(cudnn, "fused", SimpleNamespace(**library))
 
 
-@pytest.mark.parametrize("masked", [False, True])
-def test_the_adapter_keeps_cudnns_contract_round_a_ring(masked, strict_cudnn):
+@pytest.mark.parametrize(("masked", "packs"), [(False, True), (True, True), (True, False)])
+def test_the_adapter_keeps_cudnns_contract_round_a_ring(masked, packs, strict_cudnn):
     case = Case(*(x[:1] for x in make_case(MODEL, masked, 64).inputs()), None)
     if masked:  # more documents than one call takes
         case = Case(*case.inputs(), np.searchsorted([1, 3, 4, 16, 50], np.arange(64), "right")[None].astype(np.int32))
-    found = run_case(cudnn.Cudnn(documents_per_call=2), case, "bfloat16")
+    found = run_case(cudnn.Cudnn(documents_per_call=2, packs=packs), case, "bfloat16")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
 
 
-def test_balanced_documents_keep_cudnns_contract_round_a_ring(strict_cudnn):
+@pytest.mark.parametrize("packs", [True, False])
+def test_balanced_documents_keep_cudnns_contract_round_a_ring(packs, strict_cudnn):
     """One row has more documents on both ranks than a call takes, and the other has none."""
     documents = np.stack([np.searchsorted([4, 16, 32], np.arange(64), "right"), np.arange(64) // 8]).astype(np.int32)
     layout, case = Layout(64, cp=2, by_documents=True), Case(*make_case(MODEL, False, 64).inputs(), documents)
     visitors = ring_plan(layout, 1, documents).hops[1]
     assert [block.row for block in visitors] == [0, 0, 0]
-    found = run_case(cudnn.Cudnn(documents_per_call=2), case, "bfloat16", by_documents=True)
+    found = run_case(cudnn.Cudnn(documents_per_call=2, packs=packs), case, "bfloat16", by_documents=True)
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
 
 
@@ -124,4 +126,20 @@ def test_packed_documents_lower_in_a_loopback_ring_of_one():
     q, k = (jax.ShapeDtypeStruct((1, 1, 1024, heads, 128), jnp.bfloat16) for heads in (12, 4))
     documents = jax.ShapeDtypeStruct((1, 1, 1024), jnp.int32)
     traced = loopback_ring(cudnn.Cudnn(), Layout(1024)).trace(documents, q, k, k, q)
+    assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_card_before_hopper_gets_no_packed_call_and_a_repeatable_run_no_cudnn(monkeypatch):
+    def card(capability):
+        client = SimpleNamespace(platform_version="PJRT C API cuda 13000")
+        return SimpleNamespace(platform="gpu", client=client, compute_capability=capability)
+
+    assert [make_kernel("cudnn", card(c), "bfloat16").packs for c in ("8.0", "8.9", "9.0", "10.0")] == [0, 0, 1, 1]
+    with pytest.raises(Unavailable, match="workspace of length x length"):
+        make_kernel("cudnn", card("9.0"), "bfloat16", deterministic=True)
+    monkeypatch.delattr(cudnn._Pack, "extent_with")
+    q, documents = jax.ShapeDtypeStruct((2, 1, 64, 2, 128), jnp.bfloat16), jax.ShapeDtypeStruct((2, 1, 64), jnp.int32)
+    traced = loopback_ring(make_kernel("cudnn", card("8.0"), "bfloat16"), Layout(128, cp=2)).trace(
+        documents, q, q, q, q
+    )
     assert "__cudnn$fmhaSoftmaxBackward" in traced.lower(lowering_platforms=("cuda",)).as_text()

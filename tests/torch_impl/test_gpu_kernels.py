@@ -3,7 +3,11 @@
 These show that the calls are as the libraries document them. They do not show that a GPU gives the right answer.
 """
 
+import functools
+import inspect
 import sys
+import threading
+import time
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -185,6 +189,77 @@ def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp
     kernel = make_kernel(name, torch.device("cuda"), torch.bfloat16, bool(documents))
     found = run_case(kernel, case, CPU, torch.bfloat16, cp, by_documents=documents == "balanced")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def requiring(names, function):
+    """`function` behind a signature in which none of these has a default."""
+    kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+    signature = inspect.Signature([inspect.Parameter(name, kind) for name in names.split()])
+
+    def call(**keywords):
+        signature.bind(**keywords)
+        assert keywords.pop("window_size", (-1, -1)) == (-1, -1)
+        return function(**{name: value for name, value in keywords.items() if value is not None})
+
+    call.__signature__ = signature
+    return call
+
+
+def tagged_flash3_backward(*, causal, **keywords):
+    flash3_backward(is_causal=causal, **keywords)
+
+
+def oldest_flash3_forward(**keywords):
+    out, lse, *_ = flash3_forward(**keywords)
+    return out, keywords["q"], keywords["k"], keywords["v"], out, lse
+
+
+LENGTHS = "cu_seqlens_q cu_seqlens_k max_seqlen_q max_seqlen_k"
+FORWARD = "q k v softmax_scale causal"
+BACKWARD = "dout q k v out softmax_lse dq dk dv softmax_scale causal deterministic"
+FLASH3_RELEASES = {
+    "2.7.2": {
+        "_flash_attn_forward": requiring(f"{FORWARD} window_size", oldest_flash3_forward),
+        "_flash_attn_backward": requiring(f"{BACKWARD} window_size", tagged_flash3_backward),
+        "_flash_attn_varlen_forward": requiring(f"{FORWARD} {LENGTHS}", oldest_flash3_forward),
+        "_flash_attn_varlen_backward": requiring(f"{BACKWARD} {LENGTHS} window_size", tagged_flash3_backward),
+    },
+    "2.8.3": {
+        "_flash_attn_forward": requiring(f"{FORWARD} {LENGTHS} k_new v_new qv out page_table", flash3_forward),
+        "_flash_attn_backward": requiring(f"{BACKWARD} {LENGTHS} sequed_q sequed_k", tagged_flash3_backward),
+    },
+}
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("release", FLASH3_RELEASES)
+def test_the_flash3_adapter_fits_the_tagged_releases(release, masked, monkeypatch):
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", SimpleNamespace(**FLASH3_RELEASES[release]))
+    case = make_case(MODEL, masked, length=64)
+    found = run_case(make_kernel("flash3", torch.device("cuda"), torch.bfloat16, masked), case, CPU, torch.bfloat16)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def test_the_start_up_check_never_has_two_threads_in_a_kernel(monkeypatch):
+    compiling = threading.Lock()
+
+    def alone(function):
+        @functools.wraps(function)
+        def call(*arguments, **keywords):
+            assert compiling.acquire(blocking=False)
+            time.sleep(0.01)
+            compiling.release()
+            return function(*arguments, **keywords)
+
+        return call
+
+    functions = {name: alone(function) for name, function in LIBRARIES["flash_attn.cute.interface"].items()}
+    monkeypatch.setitem(sys.modules, "flash_attn.cute.interface", SimpleNamespace(**functions))
+    case, kernel = (
+        make_case(MODEL, False, length=64),
+        make_kernel("flash4", torch.device("cuda"), torch.bfloat16, False),
+    )
+    assert max(errors(run_case(kernel, case, CPU, torch.bfloat16, cp=4), plain_attention(case)).values()) < 1e-2
 
 
 @pytest.fixture

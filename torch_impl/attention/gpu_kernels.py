@@ -3,7 +3,7 @@
 import importlib
 import inspect
 from abc import abstractmethod
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -132,17 +132,31 @@ class Flash2(Flash):
 
 
 class Flash3(Flash):
+    """Its private functions have had three forms: up to 2.7.2, up to 2.8.3, and since."""
+
     def __init__(self) -> None:
         self._module = _import("flash_attn_interface")
+        self._is_oldest = hasattr(self._module, "_flash_attn_varlen_forward")
 
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, packing: Packing | None) -> Any:
-        return self._module._flash_attn_forward(q=q, k=k, v=v, causal=causal, **_scale_and_packing(q, packing))
+        results = self._call("forward", packing, q=q, k=k, v=v, causal=causal, **_scale_and_packing(q, packing))
+        return results[0], results[5 if self._is_oldest else 1]
 
     def _backward(self, tensors: dict[str, Tensor], lse: Tensor, causal: bool, packing: Packing | None) -> Gradients:
         keywords = _scale_and_packing(tensors["q"], packing)
-        return _into_new_gradients(
-            self._module._flash_attn_backward, tensors, softmax_lse=lse, is_causal=causal, **keywords
-        )
+        run = partial(self._call, "backward", packing)
+        return _into_new_gradients(run, tensors, softmax_lse=lse, causal=causal, **keywords)
+
+    def _call(self, way: str, packing: Packing | None, **keywords: Any) -> Any:
+        """The tagged releases have no defaults for the features that we leave out."""
+        function = getattr(self._module, f"_flash_attn_{'varlen_' if packing and self._is_oldest else ''}{way}")
+        parameters = inspect.signature(function).parameters
+        if way == "backward" and "causal" not in parameters:
+            keywords["is_causal"] = keywords.pop("causal")
+        for name, parameter in parameters.items():
+            if parameter.default is parameter.empty and parameter.kind is parameter.POSITIONAL_OR_KEYWORD:
+                keywords.setdefault(name, (-1, -1) if name == "window_size" else None)
+        return function(**keywords)
 
 
 class Flash4(Flash):

@@ -1,8 +1,9 @@
 """How tensors reach the next rank of a ring. Between processes that is `Group`; here is the one-device stand-in."""
 
 import queue
+import threading
 from collections.abc import Callable, Sequence
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,8 +19,9 @@ class Transport(Protocol):
 
 
 class Loopback:
-    def __init__(self, inbox: queue.Queue, outbox: queue.Queue) -> None:
-        self._inbox, self._outbox = inbox, outbox
+    def __init__(self, inbox: queue.Queue, outbox: queue.Queue, turn: "threading.Lock | None" = None) -> None:
+        """`turn` is held by the rank that computes, and let go while it waits."""
+        self._inbox, self._outbox, self._turn = inbox, outbox, turn
         self._received: dict[tuple[str, int], list[Tensor]] = {}
 
     def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
@@ -27,16 +29,25 @@ class Loopback:
 
         def wait() -> list[Tensor]:
             while (name, hop) not in self._received:
-                if isinstance(message := self._inbox.get(), BaseException):
+                if isinstance(message := self._next_message(), BaseException):
                     raise message
                 self._received |= message
             return self._received.pop((name, hop))
 
         return wait
 
+    def _next_message(self) -> Any:
+        if self._turn:
+            self._turn.release()
+        message = self._inbox.get()
+        if self._turn:
+            self._turn.acquire()
+        return message
+
 
 def run_loopback(size: int, device: torch.device, rank_main: Callable[[int, Transport], T]) -> list[T]:
-    """Run a whole ring on one device, a thread for each rank."""
+    """Run a whole ring on one device, a thread for each rank. They take turns: flash-attn 4 cannot compile in two."""
+    turn = threading.Lock()
     queues: list[queue.Queue] = [queue.Queue() for _ in range(size)]
 
     def run(rank: int) -> T:
@@ -44,7 +55,8 @@ def run_loopback(size: int, device: torch.device, rank_main: Callable[[int, Tran
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            return rank_main(rank, Loopback(queues[rank], outbox))
+            with turn:
+                return rank_main(rank, Loopback(queues[rank], outbox, turn))
         except BaseException as error:
             outbox.put(error)
             raise

@@ -28,6 +28,8 @@ class Mesh:
 def join(setup: Setup) -> Mesh:
     peers = setup.peers
     device = peers.agree("devices", lambda: _pick_device(setup))
+    if device.type == "cuda":
+        _require_own_gpus(setup, device)
     if peers.world > 1:
         _start_process_group(setup, device)
     return make_mesh(setup, device, peers.rank)
@@ -61,14 +63,26 @@ def _pick_device(setup: Setup) -> torch.device:
     gpus = 0 if asked == "cpu" else torch.cuda.device_count()
     if resolve_device(asked, gpus, "torch", setup.warn) == "cpu":
         return torch.device("cpu")
-    if gpus == 1 and "SLURM_LOCALID" in os.environ and "LOCAL_RANK" not in os.environ:
-        local_rank = 0  # Slurm has bound one GPU to each task
+    if gpus == 1:
+        local_rank = 0  # the launcher has bound one GPU to each task, or else `_require_own_gpus` refuses
     if local_rank >= gpus:
         raise too_few_gpus(setup.peers.hosts.count(setup.peers.hosts[setup.peers.rank]), gpus)
     torch.cuda.set_device(local_rank)
     capability = None if torch.version.hip else torch.cuda.get_device_capability()
     require_fp8(setup.config, torch.cuda.get_device_name(), capability)
     return torch.device("cuda", local_rank)
+
+
+def _require_own_gpus(setup: Setup, device: torch.device) -> None:
+    """A rank that sees only one GPU must not see the same one as another."""
+    peers = setup.peers
+    cards = peers.gather("the GPUs", str(torch.cuda.get_device_properties(device).uuid))
+
+    def check() -> None:
+        if device.index != peers.job.local_rank and cards.count(cards[peers.rank]) > 1:
+            raise too_few_gpus(cards.count(cards[peers.rank]), 1)
+
+    peers.agree("the GPUs", check)
 
 
 def _start_process_group(setup: Setup, device: torch.device) -> None:
@@ -78,6 +92,9 @@ def _start_process_group(setup: Setup, device: torch.device) -> None:
     if interface := interface_of(peers.addresses[peers.rank]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     os.environ.setdefault("TORCH_FR_BUFFER_SIZE", "2000")  # the flight recorder, for a hang report
+    # torch ends a process whose NCCL has been stuck for 480 s, which is before our watchdog could name it.
+    os.environ.setdefault("TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC", f"{timeout.total_seconds():.0f}")
+    os.environ.setdefault("TORCH_NCCL_HIGH_PRIORITY", "1")  # or a transfer waits for the attention that should hide it
     if setup.progress.is_watched:  # or NCCL would end the survivors of a lost rank before they reach a verdict
         os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
     listening = listener(peers.job) if peers.rank == 0 else None

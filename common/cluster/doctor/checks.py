@@ -5,7 +5,7 @@ import shutil
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -16,11 +16,15 @@ from common.cluster.doctor.exchanges import Trial, link_trials, training_trials
 from common.cluster.doctor.rig import Rig
 from common.cluster.peers import name_ranks
 from common.cluster.preflight import common_versions, compare_ranks, prove_shared_folder
+from common.cluster.site import warnings_of_nccl, warnings_of_short_grace, warnings_of_slurm
+from common.config.schema import WatchdogConfig
 from common.data.corpus import open_corpus
 from common.errors import InputError
+from common.files import sync_descriptor
 from common.model.parameters import KINDS, parameters
 from common.model.precision import BYTES, SHORT_NAMES, Precision
 from common.training.backend import Setup
+from common.training.lock import LOCK, try_lock
 
 _MATMUL = {"cpu": (512, "float32"), "cuda": (4096, "bfloat16")}
 _SLOW_DEVICE, _SLOW_LINK = 2 / 3, 1 / 2  # of the median of its kind
@@ -86,6 +90,34 @@ def check_disk(setup: Setup, rig: Rig, run: Path, scratch: Path) -> Iterator[Fin
         text = f"{_bytes(free)} free for {count} x {_bytes(size)} of checkpoints, each written in {size / rate:.2g} s"
         enough = free >= count * size
         yield Finding("ok", text) if enough else Finding("FAIL", f"{text}; free some space, or lower checkpoint.keep")
+        save_s = size / rate
+        said = peers.from_first("the grace", lambda: [*warnings_of_short_grace(save_s), *warnings_of_slurm(save_s)])
+        yield from (Finding("warn", text) for text in said)
+    yield from _check_locks(setup, scratch)
+
+
+def _check_locks(setup: Setup, scratch: Path) -> Iterator[Finding]:
+    """Rank 0 takes a lock, and the others must then be unable to."""
+    peers = setup.peers
+    with peers.agree("a lock", lambda: (scratch / LOCK).open("a")) as file:
+        works = peers.from_first("a lock", lambda: try_lock(file.fileno()))
+        intrudes = peers.gather("a lock", bool(works and peers.rank and try_lock(file.fileno()) is not False))
+    if not works or any(intrudes):
+        reach = "do not reach other hosts" if works else "do not work"
+        yield Finding("warn", f"file locks {reach} there; never start two jobs in one run folder at one moment")
+
+
+def check_launch(setup: Setup, rig: Rig, count_gpus: Callable[[], int], watchdog: WatchdogConfig) -> Iterator[Finding]:
+    """`watchdog` is the run's own."""
+    peers = setup.peers
+    on_host = peers.hosts.count(peers.hosts[peers.rank]) * len(rig.ranks)
+    mine = list(warnings_of_nccl(watchdog))
+    if rig.device == "cuda" and (gpus := count_gpus()) > on_host:
+        mine.append(f"{peers.hosts[peers.rank]} shows {gpus} GPUs but has {on_host} ranks; start one for each")
+    warnings = dict.fromkeys(text for theirs in peers.gather("the launch", mine) for text in theirs)
+    yield from (Finding("warn", text) for text in warnings)
+    if not warnings:
+        yield Finding("ok", f"{peers.world} processes on {len(set(peers.hosts))} hosts, with no setting in the way")
 
 
 def check_links(setup: Setup, rig: Rig) -> Iterator[Finding]:
@@ -136,7 +168,7 @@ def _write_rate(path: Path) -> float:
         with path.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
         seconds = time.perf_counter() - started
         path.unlink()
     except OSError as error:

@@ -6,7 +6,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +21,7 @@ from common.cluster.entry import exit_after, told_by_first_rank
 from common.cluster.job import find_job
 from common.cluster.peers import AgreedError, AgreedFault
 from common.cluster.watchdog import Watchdog
+from common.config.schema import WatchdogConfig
 from common.config.sources import parse_request
 from common.errors import InputError
 from common.training.backend import Engine, Setup
@@ -33,7 +34,7 @@ _TIMEOUT_S = 30
 _START_UP_TIMEOUTS = 4  # for imports and for joining, which training would give an hour
 _USAGE = """usage: python -m {0}_impl.doctor [--config NAME_OR_TOML] [--section.key=VALUE ...]
 
-Checks versions, devices, the attention kernel, the data, the disk, each link and each exchange that a run would use.
+Checks versions, the launch, devices, the attention kernel, the data, the disk, and each link and exchange of a run.
 Start it as you would start that run, with the same flags (python -m {0}_impl.train --help lists them).
 It gives a late or silent rank {1} s, unless you set --watchdog.timeout_s."""
 
@@ -49,14 +50,19 @@ def doctor(engine: Engine, open_rig: Callable[[Setup], Rig], arguments: list[str
     job = find_job(os.environ)
     with told_by_first_rank(job):
         request = parse_request(arguments)
-        run = named_folder(request)
+        run = named_folder(request, engine.name)
         config = find_origin(request, run, engine.name, job.world if job else None, manifest_only).config()
+    runs_watchdog = config.watchdog
     if not any(argument.startswith("--watchdog.timeout") for argument in arguments):  # a file's is meant for training
         config = replace(config, watchdog=replace(config.watchdog, timeout_s=_TIMEOUT_S))
-    return on_every_rank(engine, config, partial(_under_watch, engine, open_rig, (run or RUNS).absolute()))
+    return on_every_rank(
+        engine, config, partial(_under_watch, engine, open_rig, (run or RUNS).absolute(), runs_watchdog)
+    )
 
 
-def _under_watch(engine: Engine, open_rig: Callable[[Setup], Rig], run: Path, setup: Setup) -> None:
+def _under_watch(
+    engine: Engine, open_rig: Callable[[Setup], Rig], run: Path, runs_watchdog: WatchdogConfig, setup: Setup
+) -> None:
     """A link that hangs gets a verdict, as in training. Only then is the scratch folder left behind."""
     peers, watchdog = setup.peers, setup.config.watchdog
     scratch = Path(peers.from_first("a scratch folder", lambda: _scratch_near(run)))
@@ -64,7 +70,8 @@ def _under_watch(engine: Engine, open_rig: Callable[[Setup], Rig], run: Path, se
         limit_s = _START_UP_TIMEOUTS * watchdog.timeout_s
         with Watchdog(watchdog, scratch, peers, setup.progress, engine, lambda _: None, limit_s):
             rig = open_rig(setup)
-            levels = _examine(setup, rig, run, scratch)
+            launch = checks.check_launch(setup, rig, engine.count_gpus, runs_watchdog)
+            levels = _examine(setup, rig, run, scratch, launch)
     finally:
         if peers.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -76,11 +83,12 @@ def _under_watch(engine: Engine, open_rig: Callable[[Setup], Rig], run: Path, se
     Console(speaks=peers.rank == 0).say(f"fit to train on dp {setup.layout.dp} x cp {setup.layout.cp}: {tally}")
 
 
-def _examine(setup: Setup, rig: Rig, run: Path, scratch: Path) -> Counter[str]:
+def _examine(setup: Setup, rig: Rig, run: Path, scratch: Path, launch: Iterator[checks.Finding]) -> Counter[str]:
     """Goes on after a check that fails."""
     console, levels = Console(speaks=setup.peers.rank == 0), Counter[str]()
     for name, findings in {
         "versions": checks.check_versions(setup, rig),
+        "launch": launch,
         "device": checks.check_devices(setup, rig),
         "kernel": checks.check_kernel(setup, rig),
         "data": checks.check_data(setup),

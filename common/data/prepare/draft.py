@@ -2,7 +2,6 @@
 
 import fcntl
 import hashlib
-import os
 import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,7 +14,7 @@ from common.data.prepare.chunks import Place
 from common.data.prepare.encoding import SPLITS, Encoded
 from common.data.prepare.inputs import InputFile
 from common.errors import InputError
-from common.files import read_json, write_json
+from common.files import read_json, sync_descriptor, write_json
 
 _PROGRESS = "progress.json"
 _PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths")]
@@ -93,7 +92,7 @@ class Draft:
 
     def save(self) -> None:
         for file in self._open.values():
-            os.fsync(file.fileno())
+            sync_descriptor(file.fileno())
         self._record()
 
     def forget(self) -> None:

@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name, torchrun_variables
+from common.cluster.launch import ranks_of_task
 from common.errors import InputError
 from experiments.harness import flags
 from tests.jobs import ENDLESS, PAIR, finish, read, steps_done, under_srun
@@ -161,3 +162,14 @@ def test_a_rank_under_mpirun_joins_its_job_or_is_refused_but_never_trains_alone(
     assert find_job(environ | {"MASTER_ADDR": "gpu03", "MASTER_PORT": "29500"}) == Job(5, 8, 1, "gpu03", 29500)
     with pytest.raises(InputError, match="mpirun started 8 ranks"):
         find_job(environ)
+
+
+@pytest.mark.parametrize(("dp", "gpus", "ranks"), [(None, 8, 8), (None, 1, 1), (2, 8, 2), (None, 0, 1), (4, 0, 4)])
+def test_a_task_with_a_node_to_itself_stands_for_its_gpus(dp, gpus, ranks):
+    alone, among_others = (find_job(SRUN | {"SLURM_STEP_NUM_NODES": nodes}) for nodes in "42")
+    assert [ranks_of_task(task, dp, 4, lambda: gpus) for task in (alone, among_others)] == [ranks, 1]
+
+
+def test_a_launcher_that_does_not_give_the_size_is_refused():
+    with pytest.raises(InputError, match="does not say how many ranks"):
+        find_job({"PMIX_RANK": "0"})

@@ -7,7 +7,8 @@ from functools import partial
 import pytest
 
 from common.cluster import preflight
-from common.cluster.job import LOOPBACK, Job, free_port
+from common.cluster.hub import Hub
+from common.cluster.job import BY_HOST, LOOPBACK, Job, free_port
 from common.cluster.pace import slow_ranks
 from common.cluster.peers import AgreedError, Peers, name_ranks
 from common.cluster.probe import ANSWERED, REFUSED, probe_all, serve_probes
@@ -114,3 +115,17 @@ def test_a_slow_rank_is_named_with_its_cause(report, words):
 
 def test_long_runs_of_ranks_are_shortened():
     assert [name_ranks(ranks) for ranks in ([3], [0, 1], [0, 1, 2, 3, 7])] == ["rank 3", "ranks 0, 1", "ranks 0-3, 7"]
+
+
+def test_a_rank_never_joins_a_job_with_another_token_and_finds_its_own_on_a_spare_port():
+    first, spare = free_port(), free_port()
+    other = Hub(Job(0, 2, port=first, token="theirs"))
+    with pytest.raises(InputError, match="another job listens"):
+        Peers(Job(1, 2, port=first, token="ours")).roll_call(60)
+    ours = [Peers(Job(rank, 2, BY_HOST, port=first, spare_ports=(spare,), token="ours")) for rank in (0, 1)]
+    for joining in [in_background(partial(peers.roll_call, 60), "rank") for peers in ours]:
+        joining.result(60)
+    assert [(peers.job.port, peers.job.local_rank) for peers in ours] == [(spare, 0), (spare, 1)]
+    for peers in reversed(ours):
+        peers.close()
+    other.close(0)

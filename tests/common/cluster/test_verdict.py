@@ -176,3 +176,22 @@ def test_diagnose_refuses_what_is_no_record(report, tmp_path):
         (tmp_path / "hang_report.json").write_text(json.dumps(report))
     with pytest.raises(InputError, match="give the"):
         run([str(tmp_path)])
+
+
+def test_a_step_that_takes_many_times_as_long_as_the_last_has_stalled():
+    def after_a_step_of(seconds):
+        return judge(record(rank, waiting_in("the step's program", "device"), took_before_s=seconds) for rank in RING)
+
+    assert [after_a_step_of(seconds) for seconds in (10, 590)] == [("transfer", []), ("undecided", [])]
+
+
+@pytest.mark.parametrize(
+    ("stuck", "down", "suspects"),
+    [({0: ["2"], 3: ["2"]}, None, [2]), ({1: ["2", "other"]}, None, [1, 2]), ({}, 3, [3])],
+)
+def test_the_hosts_kernels_say_where_a_step_has_stalled(stuck, down, suspects):
+    def wires(rank):
+        return {"own": [str(rank)], "stuck": stuck.get(rank, []), "ports_down": ["mlx5_0:1"] * (rank == down)}
+
+    records = [record(rank, waiting_in("the step's program", "device"), wires=wires(rank)) for rank in RING]
+    assert judge(records) == ("transfer", suspects)

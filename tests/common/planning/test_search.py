@@ -8,9 +8,11 @@ from common.config.build import assemble, load_config
 from common.config.sources import parse_request
 from common.context.layout import Layout
 from common.errors import InputError
+from common.model.flops import peak_tflops
 from common.planning.advice import advice
 from common.planning.cards import CARDS
 from common.planning.search import estimate
+from common.planning.timing import step_time
 from common.training.backend import BACKENDS
 
 H100 = CARDS["h100"]
@@ -82,3 +84,24 @@ def test_jax_is_planned_with_the_workspace_of_its_packed_calls():
 def test_a_plan_needs_a_config():
     with pytest.raises(InputError, match="give --config"):
         plan.run(["--gpus=8"])
+
+
+def test_a_reduction_over_whole_nodes_uses_all_of_their_links_and_a_rings_hop_only_one():
+    config = load_config("llama_1b_32k", {"parallel.dp": 1, "parallel.cp": 16})
+    transfers = step_time(config, Layout.of(config), "torch", CARDS["h100"]).transfers
+    assert [round(transfer.sent_bytes / transfer.seconds / 0.7e9) for transfer in transfers] == [50, 400, 400]
+
+
+@pytest.mark.parametrize(
+    ("name", "tflops"),
+    [
+        ("NVIDIA H800", 989),
+        ("NVIDIA H800 PCIe", 756),
+        ("NVIDIA H800 NVL", 835),
+        ("NVIDIA A100-SXM4-80GB MIG 3g.40gb", 312 * 3 / 7),
+        ("NVIDIA H100 80GB HBM3 MIG 1c.3g.40gb", 989 / 7),
+        ("AMD Instinct MI250X / MI250", 191.5),
+    ],
+)
+def test_a_part_of_a_card_and_a_slower_sibling_have_their_own_peak(name, tflops):
+    assert peak_tflops(name) == pytest.approx(tflops)

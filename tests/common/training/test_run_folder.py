@@ -4,7 +4,7 @@ import pytest
 
 from common.config.build import load_config
 from common.errors import InputError
-from common.training import run_folder
+from common.training import lock
 from common.training.run_folder import RunFolder, claim_numbered_folder
 
 
@@ -15,7 +15,7 @@ def test_jobs_that_start_together_get_different_numbers(tmp_path):
 
 
 def test_a_second_job_is_refused_until_the_first_has_gone(tmp_path, monkeypatch):
-    monkeypatch.setattr(run_folder, "_LOCK_WAIT_S", 0)
+    monkeypatch.setattr(lock, "WAIT_S", 0)
     first = RunFolder(tmp_path, print)
     with pytest.raises(InputError, match=r"in use by another job \(process \d+ on"):
         RunFolder(tmp_path, print)
