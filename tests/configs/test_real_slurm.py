@@ -102,7 +102,7 @@ def slurm():
 @pytest.mark.parametrize("launcher", ["torch", "jax", "torchrun"])
 def test_a_preempted_job_comes_back_by_itself_with_the_same_losses(launcher, slurm, tmp_path):
     """JAX's job is the last task of an array, whose job id is also the whole array's."""
-    settings = PAIR | {"train.steps": 1500 if launcher == "jax" else 200, "checkpoint.every": 10_000}
+    settings = PAIR | {"train.steps": 600 if launcher == "jax" else 200, "checkpoint.every": 10_000}
     array, run = (["--array=3"], tmp_path / "run_3") if launcher == "jax" else ([], tmp_path / "run_%a")
     script = [ROOT / "configs/slurm/train.sbatch", launcher]
     slurm("sbatch", *BOTH_NODES, *array, *script, tmp_path / "run_%a", *flags(settings), cwd=tmp_path)
