@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
-from common.training.run_folder import claim_numbered_folder
+from common.files import claim_numbered_folder
 
 RESULTS = Path("results")
 

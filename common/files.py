@@ -13,6 +13,8 @@ from typing import Any
 from common.drafts import locked_draft
 from common.errors import InputError
 
+RUNS = Path("runs")
+
 # UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -132,3 +134,19 @@ def unused_name(beside: Path, name: str) -> Path:
 def user_path(text: str | Path) -> Path:
     """With `~` expanded, which a shell leaves alone after `=` and in quotes."""
     return Path(os.path.expanduser(text))  # noqa: PTH111  Path's own method raises for an unknown user
+
+
+def claim_numbered_folder(parent: Path = RUNS) -> Path:
+    """mkdir is atomic, so two jobs that start together get different numbers."""
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        number = max((int(path.name) for path in parent.iterdir() if path.name.isdecimal()), default=0)
+        while True:
+            number += 1
+            try:
+                (parent / f"{number:04d}").mkdir()
+                return parent / f"{number:04d}"
+            except FileExistsError:
+                continue
+    except OSError as error:
+        raise InputError(f"cannot make a run folder in {parent.absolute()}: {error.strerror}; give run.dir") from None

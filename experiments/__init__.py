@@ -1,1 +1,3 @@
 """Benchmarks and comparisons, one command each."""
+
+import _twinring  # noqa: F401

@@ -3,6 +3,7 @@
 import sys
 from typing import Any
 
+from common.backend.interface import BackendName
 from common.config.keys import Settings, settings_of
 from common.config.schema import Config
 from common.config.sources import read_config
@@ -10,10 +11,9 @@ from common.config.tool_flags import value_of
 from common.display import new_figure
 from common.errors import Fault, exit_status
 from common.model.flops import unrolls
-from common.training.backend import BackendName
-from experiments.harness import flags, run_job
-from experiments.study import Study, checked, parse_study, study_parser
-from experiments.turns import Name, Row, add_turn_flags, as_table, failures, take_turns
+from experiments.helpers.harness import flags, run_job
+from experiments.helpers.study import Study, checked, parse_study, study_parser
+from experiments.helpers.turns import Name, Row, add_turn_flags, as_table, failures, take_turns
 
 NAME = "ablation"
 SMALL = {"data.seq_len": 4096, "train.micro_batch_size": 1, "train.global_batch_tokens": 4096, "parallel.cp": 2}

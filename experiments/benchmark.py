@@ -8,6 +8,7 @@ import sys
 from itertools import product
 from typing import Any
 
+from common.backend.interface import BACKENDS
 from common.config.keys import Settings
 from common.config.schema import Config
 from common.config.sources import read_config
@@ -16,11 +17,10 @@ from common.display import new_figure
 from common.errors import Fault, InputError, exit_status
 from common.model.precision import Precision
 from common.report.charts import colour_of
-from common.training.backend import BACKENDS
-from experiments.harness import flags, run_job
+from experiments.helpers.harness import flags, run_job
+from experiments.helpers.study import Study, checked, parse_study, study_parser
+from experiments.helpers.turns import Row, add_turn_flags, as_table, failures, take_turns
 from experiments.measure import PEERS
-from experiments.study import Study, checked, parse_study, study_parser
-from experiments.turns import Row, add_turn_flags, as_table, failures, take_turns
 
 NAME = "benchmark"
 SHAPES = "8x512,1x4096,1x8192,1x8192+documents,1x8192+cp2"

@@ -9,17 +9,17 @@ import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
+from common.backend.interface import BACKENDS
 from common.checkpoints.catalog import list_checkpoints, step_of
-from common.cluster.report import REPORT
 from common.display import RESULTS, table
 from common.errors import FAULT, InputError, exit_status
 from common.files import read_json, require_new_folder, user_path, write_json
-from common.training.backend import BACKENDS
-from common.training.run_folder import read_events, read_status
-from common.training.tables import METRICS, read_rows
-from experiments.harness import flags
-from experiments.ranks import Ranks
-from experiments.spawner import Spawner
+from common.runs.run_folder import read_events, read_status
+from common.runs.tables import METRICS, read_rows
+from common.watchdog.hang_report import REPORT
+from experiments.helpers.harness import flags
+from experiments.helpers.ranks import Ranks
+from experiments.helpers.spawner import Spawner
 
 SIGNALS = {"kill": [signal.SIGKILL], "freeze": [signal.SIGSTOP], "preempt": [signal.SIGTERM, signal.SIGUSR1]}
 _VERDICTS = {"kill": "dead", "freeze": "frozen"}

@@ -9,11 +9,11 @@ import tempfile
 import timeit
 from pathlib import Path
 
-from common.checkpoints.summary import describe_saves
+from common.backend.interface import BACKENDS
+from common.cli.describe_saves import describe_saves
 from common.display import table
 from common.errors import Fault, exit_status
-from common.training.backend import BACKENDS
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 
 _SHAPE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 2560, "model.n_layers": 8}
 _STEPS = {"data.seq_len": 256, "train.micro_batch_size": 1, "train.global_batch_tokens": 256, "train.steps": 13}

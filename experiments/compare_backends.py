@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import BACKENDS
 from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of
 from common.report.records import Record
-from common.training.backend import BACKENDS
-from experiments.study import Study, checked_with_data, parse_study, study_parser
+from experiments.helpers.study import Study, checked_with_data, parse_study, study_parser
 
 NAME = "compare_backends"
 SMALL = {"train.steps": 100, "parallel.cp": 1}

@@ -24,7 +24,7 @@ from common.data.loader import Cursor, Loader
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
 from common.files import read_json, user_path
-from experiments.harness import end_family
+from experiments.helpers.harness import end_family
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
 _BARE_BATCH = 1000  # documents

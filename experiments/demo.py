@@ -8,11 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
+from common.backend.interface import BACKENDS
 from common.display import new_figure, table
 from common.errors import exit_status
-from common.training.backend import BACKENDS
-from common.training.run_folder import claim_numbered_folder
-from common.training.tables import METRICS, read_rows
+from common.files import claim_numbered_folder
+from common.runs.tables import METRICS, read_rows
 
 # Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
 EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 10, 1e-5, 1e-2

@@ -17,13 +17,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from common.backend.interface import BACKENDS
 from common.config.tool_flags import value_of
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
 from common.files import read_json, user_path
 from common.model.flops import peak_tflops
-from common.training.backend import BACKENDS
-from experiments.harness import TIMED_OUT, flags, run_job
+from experiments.helpers.harness import TIMED_OUT, flags, run_job
 
 BUDGET_S = 465  # for each part
 _PARITY = {

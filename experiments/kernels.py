@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from common.backend.interface import BACKENDS
+from common.backend.kernel_choice import Unavailable
 from common.config.build import load_config
 from common.context.kernel_check import Attended, Case, check_kernel, make_case
-from common.context.kernel_choice import Unavailable
-from common.training.backend import BACKENDS
 
 Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 
@@ -18,7 +18,7 @@ Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 def in_torch(device_type: str, dtype_name: str, by_documents: bool = False) -> tuple[Sequence[str], Run]:
     import torch
 
-    from torch_impl.attention.choice import KERNELS, make_kernel, run_case
+    from torch_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
 
     device, dtype = torch.device("cuda:0" if device_type == "cuda" else "cpu"), getattr(torch, dtype_name)
 
@@ -32,7 +32,7 @@ def in_torch(device_type: str, dtype_name: str, by_documents: bool = False) -> t
 def in_jax(device_type: str, dtype: str, by_documents: bool = False) -> tuple[Sequence[str], Run]:
     import jax
 
-    from jax_impl.attention.choice import KERNELS, make_kernel, run_case
+    from jax_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
 
     if device_type == "cpu":
         jax.config.update("jax_platforms", "cpu")

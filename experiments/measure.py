@@ -10,19 +10,19 @@ from pathlib import Path
 import numpy as np
 import psutil
 
+from common.backend.interface import BACKENDS, Engine, Setup
 from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import Config
 from common.config.sources import parse_request
-from common.context.workload import dealt_by_cost
 from common.data.batch import Batch
 from common.imports import require
 from common.model.flops import flops_per_token
 from common.model.parameters import initial_state
-from common.training.backend import BACKENDS, Engine, Setup
-from common.training.standalone import on_every_rank
-from experiments.baton import Baton
-from experiments.lone_rank import on_one_rank, start_lone_rank
+from common.standalone import on_every_rank
+from common.training.workload import dealt_by_cost
+from experiments.helpers.lockstep import Lockstep
+from experiments.helpers.lone_rank import on_one_rank, start_lone_rank
 
 PEERS = ("transformers", "transformers_compiled", "torch_cp")
 _EOD = 0
@@ -39,7 +39,7 @@ def random_batch(config: Config, step: int, mean_document: int) -> Batch:
 def engine_of(system: str) -> Engine:
     if system in BACKENDS:
         return importlib.import_module(f"{system}_impl.engine").ENGINE
-    return require("experiments.peers", extra="parity").peer_engine(system)
+    return require("experiments.helpers.peers", extra="parity").peer_engine(system)
 
 
 def main() -> int:
@@ -50,7 +50,7 @@ def main() -> int:
     parser.add_argument("--warmup", type=int, default=2)
     parser.add_argument("--mean_document", type=int, default=1000)
     parser.add_argument("--lone_rank", action="store_true", help="one rank's share of a ring's work, on one device")
-    parser.add_argument("--baton", type=Path, help="take each step in turn with other jobs; see baton.py")
+    parser.add_argument("--baton", type=Path, help="take each step in turn with other jobs; see helpers/lockstep.py")
     options, rest = parser.parse_known_args()
     engine, asked = engine_of(options.system), assemble(parse_request(rest).settings)
 
@@ -63,7 +63,7 @@ def main() -> int:
         for step in range(options.warmup + options.steps):
             batch = random_batch(config, step, options.mean_document)
             batch = dealt_by_cost(batch, setup.layout, config.train.micro_batch_size)
-            with Baton(options.baton).turn(step, setup.peers.rank == 0) if options.baton else nullcontext():
+            with Lockstep(options.baton).turn(step, setup.peers.rank == 0) if options.baton else nullcontext():
                 started = time.perf_counter()
                 result = backend.train_step(batch, 1e-4)
                 seconds.append(time.perf_counter() - started)
@@ -72,7 +72,7 @@ def main() -> int:
             if step == 0:
                 first_step_s = time.time() - psutil.Process().create_time()
         if options.baton:  # or this job's exit would slow the next one's last step
-            Baton(options.baton).wait(len(seconds))
+            Lockstep(options.baton).wait(len(seconds))
         timed = slice(options.warmup, None)
         report = {
             "tokens_per_s": [config.train.global_batch_tokens / s for s in seconds[timed]],

@@ -8,6 +8,7 @@ from functools import cache
 from itertools import product
 from typing import Any
 
+from common.backend.interface import BackendName
 from common.config.build import load_config
 from common.config.keys import Settings
 from common.config.tool_flags import value_of
@@ -16,8 +17,7 @@ from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
 from common.files import user_path
 from common.planning.memory import Footprint, footprint
-from common.training.backend import BackendName
-from experiments.harness import flags, run_job
+from experiments.helpers.harness import flags, run_job
 
 Row = dict[str, Any]
 

@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import BACKENDS
 from common.cluster.job import free_port, torchrun_variables
 from common.config.keys import Settings
 from common.errors import Fault
 from common.report.records import read_records
-from common.training.backend import BACKENDS
-from experiments.harness import flags
-from experiments.ranks import Ranks
+from experiments.helpers.harness import flags
+from experiments.helpers.ranks import Ranks
 
 _RUN: Settings = {
     "config": "demo",

@@ -10,6 +10,7 @@ from typing import Any, Literal, get_args
 
 import numpy as np
 
+from common.backend.interface import BackendName
 from common.config.keys import Settings
 from common.config.schema import Group
 from common.config.tool_flags import ToolParser, value_of
@@ -17,8 +18,7 @@ from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of, thin
 from common.report.records import Record
-from common.training.backend import BackendName
-from experiments.study import Study, checked_with_data, parse_study, require_validation, study_parser
+from experiments.helpers.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "precision"
 SMALL = {

@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from itertools import product
 from typing import Any
 
+from common.backend.interface import BackendName
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings
 from common.config.tool_flags import ToolParser, value_of
 from common.display import new_figure, table
 from common.errors import Fault, InputError, exit_status
 from common.report.charts import colour_of
-from common.training.backend import BackendName
-from experiments.harness import flags, run_job
-from experiments.study import Study, checked, parse_study, study_parser
+from experiments.helpers.harness import flags, run_job
+from experiments.helpers.study import Study, checked, parse_study, study_parser
 
 NAME = "scaling"
 SMALL = {"data.seq_len": 4096, "train.micro_batch_size": 1}

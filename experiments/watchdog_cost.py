@@ -12,13 +12,13 @@ from functools import partial
 from pathlib import Path
 
 from common.cluster.job import Job, free_port
-from common.cluster.pace import Pace
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
-from common.cluster.watchdog import Watchdog
 from common.config.schema import WatchdogConfig
 from common.display import table
 from common.threads import in_background
+from common.watchdog.monitor import Watchdog
+from common.watchdog.pace import Pace
 from torch_impl.engine import ENGINE
 
 _STEPS, _EXCHANGES = 100, 20_000

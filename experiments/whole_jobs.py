@@ -10,17 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.cluster.report import REPORT
+from common.backend.interface import BACKENDS
 from common.config.keys import Settings
 from common.errors import FAULT, Fault
 from common.files import read_json
 from common.profiling.summary import describe
-from common.training.backend import BACKENDS
-from common.training.run_folder import read_status
-from common.training.tables import EVAL, METRICS, read_rows
-from experiments.harness import flags, run_logged
+from common.runs.run_folder import read_status
+from common.runs.tables import EVAL, METRICS, read_rows
+from common.watchdog.hang_report import REPORT
+from experiments.helpers.harness import flags, run_logged
+from experiments.helpers.ranks import Ranks
 from experiments.meshes import small_run, start_ranks
-from experiments.ranks import Ranks
 
 _REFERENCE: Settings = {"config": "llama_1b_32k", "run.device": "cuda", "train.global_batch_tokens": 65536}
 _SMALL: Settings = {"config": "demo", "run.device": "cpu", "model.n_layers": 1, "train.global_batch_tokens": 1024}

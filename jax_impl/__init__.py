@@ -1,1 +1,3 @@
 """The JAX trainer."""
+
+import _twinring  # noqa: F401

@@ -9,17 +9,17 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from common.cluster.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.backend.interface import Memory, Platform, Scores, Setup, StepResult
 from common.context.plan import ring_documents
 from common.data.batch import Batch
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
-from common.training.backend import Memory, Platform, Scores, Setup, StepResult
 from jax_impl import fp8
-from jax_impl.attention.choice import pick_kernel
-from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.kernels.choice import pick_kernel
+from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
 from jax_impl.checkpoint import start_save

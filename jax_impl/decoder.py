@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from common.backend.interface import Setup
 from common.generation.decoding import prompt_chunk
 from common.model.parameters import StateReader, parameters, read_whole, stack_name
 from common.model.precision import Precision
 from common.model.rope import rope_tables
-from common.training.backend import Setup
 from jax_impl.loss import widen
 from jax_impl.model import Block, Context, Llama, Weights
 from jax_impl.parallel.mesh import join

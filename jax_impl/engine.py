@@ -5,9 +5,9 @@ import os
 import subprocess
 import sys
 
-from common.cluster.doctor.rig import Rig
+from common.backend.interface import Backend, Engine, Setup
+from common.doctor.rig import Rig
 from common.imports import require
-from common.training.backend import Backend, Engine, Setup
 
 
 def _count_gpus() -> int:

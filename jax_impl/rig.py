@@ -7,12 +7,12 @@ import numpy as np
 from jax import Array
 from jax.sharding import NamedSharding
 
-from common.cluster.devices import cpu_name
-from common.cluster.doctor.exchanges import Trial
-from common.cluster.doctor.rig import Timed, best_seconds
+from common.backend.devices import cpu_name
+from common.backend.interface import Setup
+from common.doctor.exchanges import Trial
+from common.doctor.rig import Timed, best_seconds
 from common.model.precision import Precision
-from common.training.backend import Setup
-from jax_impl.attention.choice import pick_kernel
+from jax_impl.attention.kernels.choice import pick_kernel
 from jax_impl.parallel.mesh import AXES, join
 from jax_impl.step import BY_RANK
 

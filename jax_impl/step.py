@@ -10,10 +10,10 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
+from common.backend.interface import CLIP_EPSILON
 from common.config.schema import Config, SpeedConfig
 from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.precision import Precision
-from common.training.backend import CLIP_EPSILON
 from jax_impl import fp8
 from jax_impl.attention.op import Attention
 from jax_impl.layers import Carried, Layers

@@ -12,10 +12,10 @@ import tempfile
 import time
 from pathlib import Path
 
+from common.backend.interface import BACKENDS
 from common.config.sources import parse_request
 from common.errors import FAULT, InputError, exit_status, printable
 from common.files import user_path
-from common.training.backend import BACKENDS
 from parity_tests.case import Case
 from parity_tests.cases import cpu_cases
 from parity_tests.gpu_cases import gpu_cases

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from common.backend.interface import BACKENDS
 from common.config.build import load_config
 from common.config.keys import Settings
 from common.config.schema import Config
 from common.context.layout import Layout
-from common.training.backend import BACKENDS
 
 _MOST_STEPS_HANDED_OVER = 20
 

@@ -13,7 +13,7 @@ from common.config.sources import Request, overlay
 from common.context.layout import Layout
 from common.errors import InputError
 from common.model.parameters import parameters
-from common.training.origin import find_origin
+from common.training.start.origin import find_origin
 from parity_tests.case import Case
 from parity_tests.rungs import RUNGS
 

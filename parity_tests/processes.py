@@ -25,9 +25,9 @@ from common.imports import import_for_good
 from common.model.huggingface import beyond_transformers
 from common.threads import in_background
 from parity_tests.case import Case
-from parity_tests.climb import climb
 from parity_tests.records import ORACLE, Records
 from parity_tests.rungs import WHOLE_MODEL
+from parity_tests.single_step import record_rungs
 from parity_tests.tolerances import NARROW
 from parity_tests.whole_run import run_settings, run_trainer
 
@@ -164,7 +164,7 @@ def _work(task: Task, speaks: bool) -> int:
         write_answers(task.records, [rung for rung in case.rungs if rung not in unknown], case.precision in NARROW)
         return 0
     if task.stage == "step":
-        return climb(case, task.party, task.records)
+        return record_rungs(case, task.party, task.records)
     return run_trainer(case, task.party, task.stage, task.records, speaks)
 
 

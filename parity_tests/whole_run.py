@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import Backend, Setup, StepResult
 from common.checkpoints.catalog import CHECKPOINTS, checkpoint_name
 from common.config.keys import Settings, show
 from common.data.batch import Batch
 from common.model.parameters import parameters
-from common.training.backend import Backend, Setup, StepResult
+from common.runs.tables import METRICS
 from common.training.main import train
-from common.training.tables import METRICS
 from parity_tests.case import Case, other
 from parity_tests.probes import engine_of
 from parity_tests.records import Records, Tensors, digest, stacked

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from common.cluster.job import free_port, torchrun_variables
-from common.training.tables import read_rows
-from experiments.harness import flags
-from experiments.ranks import Ranks
-from experiments.spawner import Spawner
+from common.runs.tables import read_rows
+from experiments.helpers.harness import flags
+from experiments.helpers.ranks import Ranks
+from experiments.helpers.spawner import Spawner
 from tests.support import TINY
 
 # JAX compiles for each rank and each shape, so its jobs keep to `PAIR`.

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 
 ROOT = Path(__file__).parents[1]
 # Tests that keep these shapes share JAX's compiled programs.

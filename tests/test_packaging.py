@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.support import ROOT, TINY, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]

@@ -1,1 +1,3 @@
 """The PyTorch trainer."""
+
+import _twinring  # noqa: F401

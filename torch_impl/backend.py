@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.cluster.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
+from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
+from common.backend.interface import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
 from common.context.plan import ring_plan
 from common.data.batch import Batch
 from common.model.flops import loss_chunk_tokens
@@ -19,12 +20,11 @@ from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
-from common.training.backend import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
 from torch_impl import fp8
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.buffers import Buffer, TwoInboxes
-from torch_impl.attention.choice import pick_kernel
-from torch_impl.attention.kernel import Kernel
+from torch_impl.attention.kernels.choice import pick_kernel
+from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.op import Attention
 from torch_impl.attention.ring import Ring
 from torch_impl.attention.sums import Sums
@@ -32,9 +32,9 @@ from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
 from torch_impl.loss import Products, add_terms, head_loss, logit_gradients, score_tokens
 from torch_impl.model import Context, Llama
+from torch_impl.optimizer import AdamW
 from torch_impl.parallel.apply import parallelize
 from torch_impl.parallel.mesh import Mesh, join
-from torch_impl.parallel.optimizer import AdamW
 from torch_impl.timer import PhaseTimer
 from torch_impl.tracing import start_trace
 

@@ -11,8 +11,8 @@ from torch import Tensor
 from common.cluster.limits import transport_timeout_s
 from common.config.schema import WatchdogConfig
 from common.model.parameters import Kind
+from torch_impl.optimizer import Piece
 from torch_impl.parallel.mesh import Mesh
-from torch_impl.parallel.optimizer import Piece
 
 
 class Saver:

@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from common.backend.interface import Setup
 from common.model.parameters import StateReader, parameters, read_whole
 from common.model.precision import Precision
 from common.model.rope import rope_tables
-from common.training.backend import Setup
 from torch_impl.attention.op import Attention
 from torch_impl.loss import widen
 from torch_impl.model import Context, Llama

@@ -2,8 +2,8 @@
 
 import torch
 
-from common.cluster.devices import cpu_name, host_memory
-from common.training.backend import Memory
+from common.backend.devices import cpu_name, host_memory
+from common.backend.interface import Memory
 
 
 def name_of(device: torch.device) -> str:

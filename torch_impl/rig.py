@@ -7,12 +7,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from common.cluster.devices import cpu_name
-from common.cluster.doctor.exchanges import LINK, Kind, Trial
-from common.cluster.doctor.rig import Timed, best_seconds
+from common.backend.devices import cpu_name
+from common.backend.interface import Setup
+from common.doctor.exchanges import LINK, Kind, Trial
+from common.doctor.rig import Timed, best_seconds
 from common.model.precision import Precision
-from common.training.backend import Setup
-from torch_impl.attention.choice import pick_kernel
+from torch_impl.attention.kernels.choice import pick_kernel
 from torch_impl.parallel.group import Group
 from torch_impl.parallel.mesh import join
 

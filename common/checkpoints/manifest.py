@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from common.checkpoints.state import RunState
 from common.config.build import assemble
 from common.config.keys import Settings, parse_settings
 from common.config.schema import Config
 from common.errors import InputError
 from common.files import read_json, write_json
-from common.training.state import RunState
 
 FORMAT_VERSION = 2  # only adds to version 1
 MANIFEST = "manifest.json"

@@ -13,7 +13,7 @@ from typing import Any
 from common.checkpoints.manifest import TOKENIZER, Manifest
 from common.checkpoints.stored import Stored
 from common.data.corpus import Corpus, reopen_corpus
-from common.data.origin import TOKENIZER_SUFFIX
+from common.data.provenance import TOKENIZER_SUFFIX
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import read_json

@@ -4,14 +4,15 @@ import argparse
 import contextlib
 from pathlib import Path
 
-from common.cluster.evidence import Evidence
-from common.cluster.heartbeats import RANKS, Records, read_records
-from common.cluster.report import REPORT, describe
-from common.cluster.verdict import reach_verdict
+from common.cluster.preflight import RANKS
 from common.config.checks import MAX_RANKS
 from common.errors import InputError, printable
 from common.files import read_json, user_path
-from common.training.run_folder import read_status
+from common.runs.run_folder import read_status
+from common.watchdog.evidence import Evidence
+from common.watchdog.hang_report import REPORT, describe
+from common.watchdog.heartbeats import Records, read_records
+from common.watchdog.verdict import reach_verdict
 
 _STALLED_AFTER_S = 10
 _MALFORMED = (AttributeError, IndexError, KeyError, StopIteration, TypeError, ValueError, RuntimeError)

@@ -4,9 +4,9 @@ import argparse
 from pathlib import Path
 
 from common.checkpoints.catalog import is_ours
-from common.checkpoints.summary import describe_saves
+from common.cli.describe_saves import describe_saves
+from common.cli.describe_shards import describe_shards
 from common.config.keys import KEYS
-from common.data.summary import describe_shards
 from common.errors import InputError, printable
 from common.files import user_path
 

@@ -3,6 +3,7 @@
 import argparse
 from dataclasses import replace
 
+from common.backend.interface import BACKENDS
 from common.config.build import assemble
 from common.config.checks import MAX_RANKS, check_config, check_model
 from common.config.sources import parse_request
@@ -13,9 +14,8 @@ from common.planning.cards import CARDS, Card
 from common.planning.description import assumptions, describe_layout, describe_ranking
 from common.planning.search import estimate, fewest_cards, rank_layouts
 from common.planning.timing import DEFAULT_MFU
-from common.training.backend import BACKENDS
 from common.training.console import Console
-from common.training.origin import settings_to_plan
+from common.training.start.origin import settings_to_plan
 
 _CARD_FIGURES = {
     "memory_gb": "the card's memory",

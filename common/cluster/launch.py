@@ -12,7 +12,7 @@ import psutil
 
 from common.cluster.cores import granted_cores
 from common.cluster.job import PORTS, TOKEN, Job, free_port, torchrun_variables
-from common.errors import FAULT, INTERRUPTED
+from common.errors import FAULT, INTERRUPTED, InputError
 from common.process import heeded
 from common.threads import in_background
 
@@ -117,3 +117,10 @@ def _wait(ranks: list[subprocess.Popen[bytes]], grace_s: float) -> int:
 
 def _is_stopped(rank: subprocess.Popen[bytes]) -> bool:
     return psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED
+
+
+def too_few_gpus(needed: int, found: int) -> InputError:
+    return InputError(
+        f"parallel.dp x parallel.cp puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp "
+        "or parallel.cp, start on more machines, or use run.device=cpu"
+    )

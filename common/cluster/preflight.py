@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from common.cluster.heartbeats import RANKS
 from common.cluster.peers import AgreedError, Peers
 from common.config.keys import show
 from common.errors import InputError
 
+RANKS = "ranks"  # holds a folder for this start, so that a rank of an earlier one that thaws can disturb nothing
 _PACKAGES = ("common", "torch_impl", "jax_impl")
 _VISIBLE_WITHIN_S = 10  # a network file system may show a new file late
 

@@ -1,8 +1,8 @@
 """Rules that span several keys. Each refusal names values that work."""
 
+from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
 from common.errors import InputError
-from common.training.schedule import decay_steps, min_lr
 
 MAX_RANKS = 4096
 MAX_PARAMETERS = 2 * 10**12

@@ -14,7 +14,7 @@ from common.data import builtin
 from common.data.discovery import find_shards
 from common.data.meanings import Made, by_tokenizer
 from common.data.mixture import Source, shares_of
-from common.data.origin import Origin, common_origin
+from common.data.provenance import Origin, common_origin
 from common.data.selection import select_shards
 from common.data.shards import Shard, open_shard
 from common.data.stream import ArrayStream, ShardStream, StreamPart, TokenStream, fingerprint

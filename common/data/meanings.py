@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from common.data.origin import Origin
+from common.data.provenance import Origin
 from common.data.stream import TokenStream
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer, vocabulary_digest
 from common.errors import InputError

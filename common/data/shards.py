@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from common.data import megatron
-from common.data.origin import Origin, read_origin
+from common.data.provenance import Origin, read_origin
 from common.errors import InputError
 from common.files import encoding_of
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import numpy as np
 
+from common.backend.interface import Backend, Engine, Platform, Setup
 from common.cluster.entry import exit_after, told_by_first_rank
 from common.cluster.job import find_job
 from common.config.keys import settings_of, show
@@ -23,10 +24,9 @@ from common.evaluation.passkey import retrieve, shares_rows
 from common.evaluation.request import KEYS_THAT_APPLY, Evaluation, parse_evaluation
 from common.evaluation.results import save_loss, save_passkey
 from common.files import write_json
-from common.training.backend import Backend, Engine, Platform, Setup
+from common.runs.run_folder import CONFIG, STATUS
+from common.standalone import on_every_rank
 from common.training.console import Console
-from common.training.run_folder import CONFIG, STATUS
-from common.training.standalone import on_every_rank
 from common.training.validation import mean_losses, score_rows
 
 _DESCRIBED = ("model.", *KEYS_THAT_APPLY)

@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import Scores
 from common.data.batch import Batch
 from common.data.tokenizer import Tokenizer
-from common.training.backend import Scores
 
 OPENING = "A pass key is hidden in this text. Remember it.\n"
 FILLER = " The tide comes in. The boats go out. The gulls wait on the wall."

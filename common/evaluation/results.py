@@ -8,7 +8,7 @@ import numpy as np
 
 from common.display import new_figure, table, write_csv
 from common.report.charts import draw_positions
-from common.training.tables import EVAL, POSITIONS
+from common.runs.tables import EVAL, POSITIONS
 from common.training.validation import perplexity, position_rows
 
 PASSKEY = "passkey.csv"

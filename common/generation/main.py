@@ -10,6 +10,7 @@ from typing import NoReturn
 import numpy as np
 import psutil
 
+from common.backend.interface import Engine, Setup
 from common.checkpoints.tokens import as_ids, special_tokens
 from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.cluster.entry import exit_after
@@ -23,8 +24,7 @@ from common.generation.decoding import Decoder, decode, prompt_chunk, stream_tex
 from common.generation.sampling import Sampler
 from common.model.parameters import StateReader
 from common.process import output_error
-from common.training.backend import Engine, Setup
-from common.training.standalone import on_every_rank
+from common.standalone import on_every_rank
 
 StartDecoder = Callable[[Setup, StateReader, int], Decoder]  # the last is the most tokens that it will hold
 _KEYS_THAT_APPLY = ("run.device", "rope.", "precision.compute", "precision.bf16_layers", "speed.compile_cache")

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import psutil
 
-from common.cluster.devices import too_few_gpus
+from common.cluster.launch import too_few_gpus
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import PHASES
 from common.display import new_figure
 from common.errors import printable
 from common.report.records import Columns, Record
-from common.training.backend import PHASES
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")

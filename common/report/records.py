@@ -14,8 +14,8 @@ import numpy as np
 from common.config.keys import Settings
 from common.config.sources import read_config
 from common.errors import InputError
-from common.training.run_folder import CONFIG, current_status, read_events
-from common.training.tables import EVAL, METRICS, POSITIONS, first_row, stream_rows
+from common.runs.run_folder import CONFIG, current_status, read_events
+from common.runs.tables import EVAL, METRICS, POSITIONS, first_row, stream_rows
 
 _CELLS_AT_ONCE = 2**13
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from common.config.schedule import decay_steps, learning_rate, min_lr
 from common.config.schema import Config, RopeConfig
 from common.context.layout import Layout
 from common.model.buckets import flat_groups, state_bytes_per_element
@@ -9,7 +10,6 @@ from common.model.flops import attention_flops_per_token, flops_per_token
 from common.model.parameters import parameters
 from common.model.precision import SHORT_NAMES, Precision
 from common.model.rope import magnitude, yarn_ramp
-from common.training.schedule import decay_steps, learning_rate, min_lr
 
 Rows = Mapping[str, Sequence[str]]
 

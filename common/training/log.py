@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import PHASES, Memory, Platform, StepResult
 from common.config.schema import Config
 from common.model.flops import flops_per_token, peak_tflops
-from common.training.backend import PHASES, Memory, Platform, StepResult
+from common.runs.run_folder import RunFolder
+from common.runs.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
 from common.training.console import Console
-from common.training.run_folder import RunFolder
-from common.training.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
 from common.training.trackers import Trackers
 from common.training.validation import perplexity, position_rows
 

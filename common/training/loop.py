@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from common.cluster.pace import Pace
+from common.backend.interface import Backend, Memory
 from common.cluster.peers import AgreedError, AgreedFault
-from common.context.workload import attention_imbalance, dealt_by_cost
+from common.config.schedule import learning_rate
 from common.data.batch import Batch
 from common.data.loader import Loader
 from common.data.prefetch import Prefetcher
 from common.data.validation import batches_of, source_losses, window_budget, windows_by_source
-from common.profiling.window import ProfileWindow
-from common.training.backend import Backend, Memory
 from common.training.guards import judge
 from common.training.log import Log
-from common.training.recovery import Recovery
-from common.training.run import Run
-from common.training.schedule import learning_rate
+from common.training.profile_window import ProfileWindow
+from common.training.start.recovery import Recovery
+from common.training.start.run import Run
 from common.training.stop import StopRequests
 from common.training.validation import mean_losses
+from common.training.workload import attention_imbalance, dealt_by_cost
+from common.watchdog.pace import Pace
 
 T = TypeVar("T")
 

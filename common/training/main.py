@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import cache
 from typing import NoReturn
 
+from common.backend.interface import Engine
 from common.checkpoints.catalog import manifest_only
 from common.cluster.entry import exit_after, run_as_rank, told_by_first_rank
 from common.cluster.job import Job, find_job
@@ -17,14 +18,13 @@ from common.config.schema import WatchdogConfig
 from common.config.sources import Request, parse_request
 from common.context.layout import Layout
 from common.planning.limits import require_local_ranks, require_room
-from common.training.backend import Engine
 from common.training.banner import banner
 from common.training.console import Console
-from common.training.origin import find_origin, named_folder
-from common.training.resume import starting_state
-from common.training.run import fit_to_job, open_data, prepare_run
 from common.training.session import run_session
-from common.training.standalone import share_of_node
+from common.training.start.folder import named_folder
+from common.training.start.origin import find_origin
+from common.training.start.resume import starting_state
+from common.training.start.run import fit_to_job, open_data, prepare_run, share_of_node
 from common.training.stop import StopRequests
 
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from common.config.schema import Config
-from common.training.run_folder import recorded_settings
+from common.runs.run_folder import recorded_settings
 
 CLOSE_WITHIN_S = 20  # inside the 30 s that torchrun allows after SIGTERM
 UPLOAD_WITHIN_S = 15

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.interface import Backend, Scores
 from common.data.batch import Batch
-from common.training.backend import Backend, Scores
 
 
 def score_rows(backend: Backend, batch: Batch, rows_at_once: int, tick: Callable[[], None] = lambda: None) -> Scores:

@@ -9,6 +9,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from common.backend.interface import BACKENDS
 from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import Config
@@ -18,10 +19,9 @@ from common.errors import InputError
 from common.files import user_path
 from common.imports import require
 from common.planning.cards import USABLE_SHARE
-from common.training.backend import BACKENDS
 from common.training.console import Console
-from common.training.origin import settings_to_plan
-from common.training.run import fit_to_job
+from common.training.start.origin import settings_to_plan
+from common.training.start.run import fit_to_job
 from experiments.counting.tally import Tally
 from experiments.counting.targets import TARGETS, find_compiler
 

@@ -15,9 +15,9 @@ from experiments.counting.hlo import Program, Schedule
 from experiments.counting.in_jax import memory_of, trace_step
 from experiments.counting.targets import Target
 from jax_impl import fp8
-from jax_impl.attention.choice import KERNELS
-from jax_impl.attention.cudnn import PACKS_FROM, Cudnn
-from jax_impl.attention.tiled import GPU_TILE, Tiled
+from jax_impl.attention.kernels.choice import KERNELS
+from jax_impl.attention.kernels.cudnn import PACKS_FROM, Cudnn
+from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.parallel.mesh import capability_of, configure_compiler
 
 _PURPOSES = {

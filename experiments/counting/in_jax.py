@@ -15,10 +15,10 @@ from common.config.schema import Config, Group
 from common.context.layout import Layout
 from common.model.precision import Precision
 from experiments.counting.tally import Tally
-from jax_impl.attention.cudnn import Cudnn
-from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.kernels.cudnn import Cudnn
+from jax_impl.attention.kernels.interface import Kernel
+from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
-from jax_impl.attention.tiled import GPU_TILE, Tiled
 from jax_impl.attention.transport import Transport
 from jax_impl.parallel.mesh import AXES, make_mesh
 from jax_impl.parallel.sharding import STATE_SPEC

@@ -16,18 +16,18 @@ from torch._inductor.decomposition import select_decomp_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from common.backend.interface import Setup
 from common.cluster.job import Job
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.model.precision import Precision
-from common.training.backend import Setup
 from experiments.counting.tally import Tally
 from experiments.measure import random_batch
 from torch_impl.attention import op
-from torch_impl.attention.gpu_kernels import AtenFlash
-from torch_impl.attention.kernel import Gradients
+from torch_impl.attention.kernels.gpu import AtenFlash
+from torch_impl.attention.kernels.interface import Gradients
 from torch_impl.backend import TorchBackend
 from torch_impl.parallel.group import Group, Wait
 from torch_impl.parallel.mesh import Mesh

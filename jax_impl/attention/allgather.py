@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jax_impl.attention.blocks import Blocks, Pair
-from jax_impl.attention.kernel import Gradients
+from jax_impl.attention.kernels.interface import Gradients
 from jax_impl.attention.transport import Transport
 from jax_impl.loss import widen
 

@@ -14,7 +14,7 @@ from jax import Array
 
 from common.context.layout import Layout
 from common.context.plan import Block, block_between, own_block_in_parts
-from jax_impl.attention.kernel import Documents, Gradients, Kernel, SpreadDocuments
+from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, SpreadDocuments
 from jax_impl.loss import widen
 
 T = TypeVar("T")

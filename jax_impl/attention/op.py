@@ -12,7 +12,7 @@ from jax.ad_checkpoint import checkpoint_name
 from common.config.schema import ParallelConfig
 from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
-from jax_impl.attention.kernel import Kernel
+from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.ring import Ring
 from jax_impl.attention.transport import Transport
 

@@ -9,16 +9,17 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, PartitionSpec
 
-from common.cluster.devices import compile_cache, resolve_device, too_few_gpus
+from common.backend.devices import compile_cache, resolve_device
+from common.backend.interface import Setup
 from common.cluster.hub import bind_address
 from common.cluster.job import LOOPBACK, free_port
+from common.cluster.launch import too_few_gpus
 from common.cluster.limits import transport_timeout_s
 from common.cluster.preflight import ranks_blind_to
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError
 from common.model.fp8 import require_fp8
-from common.training.backend import Setup
 from jax_impl.parallel.coordinator import start_coordinator
 
 # The state is sharded over one axis and replicated over the other. Together they count the ranks of `Layout`, whose

@@ -1,4 +1,4 @@
-"""What each rung should give. A method is named after its rung, as in parity_tests/climb.py."""
+"""What each rung should give. A method is named after its rung, as in parity_tests/single_step.py."""
 
 from functools import cached_property
 

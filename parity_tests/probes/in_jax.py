@@ -9,14 +9,14 @@ import numpy as np
 from flax import nnx
 from jax import Array
 
+from common.backend.interface import Setup
 from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
 from common.model.precision import Precision
-from common.training.backend import Setup
 from jax_impl import model
-from jax_impl.attention import choice
+from jax_impl.attention.kernels import choice
 from jax_impl.backend import JaxBackend
 from jax_impl.loss import widen
 from jax_impl.parallel.sharding import STATE_SPEC

@@ -7,15 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from common.backend.interface import Setup
 from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
 from common.model.precision import Precision
-from common.training.backend import Setup
 from parity_tests.records import Tensors
 from torch_impl import model
-from torch_impl.attention import choice, op
+from torch_impl.attention import op
+from torch_impl.attention.kernels import choice
 from torch_impl.backend import TorchBackend
 from torch_impl.loss import widen
 

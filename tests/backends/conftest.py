@@ -1,6 +1,6 @@
 import pytest
 
-from common.training.backend import BACKENDS
+from common.backend.interface import BACKENDS
 
 
 @pytest.fixture(params=BACKENDS)

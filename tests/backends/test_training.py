@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from common.profiling.events import read_events
-from common.training.run_folder import read_status
-from common.training.tables import read_rows
-from experiments.harness import flags
+from common.runs.run_folder import read_status
+from common.runs.tables import read_rows
+from experiments.helpers.harness import flags
 from tests.jobs import PAIR, finish
 from tests.support import TINY, column, run_forked, run_module, train
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from common.training.run_folder import read_events, read_status
-from experiments.harness import flags
+from common.runs.run_folder import read_events, read_status
+from experiments.helpers.harness import flags
 from tests.hosts import ADDRESSES, on_host, require_programs, two_hosts
 from tests.jobs import PAIR, QUICK_COMPILE, steps_done
 from tests.support import ROOT, TINY, column, environment, train

@@ -12,9 +12,10 @@ import pytest
 
 from common.config.build import load_config
 from common.errors import InputError
-from experiments import ablation, benchmark, demo, gpu_check, meshes, turns
-from experiments.baton import Baton
-from experiments.harness import TIMED_OUT, Outcome, flags, run_job
+from experiments import ablation, benchmark, demo, gpu_check, meshes
+from experiments.helpers import turns
+from experiments.helpers.harness import TIMED_OUT, Outcome, flags, run_job
+from experiments.helpers.lockstep import Lockstep
 from parity_tests.gpu_cases import gpu_cases
 from parity_tests.judge import Finding
 from parity_tests.report import Report
@@ -179,7 +180,7 @@ def test_live_jobs_step_in_turn_and_go_on_without_one_that_has_left(tmp_path):
         baton.drop()
 
     with ThreadPoolExecutor(3) as pool:
-        list(pool.map(job, Baton.for_jobs(tmp_path, 3)[::-1], "cba", (3, 1, 3)))
+        list(pool.map(job, Lockstep.for_jobs(tmp_path, 3)[::-1], "cba", (3, 1, 3)))
     assert "".join(order) == "abcacac"
 
 
@@ -190,7 +191,7 @@ def test_by_step_a_job_starts_only_once_the_one_before_has_taken_a_step(monkeypa
         name, baton = (word.partition("=")[2] for word in arguments[-2:])
         order.append(name.upper())
         for step in range(2):
-            with Baton(Path(baton)).turn(step):
+            with Lockstep(Path(baton)).turn(step):
                 order.append(name)
         return Outcome(None, "the end", 0)
 

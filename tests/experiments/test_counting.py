@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 import pytest
 
+from common.backend.interface import BACKENDS
 from common.config.build import load_config
 from common.context.layout import Layout
 from common.planning.cards import CARDS
 from common.planning.memory import footprint
 from common.planning.timing import step_time
-from common.training.backend import BACKENDS
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.support import run_forked
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("counting")]

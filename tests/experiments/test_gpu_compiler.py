@@ -7,7 +7,7 @@ import pytest
 from common.config.build import load_config
 from common.context.layout import Layout
 from common.planning.memory import footprint
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.support import run_module
 
 pytestmark = pytest.mark.gpu_compiler

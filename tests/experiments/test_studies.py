@@ -6,8 +6,9 @@ import pytest
 
 from common.config.sources import read_config
 from common.errors import InputError
-from experiments import compare_backends, context_extension, harness, precision, scaling, study
-from experiments.harness import flags
+from experiments import compare_backends, context_extension, precision, scaling
+from experiments.helpers import harness, study
+from experiments.helpers.harness import flags
 from tests.support import TINY, column, run_forked
 
 VALIDATED = flags(TINY | {"data.val": "builtin:stdlib-val", "eval.batches": 2})

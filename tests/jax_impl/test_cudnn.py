@@ -8,13 +8,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from common.backend.kernel_choice import Unavailable
 from common.config.schema import ModelConfig
 from common.context.kernel_check import Case, errors, make_case, plain_attention
-from common.context.kernel_choice import Unavailable
 from common.context.layout import Layout
 from common.context.plan import ring_plan
-from jax_impl.attention import cudnn
-from jax_impl.attention.choice import loopback_ring, make_kernel, run_case
+from jax_impl.attention.kernels import cudnn
+from jax_impl.attention.kernels.choice import loopback_ring, make_kernel, run_case
 
 pytestmark = pytest.mark.slow
 MODEL = ModelConfig(n_heads=4, n_kv_heads=2, head_dim=16)

@@ -112,7 +112,7 @@ def decay_one_step_late(patch):
     def rate(real, schedule, steps, step, anchor=None):
         return real(schedule, steps, step - (step >= steps // 2), anchor)
 
-    wrap(patch, "common.training.schedule:learning_rate", rate)
+    wrap(patch, "common.config.schedule:learning_rate", rate)
 
 
 @fault("common", "long_run_fp64_cp2", "handover", lowest="training", tensor="embed", step=6, settings=SHORT_RUN)
@@ -155,7 +155,7 @@ def kernel_groups_heads_in_the_wrong_order(patch):
     def forward(real, kernel, q, k, v, causal):
         return real(kernel, q, *(x.repeat(1, 1, q.shape[2] // k.shape[2], 1) for x in (k, v)), causal)
 
-    wrap(patch, "torch_impl.attention.kernel:Tiled.forward", forward)
+    wrap(patch, "torch_impl.attention.kernels.tiled:Tiled.forward", forward)
 
 
 @fault("torch", "ulysses3_fsdp", "ring", lowest="kernel", tensor="out")
@@ -243,12 +243,12 @@ def norm_covers_one_shard(patch):
     def squared_norm(real, optimizer, gradients):
         return real(optimizer, gradients) * (import_module("torch.distributed").get_rank() == 0)
 
-    wrap(patch, "torch_impl.parallel.optimizer:AdamW.squared_norm", squared_norm)
+    wrap(patch, "torch_impl.optimizer:AdamW.squared_norm", squared_norm)
 
 
 @fault("torch", "one_device", "update", tensor="change of embed")
 def load_forgets_the_step_count(patch):
-    wrap(patch, "torch_impl.parallel.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
+    wrap(patch, "torch_impl.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
 
 
 @fault("torch", "long_run_bf16", "block", lowest="ring", tensor="layers.0.attention")
@@ -264,7 +264,7 @@ def one_late_update_misses_one_tensor(patch):
                 gradient.zero_()
         return real(optimizer, gradients, *args)
 
-    wrap(patch, "torch_impl.parallel.optimizer:AdamW.update", update)
+    wrap(patch, "torch_impl.optimizer:AdamW.update", update)
 
 
 # In the JAX backend.
@@ -291,7 +291,7 @@ def empty_rows_give_nan(patch):
         out, lse = real(*args, causal=causal)
         return out + 0 * lse.swapaxes(1, 2)[..., None], lse
 
-    wrap(patch, "jax_impl.attention.tiled:Tiled.forward", forward)
+    wrap(patch, "jax_impl.attention.kernels.tiled:Tiled.forward", forward)
 
 
 @fault("jax", "ring4_huge_scores", "ring", lowest="kernel", tensor="out")

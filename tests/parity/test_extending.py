@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.support import ROOT, TINY, column, run_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("extending")]

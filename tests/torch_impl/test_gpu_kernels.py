@@ -15,15 +15,15 @@ import numpy as np
 import pytest
 import torch
 
+from common.backend.kernel_choice import Unavailable
 from common.config.schema import ModelConfig
 from common.context.balance import pairs_by_rank
 from common.context.kernel_check import errors, make_case, plain_attention
-from common.context.kernel_choice import Unavailable
 from common.context.layout import Layout
 from common.context.plan import ring_plan
-from torch_impl.attention import gpu_kernels
 from torch_impl.attention.blocks import Forward
-from torch_impl.attention.choice import KERNELS, make_kernel, run_case
+from torch_impl.attention.kernels import gpu as gpu_kernels
+from torch_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
 
 MODEL = ModelConfig(n_heads=6, n_kv_heads=2, head_dim=16)
 CPU = torch.device("cpu")

@@ -17,7 +17,7 @@ from common.cluster.progress import Progress
 from common.config.build import load_config
 from common.config.schema import WatchdogConfig
 from common.errors import InputError
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.common.cluster.test_peers import on_ranks
 from tests.support import TINY, run_forked
 from torch_impl import backend
@@ -71,7 +71,7 @@ def without_locks_and_with_slow_saves():
     import errno
     import fcntl
 
-    from common.cluster.doctor import checks
+    from common.doctor import checks
 
     def flock(*_):
         raise OSError(errno.ENOSYS, "no locks")

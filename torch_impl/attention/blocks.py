@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.context.plan import Block
-from torch_impl.attention.kernel import Gradients, Kernel
+from torch_impl.attention.kernels.interface import Gradients, Kernel
 from torch_impl.attention.sums import MOST_ADDENDS, Part, Sums
 from torch_impl.loss import widen
 

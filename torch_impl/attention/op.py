@@ -9,7 +9,7 @@ from torch import Tensor
 
 from torch_impl.attention import ulysses
 from torch_impl.attention.allgather import AllGather
-from torch_impl.attention.kernel import Gradients
+from torch_impl.attention.kernels.interface import Gradients
 from torch_impl.attention.ring import Ring
 from torch_impl.parallel.group import Group
 

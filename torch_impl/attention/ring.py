@@ -18,7 +18,7 @@ from torch import Tensor
 from common.context.plan import RingPlan
 from torch_impl.attention.blocks import Backward, Forward
 from torch_impl.attention.buffers import Buffer
-from torch_impl.attention.kernel import Gradients, Kernel
+from torch_impl.attention.kernels.interface import Gradients, Kernel
 from torch_impl.attention.sums import Sums
 from torch_impl.attention.transport import Transport
 from torch_impl.tracing import named

@@ -11,8 +11,8 @@ from common.config.schema import Config
 from common.model.parameters import parameters
 from common.model.precision import Precision
 from torch_impl.model import Block, Context, Llama
+from torch_impl.optimizer import Sharding
 from torch_impl.parallel.mesh import Mesh
-from torch_impl.parallel.optimizer import Sharding
 from torch_impl.parallel.zero1 import Zero1
 from torch_impl.tracing import named
 

@@ -12,8 +12,8 @@ from common.config.schema import ParallelConfig
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.model import Llama
+from torch_impl.optimizer import Piece
 from torch_impl.parallel.mesh import Mesh
-from torch_impl.parallel.optimizer import Piece
 from torch_impl.parallel.watched import watch_collectives
 from torch_impl.parallel.zero1 import Zero1
 

@@ -7,11 +7,12 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from common.cluster.devices import interface_of, resolve_device, too_few_gpus
+from common.backend.devices import interface_of, resolve_device
+from common.backend.interface import Setup
 from common.cluster.hub import listener
+from common.cluster.launch import too_few_gpus
 from common.cluster.limits import transport_timeout_s
 from common.model.fp8 import require_fp8
-from common.training.backend import Setup
 from torch_impl.parallel.group import Group
 
 

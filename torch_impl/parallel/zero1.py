@@ -15,9 +15,9 @@ from common.config.schema import ParallelConfig
 from common.model.buckets import FlatGroup, flat_groups
 from common.model.parameters import Parameter
 from common.model.precision import Precision
+from torch_impl.optimizer import Piece
 from torch_impl.parallel.group import Wait
 from torch_impl.parallel.mesh import Mesh
-from torch_impl.parallel.optimizer import Piece
 from torch_impl.parallel.symmetric import buffer_allocator
 
 

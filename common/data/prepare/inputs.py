@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.data.discovery import expand
-from common.data.origin import RECORD_SUFFIX, TOKENIZER_SUFFIX
+from common.data.provenance import RECORD_SUFFIX, TOKENIZER_SUFFIX
 from common.data.splits import TEST, TRAIN, VAL, base_of, split_in, stem_of
 from common.errors import InputError
 from common.files import natural_key, read_json, user_path

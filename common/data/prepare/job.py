@@ -10,7 +10,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.data import megatron
-from common.data.origin import Origin
 from common.data.prepare import chunks, output, report
 from common.data.prepare.draft import Draft, claimed_folder, digest_of
 from common.data.prepare.encoding import Encoded, Recipe
@@ -18,6 +17,7 @@ from common.data.prepare.inputs import InputFile, find_inputs
 from common.data.prepare.options import Request
 from common.data.prepare.report import say
 from common.data.prepare.workers import encode_in_order
+from common.data.provenance import Origin
 from common.data.tokenizer import BYTES, FileTokenizer, Tokenizer, load_tokenizer, vocabulary_digest
 from common.errors import InputError
 from common.files import user_path

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from common.data import megatron
-from common.data.origin import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
 from common.data.prepare.draft import Draft
 from common.data.prepare.encoding import SPLITS
+from common.data.provenance import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
 from common.data.shards import open_shard
 from common.errors import InputError
 from common.files import read_json, sync, write_json

@@ -11,7 +11,7 @@ import pytest
 from common.cluster.job import LOOPBACK, Job, find_job, first_host, slurm_folder_name, torchrun_variables
 from common.cluster.launch import ranks_of_task
 from common.errors import InputError
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.jobs import ENDLESS, PAIR, finish, read, steps_done, under_srun
 from tests.support import TINY, column, environment
 

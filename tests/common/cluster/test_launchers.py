@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from common.cluster.job import LOOPBACK, free_port
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.hosts import on_host, require_programs, two_hosts
 from tests.jobs import PAIR
 from tests.support import column, environment

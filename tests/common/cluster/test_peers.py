@@ -9,11 +9,11 @@ import pytest
 from common.cluster import preflight
 from common.cluster.hub import Hub
 from common.cluster.job import BY_HOST, LOOPBACK, Job, free_port
-from common.cluster.pace import slow_ranks
 from common.cluster.peers import AgreedError, Peers, name_ranks
-from common.cluster.probe import ANSWERED, REFUSED, probe_all, serve_probes
 from common.errors import Fault, InputError
 from common.threads import in_background
+from common.watchdog.pace import slow_ranks
+from common.watchdog.probe import ANSWERED, REFUSED, probe_all, serve_probes
 
 
 def on_ranks(work, world=3, present=None, timeout_s=60):

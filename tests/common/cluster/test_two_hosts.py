@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import pytest
 
+from common.backend.interface import BACKENDS
 from common.cluster.job import torchrun_variables
-from common.training.backend import BACKENDS
-from experiments.harness import flags
-from experiments.ranks import Ranks
+from experiments.helpers.harness import flags
+from experiments.helpers.ranks import Ranks
 from tests.hosts import ADDRESSES, IPV6_ADDRESSES, ip, namespace, on_host, two_hosts
 from tests.jobs import ENDLESS, PAIR, QUICK_COMPILE, read, steps_done
 from tests.support import column, environment

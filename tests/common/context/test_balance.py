@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from common.config.build import load_config
 from common.context.layout import Layout
-from common.context.workload import attention_imbalance, dealt_by_cost
 from common.data.batch import Batch
+from common.training.workload import attention_imbalance, dealt_by_cost
 
 
 def packed(rows, length, median, spread, seed=0):

@@ -2,8 +2,8 @@ import struct
 
 import pytest
 
+from common.cli import describe_shards as summary
 from common.cli import inspect
-from common.data import summary
 from common.errors import InputError
 
 LENGTHS = [2, 3, 4, 11]

@@ -5,11 +5,11 @@ from itertools import product
 import numpy as np
 import pytest
 
+from common.backend.interface import BACKENDS
 from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, Trial, draw_keys
 from common.evaluation.request import parse_evaluation
-from common.training.backend import BACKENDS
 from tests.stored_models import save_llama, token_losses, with_yarn
 from tests.support import column, run_forked, train
 

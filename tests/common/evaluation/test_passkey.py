@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from common.backend.interface import Scores
 from common.data.tokenizer import ByteTokenizer
 from common.evaluation.passkey import Prompts, Trial, retrieve
-from common.training.backend import Scores
 
 PROMPTS = Prompts(ByteTokenizer())
 

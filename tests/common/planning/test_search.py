@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from common.backend.interface import BACKENDS
 from common.cli import plan
 from common.config.build import assemble, load_config
 from common.config.sources import parse_request
@@ -13,7 +14,6 @@ from common.planning.advice import advice
 from common.planning.cards import CARDS
 from common.planning.search import estimate
 from common.planning.timing import step_time
-from common.training.backend import BACKENDS
 
 H100 = CARDS["h100"]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from common.training.backend import BACKENDS
+from common.backend.interface import BACKENDS
 from tests.support import run_module
 
 ON_BOTH = [

@@ -1,9 +1,9 @@
 import math
 
+from common.backend.interface import StepResult
+from common.checkpoints.state import RunState
 from common.config.schema import GuardConfig
-from common.training.backend import StepResult
 from common.training.guards import judge
-from common.training.state import RunState
 
 NAN = math.nan
 

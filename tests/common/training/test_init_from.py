@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from common.data.builtin import builtin_tokens
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.stored_models import save_llama, token_losses
 from tests.support import TINY, column, run_forked, run_module, train
 from tests.user_files import tune, twinring

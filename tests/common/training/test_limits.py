@@ -13,7 +13,7 @@ from common.data.loader import Cursor, Loader
 from common.data.mixture import Source
 from common.data.stream import ArrayStream
 from common.report.records import Columns
-from common.training import tables
+from common.runs import tables
 from tests.support import train
 
 

@@ -11,7 +11,7 @@ from functools import partial
 import pytest
 
 from common.checkpoints.catalog import list_checkpoints
-from experiments.harness import flags
+from experiments.helpers.harness import flags
 from tests.saboteur import at_step, nan_on_poison
 from tests.support import TINY, column, environment, run_forked, train
 from tests.user_files import read_json, twinring
@@ -61,7 +61,7 @@ def test_a_signal_that_announces_the_end_brings_a_save(name, tmp_path):
 
 
 def describe_itself(folder):
-    from common.checkpoints.summary import describe_saves
+    from common.cli.describe_saves import describe_saves
 
     print(describe_saves(folder)[0][0])
     send(signal.SIGKILL)

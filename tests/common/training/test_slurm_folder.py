@@ -1,7 +1,7 @@
 import pytest
 
 from common.config.sources import parse_request
-from common.training.origin import named_folder
+from common.training.start.folder import named_folder
 
 
 @pytest.fixture

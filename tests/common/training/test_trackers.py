@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
+from common.backend.interface import Memory, Platform, StepResult
 from common.config.build import load_config
+from common.runs.run_folder import RunFolder, read_status
+from common.runs.tables import read_rows
 from common.training import trackers as module
-from common.training.backend import Memory, Platform, StepResult
 from common.training.console import Console
 from common.training.log import Log
-from common.training.run_folder import RunFolder, read_status
-from common.training.tables import read_rows
 from common.training.trackers import Trackers
 from tests.support import column, run_module, train
 from tests.wandb_server import WandbServer

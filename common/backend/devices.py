@@ -1,0 +1,80 @@
+"""What both backends need to know about this machine."""
+
+import ctypes
+import os
+import platform
+import resource
+import sys
+import timeit
+from collections.abc import Callable
+from pathlib import Path
+
+import psutil
+
+from common.backend.interface import Memory
+from common.errors import InputError
+
+PROBE_SIZE = {"cpu": 256, "cuda": 2048}  # under a millisecond
+
+
+def resolve_device(asked: str, gpus: int, backend: str, warn: Callable[[str], None]) -> str:
+    remedy = f"install a GPU build of {backend} (docs/install.md), and check CUDA_VISIBLE_DEVICES"
+    if asked == "cuda" and not gpus:
+        raise InputError(f"run.device=cuda, but {backend} finds no GPU; {remedy}, or use run.device=cpu")
+    if asked == "auto" and not gpus and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd")):
+        warn(f"this machine has a GPU driver, but {backend} finds no GPU and will train on the CPU; {remedy}")
+    return "cuda" if gpus and asked != "cpu" else "cpu"
+
+
+def compile_cache(setting: str | None, backend: str) -> Path | None:
+    """None if it is switched off, or if there is nowhere to write."""
+    if setting == "off":
+        return None
+    try:
+        root = Path(setting or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "twinring").expanduser()
+        (root / backend).mkdir(parents=True, exist_ok=True)
+    except (OSError, RuntimeError) as error:
+        if setting:
+            raise InputError(f"cannot make speed.compile_cache={setting}: {error}; give another, or off") from None
+        return None
+    return root / backend
+
+
+def cpu_name() -> str:
+    return f"CPU ({platform.machine()})"
+
+
+def keep_freed_memory() -> None:
+    """As a GPU's allocator does. glibc would hand a step's activations back, and fault them in again at the next."""
+    if platform.libc_ver()[0] == "glibc" and not any(name.startswith("MALLOC_") for name in os.environ):
+        trim_threshold, most_mappings = -1, -4  # from malloc.h
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(trim_threshold, 2**31 - 1)
+        mallopt(most_mappings, 0)
+
+
+def host_memory() -> Memory:
+    """The process's peak resident size. The C allocator does not say how much of it is live."""
+    status = Path("/proc/self/status")
+    if status.exists() and "VmHWM:" in (text := status.read_text()):
+        peak_mb = int(text.partition("VmHWM:")[2].split()[0]) / 2**10  # getrusage would count the parent's peak too
+    else:
+        peak_mb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
+    return Memory(peak_mb, peak_mb)
+
+
+def interface_of(address: str) -> str | None:
+    cards = psutil.net_if_addrs()
+    return next(
+        (
+            name
+            for name, entries in cards.items()
+            if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries)
+        ),
+        None,
+    )
+
+
+def fastest_of_two(work: Callable[[], object]) -> float:
+    """The first call may compile, or find the caches cold."""
+    return min(timeit.repeat(work, number=1, repeat=2))

@@ -1,0 +1,54 @@
+"""Picks one attention kernel for all ranks."""
+
+from collections.abc import Callable, Sequence
+
+from common.backend.interface import Setup
+from common.cluster.peers import AgreedError
+from common.context.kernel_check import RunCase, check_kernel, make_case
+
+LAST_RESORT = "tiled"
+
+
+class Unavailable(Exception):
+    """A kernel's package is not installed, or the kernel does not serve this device, type or mask."""
+
+
+def choose_kernel(
+    setup: Setup, names: Sequence[str], dtype: str, run: RunCase, time: Callable[[str], float] | None
+) -> str:
+    """`auto` falls back loudly; a kernel asked for by name never does. `time` runs one at the run's real shape."""
+    config, peers = setup.config, setup.peers
+    asked = config.speed.attention
+    if asked != "auto" and asked not in names:
+        raise AgreedError(f"speed.attention={asked} is not a kernel of this backend; use auto, {', '.join(names)}")
+    case = make_case(config.model, config.data.document_mask)
+    passed: list[str] = []
+    problems = {}
+    for name in names if asked == "auto" else [asked]:
+        if name == LAST_RESORT and passed:
+            continue
+        try:
+            check_kernel(run, name, case, dtype)
+            problem = None
+        except Unavailable as reason:
+            problem = str(reason)
+        except Exception as error:
+            problem = f"failed its check on {peers.describe([peers.rank])}: {type(error).__name__}: {error}"[:500]
+        if problem := next(filter(None, peers.gather(f"kernel {name}", problem)), None):
+            problems[name] = problem
+            if asked == "auto" and problem.startswith("failed"):
+                setup.warn(f"attention kernel {name} {problem}; trying the others")
+        else:
+            passed.append(name)
+    reasons = "; ".join(f"{name} {problem}" for name, problem in problems.items())
+    if not passed:
+        remedy = "check the installation" if asked == "auto" else "use speed.attention=auto"
+        raise AgreedError(f"speed.attention={asked} cannot run here: {reasons}; {remedy}")
+    if passed == [LAST_RESORT] and asked == "auto" and dtype == "bfloat16" and setup.config.run.device != "cpu":
+        setup.warn(f"attention uses the {LAST_RESORT} kernel, which is slow on a GPU: {reasons}")
+    if setup.earlier_kernel in passed:
+        return setup.earlier_kernel
+    if len(passed) == 1 or time is None:
+        return passed[0]
+    # The ring moves at the pace of its slowest rank.
+    return min(passed, key=lambda name: max(peers.gather(f"the speed of {name}", time(name))))

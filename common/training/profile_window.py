@@ -1,0 +1,41 @@
+"""Records the chosen steps on the chosen ranks, and says where their time went."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from common.backend.interface import Backend
+from common.config.schema import ProfileConfig
+from common.files import write_json
+from common.profiling.summary import Span, describe, summarize
+
+PROFILE = "profile"
+
+
+class ProfileWindow:
+    def __init__(
+        self, config: ProfileConfig, run: Path, rank: int, backend: Backend, say: Callable[[str], None]
+    ) -> None:
+        self._steps = range(config.start, config.start + config.steps * (rank in config.ranks))
+        self._folder = run / PROFILE / f"step_{config.start:06d}_rank_{rank}"
+        self._backend, self._say = backend, say
+        self._stop: Callable[[], list[Span]] | None = None
+        self._recorded = 0
+
+    @contextmanager
+    def around(self, step: int) -> Iterator[None]:
+        if step in self._steps and not self._stop:
+            self._folder.mkdir(parents=True, exist_ok=True)
+            self._stop, self._recorded = self._backend.start_trace(self._folder), 0
+        yield
+        self._recorded += 1
+        if step + 1 not in self._steps:
+            self.close()
+
+    def close(self) -> None:
+        """Also for a run that stops inside the window."""
+        if stop := self._stop:
+            self._stop = None
+            summary = summarize(stop(), self._recorded)
+            write_json(self._folder / "summary.json", summary)
+            self._say(f"{describe(summary)}; the trace is in {self._folder}")

@@ -1,0 +1,162 @@
+"""Where a run starts from, and the config that follows from that and from the command line."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
+
+from common.checkpoints.catalog import Verify, candidates, list_checkpoints, manifest_only, newest_sound
+from common.checkpoints.stored import Stored, open_weights
+from common.config.build import assemble
+from common.config.keys import KEYS, Settings, settings_of, show
+from common.config.schema import Config
+from common.config.sources import Request, overlay, read_config
+from common.data.corpus import absolute_patterns
+from common.errors import InputError
+from common.files import user_path
+from common.training.start.start_copy import find_start_copy
+
+_MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
+_THIS_START_ONLY = ("run.dir", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
+_SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
+_STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
+
+
+@dataclass(frozen=True)
+class Origin:
+    kind: Literal["fresh", "init", "branch", "resume"]
+    stored: Stored | None
+    asked: Settings  # by the file and the flags
+    inherited: Settings  # from `stored`
+    original: Path | None = None  # the checkpoint of which `stored` is this run's own copy
+
+    @property
+    def source(self) -> Path | None:
+        return self.original or (self.stored.path if self.stored else None)
+
+    @property
+    def asked_start(self) -> Path | None:
+        """As the user named it."""
+        name = self.asked.get("checkpoint.resume_from") or self.asked.get("checkpoint.init_from")
+        return user_path(name) if name else None
+
+    def config(self) -> Config:
+        return assemble(overlay(self.inherited, self.asked))
+
+    def overridden(self, config: Config) -> list[str]:
+        """The stored settings that this start changes."""
+        if self.stored is None:
+            return []
+        carries_on = self.stored.manifest and self.kind != "init"
+        before = self.stored.manifest.config if self.stored.manifest and carries_on else self.stored.settings
+        before, now = (
+            {name: v for name, v in settings_of(assemble(before)).items() if name in before},
+            settings_of(config),
+        )
+        changed = [name for name in before if before[name] != now[name] and name not in _THIS_START_ONLY]
+        return [
+            f"{name}: {show(before[name])} -> {show(now[name])}" for name in changed if name not in _STARTING_POINTS
+        ]
+
+
+def find_origin(request: Request, folder: Path | None, backend: str, job_size: int | None, verify: Verify) -> Origin:
+    asked = _with_absolute_paths(request.settings)
+    init_from, resume_from = (asked.get(name) for name in _STARTING_POINTS)
+    if folder and (own := list_checkpoints(folder)):
+        stored = Stored.of(newest_sound(own, verify))
+        origin = Origin("resume", stored, asked, _inherit(stored, backend, _keeps_mesh(stored, asked, job_size)))
+        _require_same_start(origin, folder)
+    elif resume_from:
+        moments = not asked.get("checkpoint.reset_optimizer")
+        copy = find_start_copy(folder, user_path(resume_from)) if folder else None
+        paths = [copy.readable] if copy else candidates(user_path(resume_from), "checkpoint.resume_from")
+        stored = Stored.of(newest_sound(paths, verify, moments))
+        inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
+        origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
+        _check_branch(origin, stored, moments)
+    elif init_from:
+        copy = find_start_copy(folder, user_path(init_from)) if folder else None
+        name = str(copy.readable) if copy else init_from
+        stored = open_weights(name, "checkpoint.init_from", verify, with_arrays=not request.dry_run)
+        origin = Origin("init", stored, asked, stored.settings, copy.original if copy else None)
+    else:
+        return Origin("fresh", None, asked, {} if request.config else read_config("demo"))
+    _require_same_model(origin, stored)
+    return origin
+
+
+def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]) -> Settings:
+    """For tools that only count: the request's settings, over those of the model or run that it starts from."""
+    folder = user_path(name) if (name := request.settings.get("run.dir")) else None
+    try:
+        origin = find_origin(replace(request, dry_run=True), folder, backend, None, manifest_only)
+    except InputError as error:
+        start = request.settings.get("checkpoint.resume_from") or request.settings.get("checkpoint.init_from")
+        if not start or user_path(start).exists() or any(size not in request.settings for size in _SIZES):
+            raise
+        warn(f"the model's shape is the config's own, unchecked: {error}")
+        return request.settings
+    return overlay(origin.inherited, origin.asked) if origin.stored else request.settings
+
+
+def _with_absolute_paths(settings: Settings) -> Settings:
+    """So that a resume from another working directory means the same files."""
+    patterns = {name: absolute_patterns(settings[name]) for name in ("data.train", "data.val") if name in settings}
+    starts = {name: user_path(settings[name]) for name in _STARTING_POINTS if settings.get(name)}
+    return settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}
+
+
+def _keeps_mesh(stored: Stored, asked: Settings, job_size: int | None) -> bool:
+    assert stored.manifest is not None
+    dp, cp = (stored.manifest.config[name] for name in _MESH[:2])
+    unchanged = asked.get("parallel.dp", dp) == dp and asked.get("parallel.cp", cp) == cp
+    return unchanged and job_size in (None, dp * cp)
+
+
+def _inherit(stored: Stored, backend: str, keeps_mesh: bool) -> Settings:
+    assert stored.manifest is not None
+    dropped = {*_THIS_START_ONLY, *(() if keeps_mesh else _MESH)}
+    if stored.manifest.backend != backend:
+        dropped.add("speed.attention")  # each backend has kernels of its own
+    return {name: value for name, value in stored.manifest.config.items() if name not in dropped}
+
+
+def _same_place(asked: str, recorded: str | None) -> bool:
+    """The source of a run may be long gone, so this does not need it to exist."""
+    return recorded is not None and user_path(asked).resolve() == Path(recorded).resolve()
+
+
+def _require_same_start(origin: Origin, folder: Path) -> None:
+    for name in _STARTING_POINTS:
+        asked, recorded = origin.asked.get(name), origin.inherited.get(name)
+        if asked and not _same_place(asked, recorded):
+            raise InputError(
+                f"{folder} holds a run that started {f'from {recorded}' if recorded else f'without {name}'}, not from "
+                f"{name}={asked}; drop that key to resume the run, or give a new run.dir"
+            )
+        origin.asked.pop(name, None)
+
+
+def _check_branch(origin: Origin, stored: Stored, moments: bool) -> None:
+    assert stored.manifest is not None
+    init_from = origin.asked.get("checkpoint.init_from")
+    if init_from and not _same_place(init_from, origin.inherited.get("checkpoint.init_from")):
+        raise InputError(
+            "checkpoint.init_from and checkpoint.resume_from are both set; "
+            "keep init_from for the weights alone, or resume_from for the whole state"
+        )
+    if moments and not stored.manifest.has_moments:
+        raise InputError(
+            f"checkpoint.resume_from={stored.path} holds weights only; give a full checkpoint, or add "
+            "--checkpoint.reset_optimizer to go on without the optimizer's state"
+        )
+
+
+def _require_same_model(origin: Origin, stored: Stored) -> None:
+    before, now = settings_of(assemble(stored.settings)), settings_of(origin.config())
+    for name in KEYS:
+        if name.startswith("model.") and name != "model.norm_eps" and before[name] != now[name]:
+            raise InputError(
+                f"{name}={show(now[name])}, but the weights in {stored.path} have {show(before[name])}; "
+                "drop that key, or train a new model in a new run.dir"
+            )

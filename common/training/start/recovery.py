@@ -1,0 +1,160 @@
+"""The loop's dealings with checkpoints: saving the run, and going back to an earlier save."""
+
+import contextlib
+import copy
+from pathlib import Path
+
+from common.backend.interface import Backend
+from common.checkpoints.catalog import list_checkpoints, newest_sound, step_of, verifier
+from common.checkpoints.manifest import Manifest
+from common.checkpoints.retention import point_at_best, set_aside_after
+from common.checkpoints.saver import SaveFailed, Saver
+from common.checkpoints.state import RunState
+from common.checkpoints.stored import Stored
+from common.cluster.peers import AgreedFault
+from common.cluster.preflight import common_versions
+from common.cluster.site import warnings_of_short_grace
+from common.errors import InputError
+from common.model.parameters import StateReader
+from common.runs.run_folder import recorded_settings
+from common.training.log import Log
+from common.training.start.run import Run
+from common.training.start.start_copy import drop_start_copy
+
+
+class Recovery:
+    def __init__(self, run: Run, backend: Backend, log: Log) -> None:
+        self._run, self._backend, self._log = run, backend, log
+        source, tokenizer = run.carried
+        self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source, self._saved, tokenizer)
+        self._has_start = run.origin.kind != "resume"  # whether a rollback can return to where this start began
+        self._warned_of_grace = False
+        self._first_state = copy.deepcopy(run.state)
+        self._saved_step = run.state.step if run.origin.kind == "resume" else None
+
+    def save(self, state: RunState) -> None:
+        """Does nothing where checkpoints are off, or this step has one already."""
+        if self._run.config.checkpoint.every and state.step != self._saved_step:
+            self._start(state, has_moments=True)
+            config = self._run.config
+            is_far = state.step > self._run.first_step + config.checkpoint.every + config.guard.max_skipped
+            if is_far and self._saved_step is not None:  # and that earlier save is complete by now
+                self._let_start_go()
+            self._saved_step = state.step
+
+    def save_weights(self, state: RunState) -> None:
+        self._start(state, has_moments=False)
+
+    def finish(self) -> None:
+        self._run.progress.enter("save")
+        self.saver.finish()
+
+    def end(self, state: RunState) -> None:
+        """The last save. Once it is complete, no later start needs the checkpoint that this run began with."""
+        self.save(state)
+        self.finish()
+        if self._saved_step is not None or state.step >= self._run.config.train.steps:
+            self._let_start_go()
+
+    def rescue(self, state: RunState) -> str:
+        """Saves a sound state when all else has failed. Returns the outcome in words."""
+        if not self._run.config.checkpoint.every:
+            return "With checkpoint.every=0, nothing is saved"
+        if state.step == self._run.first_step and not state.rollbacks:
+            return "Nothing was trained in this start"
+        try:
+            self.end(state)
+        except SaveFailed as failure:
+            return f"Then {failure}"
+        return f"Step {state.step} is saved in {self._run.path}, and the same command goes on from it"
+
+    def roll_back(self, state: RunState, trouble: str) -> RunState:
+        """Returns to the last save from before the trouble, and goes on in the data from after it."""
+        run, guard = self._run, self._run.config.guard
+        self.finish()
+        if state.rollbacks >= guard.max_rollbacks:
+            raise AgreedFault(
+                f"at step {state.step - 1} {trouble}, and guard.max_rollbacks={guard.max_rollbacks} is used up; "
+                "lower schedule.max_lr or check the data, then resume"
+            )
+        # A step's loss comes before its update, so even the save made just before the first bad step is suspect.
+        first_bad = state.step - max(1, state.skipped_in_a_row)
+        run.progress.enter("load")
+        if paths := self._saves_before(first_bad):
+            checkpoint = newest_sound(paths, verifier(run.peers))
+            restored, read = checkpoint.manifest.state, Stored.of(checkpoint).reader(moments=True)
+            self._saved_step = restored.step
+        else:
+            read = run.peers.agree("the starting point", self._read_start)
+            restored, self._saved_step = copy.deepcopy(self._first_state), None
+        self._backend.load(read, restored.adam_steps)
+        restored.cursor, restored.rewarmup_anchor = state.cursor, state.rewarmup_anchor
+        restored.rollbacks, restored.skipped_in_a_row = state.rollbacks + 1, 0
+        if restored.best_step is not None and not any(step_of(path) == restored.best_step for path in paths):
+            restored.best_step = restored.best_val_loss = None  # retention let it go for a best that is now set aside
+        if run.folder:
+            self._log.status(last_checkpoint=self._saved_step)
+            set_aside_after(run.path, restored.step - (self._saved_step is None), "rolled_back")
+            point_at_best(run.path, restored.best_step)
+        self._log.rewind(restored.step)
+        self._log.event(
+            "rollback",
+            restored.step,
+            f"at step {state.step - 1} {trouble}; rolling back to step {restored.step} and moving past the data "
+            f"read since (rollback {restored.rollbacks} of {guard.max_rollbacks})",
+            warning=True,
+        )
+        return restored
+
+    def _saves_before(self, first_bad: int) -> list[Path]:
+        """Newest first; none means the run's starting point."""
+        run = self._run
+        names = run.peers.from_first("the checkpoints", lambda: [str(path) for path in list_checkpoints(run.path)])
+        paths = [Path(name) for name in names]
+        if earlier := [path for path in paths if step_of(path) < first_bad]:
+            return earlier
+        # Where retention has let the earlier saves go, the oldest that is left is better than losing the whole run.
+        start_is_near = self._has_start and first_bad - run.first_step <= run.config.checkpoint.every
+        return [] if start_is_near else paths[-1:]
+
+    def _read_start(self) -> StateReader:
+        stored = self._run.origin.stored
+        if stored and not stored.path.exists():
+            raise InputError(f"the run must roll back to {stored.path}, which is gone; restore it, and start again")
+        return self._run.read_start()
+
+    def _let_start_go(self) -> None:
+        self._has_start = False
+        if self._run.folder:
+            with contextlib.suppress(OSError):
+                drop_start_copy(self._run.path)
+
+    def _start(self, state: RunState, has_moments: bool) -> None:
+        run, platform = self._run, self._backend.platform
+        run.progress.enter("save")
+        self.saver.start(
+            Manifest(
+                storage=platform.backend,
+                has_moments=has_moments,
+                run_id=run.run_id,
+                parent=run.parent,
+                config=recorded_settings(run.config),
+                state=copy.deepcopy(state),
+                data_fingerprint=run.corpus.fingerprint,
+                tokenizer=run.corpus.tokenizer,
+                eod_id=run.corpus.eod_id,
+                backend=platform.backend,
+                kernel=platform.kernel,
+                versions=common_versions() | platform.versions,
+                files={},
+                shard_samples=run.corpus.shard_samples,
+            )
+        )
+
+    def _saved(self, path: Path, manifest: Manifest, pause_s: float, total_s: float) -> None:
+        self._log.event("save", manifest.step, f"saved {path} in {total_s:.2f} s; training paused {pause_s:.2f} s")
+        if manifest.has_moments:
+            self._log.status(last_checkpoint=manifest.step)
+        for warning in () if self._warned_of_grace else warnings_of_short_grace(self._log.typical_step_s + total_s):
+            self._log.event("warning", manifest.step, warning, warning=True)
+            self._warned_of_grace = True

@@ -1,0 +1,112 @@
+"""Carries a saved `RunState` over to this start's settings: the data's position and the schedule's anchor."""
+
+import copy
+from collections.abc import Callable
+
+from common.checkpoints.manifest import Manifest
+from common.checkpoints.state import RunState
+from common.config.schedule import learning_rate
+from common.config.schema import Config
+from common.data.corpus import Corpus
+from common.data.loader import Cursor, carry_cursor
+from common.data.validation import window_budget
+from common.errors import InputError
+from common.training.start.origin import Origin
+
+_RATES_COMPARED = 2000
+
+
+def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> RunState:
+    if origin.kind in ("fresh", "init"):
+        if config.schedule.rewarmup_steps:
+            raise InputError(
+                "schedule.rewarmup_steps applies to a resume, and this run starts at step 0; "
+                "give checkpoint.resume_from, or use schedule.warmup_steps"
+            )
+        return RunState()
+    assert origin.stored is not None and origin.stored.manifest is not None
+    manifest = origin.stored.manifest
+    state = copy.deepcopy(manifest.state)
+    state.cursor = _cursor(origin, manifest, config, corpus, warn)
+    state.rewarmup_anchor = _anchor(origin, manifest, config)
+    _compare_past_rates(manifest, config, warn)
+    if origin.kind == "resume":
+        _compare_validation(manifest.saved_config(), config, warn)
+    if origin.kind == "branch":
+        if state.step >= config.train.steps:
+            raise InputError(
+                f"checkpoint.resume_from is at step {state.step}, so train.steps={config.train.steps} leaves nothing "
+                "to train; raise train.steps"
+            )
+        state.best_step = state.best_val_loss = None
+        state.rollbacks = 0
+        state.adam_steps = 0 if config.checkpoint.reset_optimizer else state.adam_steps
+    if state.cursor != manifest.state.cursor or config.rope != manifest.saved_config().rope:
+        state.recent_losses = []  # a jump is expected
+    return state
+
+
+def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> Cursor:
+    before, cursor = manifest.saved_config(), manifest.state.cursor
+    replaced = corpus.replaced_shard(manifest.shard_samples)
+    same_data = corpus.fingerprint == manifest.data_fingerprint and not replaced
+    # A requeued job repeats the command that has already restarted this data.
+    restarted = (
+        origin.kind == "resume" and before.data.restart and (same_data or before.data.train == config.data.train)
+    )
+    if config.data.restart and not restarted:
+        warn(f"data.restart: step {manifest.step} reads the data from its beginning")
+        return Cursor()
+    if not same_data:
+        remedy = (
+            "branch with checkpoint.resume_from and --data.restart" if config.data.restart else "add --data.restart"
+        )
+        sign = f"its fingerprint is {corpus.fingerprint}, not {manifest.data_fingerprint}"
+        raise InputError(
+            f"data.train={', '.join(config.data.train)} is not the data that step {manifest.step} was reading: "
+            f"{f'{replaced} has another fingerprint' if replaced else sign}. Restore the data, or {remedy} to "
+            "start the new data at its beginning with these weights and moments"
+        )
+    cursor, notice = carry_cursor(corpus, cursor, before.data, before.run.seed, config.data, config.run.seed)
+    if notice:
+        warn(notice)
+    return cursor
+
+
+def _anchor(origin: Origin, manifest: Manifest, config: Config) -> int | None:
+    length, steps, anchor = config.schedule.rewarmup_steps, config.train.steps, manifest.state.rewarmup_anchor
+    if not length:
+        return None
+    if anchor is None or (origin.kind == "branch" and origin.asked.get("schedule.rewarmup_steps")):
+        anchor = manifest.step
+    if anchor + length > steps:
+        shorter = f", or --schedule.rewarmup_steps={(steps - anchor) // 2}" if steps - anchor > 1 else ""
+        raise InputError(
+            f"schedule.rewarmup_steps={length} from step {anchor} runs past train.steps={steps}; "
+            f"try --train.steps={anchor + 2 * length}{shorter}"
+        )
+    return anchor
+
+
+def _compare_validation(before: Config, now: Config, warn: Callable[[str], None]) -> None:
+    then, tokens = (window_budget(config) * config.data.seq_len for config in (before, now))
+    if then != tokens and (now.data.val or now.data.val_fraction):
+        warn(
+            f"validation now takes {tokens:,} tokens; --eval.tokens={then} keeps its losses comparable with the earlier"
+        )
+
+
+def _compare_past_rates(manifest: Manifest, config: Config, warn: Callable[[str], None]) -> None:
+    """On an even sample of the past steps, so that a resume takes the same time at any step."""
+    past, anchor = min(manifest.step, config.train.steps), manifest.state.rewarmup_anchor
+    configs = (manifest.saved_config(), config)
+    for step in sorted({index * (past - 1) // _RATES_COMPARED for index in range(_RATES_COMPARED + 1)} if past else ()):
+        then, now = (
+            learning_rate(c.schedule, c.train.steps, step, anchor if c.schedule.rewarmup_steps else None)
+            for c in configs
+        )
+        if abs(then - now) > 1e-9 * then:
+            warn(
+                f"the schedule has changed for past steps: step {step} ran at lr {then:.4g} and would now get {now:.4g}"
+            )
+            return

@@ -1,0 +1,188 @@
+"""Everything that a run needs but the backend, checked and agreed between the ranks before the framework starts."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from common.backend.interface import Engine
+from common.checkpoints.catalog import manifest_only, verifier
+from common.checkpoints.state import RunState
+from common.checkpoints.tokens import bind_tokenizer
+from common.cluster.job import Job
+from common.cluster.launch import ranks_of_task
+from common.cluster.peers import AgreedError, Peers
+from common.cluster.preflight import compare_ranks, prove_shared_folder
+from common.cluster.progress import Progress
+from common.config.checks import check_config, divisors
+from common.config.schema import Config
+from common.config.sources import Request
+from common.context.layout import Layout
+from common.data.corpus import Corpus, open_corpus, reopen_corpus
+from common.errors import InputError
+from common.files import claim_numbered_folder
+from common.model.parameters import StateReader, initial_state
+from common.planning.limits import require_local_ranks, require_room
+from common.runs.run_folder import RunFolder, recorded_settings
+from common.training.start.folder import folder_to_return_to
+from common.training.start.origin import Origin, find_origin
+from common.training.start.resume import starting_state
+from common.training.start.start_copy import keep_start_copy
+
+
+class Carried(NamedTuple):
+    """Small files that go into every checkpoint, by name. They are read once, so nothing can swap them later."""
+
+    source: dict[str, bytes]
+    tokenizer: dict[str, bytes]
+
+
+@dataclass(frozen=True)
+class Run:
+    config: Config
+    layout: Layout
+    origin: Origin
+    corpus: Corpus
+    state: RunState
+    first_step: int
+    path: Path
+    folder: RunFolder | None  # on rank 0
+    run_id: str
+    peers: Peers
+    progress: Progress
+    warnings: list[str]
+    carried: Carried = Carried({}, {})  # noqa: RUF009  on rank 0
+
+    @property
+    def parent(self) -> str | None:
+        stored = self.origin.stored
+        if self.origin.source and self.origin.kind == "branch":
+            return str(self.origin.source.absolute())
+        return stored.manifest.parent if stored and stored.manifest and self.origin.kind == "resume" else None
+
+    @property
+    def validates_first(self) -> bool:
+        stored = self.origin.stored
+        if stored and stored.manifest and self.origin.kind == "resume":
+            return stored.manifest.saved_config().rope != self.config.rope
+        return stored is not None
+
+    def read_start(self) -> StateReader:
+        return _start_reader(self.origin, self.config)
+
+
+def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
+    """Settles `parallel.dp`, and checks the whole config."""
+    dp, cp = config.parallel.dp, config.parallel.cp
+    if job_size is None:
+        dp = dp or max(1, (0 if config.run.device == "cpu" else count_gpus()) // cp)
+    elif job_size % cp or dp not in (None, job_size // cp):
+        meshes = " or ".join(f"{job_size // size} x {size}" for size in divisors(job_size))
+        raise InputError(
+            f"the job has {job_size} ranks, but parallel.dp x parallel.cp is {dp or 'auto'} x {cp}; try {meshes}"
+        )
+    config = replace(config, parallel=replace(config.parallel, dp=dp or (job_size or cp) // cp))
+    check_config(config)
+    return config
+
+
+def prepare_run(
+    request: Request,
+    backend: str,
+    peers: Peers,
+    progress: Progress,
+    job_size: int | None,
+    count_gpus: Callable[[], int],
+) -> Run:
+    """A refusal leaves no new folder behind, and changes nothing in an old one."""
+    warnings: list[str] = []
+    folder: RunFolder | None = None
+
+    def hold(path: Path | None) -> list[str]:
+        nonlocal folder
+        folder = folder or RunFolder(path or claim_numbered_folder(), warnings.append)
+        folder.require_checkpoints_present()
+        return [str(folder.path), folder.status["run_id"]]
+
+    compare_ranks(peers, {"backend": backend, **request.settings})
+    name = peers.from_first("the run folder", lambda: folder_to_return_to(request, backend))
+    path = Path(name) if name else None
+    if path and peers.from_first("the run folder", path.is_dir):
+        peers.from_first("the lock", lambda: hold(path))
+        prove_shared_folder(peers, path)
+    origin = _agreed_origin(request, path, backend, peers, job_size)
+    config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
+    local_ranks = peers.hosts.count(peers.hosts[peers.rank]) * Layout.of(config).world // peers.world
+    peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
+    corpus = peers.agree("the data", lambda: open_data(origin, config))
+    compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
+    state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
+    peers.agree("the starting weights", lambda: _start_reader(origin, config))
+    carried = peers.agree(
+        "the tokenizer", lambda: _carried(origin, config, corpus, warnings) if peers.rank == 0 else Carried({}, {})
+    )
+    if (stored := origin.stored) and origin.kind == "init":
+        peers.agree("the weights' values", lambda: stored.require_finite(peers.rank, peers.world))
+    name, run_id = peers.from_first("the lock", lambda: hold(path))
+    path = Path(name)
+    origin = _with_start_copy(origin, path, peers)
+    prove_shared_folder(peers, path)
+    layout = Layout.of(config, peers.ranks_per_node)
+    return Run(
+        config, layout, origin, corpus, state, state.step, path, folder, run_id, peers, progress, warnings, carried
+    )
+
+
+def open_data(origin: Origin, config: Config) -> Corpus:
+    manifest = origin.stored.manifest if origin.stored and origin.kind != "init" else None
+    if manifest:
+        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint)
+    return open_corpus(config.data, config.model.vocab_size)
+
+
+def _carried(origin: Origin, config: Config, corpus: Corpus, warnings: list[str]) -> Carried:
+    stored = origin.stored
+    if stored and not stored.manifest:
+        stored.require_sound_description()
+        warnings += stored.notices
+    is_new_data = not (stored and stored.manifest and stored.manifest.data_fingerprint == corpus.fingerprint)
+    warn = warnings.append if is_new_data else lambda _: None
+    tokenizer = bind_tokenizer(corpus, stored, config.data.allow_other_tokenizer, warn)
+    if corpus.made and tokenizer is None:
+        warnings.append(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
+    return Carried(stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {})
+
+
+def _with_start_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
+    stored, asked = origin.stored, origin.asked_start
+    if not (stored and asked) or origin.kind == "resume":
+        return origin
+    copy = Path(peers.from_first("the start's copy", lambda: str(keep_start_copy(run, asked, stored.path))))
+    return replace(origin, stored=replace(stored, path=copy), original=origin.source)
+
+
+def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Peers, job_size: int | None) -> Origin:
+    """A first pass reads only manifests, so that every rank is known to have the same checkpoints to verify."""
+    glance = peers.agree("the starting point", lambda: find_origin(request, path, backend, job_size, manifest_only))
+    compare_ranks(peers, {"the starting point": glance.stored and glance.stored.manifest and glance.stored.path.name})
+    if not (glance.stored and glance.stored.manifest):
+        return glance
+    try:
+        return find_origin(request, path, backend, job_size, verifier(peers))
+    except InputError as error:
+        raise AgreedError(str(error)) from None
+
+
+def _start_reader(origin: Origin, config: Config) -> StateReader:
+    if origin.stored is None:
+        return initial_state(config.run.seed)
+    keeps_moments = origin.kind == "resume" or (origin.kind == "branch" and not config.checkpoint.reset_optimizer)
+    return origin.stored.reader(keeps_moments)
+
+
+def share_of_node(config: Config, dp: int | None, task: Job, engine: Engine) -> int:
+    """How many ranks this task must start, once it is clear that the node can hold them."""
+    count_gpus = engine.count_gpus if config.run.device != "cpu" else lambda: 0
+    ranks = ranks_of_task(task, dp, config.parallel.cp, count_gpus)
+    require_local_ranks(replace(config, parallel=replace(config.parallel, dp=ranks, cp=1)), True, count_gpus)
+    return ranks

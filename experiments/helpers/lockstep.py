@@ -1,0 +1,42 @@
+"""Lets several live jobs run one step each in turn. Each keeps the count of its finished steps in a shared folder."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from common.files import write_atomically
+
+_GONE = 10**9
+
+
+@dataclass(frozen=True)
+class Lockstep:
+    file: Path  # this job's; the order of the names in its folder is the order of the turns
+
+    @classmethod
+    def for_jobs(cls, folder: Path, count: int) -> list["Lockstep"]:
+        locksteps = [cls(folder / f"{place:04d}.steps") for place in range(count)]
+        for lockstep in locksteps:
+            lockstep._record(0)
+        return locksteps
+
+    @contextmanager
+    def turn(self, step: int, speaks: bool = True) -> Iterator[None]:
+        """Every rank of the job waits, and the one that `speaks` records that the step is done."""
+        self.wait(step)
+        yield
+        if speaks:
+            self._record(step + 1)
+
+    def wait(self, step: int) -> None:
+        others = [file for file in self.file.parent.glob("*.steps") if file != self.file]
+        while any(int(file.read_text()) < step + (file < self.file) for file in others):
+            time.sleep(0.1)
+
+    def drop(self) -> None:
+        self._record(_GONE)
+
+    def _record(self, steps: int) -> None:
+        write_atomically(self.file, str(steps))

@@ -1,0 +1,61 @@
+"""One rank's share of a ring's work, on one device and with nothing sent.
+
+The keys that arrive are the rank's own with their heads reversed, so that no compiler finds work to skip. The speed
+and memory are a real rank's, less the transfers and with the optimizer unsharded. The gradients mean nothing.
+"""
+
+import importlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+from unittest.mock import patch
+
+from common.backend.interface import BACKENDS, Backend, Engine, Setup
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.errors import InputError
+
+
+def on_one_rank(config: Config) -> Config:
+    """What the process starts from."""
+    if config.parallel.cp < 2 or config.parallel.cp_mode != "ring":
+        raise InputError("a lone rank is one of a ring; give parallel.cp of 2 or more, and parallel.cp_mode=ring")
+    return replace(config, parallel=replace(config.parallel, dp=1, cp=1, sharding="none", shard_size=None))
+
+
+def start_lone_rank(engine: Engine, alone: Setup, cp: int) -> Backend:
+    if engine.name not in BACKENDS:
+        raise InputError(f"{engine.name} cannot run as a lone rank; choose from {', '.join(BACKENDS)}")
+    config = replace(alone.config, parallel=replace(alone.config.parallel, cp=cp))
+    module = importlib.import_module(f"{engine.name}_impl.backend")
+    stand_ins = {"torch": _in_torch, "jax": _in_jax}[engine.name](alone)
+    with patch.multiple(module, **stand_ins):
+        return engine.start(replace(alone, config=config, layout=Layout.of(config)))
+
+
+def _in_torch(alone: Setup) -> dict[str, Any]:
+    from torch import Tensor
+
+    from torch_impl.parallel.group import Group
+    from torch_impl.parallel.mesh import join
+
+    class Mirror(Group):
+        def shift(self, tensors: Sequence[Tensor], name: str, hop: int, into: Any = None) -> Callable[[], list[Tensor]]:
+            received = [x.flip(-2) for x in tensors]
+            return lambda: received
+
+    return {"join": lambda _: replace(join(alone), ring=Mirror("ring", [0], 0, None, alone.progress))}
+
+
+def _in_jax(alone: Setup) -> dict[str, Any]:
+    import jax
+
+    from jax_impl.attention.transport import Transport
+    from jax_impl.parallel.mesh import join
+
+    @dataclass(frozen=True)
+    class Mirror(Transport):
+        def shift(self, arrays: Any, name: str, hop: jax.Array | int) -> Any:
+            return jax.tree.map(lambda x: jax.numpy.flip(x, -2), arrays)
+
+    return {"join": lambda _: join(alone), "Transport": Mirror}

@@ -1,0 +1,96 @@
+"""A comparison of several runs of one config: its command line, its runs, and the folder that gets its results."""
+
+import argparse
+import math
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from common.checkpoints.catalog import manifest_only
+from common.checkpoints.stored import open_weights
+from common.config.build import assemble
+from common.config.checks import check_config
+from common.config.keys import Settings
+from common.config.schema import Config
+from common.config.sources import overlay, parse_request, read_config
+from common.config.tool_flags import ToolParser
+from common.config.write import as_toml
+from common.data.corpus import open_corpus
+from common.display import results_folder, write_csv
+from common.errors import BAD_INPUT, Fault, InputError, printable
+from common.files import user_path
+from common.report.records import Record, read_records
+from experiments.helpers.harness import flags, run_logged
+
+
+def study_parser(name: str, description: str | None) -> ToolParser:
+    parser = ToolParser(f"python -m experiments.{name}", description, keys=())
+    parser.epilog = "--config NAME_OR_TOML replaces the small default, and any --section.key=VALUE goes on top."
+    parser.add_argument("--out", type=user_path, help=f"a new folder; by default the next number under results/{name}")
+    return parser
+
+
+def parse_study(parser: ToolParser, small: Settings) -> tuple[argparse.Namespace, Settings]:
+    """The options, and the config's settings. With no `--config`, those are `small` on top of the demo preset."""
+    options, rest = parser.parse_known(sys.argv[1:])
+    request = parse_request(rest)
+    settings = request.settings if request.config else overlay(read_config("demo"), small, request.settings)
+    if request.dry_run or settings.get("run.dir") or settings.get("checkpoint.resume_from"):
+        parser.error("runs go under --out and start at step 0; drop --dry_run, run.dir and checkpoint.resume_from")
+    if source := settings.get("checkpoint.init_from"):  # which brings the model's shape
+        settings = open_weights(source, "checkpoint.init_from", manifest_only, with_arrays=False).settings | settings
+    return options, settings
+
+
+def checked(settings: Settings) -> Config:
+    """Call it for every run before the first starts, so that no refusal comes hours in."""
+    config = assemble(settings)
+    check_config(config)
+    return config
+
+
+def checked_with_data(settings: Settings) -> Config:
+    config = checked(settings)
+    open_corpus(config.data, config.model.vocab_size)
+    return config
+
+
+def require_validation(config: Config) -> None:
+    if not (config.data.val or config.data.val_fraction):
+        raise InputError("this experiment compares validation losses; give --data.val or --data.val_fraction")
+
+
+class Study:
+    def __init__(self, name: str, out: Path | None, settings: Settings) -> None:
+        self.name, self.folder = name, results_folder(out, name)
+        self.config_file = self.folder / "base.toml"
+        self.config_file.write_text(as_toml(settings), encoding="utf-8")
+
+    def train(self, backend: str, name: str, changes: Settings, from_base: bool = True) -> Record:
+        """A branch leaves out the base config, since its checkpoint brings it."""
+        base = [f"--config={self.config_file}"] if from_base else []
+        return self._run(f"{backend}_impl.train", name, [*base, *flags(changes), f"--run.dir={self.folder / name}"])
+
+    def evaluate(self, backend: str, name: str, source: Path, changes: Settings) -> Record:
+        arguments = [str(source.absolute()), *flags(changes), f"--out={self.folder / name}"]
+        return self._run(f"{backend}_impl.evaluate", name, arguments)
+
+    def publish(self, text: str, rows: Sequence[Mapping[str, Any]], figure: Any) -> None:
+        stem = self.folder / self.name
+        write_csv(stem.with_suffix(".csv"), rows)
+        stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
+        figure.savefig(stem.with_suffix(".png"))
+        print(printable(f"\n{text}\n\nwrote {stem}.md, .csv and .png"))
+
+    def _run(self, module: str, name: str, arguments: list[str]) -> Record:
+        log, started = self.folder / f"{name}.log", time.monotonic()
+        print(f"{name} ...", end=" ", flush=True)
+        problem = run_logged(module, arguments, log, cap_gb=math.inf)
+        print("failed" if problem else f"{time.monotonic() - started:.0f} s")
+        if problem and problem.startswith(f"exit status {BAD_INPUT}:"):
+            raise InputError(f"{name}: {problem.rpartition('error: ')[2]}")
+        if problem:
+            raise Fault(f"{name} failed, and its output is in {log}; {problem}")
+        return read_records([self.folder / name])[0]

@@ -1,0 +1,94 @@
+"""The kernels by name, and the trials that decide between them."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.custom_batching import sequential_vmap
+
+from common.backend.interface import Setup
+from common.backend.kernel_choice import Unavailable, choose_kernel
+from common.context.kernel_check import Attended, Case
+from common.context.layout import Layout
+from common.context.plan import ring_documents
+from jax_impl.attention.kernels.cudnn import PACKS_FROM, Cudnn
+from jax_impl.attention.kernels.interface import Kernel
+from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
+from jax_impl.attention.op import Attention
+from jax_impl.attention.transport import Transport
+from jax_impl.parallel.mesh import capability_of
+
+KERNELS = ("cudnn", "tiled")
+
+
+def make_kernel(name: str, device: Any, dtype: str, deterministic: bool = False) -> Kernel:
+    if name == "tiled":
+        return Tiled() if device.platform == "cpu" else Tiled(GPU_TILE)
+    if "cuda" not in device.client.platform_version.lower():
+        raise Unavailable("needs an NVIDIA GPU")
+    if dtype != "bfloat16":
+        raise Unavailable("needs bf16 attention")
+    if deterministic:
+        raise Unavailable(
+            "does not serve speed.deterministic: its repeatable backward pass needs a workspace of length x length "
+            "for each head"
+        )
+    return Cudnn(packs=(capability_of(device) or ()) >= PACKS_FROM)
+
+
+@dataclass(frozen=True)
+class _RankByRank:
+    """Under the loopback's `vmap`, gives a kernel the very shapes that it gets on a real ring."""
+
+    kernel: Kernel
+
+    def forward(self, *inputs: Any, causal: bool) -> Any:
+        return sequential_vmap(lambda *one: self.kernel.forward(*one, causal=causal))(*inputs)
+
+    def backward(self, *inputs: Any, causal: bool) -> Any:
+        return sequential_vmap(lambda *one: self.kernel.backward(*one, causal=causal))(*inputs)
+
+
+def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
+    """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
+    attention = Attention(_RankByRank(kernel), Transport(layout, ("ring",)))
+
+    def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
+        ring = attention.exchange(documents)
+        out, lse = ring.forward(q, k, v)
+        return [out, lse.swapaxes(1, 2), *ring.backward(q, k, v, out, lse, dout)]
+
+    return jax.jit(jax.vmap(rank_main, in_axes=(None, 0, 0, 0, 0), axis_name="ring"))
+
+
+def run_case(
+    kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True, by_documents: bool = False
+) -> Attended:
+    """The case through a ring on one device, put back in order."""
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents)
+    documents = None if case.documents is None else ring_documents(layout, case.documents)
+    by_rank = loopback_ring(kernel, layout)(documents, *(x.astype(dtype) for x in case.split(layout)))
+    return case.join(layout, [np.asarray(x, np.float64) for x in by_rank])
+
+
+def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
+    make = partial(
+        make_kernel, device=jax.local_devices()[0], dtype=dtype, deterministic=setup.config.speed.deterministic
+    )
+
+    def run(name: str, case: Case) -> Attended:
+        # The tiled kernel leans on no private contract, and a ring of it takes seconds more to compile.
+        cp = 1 if name == "tiled" else 2
+        return run_case(make(name), case, dtype, cp, by_documents=setup.layout.moves_with_documents)
+
+    name = choose_kernel(setup, KERNELS, dtype, run, time=None)  # tiled is a last resort: there are never two to time
+    kernel = make(name)
+    if isinstance(kernel, Cudnn) and not kernel.packs and setup.config.data.document_mask:
+        setup.warn(
+            "cuDNN takes packed documents only on Hopper or later, so here it gets them one at a time; "
+            "with many short ones, time speed.attention=tiled or the PyTorch trainer against that"
+        )
+    return name, kernel

@@ -1,0 +1,195 @@
+"""Records a backend's tensors at the rungs that need at most one step. Every rank runs this; the first writes."""
+
+from dataclasses import asdict
+from functools import cached_property
+
+import numpy as np
+
+from common.backend.interface import Backend, Setup, StepResult
+from common.backend.kernel_choice import Unavailable
+from common.cluster.peers import AgreedError
+from common.context.kernel_check import Case as KernelCase
+from common.context.layout import Places
+from common.data.batch import Batch
+from common.errors import Fault
+from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, parameters
+from common.standalone import on_every_rank
+from parity_tests.case import Case
+from parity_tests.probes import engine_of, probe_of
+from parity_tests.records import Records, Tensors, prefixed
+from parity_tests.rungs import BLOCK_GROUPS, STAGES
+
+
+def record_rungs(case: Case, name: str, records: Records) -> int:
+    engine = engine_of(name)
+
+    def rank_main(setup: Setup) -> None:
+        speaks = setup.peers.rank == 0
+        try:
+            backend = engine.start(setup)
+        except AgreedError as refusal:
+            if not _lacks_kernel(str(refusal)):
+                raise
+            if speaks:
+                records.note(name, "unavailable", {"reason": str(refusal)})
+            return
+        if speaks:
+            records.note(name, "platform", asdict(backend.platform))
+        recorder = Recorder(case, backend, setup, records)
+        for rung in (rung for rung in case.rungs if rung in STAGES["step"]):
+            tensors = getattr(recorder, rung)()
+            if speaks:
+                records.note(name, "kernels", recorder.kernels_not_run)
+                if recorder.terms:
+                    records.note(name, "terms", recorder.terms)
+                records.save(name, rung, tensors)
+        setup.peers.gather("the end", None)
+        backend.close()
+
+    return on_every_rank(engine, case.config, rank_main)
+
+
+def _lacks_kernel(refusal: str) -> bool:
+    """A kernel asked for by name is absent here, as against present and wrong."""
+    named = refusal.startswith("speed.attention=") and not refusal.startswith("speed.attention=auto")
+    return named and "failed its check" not in refusal
+
+
+class Recorder:
+    """A public method is named after its rung, and returns that rung's tensors."""
+
+    def __init__(self, case: Case, backend: Backend, setup: Setup, records: Records) -> None:
+        self._case, self._backend, self._records = case, backend, records
+        self._config, self._layout = setup.config, setup.layout
+        self._probe = probe_of(backend, setup)
+        self._table = parameters(setup.config.model)
+        self._rows = setup.layout.dp * setup.config.train.micro_batch_size  # of one micro-batch on every rank
+        self.kernels_not_run: dict[str, str] = {}
+        self.terms: dict[str, float] = {}  # of the last step's loss
+        if (precision := self._probe.matmul_precision()) != "highest":
+            raise Fault(f"the trainer left the precision of fp32 matmuls at {precision}, which on a GPU means TF32")
+
+    def rope(self) -> Tensors:
+        given = self._records.inputs("rope")
+        wanted, held = given["positions"], [*map(self._layout.reachable_positions, range(self._layout.world))]
+        places = np.stack([np.searchsorted(mine, wanted).clip(max=len(mine) - 1) for mine in held])
+        holders = np.stack([mine[rows] == wanted for mine, rows in zip(held, places, strict=True)]).argmax(axis=0)
+        return {"rotated": self._probe.rotate(given["x"], places)[holders, 0, np.arange(len(wanted))][None]}
+
+    def norm(self) -> Tensors:
+        given = self._records.inputs("norm")
+        return dict(
+            zip(("out", "dx", "dgain"), self._probe.norm(given["x"], given["gain"], given["dout"]), strict=True)
+        )
+
+    def linear(self) -> Tensors:
+        given, found = self._records.inputs("linear"), Tensors()
+        for group in BLOCK_GROUPS:
+            results = self._probe.linear(group, given["x"], given["weight"], given["dout"])
+            found |= prefixed(f"{group} ", dict(zip(("out", "dx", "dweight"), results, strict=True)))
+        return found
+
+    def kernel(self) -> Tensors:
+        return self._every_kernel(ring_size=1)
+
+    def ring(self) -> Tensors:
+        if self._case.loopback:
+            return self._every_kernel(self._case.loopback)
+        given = self._records.inputs("heads")
+        heads = (self._split(given[name]) for name in ("q", "k", "v", "dout"))
+        found = self._probe.attend(self._batch(self._rows), *heads)
+        return {name: self._join(by_rank)[:, given["kept"]] for name, by_rank in found.items()}
+
+    def start(self) -> Tensors:
+        self._backend.load(initial_state(self._config.run.seed), 0)
+        return self._read("weights")
+
+    def block(self) -> Tensors:
+        self._load()
+        found = self._probe.blocks(self._batch(self._rows), self._split(self._records.inputs("hidden")["x"]))
+        return {name: self._join(by_rank) for name, by_rank in found.items()}
+
+    def loss(self) -> Tensors:
+        self._load()
+        given, found = self._records.inputs("batch"), {"loss by token": self._score(self._batch())}
+        if "edited" in given:
+            change = self._score(self._batch(name="edited")) - found["loss by token"]
+            found["change in other documents"] = change[given["untouched"]]
+        return found
+
+    def gradients(self) -> Tensors:
+        """Read from the first moment of a step that began with none, so they are the very ones that AdamW got.
+
+        They come in the order of the backward pass: the first that is wrong is the nearest to the cause.
+        """
+        optim = self._config.optim
+        self._load()
+        result = self._step(lr=0.0)
+        clip = min(1.0, optim.grad_clip / (result.grad_norm + 1e-6)) if optim.grad_clip else 1.0
+        gradients = {name: moment / ((1 - optim.beta1) * clip) for name, moment in self._read("exp_avg").items()}
+        return {name: np.array(value) for name, value in result.losses.items()} | dict(reversed(gradients.items()))
+
+    def update(self) -> Tensors:
+        state = self._records.inputs("optimizer")
+        before = self._load(state)
+        found = {"grad_norm": np.array(self._step(float(state["lr"])).grad_norm)}
+        for kind in MOMENTS:
+            found |= prefixed(f"{kind} of ", self._read(kind))
+        return found | {f"change of {name}": after - before[name] for name, after in self._read("weights").items()}
+
+    def _every_kernel(self, ring_size: int) -> Tensors:
+        given, found = self._records.inputs("heads"), Tensors()
+        heads = KernelCase(given["q"], given["k"], given["v"], given["dout"], self._batch(self._rows).documents)
+        asked = self._config.speed.attention
+        for kernel in self._probe.kernels if asked == "auto" else [asked]:
+            try:
+                attended = self._probe.loopback(kernel, heads, ring_size)
+            except Unavailable as reason:
+                self.kernels_not_run[kernel] = str(reason)
+                continue
+            by_token = attended._replace(lse=attended.lse.swapaxes(1, 2))._asdict()
+            found |= {f"{kernel}: {name}": values[:, given["kept"]] for name, values in by_token.items()}
+        return found
+
+    def _batch(self, rows: int | None = None, name: str = "tokens") -> Batch:
+        data = self._config.data
+        return Batch.of(self._records.inputs("batch")[name][:rows], data.eod_id if data.document_mask else None)
+
+    def _step(self, lr: float) -> StepResult:
+        result = self._backend.train_step(self._batch(), lr)
+        self.terms = result.losses
+        return result
+
+    def _score(self, batch: Batch) -> np.ndarray:
+        micro_batches = np.arange(len(batch.tokens)).reshape(-1, self._rows)
+        return np.concatenate([self._backend.score(batch.rows(rows)).loss for rows in micro_batches])
+
+    @cached_property
+    def _places(self) -> list[Places]:
+        """By rank, in the first micro-batch."""
+        size, documents = self._config.train.micro_batch_size, self._batch(self._rows).documents
+        by_rank = (self._layout.places(rank, self._rows, size, documents) for rank in range(self._layout.world))
+        return [(rows[0], positions[0]) for rows, positions in by_rank]
+
+    def _split(self, whole: np.ndarray) -> np.ndarray:
+        return np.stack([whole[places] for places in self._places])
+
+    def _join(self, by_rank: np.ndarray) -> np.ndarray:
+        whole = np.full((self._rows, self._layout.seq_len, *by_rank.shape[3:]), np.nan)
+        for places, values in zip(self._places, by_rank, strict=True):
+            whole[places] = values
+        return whole
+
+    def _load(self, optimizer: Tensors | None = None) -> Tensors:
+        weights = self._records.inputs("weights")
+
+        def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+            if kind == "weights":
+                return weights[parameter.name].ravel()[start:stop]
+            return optimizer[f"{kind}.{parameter.name}"].ravel()[start:stop] if optimizer else np.zeros(stop - start)
+
+        self._backend.load(read, int(optimizer["steps"]) if optimizer else 0)
+        return weights
+
+    def _read(self, kind: Kind) -> Tensors:
+        return {entry.name: self._backend.read(kind, entry) for entry in self._table}
