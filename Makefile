@@ -4,12 +4,12 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-APART := gpu_compiler or rehearsal or cluster
+APART := thorough or gpu_compiler or rehearsal or cluster
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
 .PHONY: setup demo lint test gpu-compiler gpu-check docs
-.PHONY: test-quick test-gpu-compiler test-rehearsals test-cluster test-other-versions test-frameworks
+.PHONY: test-quick test-thorough test-gpu-compiler test-rehearsals test-cluster test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
 
@@ -30,12 +30,16 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --num-workers 2
 	$(BIN)/lint-imports
+	$(BIN)/vulture
 
 test: lint
 	$(PYTEST) -m 'not ($(APART))'
 
 test-quick: setup
 	$(PYTEST) -m 'not (slow or $(APART))' $(ARGS)
+
+test-thorough: setup
+	$(PYTEST) -m thorough
 
 test-gpu-compiler: gpu-compiler
 	$(PYTEST) -m gpu_compiler

@@ -62,6 +62,7 @@ MODULES = {
 
 # By the present name of the module that used to hold them.
 NAMES = {
+    "torch_impl.optimizer": {"AdamW": "torch_impl.optimizer:Optimizer"},
     "common.backend.devices": {"too_few_gpus": "common.cluster.launch:too_few_gpus"},
     "common.runs.run_folder": {
         "claim_numbered_folder": "common.files:claim_numbered_folder",

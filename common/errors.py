@@ -10,6 +10,8 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from common.caller import tell_caller
+
 BAD_INPUT = 2
 FAULT = 1
 INTERRUPTED = 130
@@ -36,7 +38,8 @@ def exit_status(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (InputError, Fault) as error:
-        print(printable(f"error: {error}\n"), end="", file=sys.stderr, flush=True)
+        if not tell_caller("error", str(error)):
+            print(printable(f"error: {error}\n"), end="", file=sys.stderr, flush=True)
         _tell_torchrun(str(error))
         return BAD_INPUT if isinstance(error, InputError) else FAULT
     except (KeyboardInterrupt, Exception) as error:

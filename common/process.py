@@ -8,6 +8,7 @@ import io
 import os
 import signal
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from common.errors import INTERRUPTED
@@ -66,3 +67,19 @@ def heeded(*numbers: signal.Signals) -> list[signal.Signals]:
     """Without a SIGHUP or SIGINT that this process was told to ignore, as by `nohup`."""
     ignorable = (signal.SIGHUP, signal.SIGINT)
     return [number for number in numbers if number not in ignorable or signal.getsignal(number) != signal.SIG_IGN]
+
+
+@contextlib.contextmanager
+def handlers_restored(*numbers: signal.Signals) -> Iterator[None]:
+    before = {number: signal.getsignal(number) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
+def program_name(module: str) -> str:
+    """For a usage line. `twinring` puts its own name and the command's into `sys.argv[0]`."""
+    return sys.argv[0] if sys.argv[0].startswith("twinring ") else f"python -m {module}"

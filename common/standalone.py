@@ -8,6 +8,7 @@ from common.cluster.entry import run_as_rank, told_by_first_rank
 from common.cluster.job import find_job
 from common.cluster.launch import own_command, run_local_ranks
 from common.cluster.peers import Peers
+from common.cluster.preflight import load_agreed_plugins
 from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
@@ -30,6 +31,7 @@ def on_every_rank(engine: Engine, config: Config, work: Callable[[Setup], int | 
         return run_local_ranks(own_command(), world)
 
     def rank_main(peers: Peers, progress: Progress) -> int | None:
+        load_agreed_plugins(peers, config.run.plugins, engine.name)
         layout = Layout.of(config, peers.ranks_per_node)
         return work(Setup(config, layout, peers, progress, Console(speaks=peers.rank == 0).warn))
 

@@ -3,11 +3,10 @@
 import sys
 from typing import Any
 
-from common.backend.interface import BackendName
+from common.backend.interface import BACKENDS
 from common.config.keys import Settings, settings_of
 from common.config.schema import Config
 from common.config.sources import read_config
-from common.config.tool_flags import value_of
 from common.display import new_figure
 from common.errors import Fault, exit_status
 from common.model.flops import unrolls
@@ -55,7 +54,7 @@ def switches(config: Config, backend: str, on_cpu: bool) -> dict[str, Settings]:
 
 def main() -> None:
     parser = study_parser(NAME, __doc__)
-    parser.add_argument("--backends", type=value_of("--backends", BackendName, True), default="torch,jax")
+    parser.flag("--backends", BACKENDS, "torch,jax", is_list=True)
     add_turn_flags(parser)
     options, settings = parse_study(parser, read_config("benchmark") | SMALL)
     config, study, jobs = checked(settings), Study(NAME, options.out, settings), dict[Name, Settings]()

@@ -62,9 +62,9 @@ def main() -> None:
 
 def _parser() -> ToolParser:
     parser = study_parser(NAME, __doc__)
-    add, systems = parser.add_argument, ",".join((*BACKENDS, *PEERS))
-    add("--shapes", type=lambda text: text.split(","), help=f"{SHAPES}; with --config, the config's own")
-    add("--systems", type=lambda text: text.split(","), default=systems, help=systems)
+    systems = ",".join((*BACKENDS, *PEERS))
+    parser.flag("--shapes", help=f"{SHAPES}; with --config, the config's own", type=lambda text: text.split(","))
+    parser.flag("--systems", str, systems, type=lambda text: text.split(","))
     add_turn_flags(parser)
     return parser
 

@@ -1,6 +1,5 @@
 """Puts a run through random kills, freezes and preemptions. It must name each culprit, and end as if undisturbed."""
 
-import argparse
 import random
 import shutil
 import signal
@@ -11,9 +10,10 @@ from pathlib import Path
 
 from common.backend.interface import BACKENDS
 from common.checkpoints.catalog import list_checkpoints, step_of
+from common.config.tool_flags import ToolParser
 from common.display import RESULTS, table
 from common.errors import FAULT, InputError, exit_status
-from common.files import read_json, require_new_folder, user_path, write_json
+from common.files import read_json, require_new_folder, write_json
 from common.runs.run_folder import read_events, read_status
 from common.runs.tables import METRICS, read_rows
 from common.watchdog.hang_report import REPORT
@@ -130,14 +130,14 @@ def run_trial(trial: Trial, blows: list[Blow], folder: Path) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", choices=BACKENDS, help="both by default")
-    parser.add_argument("--faults", type=int, default=20)
-    parser.add_argument("--ranks", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--timeout_s", type=float, default=5, help="the watchdog's")
-    parser.add_argument("--out", type=user_path, default=RESULTS / "chaos", help="gets a folder for each backend")
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.chaos", __doc__)
+    parser.flag("--backend", BACKENDS, help="both by default")
+    parser.flag("--faults", int, 20)
+    parser.flag("--ranks", int, 3)
+    parser.flag("--seed", int, 0)
+    parser.flag("--timeout_s", float, 5, "the watchdog's")
+    parser.flag("--out", Path, RESULTS / "chaos", "gets a folder for each backend")
+    options = parser.options()
     if not (1 <= options.faults <= 1000 and 2 <= options.ranks <= 16 and 1 <= options.timeout_s <= 120):
         raise InputError("--faults must be 1 to 1000, --ranks 2 to 16, and --timeout_s 1 to 120")
     blows, passed = plan_blows(options.faults, options.ranks, options.seed), []

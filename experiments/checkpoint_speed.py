@@ -1,6 +1,5 @@
 """The pause, the save time and the load time of a checkpoint, for a model of about 100M parameters."""
 
-import argparse
 import re
 import statistics
 import subprocess
@@ -11,6 +10,7 @@ from pathlib import Path
 
 from common.backend.interface import BACKENDS
 from common.cli.describe_saves import describe_saves
+from common.config.tool_flags import ToolParser
 from common.display import table
 from common.errors import Fault, exit_status
 from experiments.helpers.harness import flags
@@ -41,9 +41,9 @@ def measure(backend: str, run: Path, extra: list[str]) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the trainers.")
-    parser.add_argument("--under", default=".", help="a folder on the disk to be measured")
-    options, extra = parser.parse_known_args()
+    parser = ToolParser("python -m experiments.checkpoint_speed", __doc__, epilog="Other flags go to the trainers.")
+    parser.flag("--under", str, ".", "a folder on the disk to be measured")
+    options, extra = parser.parse_known()
     rows = []
     for backend in BACKENDS:
         with tempfile.TemporaryDirectory(dir=options.under) as scratch:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from common.backend.interface import BackendName
+from common.backend.interface import BACKENDS
 from common.config.keys import Settings
 from common.config.schema import Config
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of, draw_positions
@@ -82,11 +82,10 @@ def main() -> None:
 
 def _parser() -> ToolParser:
     parser = study_parser(NAME, __doc__)
-    add = parser.add_argument
-    add("--backend", type=value_of("--backend", BackendName), default="torch", help="torch or jax (torch)")
-    add("--factor", type=value_of("--factor", int, at_least=2, at_most=1024), default=4, help="long / short (4)")
-    add("--long_cp", type=value_of("--long_cp", int, at_least=1), help="parallel.cp at the long length (unchanged)")
-    add("--rewarmup_steps", type=value_of("--rewarmup_steps", int, at_least=1), help="a tenth of the branch")
+    parser.flag("--backend", BACKENDS, "torch")
+    parser.flag("--factor", int, 4, "long / short", at_least=2, at_most=1024)
+    parser.flag("--long_cp", int, help="parallel.cp at the long length (unchanged)", at_least=1)
+    parser.flag("--rewarmup_steps", int, help="a tenth of the branch", at_least=1)
     return parser
 
 

@@ -1,6 +1,5 @@
 """How fast text becomes shards, and shards become batches: `python -m experiments.data_speed`."""
 
-import argparse
 import itertools
 import json
 import os
@@ -19,11 +18,12 @@ import psutil
 
 from common.cluster.cores import granted_cores
 from common.config.schema import DataConfig
+from common.config.tool_flags import ToolParser
 from common.data.corpus import open_corpus
 from common.data.loader import Cursor, Loader
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
-from common.files import read_json, user_path
+from common.files import read_json
 from experiments.helpers.harness import end_family
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
@@ -36,13 +36,13 @@ _VOCAB_SIZE = 50304
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m experiments.data_speed", description=__doc__)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2", help="a Hub name, folder or tokenizer.json")
-    parser.add_argument("--corpus", type=user_path, help="JSONL with a text field; default: Python's standard library")
-    parser.add_argument("--megabytes", type=float, help="of text; default: 75 for each core")
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--only", choices=("prepare", "memory", "loader"))
-    flags = parser.parse_args()
+    parser = ToolParser("python -m experiments.data_speed", __doc__)
+    parser.flag("--tokenizer", str, "openai-community/gpt2", "a Hub name, folder or tokenizer.json")
+    parser.flag("--corpus", Path, help="JSONL with a text field; default: Python's standard library")
+    parser.flag("--megabytes", float, help="of text; default: 75 for each core")
+    parser.flag("--repeats", int, 3)
+    parser.flag("--only", ("prepare", "memory", "loader"))
+    flags = parser.options()
     cores = granted_cores()
     megabytes = flags.megabytes or 75 * cores
     print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")

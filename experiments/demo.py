@@ -1,6 +1,5 @@
 """Train the demo preset on both backends, and show that the two curves agree. Other flags go to both trainers."""
 
-import argparse
 import subprocess
 import sys
 import time
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.backend.interface import BACKENDS
+from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import exit_status
 from common.files import claim_numbered_folder
@@ -19,7 +19,7 @@ EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 10, 1e-5, 1e-2
 
 
 def main() -> int:
-    _, extra = argparse.ArgumentParser(description=__doc__).parse_known_args()
+    _, extra = ToolParser("python -m experiments.demo", __doc__).parse_known()
     folder, seconds = claim_numbered_folder(), {}
     for backend in BACKENDS:
         started = time.monotonic()

@@ -4,7 +4,6 @@ One check runs at a time, in its own process and under a time limit. It goes on 
 and then exits with status 1.
 """
 
-import argparse
 import json
 import math
 import statistics
@@ -15,13 +14,13 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from common.backend.interface import BACKENDS
-from common.config.tool_flags import value_of
+from common.config.tool_flags import ToolParser
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
-from common.files import read_json, user_path
+from common.files import read_json
 from common.model.flops import peak_tflops
 from experiments.helpers.harness import TIMED_OUT, flags, run_job
 
@@ -179,14 +178,13 @@ def _without_groups(names: Sequence[str]) -> list[str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cpu", action="store_true", help="a small run of the same code that needs no GPU")
-    parser.add_argument("--out", type=user_path, default=RESULTS / "gpu_check", help="folder for the report")
+    parser = ToolParser("python -m experiments.gpu_check", __doc__)
+    parser.flag("--cpu", bool, help="a small run of the same code that needs no GPU")
+    parser.flag("--out", Path, RESULTS / "gpu_check", "folder for the report")
     names = (*_ALL, *_GROUPS)
-    parts = value_of("--parts", Literal[names], True)
-    parser.add_argument("--parts", type=parts, default=PARTS, help=f"of {', '.join(names)} ({','.join(PARTS)})")
-    parser.add_argument("--minutes", type=value_of("--minutes", float, above=0), help="for all of it (under 8 a part)")
-    options = parser.parse_args()
+    parser.flag("--parts", names, PARTS, is_list=True)
+    parser.flag("--minutes", float, help="for all of it (under 8 a part)", above=0)
+    options = parser.options()
     cards = [] if options.cpu else find_cards()
     machine = f"{len(cards)} x {cards[0][0]}" if cards else "CPU mode: this says nothing about any GPU"
     options.out.mkdir(parents=True, exist_ok=True)

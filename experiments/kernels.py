@@ -1,7 +1,7 @@
 """Every attention kernel of one backend against the plain formula: alone, and in a ring of 4 by loopback."""
 
-import argparse
 import json
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -10,7 +10,9 @@ from typing import Any
 from common.backend.interface import BACKENDS
 from common.backend.kernel_choice import Unavailable
 from common.config.build import load_config
+from common.config.tool_flags import ToolParser
 from common.context.kernel_check import Attended, Case, check_kernel, make_case
+from common.errors import exit_status
 
 Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 
@@ -45,11 +47,11 @@ def in_jax(device_type: str, dtype: str, by_documents: bool = False) -> tuple[Se
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--backend", choices=BACKENDS, required=True)
-    parser.add_argument("--device", choices=("cpu", "cuda"), default="cuda")
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.kernels", __doc__)
+    parser.flag("--out", Path, required=True)
+    parser.flag("--backend", BACKENDS, required=True)
+    parser.flag("--device", ("cpu", "cuda"), "cuda")
+    options = parser.options()
     on_gpu = options.device == "cuda"
     model = load_config("llama_1b_32k" if on_gpu else "demo").model
     trials = [(1, ""), (4, "")] if on_gpu or options.backend == "torch" else []
@@ -72,4 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -1,13 +1,15 @@
 """The rate, in FLOP/s, that each installed library reaches on one large matmul on one device."""
 
-import argparse
 import json
 import os
+import sys
 import timeit
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from common.config.tool_flags import ToolParser
+from common.errors import exit_status
 from common.imports import import_for_good
 
 Products = dict[str, Callable[[], object]]
@@ -33,11 +35,11 @@ def in_jax(device: str, dtype: str) -> Products:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--device", choices=_SIZE, required=True)
-    parser.add_argument("--dtype", choices=("float32", "bfloat16"), required=True)
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.matmul_rate", __doc__)
+    parser.flag("--out", Path, required=True)
+    parser.flag("--device", _SIZE, required=True)
+    parser.flag("--dtype", ("float32", "bfloat16"), required=True)
+    options = parser.options()
     products: Products = {}
     for library, find in (("torch", in_torch), ("jax", in_jax)):
         products |= find(options.device, options.dtype) if find_spec(library) else {}
@@ -47,4 +49,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -1,6 +1,5 @@
 """Times one system's training steps on random tokens. The other experiments run this, one process at a time."""
 
-import argparse
 import importlib
 import json
 import time
@@ -15,6 +14,7 @@ from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import Config
 from common.config.sources import parse_request
+from common.config.tool_flags import ToolParser
 from common.data.batch import Batch
 from common.imports import require
 from common.model.flops import flops_per_token
@@ -43,15 +43,15 @@ def engine_of(system: str) -> Engine:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--system", choices=(*BACKENDS, *PEERS), required=True)
-    parser.add_argument("--steps", type=int, default=3, help="timed, after the warm-up")
-    parser.add_argument("--warmup", type=int, default=2)
-    parser.add_argument("--mean_document", type=int, default=1000)
-    parser.add_argument("--lone_rank", action="store_true", help="one rank's share of a ring's work, on one device")
-    parser.add_argument("--baton", type=Path, help="take each step in turn with other jobs; see helpers/lockstep.py")
-    options, rest = parser.parse_known_args()
+    parser = ToolParser("python -m experiments.measure", __doc__)
+    parser.flag("--out", Path, required=True)
+    parser.flag("--system", (*BACKENDS, *PEERS), required=True)
+    parser.flag("--steps", int, 3, "timed, after the warm-up")
+    parser.flag("--warmup", int, 2)
+    parser.flag("--mean_document", int, 1000)
+    parser.flag("--lone_rank", bool, help="one rank's share of a ring's work, on one device")
+    parser.flag("--baton", Path, help="take each step in turn with other jobs; see helpers/lockstep.py")
+    options, rest = parser.parse_known()
     engine, asked = engine_of(options.system), assemble(parse_request(rest).settings)
 
     def measure(setup: Setup) -> None:

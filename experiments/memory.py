@@ -1,21 +1,20 @@
 """The planner's memory against counts at real shapes, which need no GPU, and against the peaks of small CPU runs."""
 
-import argparse
 import os
 import sys
 from collections.abc import Iterator
 from functools import cache
 from itertools import product
+from pathlib import Path
 from typing import Any
 
-from common.backend.interface import BackendName
+from common.backend.interface import BACKENDS
 from common.config.build import load_config
 from common.config.keys import Settings
-from common.config.tool_flags import value_of
+from common.config.tool_flags import ToolParser
 from common.context.layout import Layout
 from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
-from common.files import user_path
 from common.planning.memory import Footprint, footprint
 from experiments.helpers.harness import flags, run_job
 
@@ -99,11 +98,11 @@ def _cells(row: Row) -> list[str]:
 
 def main() -> None:
     methods = {"counted": counted, "measured": measured}
-    parser = argparse.ArgumentParser(prog="python -m experiments.memory", description=__doc__)
-    parser.add_argument("--out", type=user_path, help="a new folder; by default the next number under results/memory")
-    parser.add_argument("--backends", type=value_of("--backends", BackendName, True), default="torch,jax")
-    parser.add_argument("--only", choices=methods)
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.memory", __doc__)
+    parser.flag("--out", Path, help="a new folder; by default the next number under results/memory")
+    parser.flag("--backends", BACKENDS, "torch,jax", is_list=True)
+    parser.flag("--only", methods)
+    options = parser.options()
     folder, rows = results_folder(options.out, "memory"), []
     for method, backend in product([options.only] if options.only else methods, options.backends):
         for row in methods[method](backend):

@@ -4,7 +4,6 @@ Where cards are too few, the ranks share the first. NCCL refuses two ranks on on
 that it has a host of its own, and they talk through loopback sockets. That proves NCCL's calls, but not their speed.
 """
 
-import argparse
 import json
 import os
 import sys
@@ -17,7 +16,8 @@ import numpy as np
 from common.backend.interface import BACKENDS
 from common.cluster.job import free_port, torchrun_variables
 from common.config.keys import Settings
-from common.errors import Fault
+from common.config.tool_flags import ToolParser
+from common.errors import Fault, exit_status
 from common.report.records import read_records
 from experiments.helpers.harness import flags
 from experiments.helpers.ranks import Ranks
@@ -91,12 +91,12 @@ def judge(found: np.ndarray, expected: np.ndarray, precision: str) -> Row:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--backend", choices=BACKENDS, required=True)
-    parser.add_argument("--cards", type=int, required=True, help="on this machine; 0 runs on the CPU")
-    parser.add_argument("--timeout_s", type=float, default=300, help="for each run")
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.meshes", __doc__)
+    parser.flag("--out", Path, required=True)
+    parser.flag("--backend", BACKENDS, required=True)
+    parser.flag("--cards", int, help="on this machine; 0 runs on the CPU", required=True)
+    parser.flag("--timeout_s", float, 300, "for each run")
+    options = parser.options()
     rows: list[Row] = []
     alone: dict[str, np.ndarray] = {}
     for name, (what, dp, cp, how) in _MESHES.items():
@@ -113,4 +113,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -6,14 +6,14 @@ and the same data, and that difference is set against the spread between seeds.
 
 import math
 import sys
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
 import numpy as np
 
-from common.backend.interface import BackendName
+from common.backend.interface import BACKENDS
 from common.config.keys import Settings
 from common.config.schema import Group
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import InputError, exit_status
 from common.report.charts import colour_of, thin
@@ -63,7 +63,7 @@ def main() -> None:
     require_validation(config)
     if config.train.stop_at is not None or config.train.max_minutes:
         raise InputError("every run must reach its last validation; give --train.stop_at=none --train.max_minutes=none")
-    if (config.parallel.dp or 1) * config.parallel.cp == 1 and any("reduce" in name for name in names):
+    if config.parallel.ranks == 1 and any("reduce" in name for name in names):
         raise InputError("one rank reduces nothing; give --parallel.dp=2, or --variants without reduce")
     study, seeds = Study(NAME, options.out, settings), range(config.run.seed, config.run.seed + options.seeds)
     runs = {
@@ -82,10 +82,10 @@ def main() -> None:
 
 def _parser() -> ToolParser:
     parser = study_parser(NAME, __doc__)
-    add, others = parser.add_argument, tuple(VARIANTS)[1:]
-    add("--backend", type=value_of("--backend", BackendName), default="torch", help="torch or jax (torch)")
-    add("--seeds", type=value_of("--seeds", int, at_least=2, at_most=100), default=3, help="from run.seed on (3)")
-    add("--variants", type=value_of("--variants", Literal[others], True), default=others, help=",".join(others))
+    others = tuple(VARIANTS)[1:]
+    parser.flag("--backend", BACKENDS, "torch")
+    parser.flag("--seeds", int, 3, "from run.seed on", at_least=2, at_most=100)
+    parser.flag("--variants", others, others, is_list=True)
     return parser
 
 

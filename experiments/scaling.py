@@ -13,7 +13,7 @@ from typing import Any
 from common.backend.interface import BackendName
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import Fault, InputError, exit_status
 from common.report.charts import colour_of
@@ -49,12 +49,11 @@ def _parser() -> ToolParser:
         ("--modes", KEYS["parallel.cp_mode"].kind, "ring,allgather,ulysses", "values of parallel.cp_mode"),
         ("--balances", KEYS["parallel.load_balance"].kind, "headtail,none", "values of parallel.load_balance"),
     ):
-        parser.add_argument(flag, type=value_of(flag, kind, True), default=default, help=f"{meaning} ({default})")
-    add = parser.add_argument
-    add("--lengths", type=value_of("--lengths", int, True, at_least=1), help="a quarter, half and all of data.seq_len")
-    add("--cp", type=value_of("--cp", int, True, at_least=1), help="1 and parallel.cp")
-    add("--steps", type=value_of("--steps", int, at_least=1), default=3, help="timed, after one to warm up (3)")
-    add("--timeout_s", type=value_of("--timeout_s", float, above=0), default=1800, help="for each layout (1800)")
+        parser.flag(flag, kind, default, meaning, is_list=True)
+    parser.flag("--lengths", int, help="a quarter, half and all of data.seq_len", is_list=True, at_least=1)
+    parser.flag("--cp", int, help="1 and parallel.cp", is_list=True, at_least=1)
+    parser.flag("--steps", int, 3, "timed, after one to warm up", at_least=1)
+    parser.flag("--timeout_s", float, 1800, "for each layout", above=0)
     return parser
 
 

@@ -3,7 +3,7 @@
 Each rank is a thread that runs the real watchdog and the real agreements, and no training.
 """
 
-import argparse
+import sys
 import tempfile
 import threading
 import time
@@ -15,7 +15,9 @@ from common.cluster.job import Job, free_port
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import WatchdogConfig
+from common.config.tool_flags import ToolParser
 from common.display import table
+from common.errors import exit_status
 from common.threads import in_background
 from common.watchdog.monitor import Watchdog
 from common.watchdog.pace import Pace
@@ -73,9 +75,9 @@ def exchange_s() -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20, help="for which the background threads are measured")
-    seconds = max(1, parser.parse_args().seconds)
+    parser = ToolParser("python -m experiments.watchdog_cost", __doc__)
+    parser.flag("--seconds", float, 20, "for which the background threads are measured")
+    seconds = max(1, parser.options().seconds)
     with tempfile.TemporaryDirectory() as folder:
         share = on_ranks(2, partial(background_share, seconds, Path(folder)))
     rows = [
@@ -87,4 +89,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -1,9 +1,9 @@
 """The commands that a user runs, from start to exit, for the GPU check. Each scenario gives one row of its report."""
 
-import argparse
 import json
 import math
 import signal
+import sys
 import sysconfig
 import tempfile
 from collections.abc import Callable
@@ -12,7 +12,8 @@ from pathlib import Path
 
 from common.backend.interface import BACKENDS
 from common.config.keys import Settings
-from common.errors import FAULT, Fault
+from common.config.tool_flags import ToolParser
+from common.errors import FAULT, Fault, exit_status
 from common.files import read_json
 from common.profiling.summary import describe
 from common.runs.run_folder import read_status
@@ -127,12 +128,12 @@ def _require(is_right: bool, found: str) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", type=Path, required=True)
-    parser.add_argument("--backend", choices=BACKENDS, required=True)
-    parser.add_argument("--cards", type=int, required=True, help="on this machine; 0 runs a small model on the CPU")
-    parser.add_argument("--scenario", choices=SCENARIOS, required=True)
-    options = parser.parse_args()
+    parser = ToolParser("python -m experiments.whole_jobs", __doc__)
+    parser.flag("--out", Path, required=True)
+    parser.flag("--backend", BACKENDS, required=True)
+    parser.flag("--cards", int, help="on this machine; 0 runs a small model on the CPU", required=True)
+    parser.flag("--scenario", SCENARIOS, required=True)
+    options = parser.options()
     row = {"check": f"{options.backend} {options.scenario}"}
     # Beside the results, which the caller clears even if it has to kill this process: checkpoints are large.
     with tempfile.TemporaryDirectory(dir=options.out.parent) as scratch:
@@ -145,4 +146,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(exit_status(main))

@@ -10,7 +10,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
-from common.backend.interface import Memory, Platform, Scores, Setup, StepResult
+from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.plan import ring_documents
 from common.data.batch import Batch
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
@@ -24,8 +24,9 @@ from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
 from jax_impl.checkpoint import start_save
 from jax_impl.model import Weights
+from jax_impl.optimizer import State
 from jax_impl.parallel.mesh import AXES, join
-from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
+from jax_impl.step import BY_RANK, SAME, Inputs, Programs
 from jax_impl.tracing import start_trace
 
 
@@ -45,8 +46,12 @@ class JaxBackend:
         self, setup: Setup, mesh: Mesh, device: str, precision: Precision, kernel_name: str, kernel: Kernel
     ) -> None:
         config, layout = setup.config, setup.layout
-        self._config, self._layout, self._mesh, self._wide = config, layout, mesh, np.dtype(precision.wide)
-        self._progress, self._processes = setup.progress, range(setup.peers.world)
+        self._config = config
+        self._layout = layout
+        self._mesh = mesh
+        self._wide = np.dtype(precision.wide)
+        self._progress = setup.progress
+        self._processes = range(setup.peers.world)
         transport = Transport(layout, AXES, self._note_hop if config.watchdog.trace_ring else None)
         attention = Attention.of(config.parallel, kernel, transport)
         self._programs = Programs(config, precision, mesh, attention, device)
@@ -87,18 +92,20 @@ class JaxBackend:
         self._progress.post(f"{name}, hop {int(hop)}", ring, "ring").finish()
 
     def _share(self, batch: Batch) -> Inputs:
-        layout, size, total = self._layout, self._config.train.micro_batch_size, len(batch.tokens)
+        layout = self._layout
+        size = self._config.train.micro_batch_size
 
         def of_rank(rank: int) -> Inputs:
-            tokens, targets = layout.share(rank, batch.tokens, size, batch.documents)
-            documents = positions = None
+            tokens, targets, positions = share_of(batch, layout, rank, size)
+            inputs = Inputs(tokens, targets, None)
             if batch.documents is not None:
-                documents = np.stack(
-                    [ring_documents(layout, batch.documents[r]) for r in layout.rows(rank, total, size)]
-                )
+                micro_batches = batch.documents[layout.rows(rank, len(batch.tokens), size)]
+                inputs = inputs._replace(documents=np.stack([ring_documents(layout, one) for one in micro_batches]))
             if layout.moves_with_documents:
-                positions = layout.places(rank, total, size, batch.documents)[1].astype(np.int32)
-            return Inputs(tokens, targets, documents, positions)
+                inputs = inputs._replace(positions=positions.astype(np.int32))
+            if batch.counted is not None:
+                inputs = inputs._replace(scale=np.full(len(tokens), 1 / max(1, batch.target_count), self._wide))
+            return inputs
 
         return jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *map(of_rank, self._ranks))
 
@@ -109,7 +116,7 @@ class JaxBackend:
         return dict(zip(KINDS, (self._state.weights, self._state.adam.mu, self._state.adam.nu), strict=True))[kind]
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
-        flat = np.array(self._replicate(self._arrays(kind)[stack_name(parameter)], parameter.layer or 0))
+        flat = np.array(self._replicate(self._arrays(kind)[stack_name(parameter)], parameter.stack_row))
         return flat[: parameter.size].reshape(parameter.shape)
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:

@@ -11,11 +11,12 @@ from jax import Array
 
 from common.backend.interface import Setup
 from common.generation.decoding import prompt_chunk
+from common.model.layers import LayerKind
 from common.model.parameters import StateReader, parameters, read_whole, stack_name
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from jax_impl.loss import widen
-from jax_impl.model import Block, Context, Llama, Weights
+from jax_impl.model import Context, Llama, Weights, block_class
 from jax_impl.parallel.mesh import join
 
 _ROOM_STEP = 256  # caches of nearly one size share their compiled programs
@@ -38,7 +39,7 @@ class JaxDecoder:
         self._config, model = setup.config, setup.config.model
         self._precision = precision = Precision.of(setup.config.precision, join(setup)[1])
         table = parameters(model)
-        self._weights = {"layers.index": jnp.arange(model.n_layers)}  # scanned with the weights, to tell each block
+        self._weights: Weights = {}
         for name, first in {stack_name(entry): entry for entry in table}.items():
             stack = np.stack([read_whole(read, "weights", entry) for entry in table if stack_name(entry) == name])
             self._weights[name] = jnp.asarray(stack[0] if first.layer is None else stack, precision.dtype(first.group))
@@ -60,9 +61,9 @@ class JaxDecoder:
     ) -> tuple[Array, Array]:
         model, reference = self._config.model, jax.new_ref(cache)
 
-        def run_block(weights: Weights, x: Array) -> Array:
-            attend = partial(attend_cached, reference, weights.pop("index"), start)
-            return Block(model, self._precision, weights)(x, Context(rope[0], rope[1], attend))
+        def run_block(kind: LayerKind, layer: Array, weights: Weights, x: Array) -> Array:
+            attend = partial(attend_cached, reference, layer, start)
+            return block_class()(model, self._precision, weights, 0, kind)(x, Context(rope[0], rope[1], attend))
 
-        hidden, head = Llama(model, self._precision, weights)(tokens[None], run_block)
+        hidden, head = Llama(model, self._precision, weights).by_kind(tokens[None], run_block)
         return widen(head @ hidden[0, last]), reference[...]

@@ -19,6 +19,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from common.config.schema import ModelConfig
+from common.model.layers import LayerKind, layer_kinds
+from common.model.parameters import block_parameters
 from jax_impl.loops import ByLayer, Loop
 from jax_impl.loss import widen
 from jax_impl.model import Weights
@@ -29,41 +32,80 @@ RunBlock = Callable[[Weights, Array, Any, Callable[[Array], Array]], Array]
 
 
 class Carried(NamedTuple):
-    activations: list[ByLayer]  # what each block keeps for its backward pass
+    activations: list[list[ByLayer]]  # for each kind of block, what each block keeps for its backward pass
     gradients: dict[str, ByLayer]  # summed over the micro-batches
     gathered: Array | None  # FSDP: the weights of the block that runs next
     unreduced: Array | None  # FSDP: the gradients of the block that ran last
 
 
-class Layers:
-    """`stacked` holds each parameter of all blocks, as `Sharding.gather` gives it. `policy` is `jax.checkpoint`'s."""
+class _Kind(NamedTuple):
+    """The blocks of one kind."""
 
-    def __init__(self, run_block: RunBlock, policy: Any, stacked: Weights, fsdp: BlockMessage, loop: Loop) -> None:
-        self._block, self._fsdp, self._loop = _SplitBlock(run_block, policy), fsdp, loop
-        self._stored: dict[str, ByLayer] = {leaf: loop.unstack(stack) for leaf, stack in stacked.items()}
+    number: int
+    layers: list[int]
+    leaves: list[str]
+    block: "_SplitBlock"
+    fsdp: BlockMessage
+
+
+class Layers:
+    """`stacked` holds each parameter of all blocks, as `Sharding.gather` gives it. `policy` is `jax.checkpoint`'s.
+
+    `run_block` is a `RunBlock` that first takes the layer's kind.
+    """
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        run_block: Callable[..., Array],
+        policy: Any,
+        stacked: Weights,
+        fsdp: dict[LayerKind, BlockMessage],
+        loop: Loop,
+    ) -> None:
+        self._loop = loop
+        kinds = layer_kinds(model)
+        by_kind = {}
+        for number, kind in enumerate(dict.fromkeys(kinds)):
+            layers = [layer for layer, other in enumerate(kinds) if other == kind]
+            leaves = sorted(entry.leaf for entry in block_parameters(model, kind))
+            by_kind[kind] = _Kind(number, layers, leaves, _SplitBlock(partial(run_block, kind), policy), fsdp[kind])
+        self._kinds = list(by_kind.values())
+        self._kind_of = partial(loop.pick, [by_kind[kind] for kind in kinds])
+        self._holders = {leaf: [i for i, kind in enumerate(kinds) if leaf in by_kind[kind].leaves] for leaf in stacked}
+        self._stored: dict[str, ByLayer] = {leaf: loop.unstack(x, self._holders[leaf]) for leaf, x in stacked.items()}
 
     def start(self, x: Array, where: Any) -> Carried:
         """`x` and `where` only give shapes."""
-        first = self._of_layer(0)
-        gathered = self._fsdp.gather(first)
-        whole = self._fsdp.unpack(gathered)
-        _, kept = jax.eval_shape(self._block.forward, first | whole, x, where, gathered)
-        return Carried(
-            [self._loop.zeros(like=one) for one in kept],
-            {leaf: self._loop.zeros(like=widen(one)) for leaf, one in first.items()},
-            gathered,
-            self._fsdp.pack(jax.tree.map(jnp.zeros_like, whole)),
-        )
+        loop = self._loop
+
+        def kept_by(kind: _Kind) -> list[Array]:
+            weights = self._of_layer(kind.layers[0])
+            gathered = kind.fsdp.gather(weights)
+            return kind.block.forward(weights | kind.fsdp.unpack(gathered), x, where, gathered)[1]
+
+        shapes = [jax.eval_shape(partial(kept_by, kind)) for kind in self._kinds]
+        activations = [[loop.zeros(one, kind.layers) for one in shapes[kind.number]] for kind in self._kinds]
+        gradients = {
+            leaf: loop.zeros(widen(self._of_layer(layers[0])[leaf]), layers) for leaf, layers in self._holders.items()
+        }
+        fsdp = self._kind_of(0).fsdp
+        gathered = fsdp.gather(self._of_layer(0))
+        nothing = jax.tree.map(jnp.zeros_like, fsdp.unpack(gathered))
+        return Carried(activations, gradients, gathered, fsdp.pack(nothing))
 
     def forward(self, carried: Carried, x: Array, where: Any) -> tuple[Carried, Array]:
         loop = self._loop
 
         def turn(layer: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:
             carried, x = state
+            kind = self._kind_of(layer)
             following = layer + (layer < loop.count - 1)  # the last block also starts the way back
             x, weights, gathered = self._begin_turn(x, layer, carried.gathered, following)
-            x, kept = self._block.forward(weights, x, where, carried.gathered)
-            activations = [loop.put(stack, layer, one) for stack, one in zip(carried.activations, kept, strict=True)]
+            x, kept = kind.block.forward(weights, x, where, carried.gathered)
+            activations = list(carried.activations)
+            stacks = zip(activations[kind.number], kept, strict=True)
+            activations[kind.number] = [loop.put(stack, layer, one) for stack, one in stacks]
             return carried._replace(activations=activations, gathered=gathered), x
 
         return loop.run(turn, (carried, x))
@@ -74,13 +116,18 @@ class Layers:
         def turn(done: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:
             carried, dx = state
             layer = loop.count - 1 - done
+            kind = self._kind_of(layer)
             following = layer - (layer > 0)  # the first block also starts the next micro-batch
-            kept = [loop.get(stack, layer) for stack in carried.activations]
+            previous = (layer + 1) % loop.count
+            kept = [loop.get(stack, layer) for stack in carried.activations[kind.number]]
             given = (dx, kept, carried.unreduced)
             (dx, kept, unreduced), weights, gathered = self._begin_turn(given, layer, carried.gathered, following)
-            gradients = self._add(carried.gradients, (layer + 1) % loop.count, self._fsdp.reduce(unreduced))
-            dweights, dx, gathered = self._block.backward(weights, where, kept, dx, gathered)
-            unreduced = self._fsdp.pack({leaf: dweights.pop(leaf) for leaf in self._fsdp.leaves})
+            gradients = self._add(carried.gradients, previous, self._kind_of(previous).fsdp.reduce(unreduced))
+            if self._kind_of(following) is kind:
+                dweights, dx, gathered = kind.block.backward(weights, where, kept, dx, gathered)
+            else:  # the following block's weights have another shape, so they cannot be waited for inside this one
+                dweights, dx, _ = kind.block.backward(weights, where, kept, dx, carried.gathered)
+            unreduced = kind.fsdp.pack({leaf: dweights.pop(leaf) for leaf in kind.fsdp.leaves})
             dx, gradients = loop.settle(dx, self._add(gradients, layer, dweights), layer)
             return Carried(carried.activations, gradients, gathered, unreduced), dx
 
@@ -88,17 +135,19 @@ class Layers:
 
     def finish(self, carried: Carried) -> Weights:
         """The step's gradients."""
-        gradients = self._add(carried.gradients, 0, self._fsdp.reduce(carried.unreduced))
+        gradients = self._add(carried.gradients, 0, self._kind_of(0).fsdp.reduce(carried.unreduced))
         return {leaf: self._loop.stack(by_layer) for leaf, by_layer in gradients.items()}
 
     def _begin_turn(self, given: Any, layer: Any, gathered: Array | None, following: Any) -> tuple[Any, Weights, Any]:
         """Returns `given`, this block's weights, and the following block's on their way."""
-        shards = {leaf: self._loop.get(self._stored[leaf], following) for leaf in self._fsdp.leaves}
+        following_fsdp = self._kind_of(following).fsdp
+        shards = {leaf: self._loop.get(self._stored[leaf], following) for leaf in following_fsdp.leaves}
         given, gathered, shards = self._loop.fence((given, gathered, shards))
-        return given, self._of_layer(layer) | self._fsdp.unpack(gathered), self._fsdp.gather(shards)
+        weights = self._of_layer(layer) | self._kind_of(layer).fsdp.unpack(gathered)
+        return given, weights, following_fsdp.gather(shards)
 
     def _of_layer(self, layer: Any) -> Weights:
-        return {leaf: self._loop.get(by_layer, layer) for leaf, by_layer in self._stored.items()}
+        return {leaf: self._loop.get(self._stored[leaf], layer) for leaf in self._kind_of(layer).leaves}
 
     def _add(self, sums: dict[str, ByLayer], layer: Any, parts: Weights) -> dict[str, ByLayer]:
         return sums | {leaf: self._loop.add(sums[leaf], layer, part) for leaf, part in parts.items()}

@@ -4,7 +4,7 @@ A rolled loop compiles one block. Its arrays are stacks, and XLA copies each int
 and cuDNN take whole buffers. An unrolled loop copies nothing, and takes longer to compile.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -14,7 +14,7 @@ from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
 
 T = TypeVar("T")
-ByLayer = Any  # a stack [layers, ...] in a rolled loop, and a list in an unrolled one
+ByLayer = Any  # a stack [layers, ...] in a rolled loop, and a dict by layer in an unrolled one
 
 
 @dataclass(frozen=True)
@@ -31,10 +31,14 @@ class Rolled:
     def settle(self, result: Array, sums: dict[str, Array], layer: Array) -> tuple[Array, dict[str, Array]]:
         return result, sums
 
-    def zeros(self, like: Array) -> Array:
+    def pick(self, by_layer: Sequence[T], layer: Array) -> T:
+        """Of things that are no arrays. Here all layers are alike."""
+        return by_layer[0]
+
+    def zeros(self, like: Array, layers: list[int]) -> Array:
         return jnp.zeros((self.count, *like.shape), like.dtype)
 
-    def unstack(self, stack: Array) -> Array:
+    def unstack(self, stack: Array, layers: list[int]) -> Array:
         return stack
 
     def stack(self, arrays: Array) -> Array:
@@ -64,31 +68,35 @@ class Unrolled:
         """Starts a turn. Without it, XLA would keep what the backward pass is meant to compute or to gather again."""
         return jax.lax.optimization_barrier(inputs)
 
-    def settle(self, result: Array, sums: dict[str, list[Array]], layer: int) -> tuple[Array, dict[str, list[Array]]]:
+    def settle(self, result: Array, sums: dict[str, ByLayer], layer: int) -> tuple[Array, dict[str, ByLayer]]:
         """Ends a turn. Left alone, XLA puts off the weights' gradients and keeps their inputs, which would undo much
         of what recomputing saves. But only then does it let cuBLAS add each gradient to its sum.
         """
         if not self.saves_memory:
             return result, sums
-        result, latest = jax.lax.optimization_barrier((result, {name: sums[name][layer] for name in sums}))
-        return result, {name: self.put(sums[name], layer, latest[name]) for name in sums}
+        latest = {name: by_layer[layer] for name, by_layer in sums.items() if layer in by_layer}
+        result, latest = jax.lax.optimization_barrier((result, latest))
+        return result, sums | {name: self.put(sums[name], layer, one) for name, one in latest.items()}
 
-    def zeros(self, like: Array) -> list[Array]:
-        return [jnp.zeros(like.shape, like.dtype)] * self.count
+    def pick(self, by_layer: Sequence[T], layer: int) -> T:
+        return by_layer[layer]
 
-    def unstack(self, stack: Array) -> list[Array]:
-        return list(jnp.unstack(stack))
+    def zeros(self, like: Array, layers: list[int]) -> dict[int, Array]:
+        return dict.fromkeys(layers, jnp.zeros(like.shape, like.dtype))
 
-    def stack(self, arrays: list[Array]) -> Array:
-        return jnp.stack(arrays)
+    def unstack(self, stack: Array, layers: list[int]) -> dict[int, Array]:
+        return dict(zip(layers, jnp.unstack(stack), strict=True))
 
-    def get(self, arrays: list[Array], layer: int) -> Array:
+    def stack(self, arrays: dict[int, Array]) -> Array:
+        return jnp.stack([arrays[layer] for layer in sorted(arrays)])
+
+    def get(self, arrays: dict[int, Array], layer: int) -> Array:
         return arrays[layer]
 
-    def put(self, arrays: list[Array], layer: int, one: Array) -> list[Array]:
-        return [*arrays[:layer], one, *arrays[layer + 1 :]]
+    def put(self, arrays: dict[int, Array], layer: int, one: Array) -> dict[int, Array]:
+        return arrays | {layer: one}
 
-    def add(self, arrays: list[Array], layer: int, one: Array) -> list[Array]:
+    def add(self, arrays: dict[int, Array], layer: int, one: Array) -> dict[int, Array]:
         return self.put(arrays, layer, arrays[layer] + one)
 
 

@@ -10,13 +10,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from common.data.batch import IGNORED
+from common.plugins import with_plugin_terms
 from jax_impl import fp8
 
 
 def loss_terms(logits_NV: Array, targets_N: Array) -> dict[str, Array]:
     """By token. Training lowers the sum of all terms, and each gets a column in metrics.csv."""
     is_target_NV = targets_N[:, None] == jnp.arange(logits_NV.shape[-1])  # unlike a gather, this fuses both ways
-    return {"loss": jax.nn.logsumexp(logits_NV, axis=-1) - jnp.where(is_target_NV, logits_NV, 0).sum(axis=-1)}
+    terms = {"loss": jax.nn.logsumexp(logits_NV, axis=-1) - jnp.where(is_target_NV, logits_NV, 0).sum(axis=-1)}
+    return with_plugin_terms("jax", terms, logits_NV, targets_N)
 
 
 def logit_gradients(logits_NV: Array, targets_N: Array, scale_N: Array) -> tuple[Array, dict[str, Array]]:
@@ -28,7 +31,7 @@ def logit_gradients(logits_NV: Array, targets_N: Array, scale_N: Array) -> tuple
 
 
 def head_loss(
-    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float, chunk_tokens: int, in_fp8: bool = False
+    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float | Array, chunk_tokens: int, in_fp8: bool = False
 ) -> tuple[dict[str, Array], Array, Array]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
 
@@ -39,7 +42,8 @@ def head_loss(
         return dhead_VD + dhead, (sums, dhidden)
 
     dhead_VD = widen(jnp.zeros_like(head_VD))
-    chunks = _in_chunks([hidden_ND, targets_N, jnp.full(len(targets_N), scale, dhead_VD.dtype)], chunk_tokens)
+    scale_N = jnp.where(targets_N == IGNORED, 0, jnp.asarray(scale, dhead_VD.dtype))
+    chunks = _in_chunks([hidden_ND, targets_N.clip(min=0), scale_N], chunk_tokens)
     dhead_VD, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_VD, chunks)
     dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[: len(hidden_ND)]
     return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_VD.astype(head_VD.dtype)
@@ -54,8 +58,9 @@ def score_tokens(
         logits_NV = widen(_logits(chunk[0], head_VD, in_fp8))
         return loss_terms(logits_NV, chunk[1])["loss"], logits_NV.argmax(axis=-1)
 
-    losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N], chunk_tokens))
-    return losses.ravel()[: len(targets_N)], likeliest.ravel()[: len(targets_N)]
+    losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N.clip(min=0)], chunk_tokens))
+    losses_N = losses.ravel()[: len(targets_N)]
+    return jnp.where(targets_N == IGNORED, 0, losses_N), likeliest.ravel()[: len(targets_N)]
 
 
 def widen(x: Array) -> Array:

@@ -4,7 +4,7 @@ Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head siz
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,10 +13,14 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import Group, ModelConfig
+from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.model.parameters import parameters
 from common.model.precision import Precision
+from common.plugins import through_plugins
 from jax_impl import fp8
 
 Weights = dict[str, Array]
+RunBlock = Callable[[LayerKind, Any, Weights, Array], Array]  # from a layer's kind, number, weights and input
 
 
 class Context(NamedTuple):
@@ -33,6 +37,7 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 
 
 def rotate(x_BTHK: Array, context: Context) -> Array:
+    """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
     cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
     first, second = jnp.split(x_BTHK.astype(cos.dtype), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
@@ -42,7 +47,8 @@ class Layer(nnx.Module):
     """Holds the parameters of its rows of the table."""
 
     def __init__(self, model: ModelConfig, precision: Precision, weights: Weights) -> None:
-        self.model, self.precision = model, precision
+        self.model = model
+        self.precision = precision
         for leaf, values in weights.items():
             setattr(self, leaf, nnx.Param(values))
 
@@ -66,22 +72,36 @@ class Block(Layer):
     gate_up: nnx.Param
     down: nnx.Param
 
-    def __init__(self, model: ModelConfig, precision: Precision, weights: Weights, mlp_chunk_tokens: int = 0) -> None:
+    def __init__(
+        self,
+        model: ModelConfig,
+        precision: Precision,
+        weights: Weights,
+        mlp_chunk_tokens: int = 0,
+        kind: LayerKind = PLAIN,
+    ) -> None:
         super().__init__(model, precision, weights)
         self.mlp_chunk_tokens = mlp_chunk_tokens
+        self.kind = kind
 
     def __call__(self, x_BTD: Array, context: Context) -> Array:
         x_BTD = x_BTD + self.attention(x_BTD, context)
         return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
-        model, tokens = self.model, x_BTD.shape[:2]
+        model = self.model
+        tokens = x_BTD.shape[:2]
         heads_BTHK = self.linear(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), self.qkv, "qkv")
         heads_BTHK = heads_BTHK.reshape(*tokens, -1, model.head_dim)
         q, k, v = jnp.split(heads_BTHK, [model.n_heads, model.n_heads + model.n_kv_heads], axis=2)
         if model.qk_norm:
-            q, k = rms_norm(q, self.q_norm[...], model.norm_eps), rms_norm(k, self.k_norm[...], model.norm_eps)
-        q, k = self.cast(rotate(q, context), "qkv"), self.cast(rotate(k, context), "qkv")
+            q = rms_norm(q, self.q_norm[...], model.norm_eps)
+            k = rms_norm(k, self.k_norm[...], model.norm_eps)
+        if self.kind.rope:
+            q = rotate(q, context)
+            k = rotate(k, context)
+        q = self.cast(q, "qkv")
+        k = self.cast(k, "qkv")
         return self.linear(context.attend(q, k, v).reshape(*tokens, -1), self.wo, "wo")
 
     def mlp(self, x_BTD: Array) -> Array:
@@ -92,6 +112,25 @@ class Block(Layer):
     def mlp_in_chunks(self, x_BTD: Array) -> Array:
         by_token = jax.lax.map(jax.checkpoint(self.mlp), x_BTD.swapaxes(0, 1), batch_size=self.mlp_chunk_tokens)
         return by_token.swapaxes(0, 1)
+
+
+def block_class() -> type[Block]:
+    return through_plugins("jax_block", Block)
+
+
+def over_blocks(model: ModelConfig, stacked: Weights, x_BTD: Array, run_block: RunBlock) -> Array:
+    """Blocks of one kind are a `scan`, which compiles only one."""
+    kinds = layer_kinds(model)
+    if len(set(kinds)) == 1:
+        by_layer = (jnp.arange(model.n_layers), stacked)
+        return jax.lax.scan(lambda x, layer: (run_block(kinds[0], *layer, x), None), x_BTD, by_layer)[0]
+    for layer, kind in enumerate(kinds):
+        x_BTD = run_block(kind, layer, of_layer(model, stacked, layer), x_BTD)
+    return x_BTD
+
+
+def of_layer(model: ModelConfig, stacked: Weights, layer: int) -> Weights:
+    return {entry.leaf: stacked[entry.leaf][entry.stack_row] for entry in parameters(model) if entry.layer == layer}
 
 
 class Llama(Layer):
@@ -106,8 +145,10 @@ class Llama(Layer):
 
     def __call__(self, tokens_BT: Array, run_block: Callable[[Weights, Array], Array]) -> tuple[Array, Array]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""
-        x_BTD = self.before_blocks(tokens_BT)
-        x_BTD, _ = jax.lax.scan(lambda x, w: (run_block(w, x), None), x_BTD, self.layers.get_value())
+        return self.by_kind(tokens_BT, lambda _kind, _layer, weights, x: run_block(weights, x))
+
+    def by_kind(self, tokens_BT: Array, run_block: RunBlock) -> tuple[Array, Array]:
+        x_BTD = over_blocks(self.model, self.layers.get_value(), self.before_blocks(tokens_BT), run_block)
         return self.after_blocks(x_BTD)
 
     def before_blocks(self, tokens_BT: Array) -> Array:

@@ -1,4 +1,12 @@
-"""The two jitted programs: one training step, and the scores of a micro-batch. Both are written for a single rank."""
+"""One training step, and the scores of a micro-batch, for a single rank. torch_impl/step.py matches it.
+
+Each is one jitted program. A step has four parts:
+
+    accumulate   forward, loss and backward for each micro-batch; the gradients add up in fp32
+    reduce       the ranks sum their gradients, and each keeps the part that it updates
+    clip         one all-reduce gives every rank the loss and the gradients' norm
+    update       the optimizer changes this rank's part, unless something was not finite
+"""
 
 from collections.abc import Callable
 from functools import partial
@@ -13,22 +21,19 @@ from jax.sharding import Mesh, PartitionSpec
 from common.backend.interface import CLIP_EPSILON
 from common.config.schema import Config, SpeedConfig
 from common.model.flops import loss_chunk_tokens, unrolls
+from common.model.layers import LayerKind
 from common.model.precision import Precision
 from jax_impl import fp8
 from jax_impl.attention.op import Attention
 from jax_impl.layers import Carried, Layers
 from jax_impl.loops import Loop, Rolled, Unrolled
 from jax_impl.loss import head_loss, score_tokens, widen
-from jax_impl.model import Block, Context, Llama, Weights
+from jax_impl.model import Context, Llama, Weights, block_class
+from jax_impl.optimizer import State, update
 from jax_impl.parallel.mesh import AXES
 from jax_impl.parallel.sharding import STATE_SPEC, Sharding
 
 BY_RANK, SAME = PartitionSpec(AXES), PartitionSpec()
-
-
-class State(NamedTuple):
-    weights: Weights
-    adam: optax.ScaleByAdamState
 
 
 class Inputs(NamedTuple):
@@ -38,6 +43,7 @@ class Inputs(NamedTuple):
     targets: Any
     documents: Any  # None, or those of every rank of the ring
     positions: Any = None  # None where they are the same in every row
+    scale: Any = None  # one over the step's counted targets; None where all count
 
 
 class Where(NamedTuple):
@@ -53,7 +59,9 @@ class Where(NamedTuple):
 
 class Programs:
     def __init__(self, config: Config, precision: Precision, mesh: Mesh, attention: Attention, device: str) -> None:
-        self._config, self._precision, self._attention = config, precision, attention
+        self._config = config
+        self._precision = precision
+        self._attention = attention
         self._chunk_tokens = loss_chunk_tokens(config, device)
         self._head_in_fp8 = "head" in precision.fp8_groups
         self._loop: Loop = Rolled(config.model.n_layers)
@@ -74,23 +82,26 @@ class Programs:
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
+            # Replicas hold the same gradients, which the norm must count once.
             squares = sum(jnp.sum(x * x) for x in gradients.values()) / jax.lax.axis_size("replica")
             losses, squares = jax.lax.psum((losses, squares), AXES)
-            norm, finite = jnp.sqrt(squares), jnp.isfinite(jnp.stack([*losses.values(), squares])).all()
+            norm = jnp.sqrt(squares)
+            finite = jnp.isfinite(jnp.stack([*losses.values(), squares])).all()
             if optim.grad_clip:
                 factor = jnp.minimum(1, optim.grad_clip / (norm + CLIP_EPSILON))
                 gradients = {name: x * factor for name, x in gradients.items()}
         with jax.named_scope("optimizer"):
-            updated = self._update(state, gradients, lr)
+            table = {name: stack.entry for name, stack in self.sharding.stacks.items()}
+            updated = update(optim, table, state, gradients, lr)
             return jax.tree.map(partial(jnp.where, finite), updated, state), (losses, norm, finite)
 
     def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[dict[str, Array], Weights]:
-        scale = 1 / self._config.train.global_batch_tokens  # so that every sum over tokens and ranks is the mean
         model = self._config.model
         outer = {name: x for name, x in weights.items() if "." not in name}
         llama = partial(Llama, model, self._precision)
-        stacked, policy = llama(weights).layers.get_value(), _kept_for_backward(self._config.speed)
-        layers = Layers(self._run_block, policy, stacked, self.sharding.by_block, self._loop)
+        stacked = llama(weights).layers.get_value()
+        policy = _kept_for_backward(self._config.speed)
+        layers = Layers(model, self._run_block, policy, stacked, self.sharding.by_block, self._loop)
 
         def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, dict[str, Array]]:
             carried, total = state
@@ -100,7 +111,10 @@ class Programs:
                 carried, x = layers.forward(carried, x, where)
                 (hidden, head), back_from_head = jax.vjp(lambda outer, x: llama(outer).after_blocks(x), outer, x)
             with jax.named_scope("loss"):
-                rows, targets = hidden.reshape(-1, model.d_model), inputs.targets.ravel()
+                # With this scale, a sum over tokens and ranks is the mean.
+                scale = 1 / self._config.train.global_batch_tokens if inputs.scale is None else inputs.scale
+                rows = hidden.reshape(-1, model.d_model)
+                targets = inputs.targets.ravel()
                 sums, drows, dhead = head_loss(rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8)
             with jax.named_scope("backward"):
                 after, dx = back_from_head((drows.reshape(hidden.shape), dhead))
@@ -115,15 +129,6 @@ class Programs:
         in_blocks = {f"layers.{leaf}": x for leaf, x in layers.finish(carried).items()}
         return jax.tree.map(jnp.sum, sums), total | in_blocks
 
-    def _update(self, state: State, gradients: Weights, lr: Array) -> State:
-        optim = self._config.optim
-        # By the table, not by shape: stacked over the layers, a norm gain is two-dimensional too.
-        decays = {name: stack.entry.is_matrix for name, stack in self.sharding.stacks.items()}
-        decay = optax.add_decayed_weights(optim.weight_decay, decays)
-        updates, adam = optax.scale_by_adam(optim.beta1, optim.beta2, optim.eps).update(gradients, state.adam)
-        updates, _ = decay.update(updates, decay.init(state.weights), state.weights)
-        return State(jax.tree.map(lambda weight, update: weight - lr * update, state.weights, updates), adam)
-
     def _score(self, masters: Weights, inputs: Inputs, rope: Array) -> tuple[Array, ...]:
         inputs = _mine(_mine(inputs))
         hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
@@ -131,21 +136,28 @@ class Programs:
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
 
     def _forward(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[Array, Array]:
-        model, where = self._config.model, Where.of(inputs, rope)
-        llama = Llama(model, self._precision, weights)
-        hidden, head = llama(
-            inputs.tokens, lambda block, x: self._run_block(self.sharding.gather_block(block), x, where)
-        )
-        return hidden.reshape(-1, model.d_model), head
+        where = Where.of(inputs, rope)
+
+        def run_block(kind: LayerKind, _layer: Array, weights: Weights, x: Array) -> Array:
+            return self._run_block(kind, self.sharding.gather_block(weights, kind), x, where)
+
+        hidden, head = Llama(self._config.model, self._precision, weights).by_kind(inputs.tokens, run_block)
+        return hidden.reshape(-1, hidden.shape[-1]), head
 
     def _run_block(
-        self, weights: Weights, x: Array, where: Where, after_attention: Callable[[Array], Array] = lambda out: out
+        self,
+        kind: LayerKind,
+        weights: Weights,
+        x: Array,
+        where: Where,
+        after_attention: Callable[[Array], Array] = lambda out: out,
     ) -> Array:
         def attend(q: Array, k: Array, v: Array) -> Array:
             return after_attention(self._attention(q, k, v, where.documents))
 
         with jax.named_scope("layer"):
-            block = Block(self._config.model, self._precision, weights, self._config.speed.mlp_chunk_tokens)
+            config = self._config
+            block = block_class()(config.model, self._precision, weights, config.speed.mlp_chunk_tokens, kind)
             return block(x, Context(where.rope[0], where.rope[1], attend))
 
 

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from common.backend.interface import BACKENDS
 from common.config.sources import parse_request
+from common.config.tool_flags import ToolParser
 from common.errors import FAULT, InputError, exit_status, printable
-from common.files import user_path
 from parity_tests.case import Case
 from parity_tests.cases import cpu_cases
 from parity_tests.gpu_cases import gpu_cases
@@ -34,23 +34,19 @@ def seconds(text: str) -> float:
 
 
 def parse_options(arguments: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(
-        "python -m parity_tests",
-        description=__doc__,
-        allow_abbrev=False,
-        epilog="With --config, any --section.key=VALUE overrides the file, as it does for the trainers.",
-    )
-    add = parser.add_argument
-    add("--config", metavar="NAME_OR_TOML", help="check this model and mesh in place of the built-in cases")
-    add("--gpu", action="store_true", help="run the GPU cases, or --config on GPUs")
-    add("--rehearse", action="store_true", help="run the GPU cases small, on the CPU")
-    add("--only", metavar="PATTERN", nargs="+", help="only the cases with such names, as in 'ring*'")
-    add("--list", "--dry_run", action="store_true", help="show the cases and their rungs, and run nothing")
-    add("--backends_only", action="store_true", help="hold the whole model against the other backend, not the oracle")
-    add("--out", type=user_path, default=Path("results/parity"), metavar="DIR", help="for the report (%(default)s)")
-    add("--timeout", type=seconds, default=DEFAULT_TIMEOUT_S, metavar="S", help="for one job (%(default)g)")
-    add("--time_limit", type=seconds, default=math.inf, metavar="S", help="for all; what is unfinished then fails")
-    return parser.parse_known_args(arguments)
+    epilog = "With --config, any --section.key=VALUE overrides the file, as it does for the trainers."
+    parser = ToolParser("python -m parity_tests", __doc__, epilog=epilog)
+    parser.flag("--config", help="check this model and mesh in place of the built-in cases", metavar="NAME_OR_TOML")
+    parser.flag("--gpu", bool, help="run the GPU cases, or --config on GPUs")
+    parser.flag("--rehearse", bool, help="run the GPU cases small, on the CPU")
+    parser.flag("--only", help="only the cases with such names, as in 'ring*'", metavar="PATTERN", nargs="+")
+    parser.flag("--list", bool, help="show the cases and their rungs, and run nothing")
+    parser.flag("--dry_run", bool, help="the same", dest="list")
+    parser.flag("--backends_only", bool, help="hold the whole model against the other backend, not the oracle")
+    parser.flag("--out", Path, Path("results/parity"), "for the report", metavar="DIR")
+    parser.flag("--timeout", str, DEFAULT_TIMEOUT_S, "for one job", type=seconds, metavar="S")
+    parser.flag("--time_limit", str, math.inf, "for all; what is unfinished then fails", type=seconds, metavar="S")
+    return parser.parse_known(arguments)
 
 
 def choose_cases(options: argparse.Namespace, overrides: list[str], report: Report) -> list[Case]:

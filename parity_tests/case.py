@@ -8,6 +8,8 @@ from common.config.build import load_config
 from common.config.keys import Settings
 from common.config.schema import Config
 from common.context.layout import Layout
+from common.model.huggingface import beyond_transformers
+from common.plugins import plugin_name
 
 _MOST_STEPS_HANDED_OVER = 20
 
@@ -42,6 +44,14 @@ class Case:
     @property
     def gpus(self) -> int:
         return Layout.of(self.config).world if self.config.run.device == "cuda" else 0
+
+    @property
+    def beyond_oracle(self) -> str | None:
+        """Why `transformers` cannot stand for the whole model, if it cannot."""
+        if plugins := self.config.run.plugins:
+            return f"the oracle does not run the plugin {plugin_name(plugins[0])}"
+        addition = beyond_transformers(self.config.model)
+        return addition and f"transformers cannot represent {addition}"
 
     @property
     def refers_to(self) -> set[str]:

@@ -112,7 +112,7 @@ def _weights(case: Case, generator: np.random.Generator) -> Tensors:
     def values(entry: Parameter) -> np.ndarray:
         if case.zero_gradients and entry.name in ("final_norm", "head"):
             return np.zeros(entry.shape, np.float32)
-        if not entry.is_matrix:
+        if entry.init == "ones":
             return _normal(generator, entry.shape, 0.2, mean=1)
         return _normal(generator, entry.shape, (case.sharpness if entry.leaf == "qkv" else 1) * entry.shape[-1] ** -0.5)
 

@@ -9,7 +9,6 @@ from typing import Literal
 
 import numpy as np
 
-from common.model.huggingface import beyond_transformers
 from parity_tests.case import Case, other
 from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors
 from parity_tests.rungs import BY_STEP, RUNGS, STAGES, WHOLE_MODEL, WHOLE_OBJECTIVE
@@ -76,8 +75,8 @@ class Judge:
         """Why the backends are held against each other at this rung, if they are."""
         if rung in WHOLE_MODEL and self._backends_only:
             return "--backends_only was given"
-        if rung in WHOLE_MODEL and (addition := beyond_transformers(self._case.config.model)):
-            return f"transformers cannot represent {addition}"
+        if rung in WHOLE_MODEL and self._case.beyond_oracle:
+            return self._case.beyond_oracle
         terms = {name for backend in self._case.backends for name in self._records.noted(backend, "terms")} - {"loss"}
         return f"the oracle lacks the loss term {min(terms)}" if rung in WHOLE_OBJECTIVE and terms else None
 

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import psutil
 
+from common.backend.interface import BACKENDS
 from common.checkpoints.catalog import manifest_only
 from common.config.build import assemble
 from common.config.checks import check_config, check_length
@@ -13,12 +14,13 @@ from common.config.sources import Request, overlay
 from common.context.layout import Layout
 from common.errors import InputError
 from common.model.parameters import parameters
+from common.plugins import load_plugins
 from common.training.start.origin import find_origin
 from parity_tests.case import Case
 from parity_tests.rungs import RUNGS
 
 _KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.")
-_KEPT_KEYS = ("run.seed", "data.seq_len", "data.document_mask", "data.eod_id")
+_KEPT_KEYS = ("run.seed", "run.plugins", "data.seq_len", "data.document_mask", "data.eod_id")
 _DROPPED_KEYS = ("train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 _SHARED_KERNELS = {False: ("auto", "tiled"), True: ("auto", "tiled", "cudnn")}  # of both backends, by on_gpu
@@ -34,6 +36,8 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     kept = {name: value for name, value in _with_inherited(given, flags).items() if _applies(name)}
     kept |= {"run.device": "cuda" if on_gpu else "cpu", "parallel.dp": kept.get("parallel.dp") or 1}
     asked = assemble(kept)
+    for backend in BACKENDS:
+        load_plugins(asked.run.plugins, backend)
     check_length(asked.data.seq_len, asked.parallel)  # or a shorter length would hide what the trainers refuse
     changes = {name: value for name, value in _made_small(asked, flags, on_gpu).items() if name not in flags}
     settings = overlay(kept, changes)

@@ -1,7 +1,7 @@
 """Runs one stage of one case in fresh processes, a process for each rank.
 
-An import takes longer than most cases, so on the CPU a host process imports one party and forks the ranks. The host
-never computes, so each fork starts as clean as a new trainer. CUDA does not survive a fork: GPU ranks start anew.
+A task's host is a fork of its party's server, and forks the ranks.
+CUDA does not survive a fork, so there they start anew.
 """
 
 import importlib
@@ -10,6 +10,7 @@ import multiprocessing.connection
 import os
 import signal
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -22,7 +23,6 @@ from common.config.build import load_config
 from common.context.layout import Layout
 from common.errors import FAULT
 from common.imports import import_for_good
-from common.model.huggingface import beyond_transformers
 from common.threads import in_background
 from parity_tests.case import Case
 from parity_tests.records import ORACLE, Records
@@ -64,6 +64,18 @@ def prepare_host() -> None:
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, granted_cores() // 4)))
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     _follow_parent()
+
+
+def prepare_server(party: str) -> None:
+    prepare_host()
+    import_party(party)
+    if party == "jax":
+        quick_compile_flags()
+
+
+def in_host(work: Callable[[Task], None], task: Task) -> None:
+    _follow_parent()
+    work(task)
 
 
 def import_party(party: str) -> None:
@@ -160,7 +172,7 @@ def _work(task: Task, speaks: bool) -> int:
     if task.party == ORACLE:
         from parity_tests.oracle.answers import write_answers
 
-        unknown = WHOLE_MODEL if beyond_transformers(case.config.model) else ()
+        unknown = WHOLE_MODEL if case.beyond_oracle else ()
         write_answers(task.records, [rung for rung in case.rungs if rung not in unknown], case.precision in NARROW)
         return 0
     if task.stage == "step":

@@ -6,8 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from common.backend.interface import Backend, Setup, StepResult
-from common.backend.kernel_choice import Unavailable
-from common.cluster.peers import AgreedError
+from common.backend.kernel_choice import KernelAbsent, Unavailable
 from common.context.kernel_check import Case as KernelCase
 from common.context.layout import Places
 from common.data.batch import Batch
@@ -27,9 +26,7 @@ def record_rungs(case: Case, name: str, records: Records) -> int:
         speaks = setup.peers.rank == 0
         try:
             backend = engine.start(setup)
-        except AgreedError as refusal:
-            if not _lacks_kernel(str(refusal)):
-                raise
+        except KernelAbsent as refusal:
             if speaks:
                 records.note(name, "unavailable", {"reason": str(refusal)})
             return
@@ -47,12 +44,6 @@ def record_rungs(case: Case, name: str, records: Records) -> int:
         backend.close()
 
     return on_every_rank(engine, case.config, rank_main)
-
-
-def _lacks_kernel(refusal: str) -> bool:
-    """A kernel asked for by name is absent here, as against present and wrong."""
-    named = refusal.startswith("speed.attention=") and not refusal.startswith("speed.attention=auto")
-    return named and "failed its check" not in refusal
 
 
 class Recorder:

@@ -1,18 +1,18 @@
-"""Runs cases: each party in hosts of its own, all at once, or on GPUs one after another."""
+"""Runs cases: each party from a fork server of its own, all at once, or on GPUs one after another."""
 
 import math
-import multiprocessing
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 
 from common.cluster.cores import granted_cores
 from common.errors import Fault
+from experiments.helpers.fork_server import ForkServer
 from parity_tests.case import Case
 from parity_tests.inputs import write_inputs
-from parity_tests.processes import Task, prepare_host, run_task
+from parity_tests.processes import Task, in_host, prepare_server, run_task
 from parity_tests.records import ORACLE, Records
 from parity_tests.rungs import STAGES
 
@@ -20,28 +20,33 @@ DEFAULT_TIMEOUT_S = 600.0
 
 
 class Suite:
-    """Use it in a `with`. The hosts stay up between calls of `run`. With `serial`, one job runs at a time."""
+    """Use it in a `with`. The servers stay up between calls of `run`. With `serial`, one job runs at a time."""
 
     def __init__(
         self, timeout_s: float = DEFAULT_TIMEOUT_S, time_limit_s: float = math.inf, serial: bool = False
     ) -> None:
         self._timeout_s, self._deadline = timeout_s, time.time() + time_limit_s
         cores = granted_cores()
-        hosts = {"jax": min(cores, 5), "torch": min(-(-cores // 4), 4), ORACLE: min(-(-cores // 4), 3)}
-        spawn = multiprocessing.get_context("spawn")
+        at_once = {"jax": min(cores, 5), "torch": min(-(-cores // 4), 4), ORACLE: min(-(-cores // 4), 3)}
+        self._turns = {party: ThreadPoolExecutor(count) for party, count in at_once.items()}
         if serial:
-            self._hosts = dict.fromkeys(hosts, ProcessPoolExecutor(1, spawn, prepare_host))
-        else:
-            self._hosts = {party: ProcessPoolExecutor(count, spawn, prepare_host) for party, count in hosts.items()}
+            self._turns = dict.fromkeys(at_once, ThreadPoolExecutor(1))
+        self._servers = {party: ForkServer(partial(prepare_server, party)) for party in at_once}
 
     def __enter__(self) -> "Suite":
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for pool in set(self._hosts.values()):
-            for host in list(pool._processes.values()) if kind else ():
-                host.kill()  # its ranks follow it
-            pool.shutdown(cancel_futures=True)
+    def __exit__(self, *_: object) -> None:
+        for turns in self._turns.values():
+            turns.shutdown(wait=False, cancel_futures=True)
+        for server in self._servers.values():
+            server.__exit__()  # a task's ranks follow it
+
+    def _run_task(self, work: Callable[[Task], None], task: Task) -> None:
+        status = self._servers[task.party].fork(partial(in_host, work, task)).wait()
+        if status:
+            cause = "was killed; the usual cause is too little memory" if status < 0 else "failed; see above"
+            raise Fault(f"a process of {task.case.name} {cause}")
 
     def run(self, cases: Sequence[Case], folder: Path, work: Callable[[Task], None] = run_task) -> Iterator[Case]:
         """Yields each case once its records in `folder` are complete, and those of the cases it refers to."""
@@ -50,7 +55,7 @@ class Suite:
         def submit(case: Case, party: str, stage: str) -> None:
             if party == ORACLE or set(STAGES[stage]) & set(case.rungs):
                 task = Task(case, party, stage, Records(folder / case.name), self._timeout_s, self._deadline)
-                open_tasks[self._hosts[party].submit(work, task)] = case
+                open_tasks[self._turns[party].submit(self._run_task, work, task)] = case
 
         for case in cases:
             write_inputs(case, Records(folder / case.name))
@@ -63,10 +68,7 @@ class Suite:
         while open_tasks:
             done = next(as_completed(open_tasks))
             case = open_tasks.pop(done)
-            try:
-                done.result()
-            except BrokenProcessPool:
-                raise Fault(f"a process of {case.name} was killed; the usual cause is too little memory") from None
+            done.result()
             if case in open_tasks.values():
                 continue
             if case in to_hand_over:

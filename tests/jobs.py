@@ -11,7 +11,7 @@ from common.runs.tables import read_rows
 from experiments.helpers.harness import flags
 from experiments.helpers.ranks import Ranks
 from experiments.helpers.spawner import Spawner
-from tests.support import TINY
+from tests.support import TINY, package
 
 # JAX compiles for each rank and each shape, so its jobs keep to `PAIR`.
 PAIR = TINY | {"parallel.cp": 2, "watchdog.poll_s": 0.2}
@@ -31,11 +31,16 @@ def under_srun(rank, world, port):
 def job(backend, run, settings, module="train", sabotage=None, variables=torchrun_variables):
     """`sabotage` maps a rank to the name of a function in tests/saboteur.py."""
     world, port = settings["parallel.dp"] * settings["parallel.cp"], free_port()
-    arguments = [f"{backend}_impl.{module}", *flags(settings | ({"run.dir": run} if module == "train" or run else {}))]
+    arguments = [
+        f"{package(backend)}.{module}",
+        *flags(settings | ({"run.dir": run} if module == "train" or run else {})),
+    ]
     with tempfile.TemporaryDirectory() as scratch, Ranks(Path(scratch, "logs")) as ranks:
         for rank in range(world):
             prefix = ["tests.saboteur", sabotage[rank]] if rank in (sabotage or {}) else []
-            ranks.fork(spawner(backend), [*prefix, *arguments], variables(rank, world, port))
+            ranks.fork(
+                spawner("torch" if backend == "numpy" else backend), [*prefix, *arguments], variables(rank, world, port)
+            )
         yield ranks
 
 

@@ -23,7 +23,7 @@ def wrap(owner, name, wrapper):
 
 def backend_class(kind="Backend"):
     name = sys.argv[0].partition("_")[0]
-    return getattr(importlib.import_module(f"{name}_impl.{kind.lower()}"), name.title() + kind)
+    return getattr(importlib.import_module(f"{name}_impl.{kind.lower()}"), name.rpartition(".")[2].title() + kind)
 
 
 def before_step(work):

@@ -1,15 +1,20 @@
 """Runs the product as a user does, on a model small enough for a test."""
 
 import csv
-import multiprocessing
+import functools
 import os
-import runpy
+import signal
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
+from common.imports import import_for_good
+from experiments.helpers import fork_server
+from experiments.helpers.fork_server import ForkServer
 from experiments.helpers.harness import flags
+from experiments.helpers.spawner import SLOW_IMPORTS
 
 ROOT = Path(__file__).parents[1]
 # Tests that keep these shapes share JAX's compiled programs.
@@ -45,38 +50,46 @@ def run_module(module, *arguments, status=0, cwd=None, timeout=300, **extra_envi
     return done.stdout + done.stderr
 
 
+def preload():
+    for name in ("common.training.main", *SLOW_IMPORTS["torch"], *SLOW_IMPORTS["jax"]):
+        import_for_good(name)
+
+
+@functools.cache
+def server():
+    return ForkServer(preload)
+
+
 def run_forked(module, *arguments, status=0, before=None, timeout=300):
     """As `run_module`, from a server that has already imported the frameworks. The process first calls `before`."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["tests.preload"])
     with tempfile.NamedTemporaryFile("r") as log:
-        setup = (module, [*map(str, arguments)], environment(), Path.cwd(), log.name, before)
-        process = context.Process(target=_forked_main, args=setup)
-        process.start()
-        process.join(timeout)
-        process.kill()
-        process.join()
-        printed = log.read()
-    assert process.exitcode == status, f"exit status {process.exitcode}\n{printed}"
+        work = functools.partial(_forked_main, [module, *map(str, arguments)], environment(), Path.cwd(), before)
+        process, deadline = server().fork(work, Path(log.name)), time.monotonic() + timeout
+        while process.poll() is None and time.monotonic() < deadline:
+            time.sleep(0.01)
+        process.send_signal(signal.SIGKILL)
+        found, printed = process.wait(), log.read()
+    assert found == status, f"exit status {found}\n{printed}"
     return printed
 
 
-def _forked_main(module, arguments, environ, cwd, log, before):
-    descriptor = os.open(log, os.O_WRONLY | os.O_APPEND)
-    for stream in (1, 2):
-        os.dup2(descriptor, stream)
+def _forked_main(arguments, environ, cwd, before):
     os.environ.clear()
     os.environ.update(environ)
     os.chdir(cwd)
-    sys.argv, sys.orig_argv = [module, *arguments], [sys.executable, "-m", module, *arguments]
+    sys.argv = arguments
     if before:
         before()
-    runpy.run_module(module, run_name="__main__")
+    fork_server.run_module(sys.argv, {})
+
+
+def package(backend):
+    return "tests.numpy_impl" if backend == "numpy" else f"{backend}_impl"
 
 
 def train(backend, folder, settings=None, status=0, before=None):
     arguments = flags(TINY | {"run.dir": folder} | (settings or {}))
-    return run_forked(f"{backend}_impl.train", *arguments, status=status, before=before)
+    return run_forked(f"{package(backend)}.train", *arguments, status=status, before=before)
 
 
 def column(folder, name="loss", table="metrics.csv"):

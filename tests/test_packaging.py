@@ -13,7 +13,7 @@ from experiments.helpers.harness import flags
 from tests.support import ROOT, TINY, column
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
-PACKAGES = ("common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
+PACKAGES = ("_twinring", "twinring", "common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
 LEFT_OUT = {"torch": ("jax", "flax", "optax", "orbax", "transformers"), "jax": ("torch", "transformers")}
 
 

@@ -12,15 +12,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
-from common.backend.interface import CLIP_EPSILON, Memory, Platform, Scores, Setup, StepResult
+from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.plan import ring_plan
 from common.data.batch import Batch
-from common.model.flops import loss_chunk_tokens
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
-from torch_impl import fp8
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.buffers import Buffer, TwoInboxes
 from torch_impl.attention.kernels.choice import pick_kernel
@@ -30,12 +28,8 @@ from torch_impl.attention.ring import Ring
 from torch_impl.attention.sums import Sums
 from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
-from torch_impl.loss import Products, add_terms, head_loss, logit_gradients, score_tokens
-from torch_impl.model import Context, Llama
-from torch_impl.optimizer import AdamW
-from torch_impl.parallel.apply import parallelize
 from torch_impl.parallel.mesh import Mesh, join
-from torch_impl.timer import PhaseTimer
+from torch_impl.step import Inputs, Programs
 from torch_impl.tracing import start_trace
 
 
@@ -75,98 +69,64 @@ class TorchBackend:
     def __init__(
         self, setup: Setup, mesh: Mesh, precision: Precision, kernel_name: str, kernel: Kernel, compiler: Callable
     ) -> None:
-        config, device = setup.config, mesh.device
-        self._config, self._layout, self._mesh, self._kernel = config, setup.layout, mesh, kernel
-        self.model = Llama(config.model, precision, config.speed.mlp_chunk_tokens)
-        self._sharding = parallelize(self.model, config, mesh, precision, compiler)
-        self._optimizer = AdamW(config.optim, self._sharding.pieces, device)
-        self._logit_gradients = compiler(logit_gradients)
-        self._head_in_fp8 = None
-        if "head" in precision.fp8_groups:
-            self._head_in_fp8 = Products(compiler(fp8.forward), compiler(fp8.backward))
+        config, layout = setup.config, setup.layout
+        device = mesh.device
+        self._config = config
+        self._layout = layout
+        self._mesh = mesh
+        self._kernel = kernel
+        self._programs = Programs(setup, mesh, precision, compiler)
+        self.model = self._programs.model
+        self._optimizer = self._programs.optimizer
         # In fp32, eager operations already work in place.
-        fuses = precision.attention != precision.wide and setup.layout.ring_size > 1
-        self._sums = Sums(compiler if fuses else None, setup.layout.sums_over_hops)
-        self._inboxes, self._outbox = TwoInboxes(mesh.ring), Buffer()
-        self._chunk_tokens = loss_chunk_tokens(config, device.type)
+        fuses = precision.attention != precision.wide and layout.ring_size > 1
+        self._sums = Sums(compiler if fuses else None, layout.sums_over_hops)
+        self._inboxes = TwoInboxes(mesh.ring)
+        self._outbox = Buffer()
         self._wide = getattr(torch, precision.wide)
-        tables = rope_tables(config.rope, config.model.head_dim, setup.layout.reachable_positions(mesh.world.index))
+        tables = rope_tables(config.rope, config.model.head_dim, layout.reachable_positions(mesh.world.index))
         self._cos, self._sin = (torch.from_numpy(table).to(device, self._wide) for table in tables)
-        self._timer = PhaseTimer(device, setup.progress)
         self._saver = Saver(mesh, config.watchdog)
         self.platform = Platform("torch", device.type, name_of(device), kernel_name, {"torch": str(torch.__version__)})
 
     def load(self, read: StateReader, adam_steps: int) -> None:
         self._optimizer.load(read, adam_steps)
-        self._sharding.publish()
+        self._programs.sharding.publish()
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
         losses, norm, finite = self.launch_step(batch, lr)
         *values, grad_norm, updated = torch.stack([*losses.values(), norm, finite]).tolist()  # the step's one wait
         self._optimizer.steps += int(updated)
-        return StepResult(dict(zip(losses, values, strict=True)), grad_norm, bool(updated), self._timer.collect())
+        terms = dict(zip(losses, values, strict=True))
+        return StepResult(terms, grad_norm, bool(updated), self._programs.timer.collect())
 
     def launch_step(self, batch: Batch, lr: float) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Queues a whole step on the device. Returns the loss terms, the gradient norm, and whether all is finite."""
-        optimizer, mesh, clip = self._optimizer, self._mesh, self._config.optim.grad_clip
-        losses = self._accumulate(batch)
-        with self._timer("reduce"):
-            gradients = self._sharding.gradients()
-        with self._timer("clip"):
-            sums = torch.stack([*losses.values(), optimizer.squared_norm(gradients) / mesh.replica.size])
-            mesh.world.all_reduce(sums, "the loss and the gradient norm")()
-            norm, finite = sums[-1].sqrt(), sums.isfinite().all()
-            if clip:
-                optimizer.scale(gradients, (clip / (norm + CLIP_EPSILON)).clamp(max=1))
-        with self._timer("optimizer"):
-            optimizer.update(gradients, lr, finite)
-            self._sharding.publish()
-        return dict(zip(losses, sums[:-1], strict=True)), norm, finite
+        # A tensor, since the compiler would build a number into its code.
+        scale = torch.full((), 1 / batch.target_count, dtype=self._wide, device=self._mesh.device)
+        return self._programs.step(self._share(batch), (self._cos, self._sin), scale, lr)
 
-    def _accumulate(self, batch: Batch) -> dict[str, Tensor]:
-        inputs, targets, attentions, positions = self._share(batch)
-        scale = 1 / self._config.train.global_batch_tokens  # so that every sum over tokens and ranks is the mean
-        losses: dict[str, Tensor] = {}
-        for index, attention in enumerate(attentions):
-            with self._timer("forward"):
-                hidden, head = self.model(inputs[index], self._context(attention, positions[index]))
-            with self._timer("loss"):
-                sums, dhidden, dhead = head_loss(
-                    hidden.flatten(0, 1),
-                    head,
-                    targets[index].flatten(),
-                    scale,
-                    self._chunk_tokens,
-                    self._logit_gradients,
-                    self._head_in_fp8,
-                )
-                losses = add_terms(losses, sums)
-            with self._timer("backward"):
-                self._sharding.before_backward(first=index == 0, last=index == len(attentions) - 1)
-                torch.autograd.backward([hidden, head], [dhidden.view_as(hidden), dhead])
-            del hidden, head, dhidden, dhead  # or they would sit through the next forward pass
-        return losses
-
-    @torch.no_grad()
     def score(self, batch: Batch) -> Scores:
-        (inputs,), (targets,), (attention,), (positions,) = self._share(batch)
-        hidden, head = self.model(inputs, self._context(attention, positions))
-        mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens, self._head_in_fp8)
-        by_rank = (self._mesh.world.gather(values.view_as(targets), "scores")() for values in mine)
+        (inputs,) = self._share(batch)
+        by_rank = self._programs.score(inputs, (self._cos, self._sin))
         return Scores(*(self._layout.join(values.cpu().numpy(), batch.documents) for values in by_rank))
 
-    def _share(self, batch: Batch) -> tuple[Tensor, Tensor, list[Attention], Tensor]:
-        """This rank's inputs, targets, attention and positions, for each micro-batch."""
-        layout, mesh, size = self._layout, self._mesh, self._config.train.micro_batch_size
-        rank = mesh.world.index
-        rows, positions = layout.places(rank, len(batch.tokens), size, batch.documents)
-        mine = (*layout.share(rank, batch.tokens, size, batch.documents), positions)
-        on_host = torch.from_numpy(np.stack(mine, dtype=np.int64))
-        if mesh.device.type == "cuda":
+    def _share(self, batch: Batch) -> list[Inputs]:
+        """One copy takes all of this rank's micro-batches to the device."""
+        layout = self._layout
+        rank = self._mesh.world.index
+        size = self._config.train.micro_batch_size
+        on_host = torch.from_numpy(np.stack(share_of(batch, layout, rank, size), axis=1, dtype=np.int64))
+        if self._mesh.device.type == "cuda":
             on_host = on_host.pin_memory()
-        inputs, targets, where = on_host.to(mesh.device, non_blocking=True)
-        attentions = [self._attention(None if batch.documents is None else batch.documents[r]) for r in rows[..., 0]]
-        return inputs, targets, attentions, where
+        on_device = on_host.to(self._mesh.device, non_blocking=True)
+        micro_batches = []
+        for rows, (tokens, targets, positions) in zip(
+            layout.rows(rank, len(batch.tokens), size), on_device, strict=True
+        ):
+            attention = self._attention(None if batch.documents is None else batch.documents[rows])
+            micro_batches.append(Inputs(tokens, targets, attention, positions if layout.moves_with_documents else None))
+        return micro_batches
 
     def _attention(self, documents: np.ndarray | None) -> Attention:
         layout, mesh = self._layout, self._mesh
@@ -175,11 +135,6 @@ class TorchBackend:
         if self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1:
             exchange = AllGather(self._kernel, mesh.ring, plan, self._sums)
         return Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads))
-
-    def _context(self, attention: Attention, positions_BT: Tensor) -> Context:
-        if self._layout.moves_with_documents:
-            return Context(self._cos[positions_BT], self._sin[positions_BT], attention.route())
-        return Context(self._cos, self._sin, attention.route())
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         whole = torch.zeros(parameter.size, dtype=self._wide, device=self._mesh.device)

@@ -11,17 +11,26 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from common.data.batch import IGNORED
+from common.plugins import with_plugin_terms
 from torch_impl import onednn
 
 
 def loss_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
     """By token. Training lowers the sum of all terms, and each gets a column in metrics.csv."""
-    return {"loss": F.cross_entropy(logits_NV, targets_N, reduction="none")}
+    terms = {"loss": F.cross_entropy(logits_NV, targets_N, reduction="none")}
+    return with_plugin_terms("torch", terms, logits_NV, targets_N)
 
 
-def logit_gradients(logits_NV: Tensor, targets_N: Tensor, scale: float) -> tuple[Tensor, dict[str, Tensor]]:
+def counted_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
+    """Zero where the target is `IGNORED`."""
+    terms = loss_terms(widen(logits_NV), targets_N.clamp(min=0))
+    return {name: torch.where(targets_N == IGNORED, 0, term) for name, term in terms.items()}
+
+
+def logit_gradients(logits_NV: Tensor, targets_N: Tensor, scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
     def objective(logits_NV: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        sums = {name: term.sum() * scale for name, term in loss_terms(widen(logits_NV), targets_N).items()}
+        sums = {name: term.sum() * scale for name, term in counted_terms(logits_NV, targets_N).items()}
         return torch.stack(list(sums.values())).sum(), sums
 
     return torch.func.grad(objective, has_aux=True)(logits_NV)
@@ -39,9 +48,9 @@ def head_loss(
     hidden_ND: Tensor,
     head_VD: Tensor,
     targets_N: Tensor,
-    scale: float,
+    scale: float | Tensor,
     chunk_tokens: int,
-    gradients: Callable[[Tensor, Tensor, float], tuple[Tensor, dict[str, Tensor]]] = logit_gradients,
+    gradients: Callable[[Tensor, Tensor, float | Tensor], tuple[Tensor, dict[str, Tensor]]] = logit_gradients,
     products: Products | None = None,
 ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
@@ -72,7 +81,7 @@ def score_tokens(
     losses, likeliest = [], []
     for hidden, targets in zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True):
         logits_NV = widen(_logits(hidden, head_VD, products))
-        losses.append(loss_terms(logits_NV, targets)["loss"])
+        losses.append(counted_terms(logits_NV, targets)["loss"])
         likeliest.append(logits_NV.argmax(dim=-1))
     return torch.cat(losses), torch.cat(likeliest)
 

@@ -12,8 +12,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.config.schema import Group, ModelConfig
+from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.parameters import Parameter, block_parameters, parameters
 from common.model.precision import Precision
+from common.plugins import through_plugins
 from torch_impl import fp8, onednn
 from torch_impl.attention.op import Route, attend
 
@@ -31,6 +33,7 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x_BTHK: Tensor, context: Context) -> Tensor:
+    """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
     cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
     first, second = x_BTHK.to(cos.dtype).chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
@@ -41,7 +44,8 @@ class Layer(nn.Module):
 
     def __init__(self, model: ModelConfig, precision: Precision, table: Iterable[Parameter]) -> None:
         super().__init__()
-        self.model, self.precision = model, precision
+        self.model = model
+        self.precision = precision
         for entry in table:
             empty = torch.empty(entry.shape, dtype=getattr(torch, precision.wide), device="meta")
             self.register_parameter(entry.leaf, nn.Parameter(empty))
@@ -51,7 +55,8 @@ class Layer(nn.Module):
 
     def linear(self, x: Tensor, weight: Tensor, group: Group) -> Tensor:
         # The weight already has this type, unless FSDP holds it in a block of mixed types.
-        x, weight = self.cast(x, group), self.cast(weight, group)
+        weight = self.cast(weight, group)
+        x = self.cast(x, group)
         if group in self.precision.fp8_groups:
             return fp8.linear(x, weight)
         return onednn.linear(x, weight) if onednn.serves(x) else F.linear(x, weight)
@@ -67,9 +72,12 @@ class Block(Layer):
     gate_up: Tensor
     down: Tensor
 
-    def __init__(self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0) -> None:
-        super().__init__(model, precision, block_parameters(model))
+    def __init__(
+        self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0, kind: LayerKind = PLAIN
+    ) -> None:
+        super().__init__(model, precision, block_parameters(model, kind))
         self.mlp_chunk_tokens = mlp_chunk_tokens
+        self.kind = kind
 
     def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
         x_BTD = x_BTD + self.attention(x_BTD, context)
@@ -81,8 +89,13 @@ class Block(Layer):
         heads_BTHK = heads_BTHK.unflatten(-1, (-1, model.head_dim))
         q, k, v = heads_BTHK.split([model.n_heads, model.n_kv_heads, model.n_kv_heads], dim=2)
         if model.qk_norm:
-            q, k = rms_norm(q, self.q_norm, model.norm_eps), rms_norm(k, self.k_norm, model.norm_eps)
-        q, k = self.cast(rotate(q, context), "qkv"), self.cast(rotate(k, context), "qkv")
+            q = rms_norm(q, self.q_norm, model.norm_eps)
+            k = rms_norm(k, self.k_norm, model.norm_eps)
+        if self.kind.rope:
+            q = rotate(q, context)
+            k = rotate(k, context)
+        q = self.cast(q, "qkv")
+        k = self.cast(k, "qkv")
         return self.linear(attend(q, k, v, context.route).flatten(2), self.wo, "wo")
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
@@ -102,7 +115,8 @@ class Llama(Layer):
 
     def __init__(self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0) -> None:
         super().__init__(model, precision, (entry for entry in parameters(model) if entry.layer is None))
-        self.layers = nn.ModuleList(Block(model, precision, mlp_chunk_tokens) for _ in range(model.n_layers))
+        block = through_plugins("torch_block", Block)
+        self.layers = nn.ModuleList(block(model, precision, mlp_chunk_tokens, kind) for kind in layer_kinds(model))
 
     def forward(self, tokens_BT: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""

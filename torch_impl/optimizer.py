@@ -1,4 +1,4 @@
-"""Clipping and AdamW on whatever this rank owns. Every kind of sharding goes through here."""
+"""Clipping and the update, on whatever this rank owns under any sharding. jax_impl/optimizer.py matches it."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -36,9 +36,10 @@ class Sharding(Protocol):
         """Bring the weights that the model computes with in line with the masters."""
 
 
-class AdamW:
+class Optimizer:
     def __init__(self, config: OptimConfig, pieces: list[Piece], device: torch.device) -> None:
-        self._config, self._device = config, device
+        self._config = config
+        self._device = device
         self.pieces = pieces
         self.steps = 0
         self.state: dict[Kind, list[Tensor]] = {
@@ -66,26 +67,40 @@ class AdamW:
 
     def update(self, gradients: list[Tensor], lr: float, finite: Tensor) -> None:
         """Changes nothing unless `finite`, and does not wait for the device to find out. The caller counts `steps`."""
-        config = self._config
         step = torch.full((), self.steps + 1, dtype=torch.float32, device=self._device)
-        columns = (self.state["weights"], gradients, self.state["exp_avg"], self.state["exp_avg_sq"])
-        for decays in (True, False):
-            chosen = [index for index, piece in enumerate(self.pieces) if piece.parameter.is_matrix == decays]
-            if chosen:
-                weights, grads, first, second = ([column[index] for index in chosen] for column in columns)
-                torch._fused_adamw_(
-                    weights,
-                    grads,
-                    first,
-                    second,
-                    [],
-                    [step] * len(chosen),
-                    lr=lr,
-                    beta1=config.beta1,
-                    beta2=config.beta2,
-                    weight_decay=config.weight_decay * decays,
-                    eps=config.eps,
-                    amsgrad=False,
-                    maximize=False,
-                    found_inf=(~finite).float(),
-                )
+        alike: dict[tuple[str, bool], list[int]] = {}
+        for index, piece in enumerate(self.pieces):
+            alike.setdefault((piece.parameter.optimizer, bool(piece.parameter.decays)), []).append(index)
+        for (rule, decays), chosen in alike.items():
+            state = {kind: [tensors[index] for index in chosen] for kind, tensors in self.state.items()}
+            RULES[rule](self._config, state, [gradients[index] for index in chosen], lr, decays, step, finite)
+
+
+def adamw(
+    config: OptimConfig,
+    state: dict[Kind, list[Tensor]],
+    gradients: list[Tensor],
+    lr: float,
+    decays: bool,
+    step: Tensor,
+    finite: Tensor,
+) -> None:
+    torch._fused_adamw_(
+        state["weights"],
+        gradients,
+        state["exp_avg"],
+        state["exp_avg_sq"],
+        [],
+        [step] * len(gradients),
+        lr=lr,
+        beta1=config.beta1,
+        beta2=config.beta2,
+        weight_decay=config.weight_decay * decays,
+        eps=config.eps,
+        amsgrad=False,
+        maximize=False,
+        found_inf=(~finite).float(),
+    )
+
+
+RULES = {"adamw": adamw}  # by `Parameter.optimizer`

@@ -11,7 +11,7 @@ from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
-from common.data.batch import Batch
+from common.data.batch import IGNORED, Batch
 from common.model.parameters import Kind, Parameter, StateReader
 from common.profiling.summary import Span
 
@@ -104,3 +104,12 @@ class Engine:
     compiler_files: tuple[str, ...]  # a stack that passes through one of these is compiling, which is no hang
     flight_record: Callable[[], Any] = lambda: None  # the transport's own log of its last operations
     gpu_bytes: Callable[[], int] = lambda: 0  # the memory of the GPU in use
+
+
+def share_of(batch: Batch, layout: Layout, rank: int, micro_batch_size: int) -> tuple[np.ndarray, ...]:
+    """A rank's inputs, targets and positions, each [micro-batches, micro_batch_size, local_length]."""
+    places = layout.places(rank, len(batch.tokens), micro_batch_size, batch.documents)
+    inputs, targets = layout.share(rank, batch.tokens, micro_batch_size, batch.documents)
+    if batch.counted is not None:
+        targets = np.where(batch.counted[places], targets, IGNORED)
+    return inputs, targets, places[1]

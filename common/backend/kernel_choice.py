@@ -13,6 +13,10 @@ class Unavailable(Exception):
     """A kernel's package is not installed, or the kernel does not serve this device, type or mask."""
 
 
+class KernelAbsent(AgreedError):
+    """The kernel that was asked for by name is not here, as against here and wrong."""
+
+
 def choose_kernel(
     setup: Setup, names: Sequence[str], dtype: str, run: RunCase, time: Callable[[str], float] | None
 ) -> str:
@@ -27,23 +31,27 @@ def choose_kernel(
     for name in names if asked == "auto" else [asked]:
         if name == LAST_RESORT and passed:
             continue
+        problem = None
+        is_wrong = False
         try:
             check_kernel(run, name, case, dtype)
-            problem = None
         except Unavailable as reason:
             problem = str(reason)
         except Exception as error:
             problem = f"failed its check on {peers.describe([peers.rank])}: {type(error).__name__}: {error}"[:500]
-        if problem := next(filter(None, peers.gather(f"kernel {name}", problem)), None):
-            problems[name] = problem
-            if asked == "auto" and problem.startswith("failed"):
-                setup.warn(f"attention kernel {name} {problem}; trying the others")
-        else:
+            is_wrong = True
+        findings = [found for found in peers.gather(f"kernel {name}", [is_wrong, problem]) if found[1]]
+        if not findings:
             passed.append(name)
+            continue
+        is_wrong, problems[name] = max(findings, key=lambda found: found[0])
+        if asked == "auto" and is_wrong:
+            setup.warn(f"attention kernel {name} {problems[name]}; trying the others")
     reasons = "; ".join(f"{name} {problem}" for name, problem in problems.items())
     if not passed:
         remedy = "check the installation" if asked == "auto" else "use speed.attention=auto"
-        raise AgreedError(f"speed.attention={asked} cannot run here: {reasons}; {remedy}")
+        kind = AgreedError if asked == "auto" or is_wrong else KernelAbsent
+        raise kind(f"speed.attention={asked} cannot run here: {reasons}; {remedy}")
     if passed == [LAST_RESORT] and asked == "auto" and dtype == "bfloat16" and setup.config.run.device != "cpu":
         setup.warn(f"attention uses the {LAST_RESORT} kernel, which is slow on a GPU: {reasons}")
     if setup.earlier_kernel in passed:

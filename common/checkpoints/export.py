@@ -29,9 +29,15 @@ def export(
     tokenizer: str | None = None,
     file_bytes: int = 5 * 10**9,
     say: Callable[[str], None] = print,
+    ignore_plugins: bool = False,
 ) -> None:
     """`out` appears only when it is complete."""
     manifest = checkpoint.manifest
+    if changing := [plugin.name for plugin in manifest.plugins if not (plugin.only_loss or ignore_plugins)]:
+        raise InputError(
+            f"{checkpoint.path} was trained with the plugin {changing[0]}, whose changes transformers would not make; "
+            "if the model is still the stock one, add --ignore_plugins"
+        )
     if with_optimizer and not manifest.has_moments:
         raise InputError(f"{checkpoint.path} holds weights only; drop --with_optimizer, or give a full checkpoint")
     if with_optimizer and dtype == "bfloat16":

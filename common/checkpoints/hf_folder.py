@@ -14,7 +14,7 @@ from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
 from common.model.huggingface import tensor_shapes
-from common.model.parameters import Kind, Parameter, StateReader, parameters, read_whole
+from common.model.parameters import Kind, Parameter, StateReader, read_whole, stock_parameters
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TYPE_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
@@ -59,7 +59,7 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     found = _list_tensors(folder)
     if model.tie_embeddings and _HEAD in found:
         found.setdefault(_EMBEDDING, found[_HEAD])  # a tied matrix may be stored under either name
-    expected = {name: shape for entry in parameters(model) for name, shape in tensor_shapes(entry, model).items()}
+    expected = {name: shape for entry in stock_parameters(model) for name, shape in tensor_shapes(entry, model).items()}
     for name, shape in expected.items():
         if name not in found:
             raise InputError(f"{folder} lacks the tensor {name}; download or export the model again")
@@ -93,7 +93,7 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
 def write_tensors(folder: Path, read: StateReader, kind: Kind, model: ModelConfig, dtype: str, file_bytes: int) -> None:
     width = np.dtype(dtype).itemsize
     files: list[list[Parameter]] = [[]]
-    for entry in parameters(model):
+    for entry in stock_parameters(model):
         if files[-1] and width * sum(member.size for member in (*files[-1], entry)) > file_bytes:
             files.append([])
         files[-1].append(entry)
@@ -109,7 +109,7 @@ def write_tensors(folder: Path, read: StateReader, kind: Kind, model: ModelConfi
             for entry in members:
                 file.write(read_whole(read, kind, entry).astype(dtype, copy=False).ravel().view(np.uint8).data)
     if len(files) > 1:
-        total = width * sum(entry.size for entry in parameters(model))
+        total = width * sum(entry.size for entry in stock_parameters(model))
         write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 

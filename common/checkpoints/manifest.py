@@ -6,14 +6,15 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from common.checkpoints.migrations import FORMAT_VERSION, migrate
 from common.checkpoints.state import RunState
 from common.config.build import assemble
 from common.config.keys import Settings, parse_settings
 from common.config.schema import Config
 from common.errors import InputError
 from common.files import read_json, write_json
+from common.plugins import Plugin
 
-FORMAT_VERSION = 2  # only adds to version 1
 MANIFEST = "manifest.json"
 WEIGHTS, MOMENTS_PART, SOURCE, TOKENIZER = "weights", "moments", "source", "tokenizer"  # a checkpoint's folders
 
@@ -38,6 +39,7 @@ class Manifest:
     versions: dict[str, str]
     files: dict[str, dict[str, Any]]  # path within the checkpoint -> bytes and sha256
     shard_samples: list[tuple[int, str]] = field(default_factory=list)  # each training shard's length and digest
+    plugins: list[Plugin] = field(default_factory=list)
 
     @property
     def step(self) -> int:
@@ -67,14 +69,16 @@ def read_manifest(folder: Path) -> Manifest:
         raise InputError(f"{path} has format version {version}; this Twinring reads up to {FORMAT_VERSION}. Upgrade it")
     if content.pop("sha256", None) != _checksum(content):
         raise Damaged(f"{path} is altered: its checksum does not match")
-    del content["format_version"], content["step"]
+    content = migrate(content, content.pop("format_version"))
+    del content["step"]
     if any(PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts for name in content["files"]):
         raise Damaged(f"{path} lists a file outside its folder")
     try:
         config = parse_settings(content["config"])
     except InputError as error:
         raise InputError(f"{path} was written by a newer or changed Twinring ({error}); use that one") from None
-    return replace(Manifest(**content), config=config, state=RunState.from_json(content["state"]))
+    plugins = [Plugin(**entry) for entry in content.get("plugins", ())]
+    return replace(Manifest(**content), config=config, state=RunState.from_json(content["state"]), plugins=plugins)
 
 
 def _checksum(content: dict[str, Any]) -> str:

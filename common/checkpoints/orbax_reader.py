@@ -23,6 +23,6 @@ def orbax_reader(folder: Path) -> StateReader:
             raise Damaged(f"{folder} lacks {name}; use the code that wrote it") from None
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        return np.asarray(array(f"{kind}.{stack_name(parameter)}")[parameter.layer or 0, start:stop].read().result())
+        return np.asarray(array(f"{kind}.{stack_name(parameter)}")[parameter.stack_row, start:stop].read().result())
 
     return read

@@ -14,6 +14,7 @@ from common.checkpoints.manifest import MOMENTS_PART, SOURCE, TOKENIZER, WEIGHTS
 from common.checkpoints.retention import DRAFT, apply_retention
 from common.cluster.peers import AgreedFault, Peers
 from common.config.schema import CheckpointConfig
+from common.failures import Cause, cause_of
 from common.files import sync
 from common.model.parameters import MOMENTS
 from common.threads import in_background
@@ -21,6 +22,10 @@ from common.threads import in_background
 
 class SaveFailed(AgreedFault):
     """Raised on every rank."""
+
+
+class SaveCutOff(SaveFailed, ConnectionError):
+    """By the loss of a rank or a link, which is for the watchdog to look into."""
 
 
 class Saver:
@@ -35,21 +40,23 @@ class Saver:
         tokenizer_files: dict[str, bytes] | None = None,
     ) -> None:
         """`on_saved` hears the checkpoint, its manifest, and the seconds of the pause and of the whole save."""
-        self._run, self._config, self._backend, self._peers = run, config, backend, peers
+        self._run = run
+        self._config = config
+        self._backend = backend
+        self._peers = peers
         self._small_files = {SOURCE: source_files, TOKENIZER: tokenizer_files or {}}
         self._on_saved = on_saved
         self._is_own: dict[Path, bool] = {}  # what retention has learnt of the older checkpoints
         self._background_peers = peers.channel("save")
         self._pending: Future[None] | None = None
-        self._draft, self._target = run, run
+        self._draft = self._target = run
 
     def start(self, manifest: Manifest) -> None:
         """Returns once the state is in host memory. One save is in flight at a time."""
         self.finish()
         started = time.monotonic()
-        self._target = (
-            self._run / (CHECKPOINTS if manifest.has_moments else WEIGHTS_ONLY) / checkpoint_name(manifest.step)
-        )
+        folder = CHECKPOINTS if manifest.has_moments else WEIGHTS_ONLY
+        self._target = self._run / folder / checkpoint_name(manifest.step)
         self._draft = self._target.with_name(DRAFT + self._target.name)
         self._together("a new draft", self._open_draft if self._peers.rank == 0 else lambda: None)
         writers: list[Callable[[], None]] = []
@@ -71,14 +78,19 @@ class Saver:
     @property
     def failure(self) -> str | None:
         """Of this rank's part. The loop shares it at each step, and passes the result to `check`."""
-        error = self._pending.exception() if self._pending and self._pending.done() else None
-        return error and _describe(error)  # type: ignore[return-value]
+        return _describe(self._error) if self._error else None
+
+    @property
+    def _error(self) -> BaseException | None:
+        return self._pending.exception() if self._pending and self._pending.done() else None
 
     def check(self, failures: list[str | None]) -> None:
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
             if self._peers.rank == 0:
                 shutil.rmtree(self._draft, ignore_errors=True)
-            raise SaveFailed(
+            is_cut_off = self._error is not None and cause_of(self._error) is Cause.TRANSPORT
+            kind = SaveCutOff if any(self._peers.gather("the save's failure", is_cut_off)) else SaveFailed
+            raise kind(
                 f"saving {self._target} failed on {self._peers.describe(failed)}: {failures[failed[0]]}. Earlier "
                 "checkpoints are untouched; free some space or fix the permissions, then run the same command again"
             )

@@ -1,5 +1,6 @@
 """A stored model in any of its forms: either backend's checkpoint, a portable one, or a Hugging Face folder."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -15,7 +16,16 @@ from common.errors import InputError
 from common.files import read_json
 from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, locate
 from common.model.huggingface import from_hf_config, tensor_shapes
-from common.model.parameters import MOMENTS, Kind, Parameter, StateReader, parameters, with_zero_moments
+from common.model.parameters import (
+    MOMENTS,
+    Kind,
+    Parameter,
+    StateReader,
+    parameters,
+    stock_parameters,
+    with_zero_moments,
+)
+from common.plugins import loaded_plugins, plugin_name
 
 _CHECKED_AT_ONCE = 2**24  # elements
 
@@ -50,10 +60,38 @@ class Stored:
             if name.endswith(".json") and name != "tokenizer.json":
                 read_json(self.source_folder / name)
 
+    def require_plugins(self, given: Sequence[str], weights_only: bool) -> None:
+        """Only their names are looked at. Importing one on a checkpoint's word would run code from a model file."""
+        names = set(map(plugin_name, given))
+        for plugin in self.manifest.plugins if self.manifest else ():
+            if plugin.name not in names and not (weights_only and plugin.only_loss):
+                raise InputError(
+                    f"{self.path} was trained with the plugin {plugin.name}, and a checkpoint never imports one; "
+                    f"give your copy with --run.plugins={plugin.name}.py"
+                )
+
+    @property
+    def table(self) -> list[Parameter]:
+        """What it holds. A stock model lacks what a plugin adds now."""
+        model = assemble(self.settings).model
+        plugins = self.manifest.plugins if self.manifest else []
+        return stock_parameters(model) if all(plugin.only_loss for plugin in plugins) else parameters(model)
+
+    def new_parameters(self) -> list[Parameter]:
+        """Those that a plugin adds to this model."""
+        if not loaded_plugins():
+            return []
+        held = {entry.name: entry.shape for entry in self.table}
+        wanted = parameters(assemble(self.settings).model)
+        for entry in wanted:
+            if held.get(entry.name, entry.shape) != entry.shape:
+                raise InputError(f"a plugin gives {entry.name} another shape than {self.path} has; give it a new name")
+        return [entry for entry in wanted if entry.name not in held]
+
     def require_finite(self, rank: int = 0, world: int = 1) -> None:
         """Reads this rank's share of the weights."""
         read, model = self._part("weights"), assemble(self.settings).model
-        for parameter in parameters(model)[rank::world]:
+        for parameter in self.table[rank::world]:
             for start in range(0, parameter.size, _CHECKED_AT_ONCE):
                 stop = min(parameter.size, start + _CHECKED_AT_ONCE)
                 if not np.isfinite(read("weights", parameter, start, stop)).all():

@@ -32,6 +32,7 @@ class Trained:
 
     def settings(self, asked: Settings) -> Settings:
         """The model's, under those asked for. A stretch starts from the trained length unless told otherwise."""
+        self.stored.require_plugins(asked.get("run.plugins", ()), weights_only=True)
         settings = self.stored.settings | asked
         scaling = settings.get("rope.scaling", "none")
         if scaling == "none" and asked.get("rope.factor", 1) != 1:
@@ -50,6 +51,8 @@ class Trained:
                 raise AgreedError(f"{damage}; restore it, or give an older checkpoint") from None
         else:
             peers.agree("the weights' values", lambda: self.stored.require_finite(peers.rank, peers.world))
+        if new := peers.agree("the plugins' parameters", self.stored.new_parameters):
+            raise AgreedError(f"{self.stored.path} lacks {new[0].name}, which a plugin adds; drop run.plugins")
         return peers.agree("the weights", lambda: self.stored.reader(moments=False))
 
     def described(self, file: str) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The `twinring` command: tools that need neither framework."""
+"""The `twinring` command: a file for each tool that needs neither framework."""

@@ -53,6 +53,7 @@ def _describe_manifest(manifest: Manifest) -> list[str]:
         f"{manifest.storage} storage; from {manifest.backend} at dp={config.parallel.dp} x cp={config.parallel.cp}",
         ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
     ]
+    lines += [f"plugin {plugin.name}, which the count above leaves out" for plugin in manifest.plugins]
     lines += [f"branched from {manifest.parent}"] if manifest.parent else []
     lines += [] if state.rewarmup_anchor is None else [f"re-warm-up anchored at step {state.rewarmup_anchor}"]
     return lines + (

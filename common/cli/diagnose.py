@@ -1,13 +1,13 @@
 """Give the verdict on a hang or a lost rank from what the ranks left in the run folder, whole or not."""
 
-import argparse
 import contextlib
 from pathlib import Path
 
 from common.cluster.preflight import RANKS
 from common.config.checks import MAX_RANKS
+from common.config.tool_flags import ToolParser
 from common.errors import InputError, printable
-from common.files import read_json, user_path
+from common.files import read_json
 from common.runs.run_folder import read_status
 from common.watchdog.evidence import Evidence
 from common.watchdog.hang_report import REPORT, describe
@@ -19,9 +19,9 @@ _MALFORMED = (AttributeError, IndexError, KeyError, StopIteration, TypeError, Va
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="twinring diagnose", description=__doc__)
-    parser.add_argument("run", type=user_path, help="a run folder, or one of its hang reports")
-    source = parser.parse_args(arguments).run
+    parser = ToolParser("twinring diagnose", __doc__)
+    parser.flag("run", Path, help="a run folder, or one of its hang reports")
+    source = parser.options(arguments).run
     try:
         print(printable(diagnosis(source)))
     except _MALFORMED:

@@ -1,34 +1,47 @@
 """Write a checkpoint as a Hugging Face folder. It reads either backend's files and needs neither framework."""
 
-import argparse
+from pathlib import Path
 
 from common.checkpoints.catalog import candidates, newest_sound, verifier
 from common.checkpoints.export import export
 from common.cluster.job import Job
 from common.cluster.peers import Peers
-from common.files import user_path
+from common.config.tool_flags import ToolParser
 
-_TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp64": "float64"}
+TYPES = {"fp32": "float32", "bf16": "bfloat16", "fp64": "float64"}
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="export", description=__doc__)
-    parser.add_argument("source", type=user_path, help="a run folder, for its newest checkpoint, or one checkpoint")
-    parser.add_argument("out", type=user_path, help="a new folder")
-    parser.add_argument("--with_optimizer", "--with-optimizer", action="store_true", help="also valid as resume_from")
-    parser.add_argument("--dtype", choices=_TYPES, default="fp32")
-    parser.add_argument("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json, if the run knew none")
-    parser.add_argument("--max_file_mb", "--max-file-mb", type=float, default=5000, help="split the weights past this")
-    options = parser.parse_args(arguments)
-    checkpoint = newest_sound(candidates(options.source, "SOURCE"), verifier(Peers(Job())), options.with_optimizer)
+    parser = ToolParser("twinring export", __doc__)
+    parser.flag("source", Path, help="a run folder, for its newest checkpoint, or one checkpoint")
+    parser.flag("out", Path, help="a new folder")
+    parser.flag("--with_optimizer", bool, help="also valid as resume_from")
+    parser.flag("--dtype", TYPES, "fp32")
+    parser.flag("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json, if the run knew none")
+    parser.flag("--max_file_mb", float, 5000, "split the weights past this")
+    parser.flag("--ignore_plugins", bool, help="the run's plugins left the model as it was")
+    export_newest(**vars(parser.options(arguments)))
+
+
+def export_newest(
+    source: Path,
+    out: Path,
+    with_optimizer: bool,
+    dtype: str,
+    tokenizer: str | None,
+    max_file_mb: float,
+    ignore_plugins: bool,
+) -> None:
+    checkpoint = newest_sound(candidates(source, "SOURCE"), verifier(Peers(Job())), with_optimizer)
     for _, damage in checkpoint.passed_over:
         print(f"warning: {damage}; exporting an older checkpoint")
     export(
         checkpoint,
-        options.out,
-        with_optimizer=options.with_optimizer,
-        dtype=_TYPES[options.dtype],
-        tokenizer=options.tokenizer,
-        file_bytes=int(options.max_file_mb * 10**6),
+        out,
+        with_optimizer=with_optimizer,
+        dtype=TYPES[dtype],
+        tokenizer=tokenizer,
+        file_bytes=int(max_file_mb * 10**6),
+        ignore_plugins=ignore_plugins,
     )
-    print(f"exported step {checkpoint.manifest.step} of {checkpoint.path} to {options.out}")
+    print(f"exported step {checkpoint.manifest.step} of {checkpoint.path} to {out}")

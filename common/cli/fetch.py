@@ -1,20 +1,20 @@
 """Stage a Hub model's weights and tokenizer in a folder that checkpoint.init_from and --tokenizer take."""
 
-import argparse
 import shutil
 from pathlib import Path
 
+from common.config.tool_flags import ToolParser
 from common.errors import InputError, printable
-from common.files import draft_folder, user_path
+from common.files import draft_folder
 from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="twinring fetch", description=__doc__)
-    parser.add_argument("name", help="a Hub name, such as Qwen/Qwen3-0.6B")
-    parser.add_argument("--out", type=user_path, required=True, help="a new folder")
-    parser.add_argument("--tokenizer_only", "--tokenizer-only", action="store_true", help="leave out the weights")
-    options = parser.parse_args(arguments)
+    parser = ToolParser("twinring fetch", __doc__)
+    parser.flag("name", help="a Hub name, such as Qwen/Qwen3-0.6B")
+    parser.flag("--out", Path, help="a new folder", required=True)
+    parser.flag("--tokenizer_only", bool, help="leave out the weights")
+    options = parser.options(arguments)
     if not is_hub_name(options.name):
         raise InputError(f"{options.name} is not a Hub name; give one such as Qwen/Qwen3-0.6B, with no https://")
     patterns = (*TOKENIZER_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES

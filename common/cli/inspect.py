@@ -1,25 +1,24 @@
 """Describe and verify a checkpoint, a run folder or token shards."""
 
-import argparse
 from pathlib import Path
 
 from common.checkpoints.catalog import is_ours
 from common.cli.describe_saves import describe_saves
 from common.cli.describe_shards import describe_shards
 from common.config.keys import KEYS
+from common.config.tool_flags import ToolParser
 from common.errors import InputError, printable
 from common.files import user_path
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="twinring inspect", description=__doc__)
-    add = parser.add_argument
-    add("paths", nargs="+", metavar="PATH", help="a checkpoint or run folder, or shards as for data.train")
-    add("--seq_len", "--seq-len", default=KEYS["data.seq_len"].default, help="shards: the context (%(default)s)")
-    add("--tokenizer", help="shards made elsewhere: bytes, a Hub name, a folder or a tokenizer.json")
-    add("--eod_id", "--eod-id", help="shards made elsewhere: the token that ends a document")
-    add("--bin_dtype", "--bin-dtype", default="auto", help="a .bin with no header: uint16, uint32 or int64")
-    options = parser.parse_args(arguments)
+    parser = ToolParser("twinring inspect", __doc__)
+    parser.flag("paths", help="a checkpoint or run folder, or shards as for data.train", nargs="+", metavar="PATH")
+    parser.flag("--seq_len", str, KEYS["data.seq_len"].default, "shards: the context")
+    parser.flag("--tokenizer", help="shards made elsewhere: bytes, a Hub name, a folder or a tokenizer.json")
+    parser.flag("--eod_id", help="shards made elsewhere: the token that ends a document")
+    parser.flag("--bin_dtype", str, "auto", "a .bin with no header: uint16, uint32 or int64")
+    options = parser.options(arguments)
     if len(options.paths) == 1 and is_ours(user_path(options.paths[0])):
         _inspect_saves(user_path(options.paths[0]))
         return

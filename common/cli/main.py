@@ -1,12 +1,20 @@
 """`twinring COMMAND ...`"""
 
 import importlib
+import runpy
 import signal
 import sys
 
 from common.errors import FAULT, InputError, exit_status, printable
-from common.process import guard_streams, heeded, output_error
+from common.process import guard_streams, heeded, leave_at_interrupt, output_error
 
+# Each is a module of both backends.
+ON_A_BACKEND = {
+    "train": "train a model, or go on with a run",
+    "evaluate": "score a stored model: loss, loss by position and retrieval",
+    "generate": "continue a prompt with a stored model",
+    "doctor": "check devices, kernels, links and disks before a run",
+}
 # Each is a module of this package with `run(arguments)`, imported only when asked for.
 COMMANDS = {
     "prepare": "tokenize JSONL, JSON, Parquet, Arrow or plain text into shards",
@@ -30,6 +38,9 @@ def run_command(name: str) -> None:
 
 
 def _run(arguments: list[str]) -> None:
+    if arguments and arguments[0] in ON_A_BACKEND:
+        leave_at_interrupt()
+        sys.exit(exit_status(lambda: _run_on_backend(arguments[0], arguments[1:])))
     guard_streams()
     for number in heeded(signal.SIGTERM, signal.SIGHUP):  # these tidy up and keep the progress, as Ctrl-C does
         signal.signal(number, signal.default_int_handler)
@@ -41,13 +52,27 @@ def _run(arguments: list[str]) -> None:
 def _dispatch(arguments: list[str]) -> int | None:
     if not arguments or arguments[0] in ("-h", "--help"):
         print("usage: twinring COMMAND [--help]\n")
-        print("\n".join(f"  {name:<10}{summary}" for name, summary in COMMANDS.items()))
-        print("\nTo train: python -m torch_impl.train --help, or python -m jax_impl.train --help")
+        print("\n".join(f"  {name:<10}{summary}" for name, summary in (ON_A_BACKEND | COMMANDS).items()))
+        print("\nThe first four take --backend torch or jax; by default the first of those that is installed.")
         return 0
     if arguments[0] not in COMMANDS:
-        raise InputError(f"unknown command {arguments[0]!r}; the commands are {', '.join(COMMANDS)}")
+        raise InputError(f"unknown command {arguments[0]!r}; the commands are {', '.join(ON_A_BACKEND | COMMANDS)}")
     from common.config.repeats import repeated_flags  # here, a Ctrl-C during the import is caught
 
     for warning in repeated_flags(arguments):
         print(printable(f"warning: {warning}"), file=sys.stderr)
     return importlib.import_module(f"common.cli.{arguments[0]}").run(arguments[1:])
+
+
+def _run_on_backend(command: str, arguments: list[str]) -> None:
+    from common.backend.choice import backend_named
+    from common.config.tool_flags import ToolParser
+
+    parser = ToolParser(f"twinring {command}", None, add_help=False)
+    parser.flag("--backend")
+    options, rest = parser.parse_known_args(arguments)
+    backend = backend_named(options.backend)
+    if {"-h", "--help"} & set(rest):
+        print(f"--backend is torch or jax; here {backend}.")
+    sys.argv = [f"twinring {command}", *rest]
+    runpy.run_module(f"{backend}_impl.{command}", run_name="__main__")

@@ -1,20 +1,19 @@
 """`twinring prepare INPUT... --out PREFIX --tokenizer NAME`"""
 
-import argparse
 import io
 import os
 import re
 from dataclasses import fields
 from pathlib import Path
-from typing import NoReturn
 
 from common.cluster.cores import granted_cores
+from common.config.tool_flags import ToolParser
 from common.data.prepare.job import prepare
 from common.data.prepare.options import MAX_RECORD_MB, MAX_WORKERS, Reading, Request
 from common.errors import InputError
 from common.files import user_path
 
-_SPECIAL_HELP = "auto (the tokenizer's own convention; the default), none, a token's text or its id"
+_SPECIAL_HELP = "auto (the tokenizer's own convention), none, a token's text or its id"
 
 
 def run(arguments: list[str]) -> None:
@@ -24,7 +23,7 @@ def run(arguments: list[str]) -> None:
 
 
 def parse(arguments: list[str]) -> Request:
-    flags = vars(_parser().parse_intermixed_args([_with_underscores(word) for word in arguments]))
+    flags = vars(_parser().options(arguments))
     flags["separator"] = flags["separator"] and _unescaped(flags["separator"])
     reading = Reading(**{field.name: flags.pop(field.name) for field in fields(Reading)})
     if not 0 <= flags["val_fraction"] < 1:
@@ -40,45 +39,34 @@ def parse(arguments: list[str]) -> Request:
     return Request(tuple(flags.pop("inputs")), _prefix(flags.pop("out")), reading=reading, **flags)
 
 
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise InputError(f"{message}; see `twinring prepare --help`")
-
-
-def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(
-        prog="twinring prepare",
-        description="Tokenize text into PREFIX.bin and PREFIX.idx. After an interruption, repeat the command.",
-        allow_abbrev=False,
-    )
-    add, usual = parser.add_argument, Reading()
-    add(
+def _parser() -> ToolParser:
+    about = "Tokenize text into PREFIX.bin and PREFIX.idx. After an interruption, repeat the command."
+    parser = ToolParser("twinring prepare", about)
+    usual = Reading()
+    parser.flag(
         "inputs",
+        help="files, folders or globs: JSONL, JSON, Parquet, Arrow or text, packed or not",
         nargs="+",
         metavar="INPUT",
-        help="files, folders or globs: JSONL, JSON, Parquet, Arrow or text, packed or not",
     )
-    add("--out", required=True, metavar="PREFIX", help="where to write, such as data/fineweb")
-    add("--tokenizer", required=True, metavar="NAME", help="bytes, a Hub name, a folder or a tokenizer.json")
-    add("--text_field", default=usual.text_field, metavar="NAME", help="field or column; a.b nests (default: text)")
-    add("--bos", default="auto", nargs="?", const="true", metavar="TOKEN", help=f"before a document: {_SPECIAL_HELP}")
-    add("--eod", default="auto", nargs="?", const="true", metavar="TOKEN", help=f"after a document: {_SPECIAL_HELP}")
-    add("--literal_specials", action="store_true", help="a special token spelled out in a text is ordinary text")
-    add("--val_fraction", type=float, default=0.0, metavar="SHARE", help="of the documents, to go to PREFIX_val")
-    add("--skip_bad", action="store_true", help="skip and count broken records instead of stopping")
-    add("--overwrite", action="store_true", help="replace existing output, once the new is complete")
-    add("--workers", type=int, default=granted_cores(), metavar="N", help="default: the cores granted to this process")
-    add("--format", choices=("auto", "json", "text"), default=usual.format, help="default: by suffix and content")
-    add("--encoding", metavar="NAME", help="of files that are not UTF-8, UTF-16 or UTF-32, such as cp1252")
-    add("--split", choices=("file", "paragraph", "line"), default=usual.split, help="a document of plain text")
-    add("--separator", metavar="TEXT", help=r"between the documents of plain text, such as '\n\n'; replaces --split")
-    add("--max_record_mb", type=int, default=usual.max_record_mb, metavar="N", help="default: %(default)s")
+    parser.flag("--out", help="where to write, such as data/fineweb", required=True, metavar="PREFIX")
+    parser.flag("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json", required=True, metavar="NAME")
+    parser.flag("--text_field", str, usual.text_field, "field or column; a.b nests", metavar="NAME")
+    parser.flag("--bos", str, "auto", f"before a document: {_SPECIAL_HELP}", nargs="?", const="true", metavar="TOKEN")
+    parser.flag("--eod", str, "auto", f"after a document: {_SPECIAL_HELP}", nargs="?", const="true", metavar="TOKEN")
+    parser.flag("--literal_specials", bool, help="a special token spelled out in a text is ordinary text")
+    parser.flag("--val_fraction", float, 0.0, "of the documents, to go to PREFIX_val", metavar="SHARE")
+    parser.flag("--skip_bad", bool, help="skip and count broken records instead of stopping")
+    parser.flag("--overwrite", bool, help="replace existing output, once the new is complete")
+    parser.flag("--workers", int, granted_cores(), "by default the cores granted", metavar="N")
+    parser.flag("--format", ("auto", "json", "text"), usual.format, "auto goes by suffix and content")
+    parser.flag("--encoding", help="of files that are not UTF-8, UTF-16 or UTF-32, such as cp1252", metavar="NAME")
+    parser.flag("--split", ("file", "paragraph", "line"), usual.split, "a document of plain text")
+    parser.flag(
+        "--separator", help=r"between the documents of plain text, such as '\n\n'; replaces --split", metavar="TEXT"
+    )
+    parser.flag("--max_record_mb", int, usual.max_record_mb, "the largest record", metavar="N")
     return parser
-
-
-def _with_underscores(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return f"--{name[2:].replace('-', '_')}{equals}{value}" if name.startswith("--") else word
 
 
 def _unescaped(separator: str) -> str:

@@ -1,11 +1,11 @@
 """Chart one run, or several overlaid, as one self-contained HTML page and as PNGs. A run may be in progress."""
 
-import argparse
 from pathlib import Path
 
+from common.config.tool_flags import ToolParser
 from common.display import RESULTS
 from common.errors import InputError, printable
-from common.files import user_path, write_atomically
+from common.files import write_atomically
 from common.report.charts import CHARTS, draw_charts
 from common.report.page import is_report, render_page
 from common.report.records import read_records
@@ -14,13 +14,11 @@ PAGE = "report.html"
 
 
 def run(arguments: list[str]) -> None:
-    parser = argparse.ArgumentParser(prog="twinring report", description=__doc__)
-    parser.add_argument(
-        "runs", nargs="+", type=user_path, metavar="RUN", help="a run folder, or the output of evaluate"
-    )
-    parser.add_argument("--out", type=user_path, default=RESULTS / "report", help="a folder (%(default)s)")
-    parser.add_argument("--x", choices=("step", "tokens"), default="step", help="the horizontal axis")
-    options = parser.parse_args(arguments)
+    parser = ToolParser("twinring report", __doc__)
+    parser.flag("runs", Path, help="a run folder, or the output of evaluate", nargs="+", metavar="RUN")
+    parser.flag("--out", Path, RESULTS / "report", "a folder")
+    parser.flag("--x", ("step", "tokens"), "step", "the horizontal axis")
+    options = parser.options(arguments)
     records, out = read_records(options.runs), options.out
     charts = list(draw_charts(records, options.x))
     try:

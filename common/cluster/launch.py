@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -26,6 +27,12 @@ def own_command() -> list[str]:
     return sys.orig_argv[1:]
 
 
+def python_with_same_path(arguments: Sequence[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
+    """A command and its environment. Left to itself, `python -m` would look in the working directory first."""
+    path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
+    return [sys.executable, "-P", *arguments], environment | {"PYTHONPATH": path}
+
+
 def rank_environment(rank: int, world: int, port: int, task: Job | None = None) -> dict[str, str]:
     """For local rank `rank` of `world`. `task` is this node's place in a job that has one task for each node."""
     threads = {"OMP_NUM_THREADS": str(max(1, granted_cores() // world))}
@@ -36,11 +43,11 @@ def rank_environment(rank: int, world: int, port: int, task: Job | None = None) 
     return threads | os.environ | job | {_SUPERVISOR: str(os.getpid())}
 
 
-def ranks_of_task(task: Job | None, dp: int | None, cp: int, count_gpus: Callable[[], int]) -> int:
+def ranks_of_task(task: Job | None, dp: int | None, per_replica: int, count_gpus: Callable[[], int]) -> int:
     """How many ranks a launcher's task stands for. One that has a node to itself serves all of its GPUs."""
     if not (task and task.has_node_alone):
         return 1
-    ranks = dp * cp if dp else count_gpus() * task.world or cp
+    ranks = dp * per_replica if dp else count_gpus() * task.world or per_replica
     return ranks // task.world if ranks % task.world == 0 else 1
 
 
@@ -64,8 +71,8 @@ def run_local_ranks(arguments: Sequence[str], world: int, grace_s: float = 20, t
     previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         for rank in range(world):
-            environment = rank_environment(rank, world, port, task)
-            ranks.append(subprocess.Popen([sys.executable, *arguments], env=environment, stdin=subprocess.DEVNULL))
+            command, environment = python_with_same_path(arguments, rank_environment(rank, world, port, task))
+            ranks.append(subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL))
         signal.signal(signal.SIGINT, forward)
         status = _wait(ranks, grace_s)
         return INTERRUPTED if interrupted and status else status

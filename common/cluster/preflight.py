@@ -5,6 +5,7 @@ import importlib.metadata
 import platform
 import time
 import uuid
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 from common.cluster.peers import AgreedError, Peers
 from common.config.keys import show
 from common.errors import InputError
+from common.plugins import load_plugins, loaded_plugins
 
 RANKS = "ranks"  # holds a folder for this start, so that a rank of an earlier one that thaws can disturb nothing
 _PACKAGES = ("common", "torch_impl", "jax_impl")
@@ -82,3 +84,8 @@ def ranks_blind_to(peers: Peers, folder: Path, within_s: float) -> list[int]:
     if peers.rank == 0:
         token.unlink()
     return blind
+
+
+def load_agreed_plugins(peers: Peers, sources: Sequence[str], backend: str) -> None:
+    peers.agree("the plugins", lambda: load_plugins(sources, backend))
+    compare_ranks(peers, {f"the plugin {plugin.name}": plugin.sha256[:12] for plugin in loaded_plugins()})

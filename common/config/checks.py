@@ -52,7 +52,7 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
 
 
 def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
-    world = (parallel.dp or 1) * parallel.cp
+    world = parallel.ranks
     if world > MAX_RANKS:
         raise InputError(f"parallel.dp x parallel.cp = {world} ranks is past the limit of {MAX_RANKS}; lower one")
     if parallel.dp and parallel.shard_size and world % parallel.shard_size:

@@ -17,6 +17,7 @@ class RunConfig:
     seed: int = key(0, "sets the initial weights and the data order", at_least=0)
     device: Literal["auto", "cpu", "cuda"] = key("auto", "auto takes GPUs where there are any; cuda covers ROCm too")
     peak_tflops: float | None = key(None, "one device's peak rate, for MFU; auto knows the common cards", above=0)
+    plugins: tuple[str, ...] = key((), "Python files or modules that change the model or the loss, on every rank")
 
 
 @dataclass(frozen=True)
@@ -113,6 +114,16 @@ class ParallelConfig:
     overlap_reduce: bool = key(True, "PyTorch: reduce during the last backward pass; false: strictly after it")
     symmetric_memory: bool = key(False, "PyTorch: register the ZeRO-1 buffers as NCCL symmetric memory")
 
+    @property
+    def ranks_per_replica(self) -> int:
+        """The ranks that work on one sequence together."""
+        return self.cp
+
+    @property
+    def ranks(self) -> int:
+        """In the whole job. Until `dp` is settled it counts as 1."""
+        return (self.dp or 1) * self.ranks_per_replica
+
 
 @dataclass(frozen=True)
 class PrecisionConfig:
@@ -153,6 +164,7 @@ class LogConfig:
     tensorboard: bool = key(False, "also write TensorBoard events into the run folder")
     wandb: bool = key(False, "also log to Weights & Biases; offline where it is out of reach")
     wandb_project: str | None = key(None, "the W&B project; auto: WANDB_PROJECT, or else twinring")
+    every: int = key(1, "steps between lines on the console; metrics.csv gets every step", at_least=1)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def read_config(name: str) -> Settings:
         else:
             raw[section] = content
     try:
-        return _one_spelling(parse_settings(raw))
+        return one_spelling(parse_settings(raw))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -83,7 +83,7 @@ def parse_request(arguments: Sequence[str]) -> Request:
     config, dry_run = raw.pop("config", None), raw.pop("dry_run", "false").lower()
     if not re.fullmatch("true|false", dry_run):
         raise InputError(f"--dry_run takes no value, but got {dry_run!r}; write --config {dry_run} for a file")
-    flags = _one_spelling(parse_settings(raw))
+    flags = one_spelling(parse_settings(raw))
     return Request(config, overlay(read_config(config) if config else {}, flags), dry_run == "true", flags)
 
 
@@ -106,7 +106,7 @@ def without_shadowed(settings: Settings) -> Settings:
     return {name: value for name, value in settings.items() if name not in shadowed}
 
 
-def _one_spelling(settings: Settings) -> Settings:
+def one_spelling(settings: Settings) -> Settings:
     for absolute, relative in _EXCLUSIVE.items():
         if settings.get(absolute) is not None and relative in settings:
             raise InputError(f"{absolute} and {relative} set the same thing; give only one")

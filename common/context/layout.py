@@ -1,6 +1,6 @@
 """Which rank holds which rows and positions, and which ranks talk to each other.
 
-Ranks count through the all-to-all group first, then the ring, then dp. Every cp mode is a case of this one layout:
+Ranks form a grid, `Layout.axes`. Every cp mode is a case of this one layout:
 a ring has all-to-all groups of one, and Ulysses has a ring of one.
 
 `documents` numbers the document of every position, [..., seq_len], from 0 in each row. Where the balance follows the
@@ -9,12 +9,14 @@ documents, positions differ from row to row and gain the same leading axes.
 
 import math
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
 from common.config.schema import Config, TrainConfig
 from common.context.balance import balanced_chunks, cut_at
 
+Rank = TypeVar("Rank", bound=Any)  # a number, or a traced one in JAX
 Places = tuple[np.ndarray, np.ndarray]  # rows and positions
 
 
@@ -31,21 +33,40 @@ class Layout:
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
         parallel = config.parallel
-        dp, cp = parallel.dp or 1, parallel.cp
-        hybrid = parallel.all_to_all_size or math.gcd(cp, config.model.n_kv_heads, ranks_per_node or cp)
+        all_to_all_size = 1
+        if parallel.cp_mode == "ulysses":
+            all_to_all_size = parallel.cp
+        if parallel.cp_mode == "hybrid":
+            largest = math.gcd(parallel.cp, config.model.n_kv_heads, ranks_per_node or parallel.cp)
+            all_to_all_size = parallel.all_to_all_size or largest
         return cls(
             config.data.seq_len,
-            dp,
-            cp,
+            parallel.dp or 1,
+            parallel.cp,
             headtail=parallel.load_balance != "none",
-            all_to_all_size={"ulysses": cp, "hybrid": hybrid}.get(parallel.cp_mode, 1),
-            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or dp * cp,
+            all_to_all_size=all_to_all_size,
+            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or parallel.ranks,
             by_documents=parallel.load_balance == "documents" and config.data.document_mask,
         )
 
     @property
+    def axes(self) -> dict[str, int]:
+        """The grid of ranks. Neighbours differ along the last axis, which therefore gets the fastest links."""
+        return {"dp": self.dp, "ring": self.ring_size, "all_to_all": self.all_to_all_size}
+
+    @property
     def world(self) -> int:
-        return self.dp * self.cp
+        return math.prod(self.axes.values())
+
+    def index_along(self, axis: str, rank: Rank) -> Rank:
+        sizes = list(self.axes.values())
+        place = list(self.axes).index(axis)
+        return rank // math.prod(sizes[place + 1 :]) % sizes[place]
+
+    def groups_along(self, axis: str) -> list[list[int]]:
+        """The sets of ranks that differ along this axis alone."""
+        grid = np.arange(self.world).reshape(*self.axes.values())
+        return np.moveaxis(grid, list(self.axes).index(axis), -1).reshape(-1, self.axes[axis]).tolist()
 
     @property
     def ring_size(self) -> int:
@@ -75,7 +96,7 @@ class Layout:
         return train.global_batch_tokens // (self.seq_len * train.micro_batch_size * self.dp)
 
     def ring_rank(self, rank: int) -> int:
-        return rank % self.cp // self.all_to_all_size
+        return self.index_along("ring", rank)
 
     def chunks(self, documents: np.ndarray) -> np.ndarray:
         """For one row, [documents, 2n] sizes. Of each document, ring rank `r` holds chunks `r` and `2n - 1 - r`."""
@@ -86,7 +107,11 @@ class Layout:
         return cut_at(lengths, counts * self.ring_length // 2 if self.headtail else counts * self.ring_length)
 
     def ring_positions(self, ring_rank: int, documents: np.ndarray | None = None) -> np.ndarray:
-        """Always rising. With head-tail balance, chunks `r` and `2n - 1 - r` of `2n`."""
+        """Always rising. With head-tail balance, chunks `r` and `2n - 1 - r` of `2n`.
+
+        A late query sees more keys than an early one. Pairing an early chunk with a late one gives every rank the
+        same work, at every hop (the zigzag of Llama 3, section 3.3.2).
+        """
         if self.moves_with_documents and documents is not None:
             return np.apply_along_axis(lambda row: _positions_in(self.chunks(row), ring_rank), -1, documents)
         everything = np.arange(self.seq_len)
@@ -96,7 +121,7 @@ class Layout:
 
     def positions(self, rank: int, documents: np.ndarray | None = None) -> np.ndarray:
         in_ring = self.ring_positions(self.ring_rank(rank), documents)
-        return np.split(in_ring, self.all_to_all_size, axis=-1)[rank % self.all_to_all_size]
+        return np.split(in_ring, self.all_to_all_size, axis=-1)[self.index_along("all_to_all", rank)]
 
     def reachable_positions(self, rank: int) -> np.ndarray:
         """All that this rank may ever hold: the rows of its RoPE tables."""
@@ -104,7 +129,7 @@ class Layout:
 
     def rows(self, rank: int, total: int, micro_batch_size: int) -> np.ndarray:
         """This rank's rows of a batch, [micro-batches, micro_batch_size]."""
-        return np.arange(total).reshape(-1, self.dp, micro_batch_size)[:, rank // self.cp]
+        return np.arange(total).reshape(-1, self.dp, micro_batch_size)[:, self.index_along("dp", rank)]
 
     def places(self, rank: int, total: int, micro_batch_size: int, documents: np.ndarray | None = None) -> Places:
         """Indexes this rank's tokens in a batch of `total` rows, as [micro-batches, micro_batch_size, local_length]."""
@@ -138,11 +163,10 @@ class Layout:
         return [(rows, self.ring_length, count // self.all_to_all_size, model.head_dim) for count in heads]
 
     def ring_groups(self) -> list[list[int]]:
-        by_place = np.arange(self.world).reshape(self.dp, self.ring_size, self.all_to_all_size)
-        return by_place.swapaxes(1, 2).reshape(-1, self.ring_size).tolist()
+        return self.groups_along("ring")
 
     def all_to_all_groups(self) -> list[list[int]]:
-        return np.arange(self.world).reshape(-1, self.all_to_all_size).tolist()
+        return self.groups_along("all_to_all")
 
     def shard_groups(self) -> list[list[int]]:
         return np.arange(self.world).reshape(-1, self.shard_size).tolist()

@@ -1,6 +1,7 @@
 """The ring's plan: which of a rank's queries meet which keys of each source. Ranges are local to each holder."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -28,7 +29,14 @@ class RingPlan:
     own_late: list[Block]
 
 
+def source_at(layout: Layout, rank: Any, hop: Any) -> Any:
+    """Whose keys a rank holds after that many hops. Either may be a traced number in JAX."""
+    return (rank - hop) % layout.ring_size
+
+
 def block_between(layout: Layout, rank: int, source: int) -> Block | None:
+    """Under head-tail balance, an earlier rank's head precedes all of this rank's tokens, and its tail follows them
+    all. A later rank's tokens lie between this rank's head and tail. Either way half of the square is visible."""
     whole = range(layout.ring_length)
     head, tail = _halves(layout)
     if source == rank:
@@ -46,7 +54,7 @@ def own_block_in_parts(layout: Layout) -> tuple[list[Block], list[Block]]:
 
 def ring_plan(layout: Layout, rank: int, documents: np.ndarray | None = None) -> RingPlan:
     """`documents` numbers the document of every position of the whole sequences, [rows, seq_len]."""
-    sources = [(rank - hop) % layout.ring_size for hop in range(layout.ring_size)]
+    sources = [source_at(layout, rank, hop) for hop in range(layout.ring_size)]
     hops = [[block] if (block := block_between(layout, rank, source)) else [] for source in sources]
     early, late = own_block_in_parts(layout) if layout.ring_size > 1 else ([], [])
     if documents is None:
@@ -63,6 +71,16 @@ def ring_plan(layout: Layout, rank: int, documents: np.ndarray | None = None) ->
         return [block for row, chunks in enumerate(rows) for block in _by_document(chunks, row, rank, source)]
 
     return RingPlan([own(hops[0]), *map(visit, sources[1:])], own(early), own(late))
+
+
+def visit_table(layout: Layout) -> tuple[list[tuple[Block, ...]], np.ndarray]:
+    """All ranks' plans, for one program that all of them run: the different visits, and each [rank, hop]'s number."""
+    numbers: dict[tuple[Block, ...], int] = {}
+    chosen = np.zeros((layout.ring_size, layout.ring_size), np.int32)
+    for rank in range(layout.ring_size):
+        for hop, blocks in enumerate(ring_plan(layout, rank).hops[1:], start=1):
+            chosen[rank, hop] = numbers.setdefault(tuple(blocks), len(numbers))
+    return list(numbers), chosen
 
 
 def ring_documents(layout: Layout, documents: np.ndarray) -> np.ndarray:

@@ -5,11 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+IGNORED = -100  # in place of a target that does not count, as in PyTorch and transformers
+
 
 @dataclass(frozen=True)
 class Batch:
     tokens: np.ndarray  # int32 [rows, seq_len + 1]: the inputs, and the targets one further on
     documents: np.ndarray | None = None  # int32 [rows, seq_len]: each input's document, counted from 0 in its row
+    counted: np.ndarray | None = None  # bool [rows, seq_len]: the targets that are in the loss; None is all
 
     @classmethod
     def of(cls, tokens: np.ndarray, eod_id: int | None) -> "Batch":
@@ -28,7 +31,13 @@ class Batch:
         return cls(tokens, np.cumsum(begins, axis=1, dtype=np.int32))
 
     def rows(self, index: np.ndarray) -> "Batch":
-        return Batch(self.tokens[index], None if self.documents is None else self.documents[index])
+        documents, counted = (None if values is None else values[index] for values in (self.documents, self.counted))
+        return Batch(self.tokens[index], documents, counted)
+
+    @property
+    def target_count(self) -> int:
+        """What the step's summed loss is divided by: once, and alike on all ranks. Nothing takes a mean of means."""
+        return self.tokens[:, 1:].size if self.counted is None else int(self.counted.sum())
 
     def mean_context(self) -> float:
         """The length of the document that the average token lies in, which sets attention's cost."""

@@ -1,4 +1,12 @@
-"""The batch as a function of the step."""
+"""The batch as a function of the step, so that a resume reads no earlier batch and every mesh sees the same data.
+
+A source is one stream of tokens, cut into windows of `seq_len`. From a step to its tokens:
+
+1. The step and the saved `Cursor` give how many windows were read before it.
+2. `Mixture` says how many of those, and of this step's, fall to each source.
+3. A source's `n`th window is at place `n % windows` of epoch `n // windows`.
+4. With `shuffle`, a permutation keyed by the seed, the source and the epoch turns that place into a window.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -25,6 +25,7 @@ from common.doctor import checks
 from common.doctor.rig import Rig
 from common.errors import InputError
 from common.files import RUNS
+from common.process import program_name
 from common.standalone import on_every_rank
 from common.training.console import Console
 from common.training.start.folder import named_folder
@@ -33,10 +34,10 @@ from common.watchdog.monitor import Watchdog
 
 _TIMEOUT_S = 30
 _START_UP_TIMEOUTS = 4  # for imports and for joining, which training would give an hour
-_USAGE = """usage: python -m {0}_impl.doctor [--config NAME_OR_TOML] [--section.key=VALUE ...]
+_USAGE = """usage: {0} [--config NAME_OR_TOML] [--section.key=VALUE ...]
 
 Checks versions, the launch, devices, the attention kernel, the data, the disk, and each link and exchange of a run.
-Start it as you would start that run, with the same flags (python -m {0}_impl.train --help lists them).
+Start it as you would start that run, with the same flags (the trainer's --help lists them).
 It gives a late or silent rank {1} s, unless you set --watchdog.timeout_s."""
 
 
@@ -46,7 +47,7 @@ def main(engine: Engine, open_rig: Callable[[Setup], Rig]) -> NoReturn:
 
 def doctor(engine: Engine, open_rig: Callable[[Setup], Rig], arguments: list[str]) -> int:
     if {"-h", "--help"} & set(arguments):
-        print(_USAGE.format(engine.name, _TIMEOUT_S))
+        print(_USAGE.format(program_name(f"{engine.name}_impl.doctor"), _TIMEOUT_S))
         return 0
     job = find_job(os.environ)
     with told_by_first_rank(job):

@@ -11,6 +11,7 @@ from typing import NoReturn
 import numpy as np
 
 from common.backend.interface import Backend, Engine, Platform, Setup
+from common.caller import tell_caller
 from common.cluster.entry import exit_after, told_by_first_rank
 from common.cluster.job import find_job
 from common.config.keys import settings_of, show
@@ -24,6 +25,7 @@ from common.evaluation.passkey import retrieve, shares_rows
 from common.evaluation.request import KEYS_THAT_APPLY, Evaluation, parse_evaluation
 from common.evaluation.results import save_loss, save_passkey
 from common.files import write_json
+from common.process import program_name
 from common.runs.run_folder import CONFIG, STATUS
 from common.standalone import on_every_rank
 from common.training.console import Console
@@ -38,7 +40,7 @@ def main(engine: Engine) -> NoReturn:
 
 def evaluate(engine: Engine, arguments: list[str]) -> int:
     with told_by_first_rank(find_job(os.environ)):
-        asked = parse_evaluation(f"python -m {engine.name}_impl.evaluate", arguments)
+        asked = parse_evaluation(program_name(f"{engine.name}_impl.evaluate"), arguments)
     return on_every_rank(engine, asked.config, partial(_on_rank, engine, asked))
 
 
@@ -73,6 +75,7 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             config,
             {"state": "evaluated", "step": step, "backend": engine.name, "parent": str(stored.path.absolute())},
         )
+    tell_caller("out", str(out.absolute()))
     say(f"\ntables and plots: {out}")
     peers.gather("the end", None)
     backend.close()

@@ -11,16 +11,16 @@ from common.config.build import assemble
 from common.config.keys import Settings
 from common.config.schema import Config, DataConfig
 from common.config.sources import overlay
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.data.corpus import Corpus, open_validation
 from common.data.validation import window_budget
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, draw_keys
-from common.files import user_path
 
 KEYS_THAT_APPLY = (
     "run.device",
     "run.seed",
+    "run.plugins",
     "rope.",
     "data.val",
     "data.bin_dtype",
@@ -95,15 +95,14 @@ def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
 
 def _parser(program: str) -> ToolParser:
     parser = ToolParser(program, _ABOUT, KEYS_THAT_APPLY)
-    add = parser.add_argument
-    add("source", metavar="SOURCE", help=SOURCE_HELP)
-    add("--out", type=user_path, help="a new folder; by default the next number under results/evaluate")
-    add("--windows", type=value_of("--windows", int, at_least=1), help="of data.val; by default, as in training")
-    add("--passkey", action="store_true", help="also test retrieval; each of the next three implies it")
-    add("--lengths", type=value_of("--lengths", int, is_list=True, at_least=1, at_most=2**26), help="such as 1024,4096")
-    add("--depths", type=value_of("--depths", float, is_list=True, at_least=0, at_most=1), help="0,0.25,0.5,0.75,1")
-    add("--trials", type=value_of("--trials", int, at_least=1, at_most=10_000), help="keys for each length and depth")
-    add("--tokenizer", help=TOKENIZER_HELP)
+    parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
+    parser.flag("--out", Path, help="a new folder; by default the next number under results/evaluate")
+    parser.flag("--windows", int, help="of data.val; by default, as in training", at_least=1)
+    parser.flag("--passkey", bool, help="also test retrieval; each of the next three implies it")
+    parser.flag("--lengths", int, help="such as 1024,4096", is_list=True, at_least=1, at_most=2**26)
+    parser.flag("--depths", float, help="0,0.25,0.5,0.75,1", is_list=True, at_least=0, at_most=1)
+    parser.flag("--trials", int, help="keys for each length and depth", at_least=1, at_most=10_000)
+    parser.flag("--tokenizer", help=TOKENIZER_HELP)
     return parser
 
 

@@ -16,18 +16,25 @@ from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import ModelConfig
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.data.tokenizer import Tokenizer
 from common.errors import FAULT, InputError, printable
 from common.files import read_text, user_path
 from common.generation.decoding import Decoder, decode, prompt_chunk, stream_text
 from common.generation.sampling import Sampler
 from common.model.parameters import StateReader
-from common.process import output_error
+from common.process import output_error, program_name
 from common.standalone import on_every_rank
 
 StartDecoder = Callable[[Setup, StateReader, int], Decoder]  # the last is the most tokens that it will hold
-_KEYS_THAT_APPLY = ("run.device", "rope.", "precision.compute", "precision.bf16_layers", "speed.compile_cache")
+_KEYS_THAT_APPLY = (
+    "run.device",
+    "run.plugins",
+    "rope.",
+    "precision.compute",
+    "precision.bf16_layers",
+    "speed.compile_cache",
+)
 _MAX_PROMPT_MB = 64
 
 
@@ -36,7 +43,7 @@ def main(engine: Engine, start_decoder: StartDecoder) -> NoReturn:
 
 
 def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) -> int:
-    options, asked = _parser(f"python -m {engine.name}_impl.generate").parse(arguments)
+    options, asked = _parser(program_name(f"{engine.name}_impl.generate")).parse(arguments)
     trained = Trained.open(options.source)
     config = assemble(trained.settings(asked) | {"parallel.dp": 1})
     tokenizer = trained.tokenizer(options.tokenizer)
@@ -77,22 +84,17 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
 
 def _parser(program: str) -> ToolParser:
     parser = ToolParser(program, "Continue a prompt with a stored model, on one device.", _KEYS_THAT_APPLY)
-    parser.add_argument("source", metavar="SOURCE", help=SOURCE_HELP)
+    parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", default="", help="the text to continue; none starts a new document")
     prompt.add_argument("--prompt_file", type=user_path, help="a text file that holds the prompt")
-    for flag, kind, default, bounds, meaning in (
-        ("--max_new_tokens", int, 128, {"at_least": 1}, "the most tokens to add"),
-        ("--temperature", float, 1.0, {"at_least": 0}, "divides the logits; 0 is greedy"),
-        ("--top_k", int, 0, {"at_least": 0}, "sample among this many likeliest tokens; 0: all"),
-        ("--top_p", float, 1.0, {"above": 0, "at_most": 1}, "sample among the fewest that hold this probability"),
-        ("--seed", int, 0, {"at_least": 0}, "the same seed gives the same text"),
-    ):
-        parser.add_argument(
-            flag, type=value_of(flag, kind, False, **bounds), default=default, help=f"{meaning} ({default})"
-        )
-    parser.add_argument("--ignore_eos", action="store_true", help="go on past the end of a document")
-    parser.add_argument("--tokenizer", help=TOKENIZER_HELP)
+    parser.flag("--max_new_tokens", int, 128, "the most tokens to add", at_least=1)
+    parser.flag("--temperature", float, 1.0, "divides the logits; 0 is greedy", at_least=0)
+    parser.flag("--top_k", int, 0, "sample among this many likeliest tokens; 0: all", at_least=0)
+    parser.flag("--top_p", float, 1.0, "sample among the fewest that hold this probability", above=0, at_most=1)
+    parser.flag("--seed", int, 0, "the same seed gives the same text", at_least=0)
+    parser.flag("--ignore_eos", bool, help="go on past the end of a document")
+    parser.flag("--tokenizer", help=TOKENIZER_HELP)
     return parser
 
 

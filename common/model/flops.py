@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import get_args
 
 from common.config.schema import Config, Group, ModelConfig
+from common.model.layers import all_alike
 from common.model.parameters import parameters
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first match wins.
@@ -56,8 +57,10 @@ def loss_chunk_tokens(config: Config, device: str) -> int:
 def unrolls(config: Config, device: str) -> bool:
     """Whether JAX compiles every block apart. That spares a copy of each activation that is kept, and takes longer.
 
-    FSDP's transfers hide better in a rolled loop.
+    FSDP's transfers hide better in a rolled loop. That runs one block's code, so it serves only layers of one kind.
     """
+    if not all_alike(config.model):
+        return True
     if config.speed.unroll is not None:
         return config.speed.unroll
     return device != "cpu" and config.parallel.sharding != "fsdp"

@@ -2,13 +2,17 @@
 
 import hashlib
 import math
+from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
 import numpy as np
 
 from common.config.schema import Group, ModelConfig
+from common.errors import InputError
+from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.plugins import through_plugins
 
 INIT_STD = 0.02
 _INIT_BLOCK = 2**16
@@ -16,14 +20,32 @@ _INIT_BLOCK = 2**16
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 KINDS: tuple[Kind, ...] = ("weights", *MOMENTS)
+OPTIMIZERS = ("adamw",)  # each has a rule in both backends' optimizer.py
+
+_MATRIX: dict[str, Any] = {"init": "normal", "decays": True, "cut_by_fsdp": True}
+_GAIN: dict[str, Any] = {"init": "ones", "decays": False, "cut_by_fsdp": False}
 
 
 @dataclass(frozen=True)
 class Parameter:
+    """One row of the table. `matrix` and `gain` make the usual ones."""
+
     leaf: str  # its attribute in the block or in the model
     shape: tuple[int, ...]  # a Linear is (out, in)
     group: Group | None = None  # the precision group; None is never bf16
     layer: int | None = None
+    # Where one of the next three is left out, it is that of a `matrix` or a `gain` of this shape.
+    init: Literal["normal", "ones", "zeros"] | None = None
+    decays: bool | None = None
+    cut_by_fsdp: bool | None = None  # along its first axis; otherwise every rank computes with its own whole copy
+    optimizer: str = "adamw"
+    stack_row: int | None = field(default=None, compare=False)  # among the layers that have this leaf
+
+    def __post_init__(self) -> None:
+        usual = _MATRIX if self.is_matrix else _GAIN
+        for name, value in (usual | {"stack_row": self.layer or 0}).items():
+            if getattr(self, name) is None:
+                object.__setattr__(self, name, value)
 
     @property
     def name(self) -> str:
@@ -35,7 +57,6 @@ class Parameter:
 
     @property
     def is_matrix(self) -> bool:
-        """Matrices decay and start random; norm gains do not decay and start at one."""
         return len(self.shape) > 1
 
 
@@ -44,33 +65,76 @@ class Parameter:
 StateReader = Callable[[Kind, Parameter, int, int], np.ndarray]
 
 
-def block_parameters(model: ModelConfig) -> list[Parameter]:
-    """Projections that share an input are stacked into one matrix: q over k over v, and gate over up."""
-    width, head = model.d_model, model.head_dim
-    head_norms = [Parameter("q_norm", (head,)), Parameter("k_norm", (head,))] if model.qk_norm else []
-    return [
-        Parameter("attn_norm", (width,)),
-        Parameter("qkv", ((model.n_heads + 2 * model.n_kv_heads) * head, width), "qkv"),
-        *head_norms,
-        Parameter("wo", (width, model.n_heads * head), "wo"),
-        Parameter("mlp_norm", (width,)),
-        Parameter("gate_up", (2 * model.ffn_hidden, width), "mlp"),
-        Parameter("down", (width, model.ffn_hidden), "mlp"),
-    ]
+def matrix(leaf: str, rows: int, columns: int, group: Group | None = None) -> Parameter:
+    return Parameter(leaf, (rows, columns), group, **_MATRIX)
+
+
+def gain(leaf: str, size: int) -> Parameter:
+    return Parameter(leaf, (size,), **_GAIN)
+
+
+def block_parameters(model: ModelConfig, kind: LayerKind = PLAIN) -> list[Parameter]:
+    return through_plugins("block_parameters", _stock_block(model), model, kind)
 
 
 def parameters(model: ModelConfig) -> list[Parameter]:
     """In the order of the forward pass."""
-    table = (model.vocab_size, model.d_model)
-    blocks = [replace(entry, layer=layer) for layer in range(model.n_layers) for entry in block_parameters(model)]
-    head = [] if model.tie_embeddings else [Parameter("head", table, "head")]
-    return [Parameter("embed", table), *blocks, Parameter("final_norm", (model.d_model,)), *head]
+    kinds = layer_kinds(model)
+    by_kind = {kind: block_parameters(model, kind) for kind in set(kinds)}
+    _require_stackable(list(by_kind.values()))
+    return _around_blocks(model, [by_kind[kind] for kind in kinds])
+
+
+def stock_parameters(model: ModelConfig) -> list[Parameter]:
+    """As without any plugin."""
+    return _around_blocks(model, [_stock_block(model)] * model.n_layers)
+
+
+def _stock_block(model: ModelConfig) -> list[Parameter]:
+    """Projections that share an input are stacked into one matrix: q over k over v, and gate over up."""
+    width = model.d_model
+    all_heads = model.n_heads + 2 * model.n_kv_heads
+    head_norms = [gain("q_norm", model.head_dim), gain("k_norm", model.head_dim)] if model.qk_norm else []
+    return [
+        gain("attn_norm", width),
+        matrix("qkv", all_heads * model.head_dim, width, "qkv"),
+        *head_norms,
+        matrix("wo", width, model.n_heads * model.head_dim, "wo"),
+        gain("mlp_norm", width),
+        matrix("gate_up", 2 * model.ffn_hidden, width, "mlp"),
+        matrix("down", width, model.ffn_hidden, "mlp"),
+    ]
+
+
+def _around_blocks(model: ModelConfig, blocks: list[list[Parameter]]) -> list[Parameter]:
+    table = [matrix("embed", model.vocab_size, model.d_model)]
+    stacked: Counter[str] = Counter()
+    for layer, block in enumerate(blocks):
+        table += [replace(entry, layer=layer, stack_row=stacked[entry.leaf]) for entry in block]
+        stacked.update(entry.leaf for entry in block)
+    table.append(gain("final_norm", model.d_model))
+    if not model.tie_embeddings:
+        table.append(matrix("head", model.vocab_size, model.d_model, "head"))
+    return table
+
+
+def _require_stackable(blocks: list[list[Parameter]]) -> None:
+    first: dict[str, Parameter] = {}
+    for block in blocks:
+        leaves = [entry.leaf for entry in block]
+        for entry in block:
+            if first.setdefault(entry.leaf, entry) != entry or leaves.count(entry.leaf) > 1:
+                raise InputError(f"the parameter {entry.leaf} has two different meanings; give each its own name")
+            if entry.optimizer not in OPTIMIZERS or not entry.leaf.isidentifier():
+                raise InputError(f"the parameter {entry.leaf} needs a Python name, and an optimizer of {OPTIMIZERS}")
 
 
 def initial_state(seed: int) -> StateReader:
+    """The values depend on the seed and the parameter's name alone, so every mesh and backend starts alike."""
+
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        if not parameter.is_matrix:
-            return np.ones(stop - start, np.float32)
+        if parameter.init != "normal":
+            return np.full(stop - start, parameter.init == "ones", np.float32)
         name_key = int.from_bytes(hashlib.sha256(parameter.name.encode()).digest()[:8], "little")
         # A generator for each block, so that a shard costs only its own size.
         blocks = [

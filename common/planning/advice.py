@@ -9,15 +9,15 @@ import psutil
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import Fault
+from common.failures import MEMORY_WORDS, Cause, cause_of
 from common.planning.cards import CARDS
 from common.planning.memory import footprint
 from common.planning.search import fewest_cards, rank_layouts
 
-_SIGNS = ("out of memory", "RESOURCE_EXHAUSTED", "can't allocate memory")
-
 
 def says_out_of_memory(text: str) -> bool:
-    return any(sign in text for sign in _SIGNS)
+    """For the label of another process's failure, of which there is only the log."""
+    return bool(MEMORY_WORDS.search(text))
 
 
 @contextmanager
@@ -26,7 +26,7 @@ def advice_on_memory(config: Config, layout: Layout, backend: str, gpu_bytes: Ca
     try:
         yield
     except (RuntimeError, ValueError, MemoryError) as error:
-        if not isinstance(error, MemoryError) and not says_out_of_memory(str(error)):
+        if cause_of(error) is not Cause.MEMORY:
             raise
         cause = str(error).partition("\n")[0][:300]
         device, capacity = (

@@ -90,7 +90,7 @@ def _state_in_torch(config: Config, layout: Layout, precision: Precision) -> tup
 
 def _state_in_jax(config: Config, layout: Layout, precision: Precision) -> tuple[float, float, float]:
     table, wide, shards = parameters(config.model), BYTES[precision.wide], layout.shard_size
-    sharded = [e for e in table if e.layer is not None and e.is_matrix] if config.parallel.sharding == "fsdp" else []
+    sharded = [e for e in table if e.layer is not None and e.cut_by_fsdp] if config.parallel.sharding == "fsdp" else []
     whole = list(set(table) - set(sharded))
     copied = [entry for entry in whole if shards > 1 or precision.dtype(entry.group) != precision.wide]
     # Under FSDP the running block and the next are whole, as are the gradients of the block that ran last.

@@ -1,7 +1,7 @@
 """Every layout of a config on a number of cards, the fastest of those that fit first."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 from common.config.build import assemble
@@ -28,9 +28,11 @@ class Estimate:
 
     def flags(self, base: Config) -> str:
         """Those that turn `base` into this layout."""
+        return " ".join(f"--{name}={show(value)}" for name, value in self.changes(base).items())
+
+    def changes(self, base: Config) -> Settings:
         before, now = settings_of(base), settings_of(self.config)
-        named = [name for name in now if now[name] != before[name] or name in ("parallel.dp", "parallel.cp")]
-        return " ".join(f"--{name}={show(now[name])}" for name in named)
+        return {name: now[name] for name in now if now[name] != before[name] or name in ("parallel.dp", "parallel.cp")}
 
 
 def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> Estimate:
@@ -52,7 +54,12 @@ def rank_layouts(config: Config, backend: str, card: Card, count: int, mfu: floa
 
 def _variants(config: Config, count: int, cp: int, per_node: int) -> Iterator[Config]:
     """From the plainest on."""
-    base = settings_of(config) | {"parallel.dp": count // cp, "parallel.cp": cp, "parallel.all_to_all_size": None}
+    per_replica = replace(config.parallel, cp=cp).ranks_per_replica
+    base = settings_of(config) | {
+        "parallel.dp": count // per_replica,
+        "parallel.cp": cp,
+        "parallel.all_to_all_size": None,
+    }
     savings = [("none", 0), ("selective", 0), ("selective", _MLP_CHUNK), ("full", 0), ("full", _MLP_CHUNK)]
     shardings = [("zero1", None), *[("fsdp", per_node)] * (count > per_node), *[("fsdp", None)] * (count > 1)]
     modes = ("ring", "hybrid", "ulysses") if cp > 1 else ("ring",)

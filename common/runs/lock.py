@@ -5,6 +5,7 @@ keep the lock of a host that has died. So the holder also touches the file every
 beat over the lock, and compares no clocks: it only looks whether the time stamp moves.
 """
 
+from concurrent import futures
 import contextlib
 import errno
 import fcntl
@@ -46,7 +47,7 @@ class RunLock:
 
     def release(self) -> None:
         self._released.set()
-        self._beating.result()
+        futures.wait([self._beating], WAIT_S)  # its file system may hang
         with contextlib.suppress(OSError):
             os.ftruncate(self._descriptor, 0)
         os.close(self._descriptor)

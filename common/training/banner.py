@@ -18,6 +18,7 @@ def banner(config: Config, layout: Layout, backend: str, device: str, extra: Row
     precision = Precision.of(config.precision, device)
     rows: Rows = {
         "model": _model(config, precision),
+        "plugins": config.run.plugins,
         "rope": [describe_rope(config.rope, config.model.head_dim)],
         "mesh": [_mesh(config, layout)],
         "batch": _batch(config, layout),

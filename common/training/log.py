@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from common.backend.interface import PHASES, Memory, Platform, StepResult
+from common.caller import tell_caller
 from common.config.schema import Config
 from common.model.flops import flops_per_token, peak_tflops
 from common.runs.run_folder import RunFolder
@@ -50,6 +51,7 @@ class Log:
         seconds: float,
         memory: Memory,
         imbalance: float | None = None,
+        target_tokens: int | None = None,
     ) -> None:
         if not self._folder:
             return
@@ -69,6 +71,7 @@ class Log:
             "peak_mem_mb": memory.peak_mb,
             "reserved_mem_mb": memory.reserved_mb,
             **{f"{name}_ms": result.phases_ms.get(name) for name in PHASES},
+            "target_tokens": target_tokens,
             **result.losses,
         }
         if imbalance is not None:
@@ -77,8 +80,10 @@ class Log:
         with self._writing():
             self._tables[METRICS].append(row)
         self._trackers.write(step, "train", row)
+        tell_caller("row", {name: value for name, value in row.items() if value is not None})
         self._recent_s.append(seconds)
-        self.console.step(row, train.steps, (train.steps - 1 - step) * self.typical_step_s)
+        if (step + 1) % self._config.log.every == 0 or step in (0, train.steps - 1):
+            self.console.step(row, train.steps, (train.steps - 1 - step) * self.typical_step_s)
 
     @property
     def typical_step_s(self) -> float:

@@ -1,4 +1,4 @@
-"""The one training loop."""
+"""The one training loop, for both backends. Every rank runs it, and all take each decision alike."""
 
 import math
 import time
@@ -28,8 +28,13 @@ T = TypeVar("T")
 
 class Trainer:
     def __init__(self, run: Run, backend: Backend, log: Log, stop: StopRequests) -> None:
-        self._run, self._backend, self._log, self._stop = run, backend, log, stop
-        self._config, self._peers, self._progress = run.config, run.peers, run.progress
+        self._run = run
+        self._config = run.config
+        self._peers = run.peers
+        self._progress = run.progress
+        self._backend = backend
+        self._log = log
+        self._stop = stop
         self._recovery = Recovery(run, backend, log)
         self._pace = Pace(run.peers, backend.probe, log.console.warn, enabled=bool(run.config.watchdog.timeout_s))
         self._profile = ProfileWindow(run.config.profile, run.path, run.peers.rank, backend, log.console.say)
@@ -64,7 +69,9 @@ class Trainer:
 
     def _step(self) -> tuple[str | None, str | None]:
         """One update. Returns any reason to stop, and any reason to roll back."""
-        config, state, step = self._config, self.state, self.state.step
+        config = self._config
+        state = self.state
+        step = state.step
         started = time.perf_counter()
         self._progress.enter("data", step)
         batch = self._read("the batch", lambda: self._pace.timed(lambda: self._batches.batch(step)))
@@ -76,13 +83,16 @@ class Trainer:
         result = self._backend.train_step(batch, lr)
         seconds = time.perf_counter() - started
 
-        state.step, state.cursor = step + 1, self._loader.cursor_at(step + 1)
+        state.step += 1
+        state.cursor = self._loader.cursor_at(state.step)
         state.tokens += config.train.global_batch_tokens
         state.adam_steps += result.updated
         state.longest_context = max(state.longest_context, config.data.seq_len)
         stop, memory = self._confer()
         result = replace(result, phases_ms={"data": data_ms, **result.phases_ms})
-        self._log.step(step, result, lr, state.tokens, batch.mean_context(), seconds, memory, self._imbalance(batch))
+        context = batch.mean_context()
+        imbalance = self._imbalance(batch)
+        self._log.step(step, result, lr, state.tokens, context, seconds, memory, imbalance, batch.target_count)
         if not result.updated:
             self._log.event("skip", step, f"step {step} was not finite; all ranks skipped its update", warning=True)
         self._pace.compare(step, seconds)
@@ -95,7 +105,8 @@ class Trainer:
 
     def _confer(self) -> tuple[str | None, Memory]:
         """All ranks learn the same: any reason to stop, any failed save, and the most memory on any rank."""
-        run, train = self._run, self._config.train
+        run = self._run
+        train = self._config.train
         self._progress.enter("report")
         stop = self._stop.reason(run.path if run.folder else None, train.max_minutes, self._log.typical_step_s)
         report = [stop, self._log.failure, self._recovery.saver.failure, *self._backend.memory()]
@@ -107,10 +118,12 @@ class Trainer:
         return next(filter(None, stops), None), Memory(max(peaks), max(reserved))
 
     def _validate(self) -> None:
-        config, state = self._config, self.state
-        if not self._run.corpus.val:
+        config = self._config
+        state = self.state
+        corpus = self._run.corpus
+        if not corpus.val:
             return
-        corpus, rows = self._run.corpus, self._run.layout.dp * config.train.micro_batch_size
+        rows = self._run.layout.dp * config.train.micro_batch_size
         counts = windows_by_source(corpus, config.data, window_budget(config))
         batches = batches_of(corpus, config.data, counts, rows)
         agreed = iter(lambda: self._read("the validation batch", lambda: next(batches, None)), None)
@@ -119,7 +132,8 @@ class Trainer:
         loss = float(by_position.mean())
         is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
         if config.checkpoint.best and is_best and state.step > self._run.first_step:
-            state.best_step, state.best_val_loss = state.step, loss
+            state.best_step = state.step
+            state.best_val_loss = loss
 
     def _read(self, topic: str, read: Callable[[], T]) -> T:
         """Bad data ends the run, but has not touched the state, so that is saved first."""
@@ -129,11 +143,13 @@ class Trainer:
             raise AgreedError(f"{error}. {self._recovery.rescue(self.state)}") from None
 
     def _open_data(self) -> None:
-        config, state = self._config, self.state
+        config = self._config
+        state = self.state
         self._loader = Loader(
             self._run.corpus, config.data, config.run.seed, config.train.global_batch_tokens, state.step, state.cursor
         )
-        read, layout = self._loader.batch, self._run.layout
+        read = self._loader.batch
+        layout = self._run.layout
         self._batches = Prefetcher(lambda step: dealt_by_cost(read(step), layout, config.train.micro_batch_size))
 
 

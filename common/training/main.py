@@ -1,6 +1,7 @@
-"""The command line of both trainers."""
+"""The command line of both trainers: from flags to one process for each rank."""
 
 import os
+import signal
 import sys
 from dataclasses import replace
 from functools import cache
@@ -10,93 +11,106 @@ from common.backend.interface import Engine
 from common.checkpoints.catalog import manifest_only
 from common.cluster.entry import exit_after, run_as_rank, told_by_first_rank
 from common.cluster.job import Job, find_job
-from common.cluster.launch import run_local_ranks
+from common.cluster.launch import STOP_SIGNALS, own_command, run_local_ranks
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.reference import help_text
-from common.config.schema import WatchdogConfig
+from common.config.schema import Config, WatchdogConfig
 from common.config.sources import Request, parse_request
 from common.context.layout import Layout
+from common.patches import refuse_patches
 from common.planning.limits import require_local_ranks, require_room
+from common.plugins import load_plugins
+from common.process import handlers_restored, program_name
 from common.training.banner import banner
 from common.training.console import Console
 from common.training.session import run_session
 from common.training.start.folder import named_folder
-from common.training.start.origin import find_origin
+from common.training.start.origin import Origin, find_origin
 from common.training.start.resume import starting_state
 from common.training.start.run import fit_to_job, open_data, prepare_run, share_of_node
 from common.training.stop import StopRequests
 
 
 def main(engine: Engine) -> NoReturn:
-    exit_after(lambda: train(engine, sys.argv[1:]))
+    """Where a script calls this with its own flags, every rank runs that script, and so gets what it has changed."""
+    arguments = sys.argv[1:]
+    is_script = sys.argv[0].endswith(".py") and hasattr(sys.modules["__main__"], "__file__")
+    is_as_typed = own_command()[len(own_command()) - len(arguments) :] == arguments
+    exit_after(lambda: _train(engine, arguments, own_command() if is_script and is_as_typed else None))
 
 
 def train(engine: Engine, arguments: list[str]) -> int:
+    with handlers_restored(*STOP_SIGNALS, signal.SIGINT):
+        return _train(engine, arguments, script=None)
+
+
+def _train(engine: Engine, arguments: list[str], script: list[str] | None) -> int:
+    module = f"{engine.name}_impl.train"
     if {"-h", "--help"} & set(arguments):
-        usage = (
-            f"usage: python -m {engine.name}_impl.train [--config NAME_OR_TOML] [--section.key=VALUE ...] [--dry_run]"
-        )
-        print(help_text(usage))
+        print(help_text(f"usage: {program_name(module)} [--config NAME_OR_TOML] [--section.key=VALUE ...] [--dry_run]"))
         return 0
+    engine = replace(engine, count_gpus=cache(engine.count_gpus))
     job = find_job(os.environ)
     with told_by_first_rank(job):
         request = parse_request(arguments)
         if request.dry_run:
             return _dry_run(request, engine, job)
-    engine = replace(engine, count_gpus=cache(engine.count_gpus))
-    command = ["-m", f"{engine.name}_impl.train", *arguments]
-    if job is None and (mesh := _local_mesh(request, engine)):
-        dp, cp = mesh
-        if folder := named_folder(request, engine.name, claim=True):  # the two flags below would make it another run
-            command.append(f"--run.dir={folder}")
-        return run_local_ranks([*command, f"--parallel.dp={dp}", f"--parallel.cp={cp}"], dp * cp)
-    with told_by_first_rank(job):
-        ranks = _ranks_on_this_node(request, engine, job)
+        ranks, flags = _ranks_to_start(request, engine, job)
+        if ranks > 1 and not script:
+            refuse_patches(request.settings.get("run.plugins", ()))
     if ranks > 1:
-        return run_local_ranks(command, ranks, task=job)
+        return run_local_ranks([*(script or ["-m", module, *arguments]), *flags], ranks, task=job)
 
     def rank_main(peers: Peers, progress: Progress) -> None:
-        console, stop = Console(speaks=peers.rank == 0), StopRequests()
+        stop = StopRequests()
         stop.listen()
         run = prepare_run(request, engine.name, peers, progress, job.world if job else None, engine.count_gpus)
-        run_session(run, engine, console, stop)
+        run_session(run, engine, Console(speaks=peers.rank == 0), stop)
 
     return run_as_rank(job, request.settings.get("watchdog.timeout_s", WatchdogConfig.timeout_s), rank_main)
 
 
 def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
-    origin = find_origin(
-        request, named_folder(request, engine.name), engine.name, job.world if job else None, manifest_only
-    )
-    config = fit_to_job(origin.config(), job.world if job else None, lambda: 0)
+    job_size = job.world if job else None
+    origin = _glance(request, engine, job_size)
+    config = fit_to_job(origin.config(), job_size, lambda: 0)
+    load_plugins(config.run.plugins, engine.name)
     facts = {
         "start": [str(origin.source), *origin.stored.notices] if origin.stored else [],
         "changed": origin.overridden(config),
     }
     if config.run.device == "auto" and config.precision.compute == "auto":
         facts["device"] = ["not looked for; the figures above are for GPUs"]
-    Console(speaks=not job or job.rank == 0).say(
-        banner(config, Layout.of(config), engine.name, config.run.device, facts)
-    )
+    console = Console(speaks=not job or job.rank == 0)
+    console.say(banner(config, Layout.of(config), engine.name, config.run.device, facts))
     return 0
 
 
-def _local_mesh(request: Request, engine: Engine) -> tuple[int, int] | None:
-    """dp and cp, if they need more than this process. What can be refused is refused before any rank starts."""
-    origin = find_origin(request, named_folder(request, engine.name), engine.name, None, manifest_only)
+def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[int, list[str]]:
+    """How many processes this one stands for, and flags that they need. With 1, it is a rank itself."""
+    if job and not job.has_node_alone:
+        return 1, []
+    origin = _glance(request, engine, None)
+    if job:
+        return share_of_node(origin.config(), request.settings.get("parallel.dp"), job, engine), []
     config = fit_to_job(origin.config(), None, engine.count_gpus)
-    layout = Layout.of(config)
+    parallel = config.parallel
     require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
-    if layout.world == 1 or not engine.process_per_rank:
-        return None
-    require_room(config, engine.name, layout.world, engine.count_gpus)
+    if parallel.ranks == 1 or not engine.process_per_rank:
+        return 1, []
+    _refuse_early(origin, config, engine)
+    flags = [f"--parallel.dp={parallel.dp}", f"--parallel.cp={parallel.cp}"]
+    if folder := named_folder(request, engine.name, claim=True):  # under Slurm, those two would make it another run
+        flags.append(f"--run.dir={folder}")
+    return parallel.ranks, flags
+
+
+def _refuse_early(origin: Origin, config: Config, engine: Engine) -> None:
+    """The ranks would find the same, but only after all of them had started."""
+    require_room(config, engine.name, config.parallel.ranks, engine.count_gpus)
     starting_state(origin, config, open_data(origin, config), lambda warning: None)
-    return layout.dp, layout.cp
 
 
-def _ranks_on_this_node(request: Request, engine: Engine, task: Job | None) -> int:
-    if not (task and task.has_node_alone):
-        return 1
-    origin = find_origin(request, named_folder(request, engine.name), engine.name, None, manifest_only)
-    return share_of_node(origin.config(), request.settings.get("parallel.dp"), task, engine)
+def _glance(request: Request, engine: Engine, job_size: int | None) -> Origin:
+    return find_origin(request, named_folder(request, engine.name), engine.name, job_size, manifest_only)

@@ -3,6 +3,7 @@
 import contextlib
 
 from common.backend.interface import Engine
+from common.caller import tell_caller
 from common.planning.advice import advice_on_memory
 from common.runs.run_folder import CONFIG, unread_edits
 from common.training.console import Console
@@ -15,6 +16,15 @@ from common.watchdog.monitor import Watchdog
 
 
 def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
+    try:
+        _run_session(run, engine, console, stop)
+    finally:
+        tell_caller("run_dir", str(run.path.absolute()))
+        if run.folder:
+            run.folder.release()
+
+
+def _run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
     if reason := run.peers.from_first("the work that is left", lambda: nothing_to_train(run)):
         if run.folder and run.folder.config_was_edited():
             console.warn(f"{run.path / CONFIG} was edited{unread_edits(run.path / CONFIG, run.config)}")
@@ -34,13 +44,12 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
         log = run.peers.agree("the run folder", lambda: open_log(run, backend, console, trackers))
         log.event(run.origin.kind, run.state.step, f"training from step {run.state.step}")
         trainer = Trainer(run, backend, log, stop)
-        reason, step = trainer.train(), trainer.state.step
+        reason = trainer.train()
+        step = trainer.state.step
         console.close()
         log.status(state="stopped" if reason else "finished", step=step, reason=reason)
         log.event("end", step, _farewell(run, step, reason))
     backend.close()
-    if run.folder:
-        run.folder.release()
 
 
 def _farewell(run: Run, step: int, reason: str | None) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from common.caller import caller_asks_to_stop
 from common.cluster.launch import STOP_SIGNALS, tell_of_second_interrupt
 from common.process import heeded
 
@@ -26,6 +27,8 @@ class StopRequests:
         """`folder` is given on rank 0 only."""
         if self._signal:
             return self._signal
+        if caller_asks_to_stop():
+            return "the calling program"
         if folder and (folder / STOP_FILE).exists():
             (folder / STOP_FILE).unlink(missing_ok=True)  # or the next start would stop at once
             return f"the file {STOP_FILE}"

@@ -5,7 +5,6 @@ folder and over the network, so either may fail.
 """
 
 import os
-import re
 import shutil
 import threading
 import time
@@ -23,6 +22,7 @@ from common.cluster.preflight import RANKS
 from common.cluster.progress import Progress
 from common.config.schema import WatchdogConfig
 from common.errors import FAULT, Fault, InputError
+from common.failures import Cause, cause_of
 from common.files import set_aside
 from common.threads import in_background
 from common.watchdog.hang_report import REPORT, publish_verdict
@@ -33,8 +33,6 @@ from common.watchdog.stall import StallClock
 from common.watchdog.wires import ports_down, wire_evidence
 
 _SLOW_PHASES = ("start", "load", "save")
-_ECHO = re.compile(r"gloo|nccl|connection|socket|broken pipe|coordinat|UNAVAILABLE", re.IGNORECASE)
-_OWN_FAULT = re.compile(r"out of memory|RESOURCE_EXHAUSTED", re.IGNORECASE)
 _LAST_WORDS_S = 5
 
 
@@ -51,12 +49,18 @@ class Watchdog:
         on_failure: Callable[[str], None],
         busy_limit_s: float | None = None,
     ) -> None:
-        self._run, self._peers, self._progress = run, peers, progress
-        self._engine, self._on_failure = engine, on_failure
-        self._timeout_s, self._poll_s = config.timeout_s, min(config.poll_s, config.timeout_s / 4)
+        self._run = run
+        self._peers = peers
+        self._progress = progress
+        self._engine = engine
+        self._on_failure = on_failure
+        self._timeout_s = config.timeout_s
+        self._poll_s = min(config.poll_s, config.timeout_s / 4)
         self._clock = StallClock(self._timeout_s, self._poll_s, busy_limit_s or busy_timeout_s(config))
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
-        self._wake, self._alarmed, self._done = threading.Event(), False, False
+        self._wake = threading.Event()
+        self._alarmed = False
+        self._done = False
         self._testimony: Record = {}
         self._record: Record = {"beat": 0}
         self.ended_on_purpose = False  # by bad input or by giving up, which another try would only repeat
@@ -66,10 +70,12 @@ class Watchdog:
         peers = self._peers
         self._token = peers.from_first("a clean slate", self._clear_old_records)
         self._files = Heartbeats(self._run / RANKS / self._token)
-        self._earlier_patience_s, peers.patience_s = peers.patience_s, None  # from here on, delays are ours to judge
+        self._earlier_patience_s = peers.patience_s
+        peers.patience_s = None  # from here on, delays are ours to judge
         if self._timeout_s:
             self._publish()
-            self._addresses, self._lifeline = [], None
+            self._addresses = []
+            self._lifeline = None
             if peers.world > 1:
                 ports = peers.gather("the probes", serve_probes(peers.job, self._token, self._hear_alarm))
                 self._addresses = list(zip(peers.addresses, ports, strict=True))
@@ -89,21 +95,18 @@ class Watchdog:
             except ConnectionError as lost:
                 error = lost
         expected = isinstance(error, InputError | Fault | KeyboardInterrupt)
+        is_echo = cause_of(error) is Cause.TRANSPORT
         summary = (str(error) or "interrupted") if expected else f"{type(error).__name__}: {error}"[:2000].strip()
-        if self._peers.world == 1 or not self._thread.is_alive() or (expected and not self._follows_a_death(error)):
+        has_witnesses = self._peers.world > 1 and self._thread.is_alive()
+        if not has_witnesses or (expected and not is_echo):
             self._stop(left=summary)
             self.ended_on_purpose = isinstance(error, InputError | Fault)
             return self._on_failure(summary)
         # Stay and testify: if this rank left now, the others would take it for the cause.
-        is_echo = expected or (bool(_ECHO.search(summary)) and not _OWN_FAULT.search(summary))
         stack = "".join(traceback.format_exception(error))
         self._testimony |= {"error": summary, "error_is_echo": is_echo, "traceback": stack}
         self._hear_alarm()
         self._thread.join()
-
-    def _follows_a_death(self, error: BaseException) -> bool:
-        """A save fails, too, when a rank dies under it."""
-        return isinstance(error, Fault) and bool(_ECHO.search(str(error)))
 
     def _hear_alarm(self) -> Record:
         self._alarmed = True
@@ -114,7 +117,8 @@ class Watchdog:
         polled = time.monotonic()
         while not self._done:
             alarm_raised = self._publish()
-            elapsed_s, polled = time.monotonic() - polled, time.monotonic()
+            elapsed_s = time.monotonic() - polled
+            polled = time.monotonic()
             hung = self._clock.is_hang(elapsed_s, self._record, self._files.read)
             if alarm_raised or self._alarmed or hung or self._neighbour_died():
                 try:
@@ -148,7 +152,8 @@ class Watchdog:
 
     def _collect_testimony(self, outcomes: list[str]) -> Records:
         """The others hear the alarm within a poll, and need as long as we did to probe."""
-        started, told = time.monotonic(), dict[int, Record]()
+        started = time.monotonic()
+        told: Records = {}
         while True:
             self._publish()
             records = self._files.read() | told | {self._peers.rank: self._record}
@@ -163,7 +168,8 @@ class Watchdog:
 
     def _publish(self) -> bool:
         """Returns whether any rank has raised the alarm."""
-        peers, snapshot = self._peers, self._progress.snapshot()
+        peers = self._peers
+        snapshot = self._progress.snapshot()
         files = main_thread_files() if self._clock.idle_s or self._testimony else []
         compiling = any(marker in name for name in files for marker in self._engine.compiler_files)
         self._record = {

@@ -14,9 +14,9 @@ from common.cluster.entry import exit_after
 from common.config.build import assemble
 from common.config.schema import Config
 from common.config.sources import parse_request
+from common.config.tool_flags import ToolParser
 from common.context.layout import Layout
 from common.errors import InputError
-from common.files import user_path
 from common.imports import require
 from common.planning.cards import USABLE_SHARE
 from common.training.console import Console
@@ -27,14 +27,14 @@ from experiments.counting.targets import TARGETS, find_compiler
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m experiments.counting", description=__doc__, allow_abbrev=False)
-    parser.add_argument("--out", type=user_path, help="write JSON here")
-    parser.add_argument("--backend", choices=BACKENDS, help="jax with --target")
-    parser.add_argument("--rank", type=int, default=0)
-    parser.add_argument("--no_memory", action="store_true", help="JAX: skip the compilation that gives the memory")
-    parser.add_argument("--target", type=str.lower, choices=TARGETS, help="JAX: compile for this card")
-    parser.add_argument("--hlo", type=user_path, metavar="FILE", help="with --target: write the compiled text here")
-    options, rest = parser.parse_known_args()
+    parser = ToolParser("python -m experiments.counting", __doc__)
+    parser.flag("--out", Path, help="write JSON here")
+    parser.flag("--backend", BACKENDS, help="jax with --target")
+    parser.flag("--rank", int, 0)
+    parser.flag("--no_memory", bool, help="JAX: skip the compilation that gives the memory")
+    parser.flag("--target", TARGETS, help="JAX: compile for this card")
+    parser.flag("--hlo", Path, help="with --target: write the compiled text here", metavar="FILE")
+    options, rest = parser.parse_known()
     _check(options)
     settings = settings_to_plan(parse_request(rest), options.backend or "jax", Console(speaks=True).warn)
     config = fit_to_job(assemble(settings), None, lambda: 0)

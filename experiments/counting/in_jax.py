@@ -20,9 +20,10 @@ from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
+from jax_impl.optimizer import State
 from jax_impl.parallel.mesh import AXES, make_mesh
 from jax_impl.parallel.sharding import STATE_SPEC
-from jax_impl.step import BY_RANK, SAME, Inputs, Programs, State
+from jax_impl.step import BY_RANK, SAME, Inputs, Programs
 
 _KERNEL = "dot_product_attention"
 _COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")

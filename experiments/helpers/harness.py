@@ -15,6 +15,7 @@ from typing import Any
 import psutil
 
 from common.config.keys import show
+from common.errors import BAD_INPUT
 from common.planning.advice import says_out_of_memory
 
 TIMED_OUT = "timed out"
@@ -25,6 +26,10 @@ class Outcome:
     result: Any  # what the job wrote to its --out file
     problem: str | None
     seconds: float
+
+
+class Refusal(str):
+    """A problem that is the job's own complaint of bad input."""
 
 
 def flags(settings: Mapping[str, Any]) -> list[str]:
@@ -53,6 +58,8 @@ def run_logged(
     if problem or not job.returncode:
         return problem
     text = log.read_text(errors="replace")
+    if job.returncode == BAD_INPUT:
+        return Refusal(f"exit status {BAD_INPUT}: {text.strip()[-1500:]}")
     return "out of memory" if says_out_of_memory(text) else f"exit status {job.returncode}: {text.strip()[-1500:]}"
 
 

@@ -9,7 +9,8 @@ from typing import Self
 
 from common.cluster.job import free_port, torchrun_variables
 from common.errors import Fault
-from experiments.helpers.spawner import Forked, Spawner
+from experiments.helpers.fork_server import Forked
+from experiments.helpers.spawner import Spawner
 
 
 class Ranks:

@@ -19,16 +19,15 @@ from common.config.tool_flags import ToolParser
 from common.config.write import as_toml
 from common.data.corpus import open_corpus
 from common.display import results_folder, write_csv
-from common.errors import BAD_INPUT, Fault, InputError, printable
-from common.files import user_path
+from common.errors import Fault, InputError, printable
 from common.report.records import Record, read_records
-from experiments.helpers.harness import flags, run_logged
+from experiments.helpers.harness import Refusal, flags, run_logged
 
 
 def study_parser(name: str, description: str | None) -> ToolParser:
-    parser = ToolParser(f"python -m experiments.{name}", description, keys=())
+    parser = ToolParser(f"python -m experiments.{name}", description)
     parser.epilog = "--config NAME_OR_TOML replaces the small default, and any --section.key=VALUE goes on top."
-    parser.add_argument("--out", type=user_path, help=f"a new folder; by default the next number under results/{name}")
+    parser.flag("--out", Path, help=f"a new folder; by default the next number under results/{name}")
     return parser
 
 
@@ -89,7 +88,7 @@ class Study:
         print(f"{name} ...", end=" ", flush=True)
         problem = run_logged(module, arguments, log, cap_gb=math.inf)
         print("failed" if problem else f"{time.monotonic() - started:.0f} s")
-        if problem and problem.startswith(f"exit status {BAD_INPUT}:"):
+        if isinstance(problem, Refusal):
             raise InputError(f"{name}: {problem.rpartition('error: ')[2]}")
         if problem:
             raise Fault(f"{name} failed, and its output is in {log}; {problem}")

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from common.config.keys import Settings
-from common.config.tool_flags import ToolParser, value_of
+from common.config.tool_flags import ToolParser
 from common.display import table
 from experiments.helpers.harness import Outcome, flags, run_job
 from experiments.helpers.lockstep import Lockstep
@@ -19,12 +19,11 @@ Row = dict[str, Any]
 
 
 def add_turn_flags(parser: ToolParser) -> None:
-    add = parser.add_argument
-    add("--rounds", type=value_of("--rounds", int, at_least=1), default=2, help="turns that each job takes (2)")
-    add("--steps", type=value_of("--steps", int, at_least=1), default=3, help="timed in a turn, after 2 others (3)")
-    add("--by_step", action="store_true", help="for a machine that drifts: all jobs stay in memory, and step in turn")
-    add("--cap_gb", type=value_of("--cap_gb", float, above=0), help="of host memory; by default 80%% of what is free")
-    add("--timeout_s", type=value_of("--timeout_s", float, above=0), default=900, help="for each turn (900)")
+    parser.flag("--rounds", int, 2, "turns that each job takes", at_least=1)
+    parser.flag("--steps", int, 3, "timed in a turn, after 2 others", at_least=1)
+    parser.flag("--by_step", bool, help="for a machine that drifts: all jobs stay in memory, and step in turn")
+    parser.flag("--cap_gb", float, help="of host memory; by default 80%% of what is free", above=0)
+    parser.flag("--timeout_s", float, 900, "for each turn", above=0)
 
 
 def take_turns(jobs: Mapping[Name, Settings], options: Any) -> dict[Name, Row]:

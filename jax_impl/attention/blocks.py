@@ -1,7 +1,7 @@
 """The ring's arithmetic, apart from its communication: runs a hop's blocks and merges their results.
 
-All ranks run one program, so the plan of common/context/plan.py appears here as a branch on whether the visiting keys
-come from an earlier rank or a later one. Documents are an array, which the kernel reads.
+All ranks run one program, so the plan of common/context/plan.py appears here as a table: for each rank and hop, which
+of the plan's few different blocks to run. Documents are an array, which the kernel reads.
 """
 
 from collections.abc import Callable
@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.context.layout import Layout
-from common.context.plan import Block, block_between, own_block_in_parts
+from common.context.plan import Block, own_block_in_parts, source_at, visit_table
 from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, SpreadDocuments
 from jax_impl.loss import widen
 
@@ -61,19 +61,18 @@ class Blocks:
         return [*map(Square.of, early)], [*map(Square.of, late)]
 
     def source(self, hop: Array | int) -> Array:
-        return (self.rank - hop) % self.layout.ring_size
+        return source_at(self.layout, self.rank, hop)
 
     def visit(self, hop: Array | int, run: Callable[[list[Square]], T], skip: Callable[[], T]) -> T:
         """`run` on the block of this hop's visitor. Keep sums out of it: XLA copies what a branch updates."""
         if self._are_spread:
             return run([Square(0, 0, self.layout.ring_length)])
 
-        def branch(block: Block | None) -> Callable[[], T]:
-            return (lambda: run([Square.of(block)])) if block else skip
+        def branch(blocks: tuple[Block, ...]) -> Callable[[], T]:
+            return (lambda: run([*map(Square.of, blocks)])) if blocks else skip
 
-        from_earlier = block_between(self.layout, rank=1, source=0)
-        from_later = block_between(self.layout, rank=0, source=1)
-        return jax.lax.cond(self.source(hop) < self.rank, branch(from_earlier), branch(from_later))
+        choices, chosen = visit_table(self.layout)
+        return jax.lax.switch(jnp.asarray(chosen)[self.rank, hop], [*map(branch, choices)])
 
     def as_sum(self, x: Array) -> Array:
         """In the type that is kept from hop to hop."""

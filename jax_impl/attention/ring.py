@@ -1,4 +1,6 @@
-"""Ring attention. Keys and values visit every rank; no transfer depends on the compute that hides it.
+"""Ring attention (Liu et al. 2023). torch_impl/attention/ring.py matches it, and derives the merge and the gradients.
+
+The queries stay, and the keys and values visit every rank. No transfer depends on the compute that hides it.
 
 XLA keeps one transfer in flight, so all that a hop sends is one message: keys stacked over their values, dK over dV,
 or both. In the backward pass the sums of dK and dV follow their keys one hop behind, and their last hop brings them
@@ -41,7 +43,9 @@ class Ring:
     crowded: bool = False  # FSDP or an all-to-all also has transfers to hide
 
     def forward(self, q: Array, k: Array, v: Array) -> Pair:
-        blocks, shift, last = self.blocks, self.transport.shift, self.blocks.layout.ring_size - 1
+        blocks = self.blocks
+        shift = self.transport.shift
+        last = blocks.layout.ring_size - 1
         if not last:
             return blocks.forward_own(q, k, v)
 
@@ -62,7 +66,9 @@ class Ring:
         return out.astype(q.dtype), lse
 
     def backward(self, q: Array, k: Array, v: Array, out: Array, lse: Array, dout: Array) -> Gradients:
-        blocks, shift, last = self.blocks, self.transport.shift, self.blocks.layout.ring_size - 1
+        blocks = self.blocks
+        shift = self.transport.shift
+        last = blocks.layout.ring_size - 1
         saved = (q, out, lse, dout)
         if not last:
             return blocks.backward_alone(saved, (k, v))

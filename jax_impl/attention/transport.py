@@ -22,7 +22,7 @@ class Transport:
     on_arrival: Callable[..., None] | None = None  # told on the host of each finished hop: (name, rank, hop, _)
 
     def ring_rank(self) -> Array:
-        return jax.lax.axis_index(self.axes) % self.layout.cp // self.layout.all_to_all_size
+        return self.layout.index_along("ring", jax.lax.axis_index(self.axes))
 
     def shift(self, arrays: T, name: str, hop: Array | int) -> T:
         """To the next rank of the ring, as one message. XLA overlaps this with what does not need its result."""

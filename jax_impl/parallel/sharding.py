@@ -15,7 +15,8 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common.config.schema import Config
-from common.model.parameters import Kind, Parameter, StateReader, parameters, stack_name
+from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.model.parameters import Kind, Parameter, StateReader, block_parameters, parameters, stack_name
 from common.model.precision import Precision
 from jax_impl.model import Weights
 
@@ -110,12 +111,17 @@ class Sharding:
         for entry in parameters(config.model):
             members.setdefault(stack_name(entry), []).append(entry)
         self.stacks = {name: Stack(tuple(group), mesh.shape["shard"], precision) for name, group in members.items()}
-        self._mesh, self._precision = mesh, precision
-        in_blocks = [name for name, stack in self.stacks.items() if stack.entry.layer == 0 and stack.entry.is_matrix]
-        self._lazy = in_blocks if config.parallel.sharding == "fsdp" and mesh.shape["shard"] > 1 else []
-        self.by_block = BlockMessage(
-            {name.removeprefix("layers."): self.stacks[name] for name in self._lazy}, precision
-        )
+        self._mesh = mesh
+        self._precision = precision
+        is_fsdp = config.parallel.sharding == "fsdp" and mesh.shape["shard"] > 1
+        self._lazy = [
+            name for name, stack in self.stacks.items() if is_fsdp and "." in name and stack.entry.cut_by_fsdp
+        ]
+        self.by_block: dict[LayerKind, BlockMessage] = {}
+        for kind in dict.fromkeys(layer_kinds(config.model)):
+            names = {entry.leaf: f"layers.{entry.leaf}" for entry in block_parameters(config.model, kind)}
+            stacks = {leaf: self.stacks[name] for leaf, name in names.items() if name in self._lazy}
+            self.by_block[kind] = BlockMessage(stacks, precision)
 
     def gather(self, masters: Weights) -> Weights:
         return {
@@ -123,8 +129,9 @@ class Sharding:
             for name, shard in masters.items()
         }
 
-    def gather_block(self, weights: Weights) -> Weights:
-        return weights | self.by_block.unpack(self.by_block.gather(weights))
+    def gather_block(self, weights: Weights, kind: LayerKind = PLAIN) -> Weights:
+        message = self.by_block[kind]
+        return weights | message.unpack(message.gather(weights))
 
     def reduce(self, gradients: Weights) -> Weights:
         mine = {name: x if name in self._lazy else self.stacks[name].reduce(x) for name, x in gradients.items()}

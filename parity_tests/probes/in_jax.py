@@ -14,6 +14,7 @@ from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
+from common.model.layers import LayerKind, all_alike, layer_kinds
 from common.model.precision import Precision
 from jax_impl import model
 from jax_impl.attention.kernels import choice
@@ -98,13 +99,19 @@ class Probe:
             where = Where.of(jax.tree.map(lambda by_micro_batch: by_micro_batch[0], inputs), rope)
             context = model.Context(where.rope[0], where.rope[1], partial(self._attention, documents=where.documents))
 
-            def visit(weights: model.Weights) -> tuple[Array, ...]:
-                gathered = self._sharding.gather_block(weights)
-                block = model.Block(config.model, self._precision, gathered, config.speed.mlp_chunk_tokens)
+            def visit(kind: LayerKind, weights: model.Weights) -> tuple[Array, ...]:
+                gathered = self._sharding.gather_block(weights, kind)
+                block = model.block_class()(
+                    config.model, self._precision, gathered, config.speed.mlp_chunk_tokens, kind
+                )
                 return block.attention(x, context), block.mlp(x), block(x, context)
 
-            llama = model.Llama(config.model, self._precision, self._sharding.gather(masters))
-            return jax.lax.map(visit, llama.layers.get_value())
+            stacked = model.Llama(config.model, self._precision, self._sharding.gather(masters)).layers.get_value()
+            kinds = layer_kinds(config.model)
+            if all_alike(config.model):
+                return jax.lax.map(partial(visit, kinds[0]), stacked)
+            by_layer = [visit(kind, model.of_layer(config.model, stacked, layer)) for layer, kind in enumerate(kinds)]
+            return jax.tree.map(lambda *values: jax.numpy.stack(values), *by_layer)
 
         inputs = (self._backend._share(batch), self._backend._rope, x.astype(self._precision.wide))
         found = self._on_every_rank(rank_main, *inputs, masters=self._backend._state.weights)

@@ -61,7 +61,7 @@ class Probe:
         return choice.run_case(made, heads, self._device, self._narrow, size, *balance)
 
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
-        (attention,) = self._backend._share(batch)[2]
+        attention = self._backend._share(batch)[0].attention
         queries, keys, values = (self._mine(x, self._narrow).requires_grad_() for x in (q, k, v))
         found = {"out": op.attend(queries, keys, values, attention.route())}
         if self._layout.all_to_all_size == 1:

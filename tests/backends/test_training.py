@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -173,3 +174,27 @@ def test_a_card_without_fp8_is_refused(backend, tmp_path):
     settings = {"run.device": "cuda", "precision.fp8_layers": "mlp"}
     printed = train(backend, tmp_path, settings, status=2, before=pose_as_an_a100)
     assert "this is NVIDIA A100-SXM4-80GB; use --precision.fp8_layers=none" in printed and "Traceback" not in printed
+
+
+def count_half_of_the_targets():
+    """Of the first row only, so that the second micro-batch has none."""
+    from common.data.loader import Loader
+    from tests.saboteur import wrap
+
+    def batch(original, loader, step):
+        whole = original(loader, step)
+        counted = np.zeros_like(whole.tokens[:, 1:], bool)
+        counted[0, :16] = True
+        return replace(whole, counted=counted)
+
+    wrap(Loader, "batch", batch)
+
+
+def test_targets_that_do_not_count_change_neither_the_loss_nor_the_gradient(backend, tmp_path):
+    np.save(tmp_path / "tokens.npy", np.random.default_rng(0).integers(0, 256, 2000, dtype=np.uint16))
+    data = {"data.train": tmp_path / "tokens.npy", "data.shuffle": False, "train.stop_at": 1}
+    train(backend, tmp_path / "masked", data, before=count_half_of_the_targets)
+    alone = {"data.seq_len": 16, "train.micro_batch_size": 1, "train.global_batch_tokens": 16}
+    train("torch", tmp_path / "alone", data | alone)
+    for name in ("loss", "grad_norm", "target_tokens"):
+        assert column(tmp_path / "masked", name) == pytest.approx(column(tmp_path / "alone", name), rel=1e-5)

@@ -139,10 +139,11 @@ def local_positions_seen_by_sharp_attention(patch):
 
 @fault("torch", "balanced_documents_ring3", "block", lowest="ring", tensor="layers.0.attention")
 def positions_ignore_the_balance(patch):
-    def context(real, backend, attention, positions):
-        return real(backend, attention, positions.new_tensor(backend._layout.positions(backend._mesh.world.index)))
+    def share(real, backend, batch):
+        usual = backend._layout.positions(backend._mesh.world.index)
+        return [inputs._replace(positions=inputs.positions.new_tensor(usual)) for inputs in real(backend, batch)]
 
-    wrap(patch, "torch_impl.backend:TorchBackend._context", context)
+    wrap(patch, "torch_impl.backend:TorchBackend._share", share)
 
 
 @fault("torch", "kernels_fp32", "norm", tensor="out")
@@ -211,7 +212,7 @@ def mean_of_means(patch):
     def head_loss(real, hidden, head, targets, scale, *args):
         return real(hidden, head, targets, 1 / len(targets) / 3, *args)  # over the ranks, but not the micro-batches
 
-    wrap(patch, "torch_impl.backend:head_loss", head_loss)
+    wrap(patch, "torch_impl.step:head_loss", head_loss)
 
 
 @fault("torch", "ring3", "gradients", lowest="loss", tensor="head")
@@ -243,12 +244,12 @@ def norm_covers_one_shard(patch):
     def squared_norm(real, optimizer, gradients):
         return real(optimizer, gradients) * (import_module("torch.distributed").get_rank() == 0)
 
-    wrap(patch, "torch_impl.optimizer:AdamW.squared_norm", squared_norm)
+    wrap(patch, "torch_impl.optimizer:Optimizer.squared_norm", squared_norm)
 
 
 @fault("torch", "one_device", "update", tensor="change of embed")
 def load_forgets_the_step_count(patch):
-    wrap(patch, "torch_impl.optimizer:AdamW.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
+    wrap(patch, "torch_impl.optimizer:Optimizer.load", lambda real, optimizer, read, _: real(optimizer, read, 0))
 
 
 @fault("torch", "long_run_bf16", "block", lowest="ring", tensor="layers.0.attention")
@@ -264,7 +265,7 @@ def one_late_update_misses_one_tensor(patch):
                 gradient.zero_()
         return real(optimizer, gradients, *args)
 
-    wrap(patch, "torch_impl.optimizer:AdamW.update", update)
+    wrap(patch, "torch_impl.optimizer:Optimizer.update", update)
 
 
 # In the JAX backend.
@@ -323,7 +324,10 @@ def another_clip_epsilon(patch):
 
 @fault("jax", "dp2_zero_gradients", "update", lowest="gradients", tensor="change of layers.0.attn_norm")
 def stacked_gains_decay(patch):
-    wrap(patch, "optax:add_decayed_weights", lambda real, rate, mask: real(rate))
+    def update(real, config, table, *args):
+        return real(config, {name: replace(entry, decays=True) for name, entry in table.items()}, *args)
+
+    wrap(patch, "jax_impl.step:update", update)
 
 
 def run_frozen(task):

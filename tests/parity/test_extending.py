@@ -1,58 +1,73 @@
-"""Follows docs/extending.md in a copy of the source."""
+"""Follows docs/extending.md."""
 
 import json
 import math
 import re
 import shlex
-import shutil
 
 import pytest
 
 from experiments.helpers.harness import flags
-from tests.support import ROOT, TINY, column, run_module
+from tests.support import ROOT, TINY, column, run_forked, run_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("extending")]
 PAGE = (ROOT / "docs/extending.md").read_text()
-PARITY, IN_TORCH, IN_JAX, EXPORT = (shlex.split(line)[2:] for line in re.findall(r"^python -m .*$", PAGE, re.MULTILINE))
+PARITY, IN_TORCH, IN_JAX = map(shlex.split, re.search(r"```sh\n(.*?)```", PAGE, re.DOTALL)[1].splitlines())
 SMALLER = flags({name: value for name, value in TINY.items() if name not in ("config", "run.device", "data.val")})
 
 
-@pytest.fixture(scope="module")
-def changed(tmp_path_factory):
-    copy = tmp_path_factory.mktemp("changed")
-    for package in ("common", "configs", "torch_impl", "jax_impl", "parity_tests"):
-        shutil.copytree(ROOT / package, copy / package, ignore=shutil.ignore_patterns("__pycache__"))
-    for name, diff in re.findall(r"```diff\n--- (\S+)\n(.*?)```", PAGE, re.DOTALL):
-        before, after = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != mark) for mark in "+-")
-        source = (copy / name).read_text()
-        assert source.count(before) == 1, f"docs/extending.md quotes lines that {name} no longer has"
-        (copy / name).write_text(source.replace(before, after))
-    return copy
+@pytest.fixture(autouse=True)
+def plugin(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "relu2.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
 
 
-def test_parity_compares_the_changed_backends_with_each_other_and_says_so(changed):
-    said = run_module(*PARITY, *SMALLER, cwd=changed, timeout=1200, PYTHONPATH=changed)
-    assert "transformers cannot represent model.mlp=relu2" in said
-    findings = json.loads((changed / "results/parity/parity.json").read_text())["findings"]
+@pytest.mark.thorough
+def test_parity_compares_the_changed_backends_with_each_other_and_says_so(tmp_path):
+    mesh = ["--parallel.cp=2", "--parallel.sharding=fsdp", "--model.n_layers=3"]
+    said = run_module(*PARITY[2:], *SMALLER, *mesh, timeout=1200)
+    assert "the oracle does not run the plugin relu2" in said
+    findings = json.loads((tmp_path / "results/parity/parity.json").read_text())["findings"]
     passed = {(f["rung"], f["tensor"], f["against"]) for f in findings if f["status"] == "passed"}
     assert passed >= {
         ("ring", "dq", "oracle"),
         ("block", "layers.1.mlp", "jax"),
         ("gradients", "z_loss", "jax"),
-        ("gradients", "layers.0.up", "torch"),
-        ("handover", "layers.0.up", "torch"),
-        ("handover", "layers.0.up", "jax"),
+        ("gradients", "layers.1.up", "torch"),
+        ("handover", "layers.1.up", "torch"),
+        ("handover", "layers.2.gate_up", "jax"),
     }
-    assert (changed / "results/parity/parity.png").read_bytes().startswith(b"\x89PNG")
+    assert (tmp_path / "results/parity/parity.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_the_changed_model_resumes_across_backends_and_only_the_export_refuses(changed):
+def test_the_changed_model_resumes_across_backends_and_only_the_export_refuses(tmp_path):
+    more = [*SMALLER, "--train.steps=10", "--data.val=none"]
     for command in (IN_TORCH, IN_JAX):
-        run_module(*command, *SMALLER, "--train.steps=10", "--data.val=none", cwd=changed, PYTHONPATH=changed)
-    folder = changed / "runs/relu2"
-    assert column(folder, "step") == list(range(8))
+        run_forked(*command, *more)
+    run_forked(*IN_TORCH, *more, "--train.stop_at=8", "--run.dir=whole", "--speed.recompute=selective")
+    folder = tmp_path / "runs/relu2"
+    assert column(folder, "step") == list(range(8)) and column(folder) == pytest.approx(column("whole"), rel=1e-5)
     z_losses = column(folder, "z_loss")
     assert z_losses[0] == pytest.approx(1e-4 * math.log(272) ** 2, rel=0.01)  # near-uniform logits over 272 tokens
     assert len(z_losses) == 8 and min(z_losses) > 0
-    assert "model.mlp=relu2" in run_module(*EXPORT, status=2, cwd=changed, PYTHONPATH=changed)
-    assert not (changed / "exported").exists()
+    assert "the plugin relu2" in run_forked("twinring", "export", folder, "exported", status=2)
+    assert not (tmp_path / "exported").exists()
+    greedy = [folder, "--run.plugins=relu2.py", "--temperature=0", "--prompt=def", "--max_new_tokens=6"]
+    texts = [run_forked("twinring", "generate", f"--backend={name}", *greedy) for name in ("torch", "jax")]
+    assert texts[0].partition("[6 tokens")[0] == texts[1].partition("[6 tokens")[0] and "[6 tokens" in texts[0]
+
+
+def test_a_key_added_to_the_source_marks_the_model_as_no_llama():
+    from dataclasses import dataclass
+
+    from common.config.schema import ModelConfig, RopeConfig
+    from common.errors import InputError
+    from common.model.huggingface import beyond_transformers, to_hf_config
+
+    @dataclass(frozen=True)
+    class Changed(ModelConfig):
+        mlp: str = "swiglu"
+
+    assert beyond_transformers(Changed()) is None
+    with pytest.raises(InputError, match=r"cannot represent model\.mlp=relu2"):
+        to_hf_config(Changed(mlp="relu2"), RopeConfig(), 8)

@@ -30,10 +30,11 @@ class TwoInboxes:
     """A transport that receives into two buffers in turn. A message lasts while the next one arrives, and no longer."""
 
     def __init__(self, group: Group) -> None:
-        self._group, self._inboxes = group, [Buffer(), Buffer()]
+        self.group = group
+        self._inboxes = [Buffer(), Buffer()]
 
     def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
         (message,) = tensors
         self._inboxes.reverse()
         inbox = self._inboxes[0].take(message.shape, message.dtype, message.device)
-        return self._group.shift(tensors, name, hop, into=[inbox])
+        return self.group.shift(tensors, name, hop, into=[inbox])

@@ -1,5 +1,17 @@
-"""Ring attention. Keys and values visit every rank; each transfer is posted before the compute that hides it.
+"""Ring attention (Liu et al. 2023). jax_impl/attention/ring.py matches it.
 
+Each rank holds some of a sequence's queries, keys and values. The queries stay, and the keys and values go round.
+
+Forward: at each hop a kernel attends the rank's queries to the visiting keys. It gives an output and each query's
+log-sum-exp, `lse`. Two such results merge exactly, into what one kernel would give for both sets of keys:
+
+    out = out_a sigmoid(lse_a - lse_b) + out_b sigmoid(lse_b - lse_a)        lse = logaddexp(lse_a, lse_b)
+
+Backward: given the merged `out` and `lse`, a block's attention weights are exp(scores - lse), with no need of any other
+block. So the keys go round again, and each visit gives one term of dQ, which stays, and one of the visitor's dK and
+dV, which must reach their owner.
+
+Each transfer is posted before the compute that hides it.
 A hop sends one message, and one is in flight at a time. In the backward pass the sums of dK and dV follow their keys
 one hop behind, and their last hop brings them home. The rank's own block is cut in two, to hide the first transfer and
 the last. In a ring of four:
@@ -48,7 +60,9 @@ class Ring:
 
     def backward(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
         own, *visits = self.plan.hops
-        gradients, shift, last = Backward(self.kernel, q, out, lse, dout, self.sums), self.transport.shift, len(visits)
+        gradients = Backward(self.kernel, q, out, lse, dout, self.sums)
+        shift = self.transport.shift
+        last = len(visits)
         if not visits:
             return gradients.alone(own, k, v)
         arriving = shift([self._own_keys(k, v)], "backward keys", 1)
@@ -78,7 +92,11 @@ class Ring:
             with named(f"ring hop {hop}"):
                 parts = gradients.run(blocks, *visitor)
             (message,) = arriving()
-            visitor, sums = (message[0], _sums_in(message, lse.dtype)) if hop < last else (visitor, message)
+            if hop < last:
+                visitor = message[0]
+                sums = _sums_in(message, lse.dtype)
+            else:
+                sums = message
             gradients.add_to(sums, parts)
 
         arriving = shift([sums], "key gradients", last)

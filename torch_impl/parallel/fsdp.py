@@ -24,8 +24,8 @@ class Fsdp:
     def __init__(
         self, model: Llama, table: Sequence[Parameter], mesh: Mesh, precision: Precision, config: ParallelConfig
     ) -> None:
-        matrices = [entry for entry in table if entry.is_matrix]
-        gains = [entry for entry in table if not entry.is_matrix]
+        matrices = [entry for entry in table if entry.cut_by_fsdp]
+        gains = [entry for entry in table if not entry.cut_by_fsdp]
         ignored = {model.get_parameter(entry.name) for entry in gains}
         device_mesh = _device_mesh(mesh)
 

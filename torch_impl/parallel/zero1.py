@@ -1,7 +1,19 @@
-"""ZeRO-1: every rank computes with all the weights and updates only its share of each bucket.
+"""ZeRO-1 (Rajbhandari et al. 2020): every rank computes with all the weights, and updates only its share of them.
 
-A step has one reduce-scatter, started bucket by bucket during the last backward pass, and one all-gather. With shard
-groups of one rank it is plain data parallelism.
+AdamW's fp32 master weights and two moments take six times the memory of the bf16 weights, and no rank needs them
+whole. So the weights lie end to end in one flat buffer, and their gradients in another. Both are cut into buckets, and
+each bucket into equal shares, whatever parameters those fall across:
+
+    weights    | embed       | qkv   | wo | gate_up     | down  |
+    buckets    |            0           |            1           |
+    owner      |   rank 0   |  rank 1   |   rank 0   |  rank 1   |
+
+1. In the last micro-batch's backward pass, each bucket's reduce-scatter starts as soon as its gradients are complete.
+   It leaves each rank the sum over all ranks of its own share.
+2. Each rank updates the masters of its shares.
+3. An all-gather gives every rank the new weights.
+
+That moves as many bytes as one all-reduce. With shard groups of one rank, it is plain data parallelism.
 """
 
 from collections.abc import Callable, Sequence
@@ -35,7 +47,8 @@ class Zero1:
     def __init__(
         self, model: nn.Module, table: Sequence[Parameter], mesh: Mesh, precision: Precision, config: ParallelConfig
     ) -> None:
-        self._mesh, self._overlap = mesh, config.overlap_reduce
+        self._mesh = mesh
+        self._overlap = config.overlap_reduce
         self.pieces: list[Piece] = []
         self._gradients: list[Tensor] = []
         self._buckets: list[Bucket] = []
@@ -76,7 +89,8 @@ class Zero1:
 
     def _add_group(self, model: nn.Module, group: FlatGroup, precision: Precision) -> None:
         allocate: Callable[[str], Tensor] = partial(self._allocate, group.buckets[-1].stop)
-        weights, gradients = allocate(group.dtype), allocate(precision.wide)
+        weights = allocate(group.dtype)
+        gradients = allocate(precision.wide)
         crosses_narrower = precision.reduce != precision.wide and self._mesh.world.size > 1
         wire = allocate(precision.reduce) if crosses_narrower else gradients
         for parameter, offset in group.offsets.items():
@@ -87,7 +101,8 @@ class Zero1:
             model.get_submodule(parameter.name.rpartition(".")[0]).register_parameter(parameter.leaf, weight)
         for whole in group.buckets:
             owned = group.owned(whole, self._mesh.shard.index)
-            span, mine = slice(whole.start, whole.stop), slice(owned.start - whole.start, owned.stop - whole.start)
+            span = slice(whole.start, whole.stop)
+            mine = slice(owned.start - whole.start, owned.stop - whole.start)
             bucket = Bucket(weights[span], gradients[span], wire[span], mine, weights[span][mine].to(gradients.dtype))
             self._buckets.append(bucket)
             for parameter, _ in group.overlaps(whole):

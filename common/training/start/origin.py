@@ -14,10 +14,11 @@ from common.config.sources import Request, overlay, read_config
 from common.data.corpus import absolute_patterns
 from common.errors import InputError
 from common.files import user_path
+from common.plugins import is_file, load_plugins
 from common.training.start.start_copy import find_start_copy
 
 _MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
-_THIS_START_ONLY = ("run.dir", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
+_THIS_START_ONLY = ("run.dir", "run.plugins", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
 _SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 
@@ -48,45 +49,61 @@ class Origin:
         if self.stored is None:
             return []
         carries_on = self.stored.manifest and self.kind != "init"
-        before = self.stored.manifest.config if self.stored.manifest and carries_on else self.stored.settings
-        before, now = (
-            {name: v for name, v in settings_of(assemble(before)).items() if name in before},
-            settings_of(config),
-        )
-        changed = [name for name in before if before[name] != now[name] and name not in _THIS_START_ONLY]
+        stored = self.stored.manifest.config if self.stored.manifest and carries_on else self.stored.settings
+        before = settings_of(assemble(stored))
+        now = settings_of(config)
+        comparable = [name for name in before if name in stored and name not in (*_THIS_START_ONLY, *_STARTING_POINTS)]
         return [
-            f"{name}: {show(before[name])} -> {show(now[name])}" for name in changed if name not in _STARTING_POINTS
+            f"{name}: {show(before[name])} -> {show(now[name])}" for name in comparable if before[name] != now[name]
         ]
 
 
 def find_origin(request: Request, folder: Path | None, backend: str, job_size: int | None, verify: Verify) -> Origin:
+    """The run's own checkpoints come first, so that a requeued job can repeat its command unchanged."""
     asked = _with_absolute_paths(request.settings)
-    init_from, resume_from = (asked.get(name) for name in _STARTING_POINTS)
-    if folder and (own := list_checkpoints(folder)):
-        stored = Stored.of(newest_sound(own, verify))
-        origin = Origin("resume", stored, asked, _inherit(stored, backend, _keeps_mesh(stored, asked, job_size)))
-        _require_same_start(origin, folder)
-    elif resume_from:
-        moments = not asked.get("checkpoint.reset_optimizer")
-        copy = find_start_copy(folder, user_path(resume_from)) if folder else None
-        paths = [copy.readable] if copy else candidates(user_path(resume_from), "checkpoint.resume_from")
-        stored = Stored.of(newest_sound(paths, verify, moments))
-        inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
-        origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
-        _check_branch(origin, stored, moments)
-    elif init_from:
-        copy = find_start_copy(folder, user_path(init_from)) if folder else None
-        name = str(copy.readable) if copy else init_from
-        stored = open_weights(name, "checkpoint.init_from", verify, with_arrays=not request.dry_run)
-        origin = Origin("init", stored, asked, stored.settings, copy.original if copy else None)
+    if folder and list_checkpoints(folder):
+        origin = _own_last_checkpoint(asked, folder, backend, job_size, verify)
+    elif asked.get("checkpoint.resume_from"):
+        origin = _another_run(asked, folder, backend, verify)
+    elif asked.get("checkpoint.init_from"):
+        origin = _stored_weights(asked, folder, verify, with_arrays=not request.dry_run)
     else:
         return Origin("fresh", None, asked, {} if request.config else read_config("demo"))
-    _require_same_model(origin, stored)
+    assert origin.stored is not None
+    origin.stored.require_plugins(asked.get("run.plugins", ()), weights_only=origin.kind == "init")
+    _require_same_model(origin, origin.stored)
     return origin
+
+
+def _own_last_checkpoint(asked: Settings, folder: Path, backend: str, job_size: int | None, verify: Verify) -> Origin:
+    stored = Stored.of(newest_sound(list_checkpoints(folder), verify))
+    origin = Origin("resume", stored, asked, _inherit(stored, backend, _keeps_mesh(stored, asked, job_size)))
+    _require_same_start(origin, folder)
+    return origin
+
+
+def _another_run(asked: Settings, folder: Path | None, backend: str, verify: Verify) -> Origin:
+    source = user_path(asked["checkpoint.resume_from"])
+    moments = not asked.get("checkpoint.reset_optimizer")
+    copy = find_start_copy(folder, source) if folder else None
+    paths = [copy.readable] if copy else candidates(source, "checkpoint.resume_from")
+    stored = Stored.of(newest_sound(paths, verify, moments))
+    inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
+    origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
+    _check_branch(origin, stored, moments)
+    return origin
+
+
+def _stored_weights(asked: Settings, folder: Path | None, verify: Verify, with_arrays: bool) -> Origin:
+    source = asked["checkpoint.init_from"]
+    copy = find_start_copy(folder, user_path(source)) if folder else None
+    stored = open_weights(str(copy.readable) if copy else source, "checkpoint.init_from", verify, with_arrays)
+    return Origin("init", stored, asked, stored.settings, copy.original if copy else None)
 
 
 def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]) -> Settings:
     """For tools that only count: the request's settings, over those of the model or run that it starts from."""
+    load_plugins(request.settings.get("run.plugins", ()))
     folder = user_path(name) if (name := request.settings.get("run.dir")) else None
     try:
         origin = find_origin(replace(request, dry_run=True), folder, backend, None, manifest_only)
@@ -103,14 +120,17 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     """So that a resume from another working directory means the same files."""
     patterns = {name: absolute_patterns(settings[name]) for name in ("data.train", "data.val") if name in settings}
     starts = {name: user_path(settings[name]) for name in _STARTING_POINTS if settings.get(name)}
-    return settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}
+    absolute = settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}
+    if plugins := settings.get("run.plugins"):
+        absolute["run.plugins"] = tuple(str(user_path(name).absolute()) if is_file(name) else name for name in plugins)
+    return absolute
 
 
 def _keeps_mesh(stored: Stored, asked: Settings, job_size: int | None) -> bool:
     assert stored.manifest is not None
-    dp, cp = (stored.manifest.config[name] for name in _MESH[:2])
-    unchanged = asked.get("parallel.dp", dp) == dp and asked.get("parallel.cp", cp) == cp
-    return unchanged and job_size in (None, dp * cp)
+    before = stored.manifest.config
+    unchanged = all(asked.get(name, before[name]) == before[name] for name in ("parallel.dp", "parallel.cp"))
+    return unchanged and job_size in (None, stored.manifest.saved_config().parallel.ranks)
 
 
 def _inherit(stored: Stored, backend: str, keeps_mesh: bool) -> Settings:

@@ -16,6 +16,7 @@ from common.cluster.preflight import common_versions
 from common.cluster.site import warnings_of_short_grace
 from common.errors import InputError
 from common.model.parameters import StateReader
+from common.plugins import loaded_plugins
 from common.runs.run_folder import recorded_settings
 from common.training.log import Log
 from common.training.start.run import Run
@@ -148,6 +149,7 @@ class Recovery:
                 versions=common_versions() | platform.versions,
                 files={},
                 shard_samples=run.corpus.shard_samples,
+                plugins=loaded_plugins(),
             )
         )
 

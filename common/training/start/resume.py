@@ -11,6 +11,7 @@ from common.data.corpus import Corpus
 from common.data.loader import Cursor, carry_cursor
 from common.data.validation import window_budget
 from common.errors import InputError
+from common.plugins import loaded_plugins
 from common.training.start.origin import Origin
 
 _RATES_COMPARED = 2000
@@ -32,6 +33,9 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
     _compare_past_rates(manifest, config, warn)
     if origin.kind == "resume":
         _compare_validation(manifest.saved_config(), config, warn)
+    for plugin in manifest.plugins:
+        if any(now.name == plugin.name and now.sha256 != plugin.sha256 for now in loaded_plugins()):
+            warn(f"the plugin {plugin.name} has changed since step {manifest.step}")
     if origin.kind == "branch":
         if state.step >= config.train.steps:
             raise InputError(

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from common.backend.interface import Engine
 from common.checkpoints.catalog import manifest_only, verifier
 from common.checkpoints.state import RunState
@@ -12,7 +14,7 @@ from common.checkpoints.tokens import bind_tokenizer
 from common.cluster.job import Job
 from common.cluster.launch import ranks_of_task
 from common.cluster.peers import AgreedError, Peers
-from common.cluster.preflight import compare_ranks, prove_shared_folder
+from common.cluster.preflight import compare_ranks, load_agreed_plugins, prove_shared_folder
 from common.cluster.progress import Progress
 from common.config.checks import check_config, divisors
 from common.config.schema import Config
@@ -21,7 +23,7 @@ from common.context.layout import Layout
 from common.data.corpus import Corpus, open_corpus, reopen_corpus
 from common.errors import InputError
 from common.files import claim_numbered_folder
-from common.model.parameters import StateReader, initial_state
+from common.model.parameters import Kind, Parameter, StateReader, initial_state
 from common.planning.limits import require_local_ranks, require_room
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.training.start.folder import folder_to_return_to
@@ -73,15 +75,19 @@ class Run:
 
 def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
     """Settles `parallel.dp`, and checks the whole config."""
-    dp, cp = config.parallel.dp, config.parallel.cp
+    dp = config.parallel.dp
+    per_replica = config.parallel.ranks_per_replica
     if job_size is None:
-        dp = dp or max(1, (0 if config.run.device == "cpu" else count_gpus()) // cp)
-    elif job_size % cp or dp not in (None, job_size // cp):
+        dp = dp or max(1, (0 if config.run.device == "cpu" else count_gpus()) // per_replica)
+    elif job_size % per_replica or dp not in (None, job_size // per_replica):
         meshes = " or ".join(f"{job_size // size} x {size}" for size in divisors(job_size))
         raise InputError(
-            f"the job has {job_size} ranks, but parallel.dp x parallel.cp is {dp or 'auto'} x {cp}; try {meshes}"
+            f"the job has {job_size} ranks, but parallel.dp x parallel.cp is {dp or 'auto'} x {per_replica}; "
+            f"try {meshes}"
         )
-    config = replace(config, parallel=replace(config.parallel, dp=dp or (job_size or cp) // cp))
+    else:
+        dp = job_size // per_replica
+    config = replace(config, parallel=replace(config.parallel, dp=dp))
     check_config(config)
     return config
 
@@ -96,41 +102,65 @@ def prepare_run(
 ) -> Run:
     """A refusal leaves no new folder behind, and changes nothing in an old one."""
     warnings: list[str] = []
-    folder: RunFolder | None = None
-
-    def hold(path: Path | None) -> list[str]:
-        nonlocal folder
-        folder = folder or RunFolder(path or claim_numbered_folder(), warnings.append)
-        folder.require_checkpoints_present()
-        return [str(folder.path), folder.status["run_id"]]
-
     compare_ranks(peers, {"backend": backend, **request.settings})
+    load_agreed_plugins(peers, request.settings.get("run.plugins", ()), backend)
     name = peers.from_first("the run folder", lambda: folder_to_return_to(request, backend))
-    path = Path(name) if name else None
-    if path and peers.from_first("the run folder", path.is_dir):
-        peers.from_first("the lock", lambda: hold(path))
-        prove_shared_folder(peers, path)
-    origin = _agreed_origin(request, path, backend, peers, job_size)
-    config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
-    local_ranks = peers.hosts.count(peers.hosts[peers.rank]) * Layout.of(config).world // peers.world
-    peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
-    corpus = peers.agree("the data", lambda: open_data(origin, config))
-    compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
-    state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
-    peers.agree("the starting weights", lambda: _start_reader(origin, config))
-    carried = peers.agree(
-        "the tokenizer", lambda: _carried(origin, config, corpus, warnings) if peers.rank == 0 else Carried({}, {})
-    )
-    if (stored := origin.stored) and origin.kind == "init":
-        peers.agree("the weights' values", lambda: stored.require_finite(peers.rank, peers.world))
-    name, run_id = peers.from_first("the lock", lambda: hold(path))
-    path = Path(name)
-    origin = _with_start_copy(origin, path, peers)
-    prove_shared_folder(peers, path)
+    with _Hold(Path(name) if name else None, peers, warnings) as hold:
+        # A folder that exists is locked before it is read. A new one is made only once all has been checked.
+        if hold.path and peers.from_first("the run folder", hold.path.is_dir):
+            hold.take()
+
+        origin = _agreed_origin(request, hold.path, backend, peers, job_size)
+        config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
+        local_ranks = peers.hosts.count(peers.hosts[peers.rank]) * config.parallel.ranks // peers.world
+        peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
+
+        corpus = peers.agree("the data", lambda: open_data(origin, config))
+        compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
+        state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
+
+        peers.agree("the starting weights", lambda: _start_reader(origin, config, warnings.append))
+        carried = peers.agree(
+            "the tokenizer", lambda: _carried(origin, config, corpus, warnings) if peers.rank == 0 else Carried({}, {})
+        )
+        if (stored := origin.stored) and origin.kind == "init":
+            peers.agree("the weights' values", lambda: stored.require_finite(peers.rank, peers.world))
+
+        path, run_id = hold.take()
+        origin = _with_start_copy(origin, path, peers)
     layout = Layout.of(config, peers.ranks_per_node)
     return Run(
-        config, layout, origin, corpus, state, state.step, path, folder, run_id, peers, progress, warnings, carried
+        config, layout, origin, corpus, state, state.step, path, hold.folder, run_id, peers, progress, warnings, carried
     )
+
+
+@dataclass
+class _Hold:
+    """Rank 0's lock on the run folder, which a refusal lets go."""
+
+    path: Path | None  # None: the next number
+    peers: Peers
+    warnings: list[str]
+    folder: RunFolder | None = None
+
+    def take(self) -> tuple[Path, str]:
+        """Returns the folder and the run's id, on every rank."""
+
+        def lock() -> list[str]:
+            self.folder = self.folder or RunFolder(self.path or claim_numbered_folder(), self.warnings.append)
+            self.folder.require_checkpoints_present()
+            return [str(self.folder.path), self.folder.status["run_id"]]
+
+        name, run_id = self.peers.from_first("the lock", lock)
+        prove_shared_folder(self.peers, Path(name))
+        return Path(name), run_id
+
+    def __enter__(self) -> "_Hold":
+        return self
+
+    def __exit__(self, failure: type | None, *_: object) -> None:
+        if failure and self.folder:
+            self.folder.release()
 
 
 def open_data(origin: Origin, config: Config) -> Corpus:
@@ -173,16 +203,27 @@ def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Pee
         raise AgreedError(str(error)) from None
 
 
-def _start_reader(origin: Origin, config: Config) -> StateReader:
+def _start_reader(origin: Origin, config: Config, warn: Callable[[str], None] = lambda _: None) -> StateReader:
+    fresh = initial_state(config.run.seed)
     if origin.stored is None:
-        return initial_state(config.run.seed)
+        return fresh
     keeps_moments = origin.kind == "resume" or (origin.kind == "branch" and not config.checkpoint.reset_optimizer)
-    return origin.stored.reader(keeps_moments)
+    stored = origin.stored.reader(keeps_moments)
+    new = {entry.name for entry in origin.stored.new_parameters()}
+    if new and origin.kind != "init":
+        raise InputError(f"{origin.source} lacks {min(new)}, which a plugin adds; start with checkpoint.init_from")
+    if new:
+        warn(f"{len(new)} parameters that a plugin adds, such as {min(new)}, start from their initial values")
+
+    def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+        return (fresh if parameter.name in new else stored)(kind, parameter, start, stop)
+
+    return read
 
 
 def share_of_node(config: Config, dp: int | None, task: Job, engine: Engine) -> int:
     """How many ranks this task must start, once it is clear that the node can hold them."""
     count_gpus = engine.count_gpus if config.run.device != "cpu" else lambda: 0
-    ranks = ranks_of_task(task, dp, config.parallel.cp, count_gpus)
+    ranks = ranks_of_task(task, dp, config.parallel.ranks_per_replica, count_gpus)
     require_local_ranks(replace(config, parallel=replace(config.parallel, dp=ranks, cp=1)), True, count_gpus)
     return ranks

@@ -14,7 +14,6 @@ from common.backend.kernel_choice import Unavailable, choose_kernel
 from common.context.kernel_check import Attended, Case
 from common.context.layout import Layout
 from common.context.plan import ring_documents
-from jax_impl.attention.kernels.cudnn import PACKS_FROM, Cudnn
 from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
@@ -36,6 +35,10 @@ def make_kernel(name: str, device: Any, dtype: str, deterministic: bool = False)
             "does not serve speed.deterministic: its repeatable backward pass needs a workspace of length x length "
             "for each head"
         )
+    try:  # it needs a private module of JAX, which another version may lack
+        from jax_impl.attention.kernels.cudnn import PACKS_FROM, Cudnn
+    except ImportError as error:
+        raise Unavailable(f"does not work with this version of jax ({error})") from None
     return Cudnn(packs=(capability_of(device) or ()) >= PACKS_FROM)
 
 
@@ -86,7 +89,7 @@ def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
 
     name = choose_kernel(setup, KERNELS, dtype, run, time=None)  # tiled is a last resort: there are never two to time
     kernel = make(name)
-    if isinstance(kernel, Cudnn) and not kernel.packs and setup.config.data.document_mask:
+    if not getattr(kernel, "packs", True) and setup.config.data.document_mask:
         setup.warn(
             "cuDNN takes packed documents only on Hopper or later, so here it gets them one at a time; "
             "with many short ones, time speed.attention=tiled or the PyTorch trainer against that"

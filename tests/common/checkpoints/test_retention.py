@@ -15,7 +15,7 @@ def names(folder):
 
 def test_the_newest_the_milestones_and_the_weights_only_saves_stay(tmp_path):
     saving = {"checkpoint.every": 1, "checkpoint.keep": 2, "checkpoint.keep_every": 3, "checkpoint.weights_every": 4}
-    train("torch", tmp_path, saving | {"train.steps": 8})
+    train("numpy", tmp_path, saving | {"train.steps": 8})
     assert names(tmp_path / "checkpoints") == ["step_000003", "step_000006", "step_000007", "step_000008"]
     assert names(tmp_path / "weights_only") == ["step_000004", "step_000008"]
     assert names(tmp_path / "weights_only/step_000004") == ["manifest.json", "weights"]
@@ -24,7 +24,7 @@ def test_the_newest_the_milestones_and_the_weights_only_saves_stay(tmp_path):
 def test_the_best_outlives_retention_and_every_rank_agrees_on_it(tmp_path):
     overshoot = {"schedule.max_lr": 5, "schedule.warmup_steps": 6, "schedule.kind": "constant", "parallel.dp": 2}
     validating = {"data.val": "builtin:stdlib-val", "eval.every": 1, "eval.batches": 1}
-    train("torch", tmp_path, overshoot | validating | {"checkpoint.best": True, "checkpoint.keep": 1})
+    train("numpy", tmp_path, overshoot | validating | {"checkpoint.best": True, "checkpoint.keep": 1})
     losses = column(tmp_path, "val_loss", "eval.csv")
     best = 1 + losses.index(min(losses))
     assert best < 6
@@ -35,14 +35,14 @@ def test_the_best_outlives_retention_and_every_rank_agrees_on_it(tmp_path):
 def test_only_what_the_run_itself_wrote_is_removed(tmp_path):
     run, other = tmp_path / "run", tmp_path / "other"
     saving = {"checkpoint.every": 2, "checkpoint.keep": 1}
-    train("torch", other, {"train.stop_at": 1})
-    train("torch", run, saving | {"train.stop_at": 2})
+    train("numpy", other, {"train.stop_at": 1})
+    train("numpy", run, saving | {"train.stop_at": 2})
     shutil.copytree(other / "checkpoints/step_000001", run / "checkpoints/step_000001")
     (run / "checkpoints/step_000002/notes.txt").write_text("mine")
-    train("torch", run, saving)
+    train("numpy", run, saving)
     assert [path.name for path in list_checkpoints(run)] == ["step_000006", "step_000002", "step_000001"]
 
 
 def test_every_zero_saves_nothing(tmp_path):
-    train("torch", tmp_path, {"checkpoint.every": 0})
+    train("numpy", tmp_path, {"checkpoint.every": 0})
     assert len(column(tmp_path)) == 6 and not list_checkpoints(tmp_path)

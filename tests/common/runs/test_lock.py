@@ -71,7 +71,7 @@ def without_locks_or_fsync():
 def test_a_job_whose_folder_was_taken_over_ends(tmp_path):
     from functools import partial
 
-    assert "has taken over" in train("torch", tmp_path, status=1, before=partial(lose_the_lock, tmp_path))
+    assert "has taken over" in train("numpy", tmp_path, status=1, before=partial(lose_the_lock, tmp_path))
 
 
 @pytest.mark.slow

@@ -22,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("nothing lost")]
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stopped")
-    train("torch", folder, {"train.stop_at": 3})
+    train("numpy", folder, {"train.stop_at": 3})
     return folder
 
 
@@ -47,15 +47,15 @@ def save_with_semicolons(path):
 def test_a_table_that_cannot_be_read_is_set_aside_whole(run):
     save_with_semicolons(run / "metrics.csv")
     saved = (run / "metrics.csv").read_bytes()
-    assert "0 of its 3 rows could be read" in train("torch", run, {"train.stop_at": 4})
+    assert "0 of its 3 rows could be read" in train("numpy", run, {"train.stop_at": 4})
     assert (run / "as_found_metrics.csv").read_bytes() == saved and column(run, "step") == [3]
-    train("torch", run, before=partial(at_step, 5, partial(save_with_semicolons, run / "metrics.csv")))
+    train("numpy", run, before=partial(at_step, 5, partial(save_with_semicolons, run / "metrics.csv")))
     assert (run / "2_as_found_metrics.csv").read_text().count("\n") == 3 and column(run, "step") == [5]
 
 
 @pytest.mark.parametrize("name", ["SIGHUP", "SIGUSR2", "SIGXCPU"])
 def test_a_signal_that_announces_the_end_brings_a_save(name, tmp_path):
-    train("torch", tmp_path, before=partial(signalled_at, 2, signal.Signals[name]))
+    train("numpy", tmp_path, before=partial(signalled_at, 2, signal.Signals[name]))
     status = read_json(tmp_path / "status.json")
     assert (status["state"], status["reason"], status["last_checkpoint"]) == ("stopped", name, 3)
 
@@ -69,7 +69,7 @@ def describe_itself(folder):
 
 def test_a_killed_run_is_not_said_to_be_running(tmp_path):
     said = train(
-        "torch", tmp_path / "run", status=-9, before=partial(at_step, 2, partial(describe_itself, tmp_path / "run"))
+        "numpy", tmp_path / "run", status=-9, before=partial(at_step, 2, partial(describe_itself, tmp_path / "run"))
     )
     assert "run: running" in said and "run: killed" in twinring("inspect", tmp_path / "run")
     twinring("report", tmp_path / "run", "--out", tmp_path)
@@ -93,26 +93,21 @@ def remove_and_poison(parent):
     wrap(backend_class(), "train_step", train_step)
 
 
-def as_torch(work):
-    sys.argv[0] = "torch_impl.train"
-    work()
-
-
 @pytest.mark.parametrize("key", ["checkpoint.resume_from", "checkpoint.init_from"])
 def test_a_young_run_rolls_back_to_a_checkpoint_that_its_parent_has_removed(key, run, tmp_path):
-    harm = partial(as_torch, partial(remove_and_poison, run / "checkpoints"))
-    said = train("torch", tmp_path / "branch", {key: run, "train.steps": 10}, before=harm)
+    harm = partial(remove_and_poison, run / "checkpoints")
+    said = train("numpy", tmp_path / "branch", {key: run, "train.steps": 10}, before=harm)
     assert f"rolling back to step {3 if 'resume' in key else 0}" in said and "finished 10 steps" in said
     assert not (tmp_path / "branch/.start").exists()
 
 
 def test_a_young_branch_that_is_started_again_takes_the_same_checkpoint(run, tmp_path):
     branch, settings = tmp_path / "branch", {"checkpoint.resume_from": run, "train.steps": 10}
-    train("torch", branch, settings, status=-9, before=partial(signalled_at, 4, signal.SIGKILL))
+    train("numpy", branch, settings, status=-9, before=partial(signalled_at, 4, signal.SIGKILL))
     first = column(branch)
-    train("torch", run, {"checkpoint.keep": 1})
+    train("numpy", run, {"checkpoint.keep": 1})
     assert [path.name for path in list_checkpoints(run)] == ["step_000006"]
-    train("torch", branch, settings)
+    train("numpy", branch, settings)
     assert column(branch, "step") == list(range(3, 10)) and column(branch)[:1] == first
     assert read_json(branch / "status.json")["parent"] == str(run / "checkpoints/step_000003")
 
@@ -131,16 +126,16 @@ def fill_the_disk_under(name):
 
 
 def test_a_log_that_cannot_be_written_ends_the_run_with_a_save(tmp_path):
-    said = train("torch", tmp_path, status=1, before=partial(at_step, 2, partial(fill_the_disk_under, "metrics.csv")))
+    said = train("numpy", tmp_path, status=1, before=partial(at_step, 2, partial(fill_the_disk_under, "metrics.csv")))
     assert "No space left on device" in said and "Traceback" not in said
     assert f"Step {int(list_checkpoints(tmp_path)[0].name[5:])} is saved" in said
 
 
 def test_a_run_whose_folder_is_moved_saves_and_goes_on_from_there(tmp_path):
     move = partial(at_step, 2, partial(os.rename, tmp_path / "run", tmp_path / "moved"))
-    said = train("torch", tmp_path / "run", status=1, before=move)
+    said = train("numpy", tmp_path / "run", status=1, before=move)
     assert "was moved or removed during the run" in said and "is saved" in said and "Traceback" not in said
-    assert "resuming" in train("torch", tmp_path / "run")
+    assert "resuming" in train("numpy", tmp_path / "run")
 
 
 def break_stdout(how):
@@ -157,7 +152,7 @@ def break_stdout(how):
 @pytest.mark.parametrize("how", ["closed", "full", "a closed pipe"])
 def test_no_state_of_standard_output_ends_a_run_or_gives_a_traceback(how, tmp_path):
     before = partial(break_stdout, how)
-    said = train("torch", tmp_path / "run", before=before)
+    said = train("numpy", tmp_path / "run", before=before)
     said += twinring("export", tmp_path / "run", tmp_path / "out", before=before)
     said += twinring("inspect", tmp_path / "run", before=before, status=int(how == "full"))
     said += run_forked(

@@ -65,7 +65,7 @@ def test_a_begin_token_that_is_also_the_end_stays_with_its_document(base, tmp_pa
 def test_shards_without_an_index_cannot_go_by_it(tmp_path):
     np.save(tmp_path / "a.npy", tokens(999))
     settings = {"data.train": tmp_path / "a.npy", "data.document_mask": True, "data.boundaries": "index"}
-    assert "a.npy has none" in train("torch", tmp_path / "run", settings, status=2)
+    assert "a.npy has none" in train("numpy", tmp_path / "run", settings, status=2)
 
 
 @pytest.mark.parametrize("batch_tokens", [64, 256])
@@ -83,8 +83,8 @@ def test_the_entries_of_a_list_share_the_same_tokens_at_any_batch_size(batch_tok
 
 def test_a_folder_with_both_splits_trains_on_one(tmp_path):
     prepare(tmp_path / "data/web", TEXTS, "bytes", "--val_fraction=0.3")
-    said = train("torch", tmp_path / "folder", {"data.train": tmp_path / "data"})
-    train("torch", tmp_path / "prefix", {"data.train": tmp_path / "data/web"})
+    said = train("numpy", tmp_path / "folder", {"data.train": tmp_path / "data"})
+    train("numpy", tmp_path / "prefix", {"data.train": tmp_path / "data/web"})
     assert column(tmp_path / "folder") == column(tmp_path / "prefix") and "leaves out web_val.bin" in said
 
 
@@ -97,10 +97,10 @@ def take_every_file():
 def test_a_run_that_began_on_both_splits_goes_on_with_both(tmp_path):
     prepare(tmp_path / "data/web", TEXTS, "bytes", "--val_fraction=0.3")
     settings = {"data.train": tmp_path / "data"}
-    train("torch", tmp_path / "whole", settings, before=take_every_file)
-    train("torch", tmp_path / "run", settings | {"train.stop_at": 2}, before=take_every_file)
+    train("numpy", tmp_path / "whole", settings, before=take_every_file)
+    train("numpy", tmp_path / "run", settings | {"train.stop_at": 2}, before=take_every_file)
     for stop_at in (4, 6):
-        assert "held-out ones too" in train("torch", tmp_path / "run", settings | {"train.stop_at": stop_at})
+        assert "held-out ones too" in train("numpy", tmp_path / "run", settings | {"train.stop_at": stop_at})
     assert column(tmp_path / "run") == column(tmp_path / "whole")
 
 
@@ -119,12 +119,12 @@ def overwrite_keeping_the_time(path):
 def test_a_shard_that_changes_ends_the_run_with_a_save(harm, tmp_path):
     np.save(shard := tmp_path / "a.npy", tokens(3000))
     settings, run = IN_ORDER | {"data.train": shard}, tmp_path / "run"
-    said = train("torch", run, settings, status=2, before=partial(at_step, 3, partial(harm, shard)))
+    said = train("numpy", run, settings, status=2, before=partial(at_step, 3, partial(harm, shard)))
     steps = len(column(run))
     assert "changed or vanished" in said and f"Step {steps} is saved" in said and steps in (3, 4)
     np.save(shard, tokens(3000))
-    train("torch", run, settings)
-    train("torch", tmp_path / "whole", settings, before=partial(at_step, 3, partial(os.utime, shard)))
+    train("numpy", run, settings)
+    train("numpy", tmp_path / "whole", settings, before=partial(at_step, 3, partial(os.utime, shard)))
     assert column(run) == column(tmp_path / "whole")
     assert "got a new time stamp" in (tmp_path / "whole/events.jsonl").read_text()
 
@@ -134,10 +134,10 @@ def test_a_bad_token_is_saved_before_and_can_be_mended(tmp_path):
     stream[3 * 128 + 9] = 999
     np.save(tmp_path / "a.npy", stream)
     settings = IN_ORDER | {"data.train": tmp_path / "a.npy"}
-    said = train("torch", tmp_path / "run", settings | {"parallel.cp": 2}, status=2)
+    said = train("numpy", tmp_path / "run", settings | {"parallel.cp": 2}, status=2)
     assert said.count("holds token 999") == 1 and read_json(tmp_path / "run/status.json")["last_checkpoint"] == 3
     np.save(tmp_path / "a.npy", stream % 256)
-    assert "at step 3" in train("torch", tmp_path / "run", settings)
+    assert "at step 3" in train("numpy", tmp_path / "run", settings)
 
 
 def test_one_of_many_shards_that_is_replaced_between_two_starts_is_named(tmp_path):
@@ -145,6 +145,6 @@ def test_one_of_many_shards_that_is_replaced_between_two_starts_is_named(tmp_pat
     for number in range(200):
         np.save(tmp_path / f"data/{number}.npy", tokens(1000, number))
     settings = {"data.train": tmp_path / "data"}
-    train("torch", tmp_path / "run", settings | {"train.stop_at": 1})
+    train("numpy", tmp_path / "run", settings | {"train.stop_at": 1})
     np.save(tmp_path / "data/1.npy", tokens(1000, 999))
-    assert "data/1.npy has another fingerprint" in train("torch", tmp_path / "run", settings, status=2)
+    assert "data/1.npy has another fingerprint" in train("numpy", tmp_path / "run", settings, status=2)

@@ -1,4 +1,4 @@
-"""What a second start makes of a stored run. The backend plays no part, so these use the one that starts faster."""
+"""What a second start makes of a stored run. The backend plays no part, so these use NumPy's."""
 
 import json
 import shutil
@@ -17,8 +17,8 @@ LONGER = {"train.steps": 10, "schedule.warmup_steps": 3, "schedule.decay_fractio
 @pytest.fixture(scope="module")
 def stored(tmp_path_factory):
     folder = tmp_path_factory.mktemp("stored")
-    train("torch", folder / "whole", LONGER)
-    train("torch", folder / "stopped", LONGER | {"train.stop_at": 4})
+    train("numpy", folder / "whole", LONGER)
+    train("numpy", folder / "stopped", LONGER | {"train.stop_at": 4})
     return folder
 
 
@@ -34,15 +34,15 @@ def content(folder):
 
 def branch(run, folder, *arguments, status=0):
     arguments = (f"--checkpoint.resume_from={run}", f"--run.dir={folder}", *arguments)
-    return run_forked("torch_impl.train", *arguments, status=status)
+    return run_forked("tests.numpy_impl.train", *arguments, status=status)
 
 
 def test_stops_inside_warm_up_and_decay_change_nothing(stored, tmp_path):
     for stop_at in (1, 7, "none"):
-        train("torch", tmp_path, LONGER | {"train.stop_at": stop_at})
+        train("numpy", tmp_path, LONGER | {"train.stop_at": stop_at})
     for name in ("step", "loss", "lr", "grad_norm", "tokens"):
         assert column(tmp_path, name) == column(stored / "whole", name)
-    assert "trained nothing" in train("torch", tmp_path, LONGER)
+    assert "trained nothing" in train("numpy", tmp_path, LONGER)
 
 
 def flip_a_bit(path):
@@ -58,7 +58,7 @@ DAMAGE = {"missing": Path.unlink, "cut": lambda path: path.write_bytes(path.read
 @pytest.mark.parametrize("name", ["moments/__0_0.distcp", "manifest.json"])
 def test_a_damaged_checkpoint_is_named_and_set_aside(stored, run, name, damage):
     DAMAGE[damage](run / "checkpoints/step_000004" / name)
-    assert f"step_000004/{name}" in train("torch", run, LONGER)
+    assert f"step_000004/{name}" in train("numpy", run, LONGER)
     assert (run / "checkpoints/damaged_step_000004/weights").is_dir()
     assert column(run) == column(stored / "whole")
 
@@ -67,7 +67,7 @@ def test_without_a_sound_checkpoint_only_an_explicit_request_drops_the_moments(s
     for path in run.glob("checkpoints/*/moments/__0_0.distcp"):
         path.unlink()
     before = content(run)
-    assert "--checkpoint.reset_optimizer" in train("torch", run, LONGER, status=2)
+    assert "--checkpoint.reset_optimizer" in train("numpy", run, LONGER, status=2)
     assert "moments/__0_0.distcp is missing" in run_module("common", "inspect", run, status=2)
     assert "expect the loss to jump" in branch(run, tmp_path / "reset", "--checkpoint.reset_optimizer")
     assert column(tmp_path / "reset")[0] == column(stored / "whole")[4]
@@ -77,7 +77,7 @@ def test_without_a_sound_checkpoint_only_an_explicit_request_drops_the_moments(s
 
 def test_a_run_that_has_lost_its_checkpoints_does_not_start_over(run):
     shutil.rmtree(run / "checkpoints")
-    assert "had a checkpoint at step 4" in train("torch", run, LONGER, status=2)
+    assert "had a checkpoint at step 4" in train("numpy", run, LONGER, status=2)
 
 
 @pytest.mark.parametrize(
@@ -90,12 +90,12 @@ def test_a_run_that_has_lost_its_checkpoints_does_not_start_over(run):
 )
 def test_a_refused_resume_changes_nothing(run, change, words):
     before = content(run)
-    assert words in train("torch", run, LONGER | change, status=2)
+    assert words in train("numpy", run, LONGER | change, status=2)
     assert content(run) == before
 
 
 def test_changed_settings_are_listed_and_changed_past_rates_are_warned_of(run):
-    printed = train("torch", run, LONGER | {"schedule.max_lr": 1e-3})
+    printed = train("numpy", run, LONGER | {"schedule.max_lr": 1e-3})
     assert "schedule.max_lr: 0.003 -> 0.001" in printed and "the schedule has changed for past steps" in printed
 
 
@@ -103,9 +103,9 @@ def test_new_data_restarts_once_though_the_command_is_repeated(run, tmp_path):
     np.save(tmp_path / "new.npy", np.random.default_rng(0).integers(0, 256, 5000, dtype=np.uint16))
     restart = LONGER | {"data.train": tmp_path / "new.npy", "data.restart": True}
     requeued = shutil.copytree(run, tmp_path / "requeued")
-    train("torch", run, restart)
-    assert "from its beginning" in train("torch", requeued, restart | {"train.stop_at": 6})
-    assert "from its beginning" not in train("torch", requeued, restart)
+    train("numpy", run, restart)
+    assert "from its beginning" in train("numpy", requeued, restart | {"train.stop_at": 6})
+    assert "from its beginning" not in train("numpy", requeued, restart)
     assert column(requeued) == column(run)
 
 
@@ -125,7 +125,7 @@ def test_one_command_extends_the_context_and_leaves_the_parent_alone(run, tmp_pa
 def test_a_newer_format_is_refused_and_not_taken_for_damage(run):
     path = run / "checkpoints/step_000004/manifest.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 99}))
-    assert "format version 99" in train("torch", run, LONGER, status=2)
+    assert "format version 99" in train("numpy", run, LONGER, status=2)
     assert path.exists()
 
 

@@ -46,10 +46,10 @@ def test_nan_on_one_rank_is_skipped_by_all_and_a_run_of_them_is_rolled_back(back
 def test_a_spike_is_rolled_back_in_the_same_way_with_or_without_a_stop_between(tmp_path):
     easy = {"train.steps": 16, "schedule.max_lr": 0.03, "checkpoint.every": 4}
     settings = TINY | data(tmp_path / "bad.npy", noisy=[13]) | easy | {"guard.spike_ratio": 2, "guard.spike_window": 5}
-    finish("torch", tmp_path / "run", settings)
-    finish("torch", tmp_path / "stopped", settings | {"train.stop_at": 12})
-    finish("torch", tmp_path / "stopped", settings)
-    finish("torch", tmp_path / "clean", TINY | data(tmp_path / "clean.npy", without=[12, 13]) | easy)
+    finish("numpy", tmp_path / "run", settings)
+    finish("numpy", tmp_path / "stopped", settings | {"train.stop_at": 12})
+    finish("numpy", tmp_path / "stopped", settings)
+    finish("numpy", tmp_path / "clean", TINY | data(tmp_path / "clean.npy", without=[12, 13]) | easy)
     assert events(tmp_path / "run", "rollback") == [12]
     assert column(tmp_path / "run") == column(tmp_path / "stopped") == column(tmp_path / "clean")
 
@@ -57,7 +57,7 @@ def test_a_spike_is_rolled_back_in_the_same_way_with_or_without_a_stop_between(t
 @pytest.mark.parametrize(("every", "poisoned", "target"), [(0, [2, 3, 4], 0), (4, [2, 3, 4], 0), (1, [4, 5, 6], 5)])
 def test_with_no_earlier_save_it_returns_to_the_start_only_if_that_is_near(every, poisoned, target, tmp_path):
     settings = TINY | data(tmp_path / "bad.npy", poisoned) | {"checkpoint.every": every}
-    finish("torch", tmp_path / "run", settings, sabotage={0: "nan_on_poison"})
+    finish("numpy", tmp_path / "run", settings, sabotage={0: "nan_on_poison"})
     assert events(tmp_path / "run", "rollback") == [target]
     assert column(tmp_path / "run", "step") == list(range(8))
     assert all(map(math.isfinite, column(tmp_path / "run")[target:]))
@@ -65,7 +65,7 @@ def test_with_no_earlier_save_it_returns_to_the_start_only_if_that_is_near(every
 
 def test_a_run_gives_up_after_its_last_rollback_and_says_so_once(tmp_path):
     run, settings = tmp_path / "run", PAIR | data(tmp_path / "bad.npy", range(3, 40)) | {"guard.max_rollbacks": 2}
-    log = finish("torch", run, settings, status=1, sabotage={1: "nan_on_poison"})
+    log = finish("numpy", run, settings, status=1, sabotage={1: "nan_on_poison"})
     assert log.count("guard.max_rollbacks=2 is used up") == 1 and "Traceback" not in log
     assert len(events(run, "rollback")) == 2 and list_checkpoints(run)
     assert read(run, "status.json")["state"] == "failed" and not (run / "hang_report.json").exists()

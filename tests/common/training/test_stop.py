@@ -22,7 +22,7 @@ def test_a_run_stops_before_the_step_that_would_pass_its_time_limit():
 @pytest.mark.xdist_group("jobs")
 @pytest.mark.parametrize(
     ("backend", "cause", "rank"),
-    [("torch", "SIGTERM", 1), ("torch", "SIGUSR1", 0), ("torch", "the file STOP", None), ("jax", "SIGUSR1", 1)],
+    [("torch", "SIGTERM", 1), ("numpy", "SIGUSR1", 0), ("numpy", "the file STOP", None), ("jax", "SIGUSR1", 1)],
 )
 def test_word_to_one_rank_makes_all_save_on_the_same_step(backend, cause, rank, tmp_path):
     with job(backend, tmp_path, PAIR | ENDLESS, variables=under_srun) as ranks:
@@ -40,7 +40,7 @@ def test_word_to_one_rank_makes_all_save_on_the_same_step(backend, cause, rank, 
 @pytest.mark.slow
 @pytest.mark.xdist_group("jobs")
 def test_a_run_that_met_its_time_limit_goes_on_as_if_unbroken(tmp_path):
-    finish("torch", tmp_path / "whole", TINY)
-    assert "for train.max_minutes" in finish("torch", tmp_path / "broken", TINY | {"train.max_minutes": 1e-6})
-    finish("torch", tmp_path / "broken", TINY | {"train.max_minutes": 60})
+    finish("numpy", tmp_path / "whole", TINY)
+    assert "for train.max_minutes" in finish("numpy", tmp_path / "broken", TINY | {"train.max_minutes": 1e-6})
+    finish("numpy", tmp_path / "broken", TINY | {"train.max_minutes": 60})
     assert column(tmp_path / "broken") == column(tmp_path / "whole")

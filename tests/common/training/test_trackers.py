@@ -85,9 +85,9 @@ def test_after_a_resume_both_the_board_and_the_tables_hold_each_step_once(tmp_pa
 def test_a_resume_continues_its_wandb_run_and_a_branch_gets_its_own(tmp_path, server):
     trunk, branch = tmp_path / "trunk", tmp_path / "branch"
     tracked = {"log.wandb": True, "log.tensorboard": True, "log.wandb_project": "rings"}
-    train("torch", trunk, tracked | {"train.stop_at": 3})
-    train("torch", branch, tracked | {"checkpoint.resume_from": trunk, "optim.weight_decay": 0})
-    train("torch", trunk, tracked)
+    train("numpy", trunk, tracked | {"train.stop_at": 3})
+    train("numpy", branch, tracked | {"checkpoint.resume_from": trunk, "optim.weight_decay": 0})
+    train("numpy", trunk, tracked)
     ids = {folder: read_status(folder)["run_id"] for folder in (trunk, branch)}
     assert set(server.runs) == set(ids.values()) and len(server.runs) == 2
     for folder, steps in ((trunk, range(6)), (branch, range(3, 6))):

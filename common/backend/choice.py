@@ -1,0 +1,15 @@
+"""Which backend to use, found without importing either."""
+
+from importlib.util import find_spec
+
+from common.backend.interface import BACKENDS
+from common.errors import InputError
+
+
+def backend_named(name: str | None) -> str:
+    """With no name, the first that is installed. With none installed, its own start says how to install it."""
+    if name is None:
+        return next(filter(find_spec, BACKENDS), BACKENDS[0])
+    if name not in BACKENDS:
+        raise InputError(f"backend {name!r} is unknown; use {' or '.join(BACKENDS)}")
+    return name

@@ -1,0 +1,30 @@
+"""Twinring's Python interface; see docs/python.md. It imports neither framework."""
+
+import _twinring  # noqa: F401
+from common.config.schema import Config
+from common.errors import Fault, InputError
+from common.model.layers import LayerKind
+from common.model.parameters import Parameter, gain, matrix
+from twinring._config import load_config
+from twinring._ring import positions
+from twinring._tools import Evaluation, Option, evaluate, export, plan
+from twinring._training import Result, train
+
+__all__ = [
+    "Config",
+    "Evaluation",
+    "Fault",
+    "InputError",
+    "LayerKind",
+    "Option",
+    "Parameter",
+    "Result",
+    "evaluate",
+    "export",
+    "gain",
+    "load_config",
+    "matrix",
+    "plan",
+    "positions",
+    "train",
+]

@@ -1,0 +1,112 @@
+"""`evaluate`, `export` and `plan`."""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from common.backend.choice import backend_named
+from common.cli.export import TYPES, export_newest
+from common.config.keys import parse_settings, show
+from common.config.schema import Config
+from common.errors import InputError
+from common.files import user_path
+from common.patches import refuse_patches
+from common.planning.cards import CARDS
+from common.planning.plan import make_plan
+from common.planning.timing import DEFAULT_MFU
+from common.plugins import load_plugins
+from common.runs.tables import read_rows
+from twinring._process import run_command
+
+Place = str | os.PathLike[str]
+Rows = list[dict[str, float]]
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    out: Path  # holds the tables and plots
+    loss: float | None  # None without validation data
+    by_position: Rows  # first, last, loss
+    passkey: Rows  # length, depth, accuracy, answer_loss
+
+
+def evaluate(
+    source: Place,
+    overrides: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    *,
+    out: Place | None = None,
+    windows: int | None = None,
+    passkey: bool = False,
+    lengths: Sequence[int] | None = None,
+    depths: Sequence[float] | None = None,
+    trials: int | None = None,
+    tokenizer: Place | None = None,
+    quiet: bool = False,
+) -> Evaluation:
+    """Scores a run, a checkpoint or a Hugging Face model. The keywords are the flags of `twinring evaluate`."""
+    settings = parse_settings(dict(overrides or {}))
+    refuse_patches(settings.get("run.plugins", ()))
+    options = {"out": out, "windows": windows, "trials": trials, "tokenizer": tokenizer}
+    lists = {"lengths": lengths, "depths": depths}
+    given = {name: value for name, value in options.items() if value is not None}
+    given |= {name: ",".join(map(str, values)) for name, values in lists.items() if values is not None}
+    arguments = [f"--{name}={show(value)}" for name, value in (settings | given).items()] + ["--passkey"] * passkey
+    told = run_command(f"{backend_named(backend)}_impl.evaluate", [os.fspath(source), *arguments], None, quiet)
+    folder = Path(told["out"])
+    losses, by_position, cells = (_numbers(folder / f"{name}.csv") for name in ("eval", "loss_by_position", "passkey"))
+    return Evaluation(folder, losses[0]["val_loss"] if losses else None, by_position, cells)
+
+
+def export(
+    source: Place,
+    out: Place,
+    *,
+    with_optimizer: bool = False,
+    dtype: Literal["fp32", "bf16", "fp64"] = "fp32",
+    tokenizer: Place | None = None,
+    max_file_mb: float = 5000,
+    ignore_plugins: bool = False,
+) -> Path:
+    """Writes a run's newest checkpoint, or one checkpoint, as a Hugging Face folder, and returns that."""
+    if dtype not in TYPES:
+        raise InputError(f"dtype={dtype!r} is unknown; use {', '.join(TYPES)}")
+    target = user_path(os.fspath(out))
+    name = None if tokenizer is None else os.fspath(tokenizer)
+    export_newest(user_path(os.fspath(source)), target, with_optimizer, dtype, name, max_file_mb, ignore_plugins)
+    return target
+
+
+@dataclass(frozen=True)
+class Option:
+    """One layout. Its figures are estimates."""
+
+    overrides: dict[str, Any]  # for `load_config`
+    memory_gb: float  # on each card
+    tokens_per_s: float  # of the whole job
+
+
+def plan(
+    config: Config, gpu: str = "h100", gpus: int | None = None, backend: str = "torch", *, mfu: float = DEFAULT_MFU
+) -> list[Option]:
+    """The layouts that fit on that many cards, the fastest first."""
+    if gpu.lower() not in CARDS:
+        raise InputError(f"gpu={gpu!r} is unknown; use {', '.join(CARDS)}")
+    if not 0 < mfu <= 1 or (gpus is not None and gpus < 1):
+        raise InputError(f"gpus={gpus} must be at least 1, and mfu={mfu} above 0 and at most 1")
+    try:
+        load_plugins(config.run.plugins)
+        found = make_plan(config, backend_named(backend), CARDS[gpu.lower()], gpus, mfu)
+    finally:
+        load_plugins(())
+    if found.on_more_cards:
+        warnings.warn(f"no layout fits; one does on {found.on_more_cards.layout.world} cards", stacklevel=2)
+    tokens = config.train.global_batch_tokens
+    return [Option(one.changes(config), one.memory.total / 1e9, tokens / one.time.total_s) for one in found.ranked]
+
+
+def _numbers(table: Path) -> Rows:
+    return [{name: float(value) for name, value in row.items() if value} for row in read_rows(table)]
