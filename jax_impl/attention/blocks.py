@@ -159,7 +159,7 @@ class Blocks:
 
 def _placed(part: Array, whole: Array, first: Array | int, axis: int = 1, elsewhere: float = 0) -> Array:
     """`part`, in its place among the tokens of `whole`."""
-    return jax.lax.dynamic_update_slice_in_dim(jnp.full(whole.shape, elsewhere, part.dtype), part, first, axis)
+    return jax.lax.dynamic_update_slice_in_dim(jnp.full_like(whole, elsewhere, part.dtype), part, first, axis)
 
 
 def add(*pairs: Pair) -> Pair:

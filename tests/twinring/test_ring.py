@@ -99,3 +99,23 @@ def test_shapes_and_types_that_cannot_work_are_named():
     for heads, words in (((q, q[:, :, :2], q[:, :, :2]), "divides"), ((q.half(),) * 3, "float16; cast")):
         with pytest.raises(twinring.InputError, match=words):
             twinring.torch.ring_attention(*heads)
+
+
+@pytest.mark.parametrize(
+    ("cp", "masked", "packs"), [(1, False, True), (2, False, True), (4, True, True), (4, True, False)]
+)
+def test_jaxs_ring_with_cudnn_keeps_shard_maps_types_on_a_mesh_with_another_axis(cp, masked, packs, monkeypatch):
+    import jax
+
+    import twinring.jax
+    from jax_impl.attention.kernels.cudnn import Cudnn
+
+    monkeypatch.setattr(twinring.jax, "_kernel", lambda *_: Cudnn(packs=packs))
+    spec = jax.sharding.PartitionSpec("data", "ring")
+
+    @jax.shard_map(mesh=jax.sharding.AbstractMesh((2, cp), ("data", "ring")), in_specs=spec, out_specs=spec)
+    def ring(q, documents):
+        return twinring.jax.ring_attention(q, q, q, "ring", documents=documents if masked else None)
+
+    q, documents = jax.ShapeDtypeStruct((4, 512, 4, 64), "bfloat16"), jax.ShapeDtypeStruct((4, 512), "int32")
+    assert jax.eval_shape(jax.grad(lambda *x: ring(*x).sum()), q, documents).shape == q.shape

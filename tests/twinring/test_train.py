@@ -62,7 +62,8 @@ def test_a_caller_that_is_ended_loses_no_step(tmp_path, number):
     program = f"""
 import os, twinring, twinring._training as training
 training.backend_named = lambda name: "tests.numpy"
-twinring.train(twinring.load_config(None, {SETTINGS | ENDLESS}), on_step=lambda row: os.kill(os.getpid(), {int(number)}))
+config = twinring.load_config(None, {SETTINGS | ENDLESS})
+twinring.train(config, on_step=lambda row: os.kill(os.getpid(), {int(number)}))
 """
     assert subprocess.run([sys.executable, "-c", program], env=environment(TMPDIR=tmp_path)).returncode == -number
     for _ in range(600):

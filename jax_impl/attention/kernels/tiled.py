@@ -39,9 +39,9 @@ class Tiled:
                 out = out * shrink + grid.dot("bgqk,bgkd->bgqd", weights, v_tiles[j])
                 return out, new_top, total * shrink + weights.sum(axis=-1, keepdims=True)
 
-            zero = jnp.zeros((*queries.shape[:-1], 1), grid.wide)
+            zero = jnp.zeros_like(queries, grid.wide, (*queries.shape[:-1], 1))
             # A finite floor, so that a row with no key yet gives exp(-inf - floor) = 0 and not NaN.
-            start = (jnp.zeros(queries.shape, grid.wide), zero + jnp.finfo(grid.wide).min / 2, zero)
+            start = (jnp.zeros_like(queries, grid.wide), zero + jnp.finfo(grid.wide).min / 2, zero)
             out, top, total = grid.sweep(i, visit, start)
             return (out / jnp.where(total > 0, total, 1)).astype(q.dtype), top + jnp.log(total)
 
@@ -78,11 +78,11 @@ class Tiled:
                 dv = _add_at(dv, j, grid.dot("bgdq,bgqk->bgdk", dout_t, weights))
                 return dq + grid.dot("bgqk,bgkd->bgqd", dscores, k_tiles[j]), dk, dv
 
-            dq, dk, dv = grid.sweep(i, visit, (jnp.zeros(queries.shape, grid.wide), *sums))
+            dq, dk, dv = grid.sweep(i, visit, (jnp.zeros_like(queries, grid.wide), *sums))
             return (dk, dv), dq
 
         # dK and dV are summed transposed, which spares transposing every tile of scores.
-        zeros = jnp.zeros(k_tiles.swapaxes(-1, -2).shape, grid.wide)
+        zeros = jnp.zeros_like(k_tiles.swapaxes(-1, -2), grid.wide)
         (dk, dv), dq = jax.lax.scan(strip, (zeros, zeros), (jnp.arange(grid.queries.count), strips))
         dk, dv = (grid.keys.join(x.swapaxes(-1, -2)).astype(q.dtype) for x in (dk, dv))
         return grid.queries.join(dq).astype(q.dtype), dk, dv
