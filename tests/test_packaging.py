@@ -48,6 +48,7 @@ def test_either_backend_trains_without_the_other(installed, tmp_path, backend, o
     assert f"{other} is not installed" in printed
 
 
+@pytest.mark.thorough
 def test_the_walk_works_in_an_empty_folder(installed, tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq

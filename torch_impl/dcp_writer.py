@@ -23,7 +23,8 @@ def write_chunks(folder: Path, chunks: list[tuple[str, int, int, Tensor]], group
         arrays.setdefault(name, Chunks(size)).by_start[start] = values
     warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
     try:
-        writer = _Writer(folder, per_thread_copy_ahead=0)  # already on the host: touch no GPU stream
+        # The values are on the host, so it need touch no GPU stream. Sealing the checkpoint flushes the files.
+        writer = _Writer(folder, per_thread_copy_ahead=0, sync_files=False)
         dcp.save(arrays, storage_writer=writer, planner=_Planner(), process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())

@@ -71,6 +71,7 @@ def test_a_step_at_rate_zero_changes_no_weight_after_any_load(backend, source, s
         assert column(tmp_path / "run") == pytest.approx([column(parent)[3]], rel=1e-3)
 
 
+@pytest.mark.thorough
 def test_a_run_goes_from_two_ranks_to_three_and_to_the_other_backend(backend, tmp_path):
     shape = {"train.global_batch_tokens": 192, "train.micro_batch_size": 1, "parallel.bucket_mb": 0.01}
     train("torch", tmp_path / "whole", shape)

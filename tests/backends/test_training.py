@@ -69,6 +69,7 @@ def short_documents(tmp_path):
     return {"data.train": tmp_path / "tokens.npy", "data.document_mask": True, "data.eod_id": 0, "checkpoint.every": 0}
 
 
+@pytest.mark.thorough
 def test_compiled_blocks_train_as_eager_ones_do(tmp_path, short_documents):
     settings = short_documents | {"speed.recompute": "selective", "model.qk_norm": False, "speed.mlp_chunk_tokens": 16}
     for compiled in (False, True):
@@ -119,6 +120,7 @@ def test_balanced_documents_change_the_imbalance_and_not_the_run(backend, tmp_pa
     assert 1 <= min(even) <= max(even) <= 1.05 and max(plain) > 1.15
 
 
+@pytest.mark.thorough
 def test_the_loop_deals_sequences_to_the_data_parallel_ranks_by_cost(tmp_path):
     """Rows of one document and rows of eight, in an order that would give one rank all the long ones."""
     long, short = np.ones(32, np.uint16), np.arange(1, 33, dtype=np.uint16) % 4
@@ -132,6 +134,7 @@ def test_the_loop_deals_sequences_to_the_data_parallel_ranks_by_cost(tmp_path):
 
 
 @pytest.mark.xdist_group("jobs")
+@pytest.mark.thorough
 def test_compiled_fsdp_with_selective_recompute_trains_as_eager_zero1_does(tmp_path, uneven_documents):
     """In bf16, where the ring's sums are compiled too; with an fp32 head, which FSDP hands out uncast."""
     job = PAIR | uneven_documents | {"data.val": "none", "precision.compute": "bf16", "precision.bf16_layers": "qkv"}

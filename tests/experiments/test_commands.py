@@ -37,6 +37,7 @@ def test_the_demo_fails_where_they_do_not(tmp_path, capsys):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
     run_module("experiments.gpu_check", "--cpu", "--parts=kernels,steps", f"--out={tmp_path}", timeout=900)
     report = json.loads((tmp_path / "report.json").read_text())
@@ -139,6 +140,7 @@ def test_a_lone_rank_computes_the_same_on_both_backends(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_benchmarks_peer_computes_the_same_loss(tmp_path):
     options = ["--shapes=1x2048+documents", "--systems=torch,transformers", "--rounds=1", "--steps=1"]
     run_module("experiments.benchmark", *options, *SMALL, f"--out={tmp_path}")

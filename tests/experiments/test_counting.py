@@ -15,7 +15,7 @@ from common.planning.timing import step_time
 from experiments.helpers.harness import flags
 from tests.support import run_forked
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("counting")]
+pytestmark = [pytest.mark.thorough, pytest.mark.slow, pytest.mark.xdist_group("counting")]
 
 TWO_MICRO_BATCHES = {"parallel.dp": 1, "train.global_batch_tokens": 65536}
 CONFIG = load_config("llama_1b_32k", TWO_MICRO_BATCHES)

@@ -40,7 +40,7 @@ def plenty_of_memory(monkeypatch):
         (["--config=demo", "--model.dmodel=3"], "did you mean model.d_model"),
         (["--config=demo", "--data.train=shards"], "parity makes its own data"),
         (["--config=demo", "--train.steps=1"], "--train.steps=2"),
-        (["--config=demo", "--model.d_model=1_000_000", "--model.ffn_hidden=1_000_000"], "lower --model.n_layers"),
+        (["--config=demo", "--model.d_model=100_000", "--model.ffn_hidden=100_000"], "lower --model.n_layers"),
         (["--out=/dev/null/report"], "cannot write to --out"),
     ],
 )

@@ -17,6 +17,7 @@ from tests.parity.faults import FAULTS, run_frozen, run_with_fault
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("parity")]
 CASES = {case.name: case for case in cpu_cases()}
+QUICK = ("ring3", "fp32_dp2_cp2", "kernels_fp64", "rope_1m")
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +45,9 @@ def ladder(run, request, tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.thorough] * (name not in QUICK)) for name in CASES]
+)
 def test_both_backends_match_the_oracle(ladder, name):
     case = CASES[name]
     findings = Judge(case, ladder).findings()

@@ -41,6 +41,7 @@ def test_all_three_products_keep_hoppers_layouts_at_any_size(products, sizes):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_compiled_linear_gives_the_eager_ones_results():
     compiled = linear_and_gradients(torch.compile(fp8.linear, fullgraph=True), 5, 22, 35)
     torch.testing.assert_close(compiled, linear_and_gradients(fp8.linear, 5, 22, 35), rtol=2**-7, atol=0)

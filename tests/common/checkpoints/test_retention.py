@@ -18,7 +18,7 @@ def test_the_newest_the_milestones_and_the_weights_only_saves_stay(tmp_path):
     train("numpy", tmp_path, saving | {"train.steps": 8})
     assert names(tmp_path / "checkpoints") == ["step_000003", "step_000006", "step_000007", "step_000008"]
     assert names(tmp_path / "weights_only") == ["step_000004", "step_000008"]
-    assert names(tmp_path / "weights_only/step_000004") == ["manifest.json", "weights"]
+    assert names(tmp_path / "weights_only/step_000004") == ["manifest.json", "tokenizer", "weights"]
 
 
 def test_the_best_outlives_retention_and_every_rank_agrees_on_it(tmp_path):

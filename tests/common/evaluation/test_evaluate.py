@@ -97,6 +97,9 @@ def test_a_model_whose_loss_is_not_finite_is_a_fault(llama, tmp_path):
     model.lm_head.weight.data[0, 0] = np.nan
     model.save_pretrained(tmp_path / "broken")
     arguments = (tmp_path / "broken", "--data.val", llama[0] / "val.npy", "--windows=1", "--out", tmp_path / "out")
+    assert "NaN or infinity in lm_head" in run_forked("torch_impl.evaluate", *arguments, status=2)
+    model.lm_head.weight.data[0] = 3e38  # finite, but its logit is not
+    model.save_pretrained(tmp_path / "broken")
     assert "not finite" in run_forked("torch_impl.evaluate", *arguments, status=1)
 
 

@@ -12,7 +12,7 @@ from tests.jobs import ENDLESS, PAIR, TRIO, finish, job, read, steps_done
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
 QUICK = ENDLESS | {"watchdog.timeout_s": 4}
-MESH = {"torch": TRIO, "jax": PAIR}
+MESH = {"torch": TRIO, "numpy": TRIO, "jax": PAIR}
 
 
 def verdict(run):
@@ -22,6 +22,7 @@ def verdict(run):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(("blow", "kind"), [(signal.SIGKILL, "dead"), (signal.SIGSTOP, "frozen")])
+@pytest.mark.thorough
 def test_rank_0_is_named_like_any_other(backend, blow, kind, tmp_path):
     with job(backend, tmp_path, MESH[backend] | (QUICK if kind == "frozen" else ENDLESS)) as ranks:
         ranks.wait_until(lambda: steps_done(tmp_path) > 2)
@@ -50,7 +51,7 @@ def has_ended(process):
 @pytest.mark.parametrize(
     ("backend", "fault", "kind", "words"),
     [
-        ("torch", "stuck_loader", "data", "read_dead_disk"),
+        ("numpy", "stuck_loader", "data", "read_dead_disk"),
         ("torch", "stuck_with_a_send_posted", "stuck", "waiting for rank 1 in the forward keys"),
         ("torch", "other_collective", "mismatch", "in the agreement on something else"),
         ("torch", "crash", "failed", "ZeroDivisionError"),
@@ -68,6 +69,7 @@ def test_ranks_that_wait_in_fsdps_own_collectives_are_not_taken_for_stuck(tmp_pa
     assert verdict(tmp_path) == ("stuck", [1]), log
 
 
+@pytest.mark.thorough
 def test_a_frozen_rank_of_a_subgroup_is_named_and_cannot_disturb_the_next_start(tmp_path):
     mesh = PAIR | {"parallel.dp": 2}
     with job("torch", tmp_path, mesh | QUICK) as old:
@@ -89,6 +91,7 @@ def test_a_frozen_rank_of_a_subgroup_is_named_and_cannot_disturb_the_next_start(
     assert read(tmp_path, "earlier_hang_report.json")["suspect_ranks"] == [3]
 
 
+@pytest.mark.thorough
 def test_with_no_watchdog_a_subgroup_has_our_timeout_and_not_torchs_half_hour(tmp_path):
     faults = dict.fromkeys(range(3), "short_transport_timeout") | {3: "stuck_under_short_transport_timeout"}
     with job("torch", tmp_path, PAIR | {"parallel.dp": 2, "watchdog.timeout_s": 0}, sabotage=faults) as ranks:
@@ -99,10 +102,10 @@ def test_with_no_watchdog_a_subgroup_has_our_timeout_and_not_torchs_half_hour(tm
 
 def test_a_save_and_a_validation_that_outlast_the_timeout_are_no_hang(tmp_path):
     settings = {"train.steps": 3, "watchdog.timeout_s": 4, "data.val": "builtin:stdlib-val", "eval.batches": 4}
-    finish("torch", tmp_path, PAIR | settings, sabotage={1: "slow_save_and_validation"})
+    finish("numpy", tmp_path, PAIR | settings, sabotage={1: "slow_save_and_validation"})
     assert diagnosis(tmp_path) == "No hang: the run is finished (no error)."
 
 
 def test_a_rank_whose_data_is_steadily_slow_is_named_while_the_job_runs(tmp_path):
-    with job("torch", tmp_path, PAIR | ENDLESS, sabotage={1: "slow_loader"}) as ranks:
+    with job("numpy", tmp_path, PAIR | ENDLESS, sabotage={1: "slow_loader"}) as ranks:
         ranks.wait_until(lambda: "rank 1 (" in ranks.log() and "is steadily slow" in ranks.log(), timeout_s=120)
