@@ -68,7 +68,9 @@ class JaxBackend:
         self.__dict__.pop("_state", None)  # free the old state before the new one arrives
         weights, first, second = (self._programs.sharding.load(read, kind) for kind in KINDS)
         count = jax.make_array_from_callback((), NamedSharding(self._mesh, SAME), lambda _: np.int32(adam_steps))
-        self._state = State(weights, optax.ScaleByAdamState(count, first, second))
+        self._state = State(
+            weights, optax.ScaleByAdamState(count, first, second), self._programs.sharding.load_frozen(read)
+        )
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
         inputs = self._inputs = self._share(batch)
@@ -84,7 +86,9 @@ class JaxBackend:
 
     def score(self, batch: Batch) -> Scores:
         with self._progress.exchange("the scoring program", self._processes, "device"):
-            by_rank = jax.device_get(self._programs.score(self._state.weights, self._share(batch), self._rope))
+            by_rank = jax.device_get(
+                self._programs.score(self._state.weights | self._state.frozen, self._share(batch), self._rope)
+            )
         return Scores(*(self._layout.join(values, batch.documents) for values in by_rank))
 
     def _note_hop(self, name: str, rank: Array, hop: Array, _witness: Array) -> None:

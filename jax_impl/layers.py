@@ -21,11 +21,11 @@ from jax import Array
 
 from common.config.schema import ModelConfig
 from common.model.layers import LayerKind, layer_kinds
-from common.model.parameters import block_parameters
+from common.model.parameters import FROZEN, block_parameters
 from jax_impl.loops import ByLayer, Loop
 from jax_impl.loss import widen
 from jax_impl.model import Weights
-from jax_impl.parallel.sharding import BlockMessage
+from jax_impl.parallel.sharding import BlockMessage, BlockMessages
 
 # From a block's whole weights, its input, where the tokens lie, and a function to put attention's output through.
 RunBlock = Callable[[Weights, Array, Any, Callable[[Array], Array]], Array]
@@ -45,7 +45,8 @@ class _Kind(NamedTuple):
     layers: list[int]
     leaves: list[str]
     block: "_SplitBlock"
-    fsdp: BlockMessage
+    fsdp: BlockMessage  # of the weights
+    reduced: BlockMessage  # of their gradients
 
 
 class Layers:
@@ -60,7 +61,7 @@ class Layers:
         run_block: Callable[..., Array],
         policy: Any,
         stacked: Weights,
-        fsdp: dict[LayerKind, BlockMessage],
+        fsdp: dict[LayerKind, BlockMessages],
         loop: Loop,
     ) -> None:
         self._loop = loop
@@ -68,8 +69,8 @@ class Layers:
         by_kind = {}
         for number, kind in enumerate(dict.fromkeys(kinds)):
             layers = [layer for layer, other in enumerate(kinds) if other == kind]
-            leaves = sorted(entry.leaf for entry in block_parameters(model, kind))
-            by_kind[kind] = _Kind(number, layers, leaves, _SplitBlock(partial(run_block, kind), policy), fsdp[kind])
+            leaves = sorted(entry.slot for entry in block_parameters(model, kind))
+            by_kind[kind] = _Kind(number, layers, leaves, _SplitBlock(partial(run_block, kind), policy), *fsdp[kind])
         self._kinds = list(by_kind.values())
         self._kind_of = partial(loop.pick, [by_kind[kind] for kind in kinds])
         self._holders = {leaf: [i for i, kind in enumerate(kinds) if leaf in by_kind[kind].leaves] for leaf in stacked}
@@ -87,12 +88,14 @@ class Layers:
         shapes = [jax.eval_shape(partial(kept_by, kind)) for kind in self._kinds]
         activations = [[loop.zeros(one, kind.layers) for one in shapes[kind.number]] for kind in self._kinds]
         gradients = {
-            leaf: loop.zeros(widen(self._of_layer(layers[0])[leaf]), layers) for leaf, layers in self._holders.items()
+            leaf: loop.zeros(widen(self._of_layer(layers[0])[leaf]), layers)
+            for leaf, layers in self._holders.items()
+            if not leaf.endswith(FROZEN)
         }
         fsdp = self._kind_of(0).fsdp
         gathered = fsdp.gather(self._of_layer(0))
         nothing = jax.tree.map(jnp.zeros_like, fsdp.unpack(gathered))
-        return Carried(activations, gradients, gathered, fsdp.pack(nothing))
+        return Carried(activations, gradients, gathered, self._kind_of(0).reduced.pack(nothing))
 
     def forward(self, carried: Carried, x: Array, where: Any) -> tuple[Carried, Array]:
         loop = self._loop
@@ -122,12 +125,14 @@ class Layers:
             kept = [loop.get(stack, layer) for stack in carried.activations[kind.number]]
             given = (dx, kept, carried.unreduced)
             (dx, kept, unreduced), weights, gathered = self._begin_turn(given, layer, carried.gathered, following)
-            gradients = self._add(carried.gradients, previous, self._kind_of(previous).fsdp.reduce(unreduced))
+            gradients = self._add(carried.gradients, previous, self._kind_of(previous).reduced.reduce(unreduced))
             if self._kind_of(following) is kind:
                 dweights, dx, gathered = kind.block.backward(weights, where, kept, dx, gathered)
             else:  # the following block's weights have another shape, so they cannot be waited for inside this one
                 dweights, dx, _ = kind.block.backward(weights, where, kept, dx, carried.gathered)
-            unreduced = kind.fsdp.pack({leaf: dweights.pop(leaf) for leaf in kind.fsdp.leaves})
+            # Nothing reads a frozen weight's gradient, so the compiler never computes it.
+            dweights = {leaf: one for leaf, one in dweights.items() if not leaf.endswith(FROZEN)}
+            unreduced = kind.reduced.pack({leaf: dweights.pop(leaf) for leaf in kind.reduced.leaves})
             dx, gradients = loop.settle(dx, self._add(gradients, layer, dweights), layer)
             return Carried(carried.activations, gradients, gathered, unreduced), dx
 
@@ -135,7 +140,7 @@ class Layers:
 
     def finish(self, carried: Carried) -> Weights:
         """The step's gradients."""
-        gradients = self._add(carried.gradients, 0, self._kind_of(0).fsdp.reduce(carried.unreduced))
+        gradients = self._add(carried.gradients, 0, self._kind_of(0).reduced.reduce(carried.unreduced))
         return {leaf: self._loop.stack(by_layer) for leaf, by_layer in gradients.items()}
 
     def _begin_turn(self, given: Any, layer: Any, gathered: Array | None, following: Any) -> tuple[Any, Weights, Any]:

@@ -49,6 +49,36 @@ def head_loss(
     return jax.tree.map(jnp.sum, sums), dhidden_ND, dhead_VD.astype(head_VD.dtype)
 
 
+def counted_head_loss(
+    hidden_ND: Array,
+    head_VD: Array,
+    targets_N: Array,
+    scale: float | Array,
+    chunk_tokens: int,
+    in_fp8: bool,
+    head_trains: bool,
+) -> tuple[dict[str, Array], Array, Array]:
+    """`head_loss` with the counted targets first, in a loop that ends after them. Its length compiles nothing anew."""
+    order = jnp.argsort(targets_N == IGNORED, stable=True)
+    scale_N = jnp.where(targets_N == IGNORED, 0, jnp.asarray(scale, widen(head_VD).dtype))
+    hidden, targets, scales = _in_chunks([x[order] for x in (hidden_ND, targets_N.clip(min=0), scale_N)], chunk_tokens)
+
+    def one_chunk(index: Array | int) -> tuple[Any, Array]:
+        dlogits_NV, sums = logit_gradients(_logits(hidden[index], head_VD, in_fp8), targets[index], scales[index])
+        dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden[index], head_VD, dlogits_NV)
+        return (sums, widen(dhead) if head_trains else None), dhidden
+
+    def add_chunk(index: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
+        parts, dhidden = one_chunk(index)
+        return jax.tree.map(jnp.add, state[0], parts), state[1].at[index].set(dhidden)
+
+    zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(one_chunk, 0)[0])
+    needed = -(-(targets_N != IGNORED).sum() // hidden.shape[1])
+    (sums, dhead_VD), dhidden = jax.lax.fori_loop(0, needed, add_chunk, (zeros, jnp.zeros_like(hidden)))
+    dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[jnp.argsort(order)]
+    return sums, dhidden_ND, dhead_VD.astype(head_VD.dtype) if head_trains else jnp.zeros_like(head_VD)
+
+
 def score_tokens(
     hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int, in_fp8: bool = False
 ) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head siz
 """
 
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
-from common.model.parameters import parameters
+from common.model.lora import adapted_matrices
+from common.model.parameters import FROZEN, parameters
 from common.model.precision import Precision
 from common.plugins import through_plugins
 from jax_impl import fp8
@@ -50,7 +52,7 @@ class Layer(nnx.Module):
         self.model = model
         self.precision = precision
         for leaf, values in weights.items():
-            setattr(self, leaf, nnx.Param(values))
+            setattr(self, leaf.removesuffix(FROZEN), nnx.Param(values))
 
     def cast(self, x: Array, group: Group) -> Array:
         return x.astype(self.precision.dtype(group))
@@ -83,6 +85,7 @@ class Block(Layer):
         super().__init__(model, precision, weights)
         self.mlp_chunk_tokens = mlp_chunk_tokens
         self.kind = kind
+        self.adapted = adapted_matrices(model)
 
     def __call__(self, x_BTD: Array, context: Context) -> Array:
         x_BTD = x_BTD + self.attention(x_BTD, context)
@@ -91,7 +94,7 @@ class Block(Layer):
     def attention(self, x_BTD: Array, context: Context) -> Array:
         model = self.model
         tokens = x_BTD.shape[:2]
-        heads_BTHK = self.linear(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), self.qkv, "qkv")
+        heads_BTHK = self.project(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), "qkv", "qkv")
         heads_BTHK = heads_BTHK.reshape(*tokens, -1, model.head_dim)
         q, k, v = jnp.split(heads_BTHK, [model.n_heads, model.n_heads + model.n_kv_heads], axis=2)
         if model.qk_norm:
@@ -102,12 +105,25 @@ class Block(Layer):
             k = rotate(k, context)
         q = self.cast(q, "qkv")
         k = self.cast(k, "qkv")
-        return self.linear(context.attend(q, k, v).reshape(*tokens, -1), self.wo, "wo")
+        return self.project(context.attend(q, k, v).reshape(*tokens, -1), "wo", "wo")
 
     def mlp(self, x_BTD: Array) -> Array:
-        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm[...], self.model.norm_eps), self.gate_up, "mlp")
+        both_BTF = self.project(rms_norm(x_BTD, self.mlp_norm[...], self.model.norm_eps), "gate_up", "mlp")
         gate_BTF, up_BTF = jnp.split(both_BTF, 2, axis=-1)
-        return self.linear(jax.nn.silu(gate_BTF) * up_BTF, self.down, "mlp")
+        return self.project(jax.nn.silu(gate_BTF) * up_BTF, "down", "mlp")
+
+    def project(self, x: Array, leaf: str, group: Group) -> Array:
+        """A Linear, and the adapters of its parts."""
+        y = self.linear(x, getattr(self, leaf), group)
+        if leaf not in self.adapted:
+            return y
+        x = self.cast(x, group)
+        outputs = list(jnp.split(y, list(accumulate(part.rows for part in self.adapted[leaf][:-1])), axis=-1))
+        for index, part in enumerate(self.adapted[leaf]):
+            if part.is_adapted:
+                thin = x @ getattr(self, part.a)[...].T * self.model.lora.scale
+                outputs[index] += thin @ getattr(self, part.b)[...].T
+        return jnp.concatenate(outputs, axis=-1)
 
     def mlp_in_chunks(self, x_BTD: Array) -> Array:
         by_token = jax.lax.map(jax.checkpoint(self.mlp), x_BTD.swapaxes(0, 1), batch_size=self.mlp_chunk_tokens)
@@ -130,7 +146,7 @@ def over_blocks(model: ModelConfig, stacked: Weights, x_BTD: Array, run_block: R
 
 
 def of_layer(model: ModelConfig, stacked: Weights, layer: int) -> Weights:
-    return {entry.leaf: stacked[entry.leaf][entry.stack_row] for entry in parameters(model) if entry.layer == layer}
+    return {entry.slot: stacked[entry.slot][entry.stack_row] for entry in parameters(model) if entry.layer == layer}
 
 
 class Llama(Layer):

@@ -13,6 +13,7 @@ from jax_impl.model import Weights
 class State(NamedTuple):
     weights: Weights
     adam: optax.ScaleByAdamState  # the count of updates, and the two moments
+    frozen: Weights = {}  # noqa: RUF012  in the type that they compute in
 
 
 def update(config: OptimConfig, table: dict[str, Parameter], state: State, gradients: Weights, lr: Array) -> State:
@@ -28,7 +29,7 @@ def update(config: OptimConfig, table: dict[str, Parameter], state: State, gradi
         weights[name] = state.weights[name] - lr * direction
         first[name] = moments.mu
         second[name] = moments.nu
-    return State(weights, optax.ScaleByAdamState(state.adam.count + 1, first, second))
+    return State(weights, optax.ScaleByAdamState(state.adam.count + 1, first, second), state.frozen)
 
 
 def adamw(config: OptimConfig, moments: optax.ScaleByAdamState, gradient: Array) -> tuple[Array, Any]:

@@ -22,12 +22,13 @@ from common.backend.interface import CLIP_EPSILON
 from common.config.schema import Config, SpeedConfig
 from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.layers import LayerKind
+from common.model.parameters import FROZEN, head_trains
 from common.model.precision import Precision
 from jax_impl import fp8
 from jax_impl.attention.op import Attention
 from jax_impl.layers import Carried, Layers
 from jax_impl.loops import Loop, Rolled, Unrolled
-from jax_impl.loss import head_loss, score_tokens, widen
+from jax_impl.loss import counted_head_loss, head_loss, score_tokens, widen
 from jax_impl.model import Context, Llama, Weights, block_class
 from jax_impl.optimizer import State, update
 from jax_impl.parallel.mesh import AXES
@@ -69,16 +70,18 @@ class Programs:
             recomputes = config.speed.recompute != "none" or config.speed.mlp_chunk_tokens > 0
             self._loop = Unrolled(config.model.n_layers, saves_memory=recomputes)
         self.sharding = Sharding(config, precision, mesh)
-        state = State(STATE_SPEC, optax.ScaleByAdamState(SAME, STATE_SPEC, STATE_SPEC))  # type: ignore[arg-type]
+        frozen = self.sharding.frozen_specs
+        state = State(STATE_SPEC, optax.ScaleByAdamState(SAME, STATE_SPEC, STATE_SPEC), frozen)  # type: ignore[arg-type]
         # Without check_vma, no collective is implied: a gradient is this rank's own until we reduce it.
         on_mesh = partial(jax.shard_map, mesh=mesh, check_vma=False)
         step = on_mesh(self._step, in_specs=(state, BY_RANK, BY_RANK, SAME), out_specs=(state, SAME))
         self.step = jax.jit(step, donate_argnums=0)
-        self.score = jax.jit(on_mesh(self._score, in_specs=(STATE_SPEC, BY_RANK, BY_RANK), out_specs=SAME))
+        self.weight_specs = dict.fromkeys(self.sharding.stacks, STATE_SPEC) | frozen
+        self.score = jax.jit(on_mesh(self._score, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME))
 
     def _step(self, state: State, inputs: Inputs, rope: Array, lr: Array) -> tuple[State, Any]:
         optim = self._config.optim
-        losses, gradients = self._accumulate(self.sharding.gather(state.weights), _mine(inputs), rope[0])
+        losses, gradients = self._accumulate(self.sharding.gather(state.weights | state.frozen), _mine(inputs), rope[0])
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
@@ -93,7 +96,8 @@ class Programs:
         with jax.named_scope("optimizer"):
             table = {name: stack.entry for name, stack in self.sharding.stacks.items()}
             updated = update(optim, table, state, gradients, lr)
-            return jax.tree.map(partial(jnp.where, finite), updated, state), (losses, norm, finite)
+            weights, adam = jax.tree.map(partial(jnp.where, finite), updated[:2], state[:2])
+            return State(weights, adam, state.frozen), (losses, norm, finite)
 
     def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[dict[str, Array], Weights]:
         model = self._config.model
@@ -115,7 +119,11 @@ class Programs:
                 scale = 1 / self._config.train.global_batch_tokens if inputs.scale is None else inputs.scale
                 rows = hidden.reshape(-1, model.d_model)
                 targets = inputs.targets.ravel()
-                sums, drows, dhead = head_loss(rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8)
+                arguments = (rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8)
+                if inputs.scale is None:
+                    sums, drows, dhead = head_loss(*arguments)
+                else:
+                    sums, drows, dhead = counted_head_loss(*arguments, head_trains(model))
             with jax.named_scope("backward"):
                 after, dx = back_from_head((drows.reshape(hidden.shape), dhead))
                 carried, dx = layers.backward(carried, dx, where)
@@ -124,7 +132,7 @@ class Programs:
 
         first = _mine(inputs)
         carried = layers.start(llama(outer).before_blocks(first.tokens), Where.of(first, rope))
-        zeros = {name: widen(jnp.zeros_like(x)) for name, x in outer.items()}
+        zeros = {name: widen(jnp.zeros_like(x)) for name, x in outer.items() if not name.endswith(FROZEN)}
         (carried, total), sums = jax.lax.scan(micro_batch, (carried, zeros), inputs)
         in_blocks = {f"layers.{leaf}": x for leaf, x in layers.finish(carried).items()}
         return jax.tree.map(jnp.sum, sums), total | in_blocks

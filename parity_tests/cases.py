@@ -42,6 +42,7 @@ UNROLLED = {"speed.unroll": True}
 FP8 = {"precision.fp8_layers": ("qkv", "wo", "mlp", "head")}
 ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ulysses"}
 HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
+LORA = {"lora.rank": 3, "lora.alpha": 5}
 BITING_CLIP = {"optim.grad_clip": 0.25}
 YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
 
@@ -133,6 +134,21 @@ def _step_cases() -> list[Case]:
     ]
 
 
+def _tuning_cases() -> list[Case]:
+    some = LORA | {"lora.targets": ("q", "v", "up")}
+    by_name = {"train.freeze": ("embed", "layers.0.qkv", "*_norm")}
+    lora_ring = settings("fp64", LORA, BY_DOCUMENTS, {"speed.loss_chunk_tokens": 5}, dp=2, cp=2, micro_batches=2)
+    lora_fsdp = settings("bf16", some, FSDP, SELECTIVE, ULYSSES, cp=2, micro_batches=2)
+    frozen = settings("fp64", by_name, FSDP, FULL, ALLGATHER, {"speed.loss_chunk_tokens": 5}, cp=2)
+    run = settings("fp64", some, FSDP, TIED, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    return [
+        Case("lora_few_targets_dp2_cp2", lora_ring, between("start", "update"), few_targets=True),
+        Case("lora_bf16_fsdp", lora_fsdp, ("gradients",), few_targets=True),
+        Case("frozen_by_name_fsdp", frozen, ("loss", *BACKWARD), few_targets=True),
+        Case("run_lora", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
+    ]
+
+
 def _run_cases() -> list[Case]:
     """Each chunk, bucket, layer and rank costs 200 times here, so there are few."""
     lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
@@ -150,4 +166,4 @@ def _run_cases() -> list[Case]:
 
 def cpu_cases() -> list[Case]:
     """The slowest first, so that no core is left waiting at the end."""
-    return [*_run_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]
+    return [*_run_cases(), *_tuning_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]

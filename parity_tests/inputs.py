@@ -6,7 +6,7 @@ import ml_dtypes
 import numpy as np
 
 from common.config.keys import settings_of
-from common.model.parameters import Parameter, initial_state, parameters, read_whole
+from common.model.parameters import Parameter, initial_state, parameters, read_whole, trained
 from parity_tests.case import Case
 from parity_tests.records import Records, Tensors
 
@@ -16,7 +16,10 @@ _NEIGHBOURS_THAT_BF16_MERGES = (32_766, 32_767)
 
 def write_inputs(case: Case, records: Records) -> None:
     records.folder.mkdir(parents=True)
-    records.note("inputs", "settings", settings_of(case.config) | {"handover_step": case.handover_step})
+    frozen = [entry.name for entry in parameters(case.config.model) if not entry.trains]
+    records.note(
+        "inputs", "settings", settings_of(case.config) | {"handover_step": case.handover_step, "frozen": frozen}
+    )
     for make, rungs in _NEEDED_BY.items():
         if set(rungs) & set(case.rungs):
             records.save("inputs", make.__name__.removeprefix("_"), make(case, np.random.default_rng(0)))
@@ -66,8 +69,13 @@ def _batch(case: Case, generator: np.random.Generator) -> Tensors:
     length, vocabulary, eod_id = config.data.seq_len, config.model.vocab_size, config.data.eod_id or 0
     rows = config.train.global_batch_tokens // length
     tokens, others = (eod_id + generator.integers(1, vocabulary, (2, rows, length + 1), np.int32)) % vocabulary
+    given = {"tokens": tokens}
+    if case.few_targets:
+        given["counted"] = np.zeros((rows, length), bool)
+        given["counted"][0, : length // 8] = given["counted"][-1, -3:] = True
+        given["counted"][rows // 2] |= generator.random(length) < 0.7
     if not config.data.document_mask:
-        return {"tokens": tokens}
+        return given
     # Documents of one token, documents that end on a chunk's last token, and documents that span several ranks.
     ends: tuple[list[int], ...] = (
         [0, 1, length // 4 - 1, length // 4, length * 7 // 8],
@@ -81,7 +89,7 @@ def _batch(case: Case, generator: np.random.Generator) -> Tensors:
     edited, untouched = tokens.copy(), np.ones((rows, length), bool)
     edited[0, 3 : length // 4 - 1] = others[0, 3 : length // 4 - 1]
     untouched[0, 2 : length // 4] = False
-    return {"tokens": tokens, "edited": edited, "untouched": untouched}
+    return given | {"edited": edited, "untouched": untouched}
 
 
 def _heads(case: Case, generator: np.random.Generator) -> Tensors:
@@ -125,7 +133,7 @@ def _optimizer(case: Case, generator: np.random.Generator) -> Tensors:
     The rate is large so that the change of a weight stands well above the weight's own rounding.
     """
     state = {"lr": np.array(0.125), "steps": np.array(49)}
-    for entry in parameters(case.config.model):
+    for entry in trained(case.config.model):
         size = 0.0 if case.zero_gradients else 2.0**-9
         state[f"exp_avg.{entry.name}"] = _normal(generator, entry.shape, size)
         state[f"exp_avg_sq.{entry.name}"] = np.square(_normal(generator, entry.shape, size / 8, mean=size))

@@ -19,9 +19,9 @@ from common.training.start.origin import find_origin
 from parity_tests.case import Case
 from parity_tests.rungs import RUNGS
 
-_KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.")
+_KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.", "lora.")
 _KEPT_KEYS = ("run.seed", "run.plugins", "data.seq_len", "data.document_mask", "data.eod_id")
-_DROPPED_KEYS = ("train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
+_DROPPED_KEYS = ("train.epochs", "lora.init_from", "train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 _SHARED_KERNELS = {False: ("auto", "tiled"), True: ("auto", "tiled", "cudnn")}  # of both backends, by on_gpu
 _STEPS, _TOKENS, _MICRO_BATCHES, _ROWS = 20, 256, 2, 2
@@ -73,7 +73,7 @@ def _with_inherited(given: Settings, flags: Settings) -> Settings:
     if not starts or ("model.d_model" in given and not set(starts) & set(flags)):
         return given
     origin = find_origin(Request(None, given, dry_run=True), None, "", None, manifest_only)
-    return overlay(origin.inherited, origin.asked)
+    return origin.settings
 
 
 def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:

@@ -1,6 +1,6 @@
 """Records a backend's tensors at the rungs that need at most one step. Every rank runs this; the first writes."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,7 +11,7 @@ from common.context.kernel_check import Case as KernelCase
 from common.context.layout import Places
 from common.data.batch import Batch
 from common.errors import Fault
-from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, parameters
+from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, trained
 from common.standalone import on_every_rank
 from parity_tests.case import Case
 from parity_tests.probes import engine_of, probe_of
@@ -53,7 +53,7 @@ class Recorder:
         self._case, self._backend, self._records = case, backend, records
         self._config, self._layout = setup.config, setup.layout
         self._probe = probe_of(backend, setup)
-        self._table = parameters(setup.config.model)
+        self._table = trained(setup.config.model)
         self._rows = setup.layout.dp * setup.config.train.micro_batch_size  # of one micro-batch on every rank
         self.kernels_not_run: dict[str, str] = {}
         self.terms: dict[str, float] = {}  # of the last step's loss
@@ -144,7 +144,9 @@ class Recorder:
 
     def _batch(self, rows: int | None = None, name: str = "tokens") -> Batch:
         data = self._config.data
-        return Batch.of(self._records.inputs("batch")[name][:rows], data.eod_id if data.document_mask else None)
+        given = self._records.inputs("batch")
+        batch = Batch.of(given[name][:rows], data.eod_id if data.document_mask else None)
+        return replace(batch, counted=given["counted"][:rows]) if "counted" in given else batch
 
     def _step(self, lr: float) -> StepResult:
         result = self._backend.train_step(self._batch(), lr)

@@ -11,7 +11,7 @@ from common.backend.interface import Backend, Setup, StepResult
 from common.checkpoints.catalog import CHECKPOINTS, checkpoint_name
 from common.config.keys import Settings, show
 from common.data.batch import Batch
-from common.model.parameters import parameters
+from common.model.parameters import trained
 from common.runs.tables import METRICS
 from common.training.main import train
 from parity_tests.case import Case, other
@@ -59,7 +59,7 @@ class _Watched:
         noted = {name: np.array(value) for name, value in result.losses.items()}
         if self._config.precision.compute == "fp64":
             noted["grad_norm"] = np.array(result.grad_norm)
-            for entry in parameters(self._config.model):
+            for entry in trained(self._config.model):
                 noted[entry.name] = digest(self._backend.read("weights", entry))
         self._steps.append(noted)
         return result

@@ -14,7 +14,7 @@ from torch import Tensor
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.plan import ring_plan
-from common.data.batch import Batch
+from common.data.batch import IGNORED, Batch
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
@@ -91,6 +91,8 @@ class TorchBackend:
 
     def load(self, read: StateReader, adam_steps: int) -> None:
         self._optimizer.load(read, adam_steps)
+        for piece in self._programs.sharding.frozen:
+            piece.master.copy_(torch.tensor(read("weights", piece.parameter, piece.start, piece.stop)))
         self._programs.sharding.publish()
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
@@ -116,16 +118,18 @@ class TorchBackend:
         layout = self._layout
         rank = self._mesh.world.index
         size = self._config.train.micro_batch_size
-        on_host = torch.from_numpy(np.stack(share_of(batch, layout, rank, size), axis=1, dtype=np.int64))
+        mine = np.stack(share_of(batch, layout, rank, size), axis=1, dtype=np.int64)
+        counts = (mine[:, 1] != IGNORED).sum(axis=(1, 2)).tolist()
+        on_host = torch.from_numpy(mine)
         if self._mesh.device.type == "cuda":
             on_host = on_host.pin_memory()
         on_device = on_host.to(self._mesh.device, non_blocking=True)
         micro_batches = []
-        for rows, (tokens, targets, positions) in zip(
-            layout.rows(rank, len(batch.tokens), size), on_device, strict=True
-        ):
+        for index, rows in enumerate(layout.rows(rank, len(batch.tokens), size)):
+            tokens, targets, positions = on_device[index]
             attention = self._attention(None if batch.documents is None else batch.documents[rows])
-            micro_batches.append(Inputs(tokens, targets, attention, positions if layout.moves_with_documents else None))
+            moving = positions if layout.moves_with_documents else None
+            micro_batches.append(Inputs(tokens, targets, attention, moving, counts[index]))
         return micro_batches
 
     def _attention(self, documents: np.ndarray | None) -> Attention:

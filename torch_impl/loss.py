@@ -52,24 +52,40 @@ def head_loss(
     chunk_tokens: int,
     gradients: Callable[[Tensor, Tensor, float | Tensor], tuple[Tensor, dict[str, Tensor]]] = logit_gradients,
     products: Products | None = None,
+    counted: int | None = None,
+    head_trains: bool = True,
 ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
+    """Each term's sum times `scale`, and their gradients for the hidden states and the head.
+
+    Given how many targets are `counted`, it puts those first and leaves out the chunks after them. A head that does
+    not train gets an empty gradient.
+    """
     hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
+    needed = len(targets_N) if counted is None else max(1, -(-counted // chunk_tokens)) * chunk_tokens
+    if needed < len(targets_N):
+        kept = (targets_N == IGNORED).argsort(stable=True)[:needed]
+        arguments = (scale, chunk_tokens, gradients, products, None, head_trains)
+        totals, dkept, dhead_VD = head_loss(hidden_ND[kept], head_VD, targets_N[kept], *arguments)
+        return totals, torch.zeros_like(hidden_ND).index_copy_(0, kept, dkept), dhead_VD
     if not products and onednn.serves(hidden_ND):
         products = Products(onednn.product, onednn.backward)
     dhidden_ND = torch.empty_like(hidden_ND)
-    dhead_VD = torch.zeros_like(head_VD, dtype=torch.promote_types(head_VD.dtype, torch.float32))
-    totals: dict[str, Tensor] = {}
+    dhead_VD = head_VD.new_zeros(
+        head_VD.shape if head_trains else 0, dtype=torch.promote_types(head_VD.dtype, torch.float32)
+    )
+    totals = {}
     for hidden, targets, dhidden in zip(
         *(x.split(chunk_tokens) for x in (hidden_ND, targets_N, dhidden_ND)), strict=True
     ):
         dlogits_NV, sums = gradients(_logits(hidden, head_VD, products), targets, scale)
         if products:
             dhidden[:], dhead_of_chunk = products.backward(hidden, head_VD, dlogits_NV)
-            dhead_VD += dhead_of_chunk
+            if head_trains:
+                dhead_VD += dhead_of_chunk
         else:
             torch.mm(dlogits_NV, head_VD, out=dhidden)
-            _add_product(dhead_VD, dlogits_NV.T, hidden)
+            if head_trains:
+                _add_product(dhead_VD, dlogits_NV.T, hidden)
         totals = add_terms(totals, sums)
     return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
 

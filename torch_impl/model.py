@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.model.lora import adapted_matrices
 from common.model.parameters import Parameter, block_parameters, parameters
 from common.model.precision import Precision
 from common.plugins import through_plugins
@@ -48,7 +49,7 @@ class Layer(nn.Module):
         self.precision = precision
         for entry in table:
             empty = torch.empty(entry.shape, dtype=getattr(torch, precision.wide), device="meta")
-            self.register_parameter(entry.leaf, nn.Parameter(empty))
+            self.register_parameter(entry.leaf, nn.Parameter(empty, entry.trains))
 
     def cast(self, x: Tensor, group: Group) -> Tensor:
         return x.to(getattr(torch, self.precision.dtype(group)))
@@ -78,6 +79,7 @@ class Block(Layer):
         super().__init__(model, precision, block_parameters(model, kind))
         self.mlp_chunk_tokens = mlp_chunk_tokens
         self.kind = kind
+        self.adapted = adapted_matrices(model)
 
     def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
         x_BTD = x_BTD + self.attention(x_BTD, context)
@@ -85,7 +87,7 @@ class Block(Layer):
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model = self.model
-        heads_BTHK = self.linear(rms_norm(x_BTD, self.attn_norm, model.norm_eps), self.qkv, "qkv")
+        heads_BTHK = self.project(rms_norm(x_BTD, self.attn_norm, model.norm_eps), "qkv", "qkv")
         heads_BTHK = heads_BTHK.unflatten(-1, (-1, model.head_dim))
         q, k, v = heads_BTHK.split([model.n_heads, model.n_kv_heads, model.n_kv_heads], dim=2)
         if model.qk_norm:
@@ -96,12 +98,25 @@ class Block(Layer):
             k = rotate(k, context)
         q = self.cast(q, "qkv")
         k = self.cast(k, "qkv")
-        return self.linear(attend(q, k, v, context.route).flatten(2), self.wo, "wo")
+        return self.project(attend(q, k, v, context.route).flatten(2), "wo", "wo")
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
-        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), self.gate_up, "mlp")
+        both_BTF = self.project(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up", "mlp")
         gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
-        return self.linear(F.silu(gate_BTF) * up_BTF, self.down, "mlp")
+        return self.project(F.silu(gate_BTF) * up_BTF, "down", "mlp")
+
+    def project(self, x: Tensor, leaf: str, group: Group) -> Tensor:
+        """A Linear, and the adapters of its parts."""
+        y = self.linear(x, getattr(self, leaf), group)
+        if leaf not in self.adapted:
+            return y
+        x = self.cast(x, group)
+        outputs = list(y.split([part.rows for part in self.adapted[leaf]], dim=-1))
+        for index, part in enumerate(self.adapted[leaf]):
+            if part.is_adapted:
+                thin = F.linear(x, getattr(self, part.a)) * self.model.lora.scale
+                outputs[index] = outputs[index] + F.linear(thin, getattr(self, part.b))
+        return torch.cat(outputs, dim=-1)
 
     def mlp_in_chunks(self, x_BTD: Tensor) -> Tensor:
         chunks = x_BTD.split(self.mlp_chunk_tokens, dim=1)

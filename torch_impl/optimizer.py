@@ -25,6 +25,7 @@ class Piece:
 
 class Sharding(Protocol):
     pieces: list[Piece]
+    frozen: list[Piece]  # what this rank holds of the weights that do not train
 
     def before_backward(self, first: bool, last: bool) -> None:
         """Told where the coming micro-batch stands in its step."""

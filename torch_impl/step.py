@@ -36,6 +36,7 @@ class Inputs(NamedTuple):
     targets: Tensor
     attention: Attention
     positions: Tensor | None  # None where they are the same in every row
+    counted: int  # of its targets
 
     def context(self, rope: Rope) -> Context:
         cos, sin = rope if self.positions is None else (table[self.positions] for table in rope)
@@ -95,12 +96,15 @@ class Programs:
                     self._chunk_tokens,
                     self._logit_gradients,
                     self._head_in_fp8,
+                    counted=inputs.counted,
+                    head_trains=head.requires_grad,
                 )
                 losses = add_terms(losses, sums)
             with self.timer("backward"):
                 self.sharding.before_backward(first=index == 0, last=index == len(micro_batches) - 1)
-                torch.autograd.backward([hidden, head], [dhidden.view_as(hidden), dhead])
-            del hidden, head, dhidden, dhead  # or they would sit through the next forward pass
+                pairs = [(x, dx.view_as(x)) for x, dx in ((hidden, dhidden), (head, dhead)) if x.requires_grad]
+                torch.autograd.backward([x for x, _ in pairs], [dx for _, dx in pairs])
+            del hidden, head, dhidden, dhead, pairs  # or they would sit through the next forward pass
         return losses
 
     @torch.no_grad()

@@ -14,7 +14,7 @@ from common.files import user_path
 from common.training.start.origin import find_origin
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class _Loaded(Config):
     asked: Settings = field(repr=False, compare=False)
     as_loaded: Settings = field(repr=False, compare=False)  # to tell what `dataclasses.replace` has changed since
@@ -27,13 +27,14 @@ def load_config(name: str | os.PathLike[str] | None = None, overrides: Mapping[s
     from the `demo` preset.
     """
     source = None if name is None else os.fspath(name)
-    asked = overlay(read_config(source) if source else {}, one_spelling(parse_settings(dict(overrides or {}))))
+    flags = one_spelling(parse_settings(dict(overrides or {})))
+    asked = overlay(read_config(source) if source else {}, flags)
     folder = user_path(asked["run.dir"]) if asked.get("run.dir") else None
-    origin = find_origin(Request(source, asked, dry_run=True), folder, "", None, manifest_only)
+    origin = find_origin(Request(source, asked, dry_run=True, flags=flags), folder, "", None, manifest_only)
     config = origin.config()
     check_config(config)
     if origin.stored is None:
-        asked = overlay(origin.inherited, asked)
+        asked = overlay(origin.inherited, origin.implied, asked)
     return _Loaded(**vars(config), asked=asked, as_loaded=settings_of(config))
 
 

@@ -70,13 +70,16 @@ def export(
     tokenizer: Place | None = None,
     max_file_mb: float = 5000,
     ignore_plugins: bool = False,
+    adapter: bool = False,
+    base: Place | None = None,
 ) -> Path:
     """Writes a run's newest checkpoint, or one checkpoint, as a Hugging Face folder, and returns that."""
     if dtype not in TYPES:
         raise InputError(f"dtype={dtype!r} is unknown; use {', '.join(TYPES)}")
     target = user_path(os.fspath(out))
-    name = None if tokenizer is None else os.fspath(tokenizer)
-    export_newest(user_path(os.fspath(source)), target, with_optimizer, dtype, name, max_file_mb, ignore_plugins)
+    name, base_at = (None if place is None else os.fspath(place) for place in (tokenizer, base))
+    run = user_path(os.fspath(source))
+    export_newest(run, target, with_optimizer, dtype, name, max_file_mb, ignore_plugins, adapter, base_at)
     return target
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from common.checkpoints.adapters import write_peft
 from common.checkpoints.catalog import Checkpoint
 from common.checkpoints.checksums import seal_files
 from common.checkpoints.hf_folder import write_tensors
@@ -30,6 +31,8 @@ def export(
     file_bytes: int = 5 * 10**9,
     say: Callable[[str], None] = print,
     ignore_plugins: bool = False,
+    adapter: bool = False,
+    base: str | None = None,
 ) -> None:
     """`out` appears only when it is complete."""
     manifest = checkpoint.manifest
@@ -42,10 +45,22 @@ def export(
         raise InputError(f"{checkpoint.path} holds weights only; drop --with_optimizer, or give a full checkpoint")
     if with_optimizer and dtype == "bfloat16":
         raise InputError("--with_optimizer keeps the exact master weights, so it cannot be bf16; drop --dtype")
+    if with_optimizer and manifest.base:
+        raise InputError(
+            f"{checkpoint.path} has frozen weights, which have no moments; copy that folder itself instead"
+        )
+    stored = replace(Stored.of(checkpoint), base_at=base)
+    model = manifest.saved_config().model
+    if adapter and not model.lora.rank:
+        raise InputError(f"{checkpoint.path} was trained without lora.rank, so it has no adapter; drop --adapter")
+    stored.require_same_base()
     with draft_folder(out) as draft:
-        stored, model = Stored.of(checkpoint), manifest.saved_config().model
+        if adapter:
+            write_peft(draft, stored.reader(moments=False), model, dtype, stored.base_name())
+            _write_tokenizer(draft, stored, tokenizer, say)
+            return
         _write_description(draft, stored, manifest, dtype, tokenizer, say)
-        read = stored.reader(moments=with_optimizer)
+        read = stored.reader(moments=True) if with_optimizer else stored.plain_reader()
         write_tensors(draft, read, "weights", model, dtype, file_bytes)
         if with_optimizer:
             for kind in MOMENTS:
@@ -65,12 +80,17 @@ def _write_description(
     stated = described(stored, "config.json", warn).get("max_position_embeddings")
     longest = max(manifest.state.longest_context, _stretched_context(config), *as_ids(stated))
     description = to_hf_config(config.model, config.rope, longest)
-    loaded = Trained(stored).tokenizer(tokenizer) if tokenizer or tokenizer_name(stored) else None
-    for name, content in _tokenizer_files(stored, loaded, say).items():
-        (draft / name).write_bytes(content)
+    loaded = _write_tokenizer(draft, stored, tokenizer, say)
     ids, generation = special_tokens(stored, loaded, warn)
     write_json(draft / "config.json", description | ids | {"dtype": dtype, "torch_dtype": dtype})
     write_json(draft / "generation_config.json", generation)
+
+
+def _write_tokenizer(draft: Path, stored: Stored, asked: str | None, say: Callable[[str], None]) -> Tokenizer | None:
+    loaded = Trained(stored).tokenizer(asked) if asked or tokenizer_name(stored) else None
+    for name, content in _tokenizer_files(stored, loaded, say).items():
+        (draft / name).write_bytes(content)
+    return loaded
 
 
 def _tokenizer_files(stored: Stored, tokenizer: Tokenizer | None, say: Callable[[str], None]) -> dict[str, bytes]:

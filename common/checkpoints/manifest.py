@@ -24,6 +24,15 @@ class Damaged(InputError):
 
 
 @dataclass(frozen=True)
+class Base:
+    """Where the frozen weights come from, since a checkpoint holds only those that train."""
+
+    names: list[str]  # what the run started from, and then the run's own copy of that. None at all: random weights
+    seed: int
+    digests: dict[str, str]  # of each frozen parameter's values
+
+
+@dataclass(frozen=True)
 class Manifest:
     storage: str  # torch, jax or portable
     has_moments: bool
@@ -40,6 +49,8 @@ class Manifest:
     files: dict[str, dict[str, Any]]  # path within the checkpoint -> bytes and sha256
     shard_samples: list[tuple[int, str]] = field(default_factory=list)  # each training shard's length and digest
     plugins: list[Plugin] = field(default_factory=list)
+    base: Base | None = None
+    turn_end_id: int | None = None  # the token that ends an answer in the conversations that it was reading
 
     @property
     def step(self) -> int:
@@ -78,7 +89,9 @@ def read_manifest(folder: Path) -> Manifest:
     except InputError as error:
         raise InputError(f"{path} was written by a newer or changed Twinring ({error}); use that one") from None
     plugins = [Plugin(**entry) for entry in content.get("plugins", ())]
-    return replace(Manifest(**content), config=config, state=RunState.from_json(content["state"]), plugins=plugins)
+    base = Base(**content["base"]) if content.get("base") else None
+    state = RunState.from_json(content["state"])
+    return replace(Manifest(**content), config=config, state=state, plugins=plugins, base=base)
 
 
 def _checksum(content: dict[str, Any]) -> str:

@@ -9,7 +9,7 @@ Content = dict[str, Any]
 
 
 def _from_version_1(content: Content) -> Content:
-    return content | {"shard_samples": [], "plugins": []}
+    return content | {"shard_samples": [], "plugins": [], "base": None, "turn_end_id": None}
 
 
 _STEPS = (_from_version_1,)

@@ -1,12 +1,14 @@
 """A stored model in any of its forms: either backend's checkpoint, a portable one, or a Hugging Face folder."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from common.checkpoints.catalog import Checkpoint, Verify, candidates, is_ours, newest_sound
+from common.checkpoints.adapters import merged
+from common.checkpoints.catalog import Checkpoint, Verify, candidates, is_ours, manifest_only, newest_sound
 from common.checkpoints.dcp_reader import dcp_reader
 from common.checkpoints.hf_folder import has_own_head, has_weights, hf_reader
 from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest
@@ -14,13 +16,14 @@ from common.config.build import assemble
 from common.config.keys import Settings
 from common.errors import InputError
 from common.files import read_json
-from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, locate
+from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, is_hub_name, locate
 from common.model.huggingface import from_hf_config, tensor_shapes
 from common.model.parameters import (
     MOMENTS,
     Kind,
     Parameter,
     StateReader,
+    initial_state,
     parameters,
     stock_parameters,
     with_zero_moments,
@@ -37,6 +40,7 @@ class Stored:
     manifest: Manifest | None = None  # None for a plain Hugging Face folder
     passed_over: tuple[tuple[Path, str], ...] = ()
     notices: tuple[str, ...] = ()
+    base_at: str | None = None  # checkpoint.base
 
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Stored":
@@ -90,7 +94,8 @@ class Stored:
 
     def require_finite(self, rank: int = 0, world: int = 1) -> None:
         """Reads this rank's share of the weights."""
-        read, model = self._part("weights"), assemble(self.settings).model
+        read = self.plain_reader()
+        model = assemble(self.settings).model
         for parameter in self.table[rank::world]:
             for start in range(0, parameter.size, _CHECKED_AT_ONCE):
                 stop = min(parameter.size, start + _CHECKED_AT_ONCE)
@@ -101,14 +106,66 @@ class Stored:
                     )
 
     def reader(self, moments: bool) -> StateReader:
-        """Without `moments`, they read as zeros."""
+        """Without `moments`, they read as zeros. A frozen parameter comes from the base."""
         weights = self._part("weights")
-        if not moments:
-            return with_zero_moments(weights)
-        readers = {"weights": weights} | {kind: self._part(kind) for kind in MOMENTS}
+        readers = {"weights": weights} | {kind: self._part(kind) for kind in MOMENTS if moments}
+        frozen = self.manifest.base.digests if self.manifest and self.manifest.base else {}
+        base = self._base_reader() if frozen else None
 
         def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-            return readers[kind](kind, parameter, start, stop)
+            chosen = base if base and parameter.name in frozen else readers[kind]
+            return chosen(kind, parameter, start, stop)
+
+        return read if moments else with_zero_moments(read)
+
+    def plain_reader(self) -> StateReader:
+        """The weights alone, as those of a model with no adapter and nothing frozen."""
+        read = self.reader(moments=False)
+        return merged(read, self.manifest.saved_config().model) if self.manifest else read
+
+    def base_name(self) -> str | None:
+        """Where the frozen weights lie. None if there are none, or they are random."""
+        names = self.manifest.base.names if self.manifest and self.manifest.base else []
+        if not names:
+            return None
+        if self.base_at:
+            return self.base_at
+        present = [name for name in names if Path(name).exists() or is_hub_name(name)]
+        if not present:
+            raise InputError(
+                f"{self.path} holds only the weights that train, and its base {names[0]} is missing; "
+                "restore that, or give its new place as checkpoint.base"
+            )
+        return present[0]
+
+    def require_same_base(self, rank: int = 0, world: int = 1) -> None:
+        """Reads this rank's share of the frozen weights."""
+        if not (self.manifest and self.manifest.base and self.manifest.base.names):
+            return
+        frozen = [entry for entry in parameters(self.manifest.saved_config().model) if not entry.trains]
+        for name, digest in digests_of(self._base_reader(), frozen[rank::world]).items():
+            if digest != self.manifest.base.digests.get(name):
+                raise InputError(
+                    f"the base {self.base_name()} has changed: its {name} is not what {self.path} was trained on; "
+                    "restore it, or give the right one as checkpoint.base"
+                )
+
+    def _base_reader(self) -> StateReader:
+        assert self.manifest and self.manifest.base
+        fresh = initial_state(self.manifest.base.seed)
+        if not (name := self.base_name()):
+            return fresh
+        base = open_weights(name, "the base", manifest_only)
+        held = {entry.name: entry for entry in base.table}
+        if base.manifest and base.manifest.saved_config().model.lora.rank:
+            raise InputError(f"the base {name} is itself an adapter; give the model that {self.path} started from")
+        for entry in self.table:
+            if entry.name in held and held[entry.name].shape != entry.shape:
+                raise InputError(f"the base {name} has changed: its {entry.name} has another shape; restore it")
+        stored = base.plain_reader()
+
+        def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+            return (stored if parameter.name in held else fresh)(kind, held.get(parameter.name, parameter), start, stop)
 
         return read
 
@@ -125,11 +182,25 @@ class Stored:
         return orbax_reader(folder)
 
 
+def digests_of(read: StateReader, table: Sequence[Parameter]) -> dict[str, str]:
+    """Of the values in fp32, so that the same weights in other files have the same digests."""
+    digests = {}
+    for entry in table:
+        digest = hashlib.sha256()
+        for start in range(0, entry.size, _CHECKED_AT_ONCE):
+            values = read("weights", entry, start, min(entry.size, start + _CHECKED_AT_ONCE))
+            digest.update(np.ascontiguousarray(values, np.float32).data)
+        digests[entry.name] = digest.hexdigest()[:16]
+    return digests
+
+
 def open_weights(name: str, key: str, verify: Verify, with_arrays: bool = True) -> Stored:
     """A run folder, a checkpoint, a Hugging Face folder or a Hub name."""
     folder = locate(name, MODEL_FILES if with_arrays else CONFIG_FILES, key)
     if is_ours(folder):
         return Stored.of(newest_sound(candidates(folder, key), verify, moments=False))
+    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+        raise InputError(f"{key}={name} is an adapter; give it as lora.init_from, and its base as checkpoint.init_from")
     if not (folder / "config.json").is_file():
         raise InputError(f"{key}={name} has no config.json; give a Hugging Face folder, a run folder or a checkpoint")
     settings = from_hf_config(read_json(folder / "config.json"), f"{key}={name}")

@@ -90,9 +90,10 @@ def special_tokens(stored: Stored, tokenizer: Tokenizer | None, warn: Callable[[
     generation = {name: value for name, value in ids.items() if value is not None} | _holding(generation, still_holds)
 
     ends = as_ids(generation.get("eos_token_id"))
-    if trained_end is not None and trained_end not in ends:
-        ends = [trained_end, *ends]
-        generation["eos_token_id"] = ends
+    for end in (trained_end, stored.manifest.turn_end_id if stored.manifest else None):
+        if end is not None and end not in ends:
+            ends = [end, *ends]
+            generation["eos_token_id"] = ends
     suppressed = set(as_ids(generation.pop("suppress_tokens", None)))
     if tokenizer and not came_with(stored, tokenizer):
         # The padding rows stay, so that logits and moments are unchanged, but nothing may sample them.

@@ -1,6 +1,6 @@
 """A stored model as those who only run it need it: its weights, its tokenizer and the length that it knows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from common.checkpoints.catalog import manifest_only, verifier
@@ -23,12 +23,12 @@ class Trained:
     stored: Stored
 
     @classmethod
-    def open(cls, source: str) -> "Trained":
+    def open(cls, source: str, base: str | None = None) -> "Trained":
         """Reads no array yet."""
         stored = open_weights(source, "SOURCE", manifest_only)
         if stored.passed_over:
             raise InputError(f"{stored.passed_over[0][1]}; restore it, or give the older {stored.path}")
-        return cls(stored)
+        return cls(replace(stored, base_at=base))
 
     def settings(self, asked: Settings) -> Settings:
         """The model's, under those asked for. A stretch starts from the trained length unless told otherwise."""
@@ -53,7 +53,8 @@ class Trained:
             peers.agree("the weights' values", lambda: self.stored.require_finite(peers.rank, peers.world))
         if new := peers.agree("the plugins' parameters", self.stored.new_parameters):
             raise AgreedError(f"{self.stored.path} lacks {new[0].name}, which a plugin adds; drop run.plugins")
-        return peers.agree("the weights", lambda: self.stored.reader(moments=False))
+        peers.agree("the base", lambda: self.stored.require_same_base(peers.rank, peers.world))
+        return peers.agree("the weights", self.stored.plain_reader)
 
     def described(self, file: str) -> dict[str, Any]:
         """config.json or generation_config.json of the Hugging Face model that this is, or started from."""

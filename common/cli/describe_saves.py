@@ -5,7 +5,7 @@ from pathlib import Path
 from common.checkpoints.catalog import WEIGHTS_ONLY, candidates, list_checkpoints
 from common.checkpoints.checksums import verify_files
 from common.checkpoints.manifest import Damaged, Manifest, read_manifest
-from common.model.parameters import parameters
+from common.model.parameters import parameters, trained
 from common.runs.run_folder import STATUS, current_status
 from common.runs.tables import EVAL, METRICS, last_row
 from common.training.banner import describe_rope
@@ -53,6 +53,11 @@ def _describe_manifest(manifest: Manifest) -> list[str]:
         f"{manifest.storage} storage; from {manifest.backend} at dp={config.parallel.dp} x cp={config.parallel.cp}",
         ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
     ]
+    if manifest.base:
+        learnt = sum(entry.size for entry in trained(model))
+        lines.append(
+            f"holds the {learnt:,} that train; the others are {', '.join(manifest.base.names[:1]) or 'random'}"
+        )
     lines += [f"plugin {plugin.name}, which the count above leaves out" for plugin in manifest.plugins]
     lines += [f"branched from {manifest.parent}"] if manifest.parent else []
     lines += [] if state.rewarmup_anchor is None else [f"re-warm-up anchored at step {state.rewarmup_anchor}"]

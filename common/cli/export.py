@@ -20,6 +20,8 @@ def run(arguments: list[str]) -> None:
     parser.flag("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json, if the run knew none")
     parser.flag("--max_file_mb", float, 5000, "split the weights past this")
     parser.flag("--ignore_plugins", bool, help="the run's plugins left the model as it was")
+    parser.flag("--adapter", bool, help="write a LoRA run as a PEFT folder, in place of merging it")
+    parser.flag("--base", help="where the run's frozen weights lie now, if they have moved", metavar="FOLDER")
     export_newest(**vars(parser.options(arguments)))
 
 
@@ -31,6 +33,8 @@ def export_newest(
     tokenizer: str | None,
     max_file_mb: float,
     ignore_plugins: bool,
+    adapter: bool,
+    base: str | None,
 ) -> None:
     checkpoint = newest_sound(candidates(source, "SOURCE"), verifier(Peers(Job())), with_optimizer)
     for _, damage in checkpoint.passed_over:
@@ -43,5 +47,7 @@ def export_newest(
         tokenizer=tokenizer,
         file_bytes=int(max_file_mb * 10**6),
         ignore_plugins=ignore_plugins,
+        adapter=adapter,
+        base=base,
     )
     print(f"exported step {checkpoint.manifest.step} of {checkpoint.path} to {out}")

@@ -21,11 +21,12 @@ COMMANDS = {
     "plan": "estimate memory, traffic and days for a config, and rank the layouts that fit",
     "fetch": "stage a Hub model or tokenizer in a folder, for machines that are offline",
     "inspect": "describe and verify a checkpoint, a run folder or token shards",
+    "batch": "show the text of any step of a run, with what counts in the loss marked",
     "export": "write a checkpoint as a Hugging Face folder",
     "diagnose": "name the rank at fault after a hang",
     "report": "chart one run, or several overlaid, as an HTML page and PNGs",
 }
-_ONLY_PRINT = ("plan", "inspect", "diagnose")
+_ONLY_PRINT = ("plan", "inspect", "batch", "diagnose")
 
 
 def main() -> None:

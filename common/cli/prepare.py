@@ -25,6 +25,9 @@ def run(arguments: list[str]) -> None:
 def parse(arguments: list[str]) -> Request:
     flags = vars(_parser().options(arguments))
     flags["separator"] = flags["separator"] and _unescaped(flags["separator"])
+    flags["chat"] |= bool(flags["chat_template"])
+    if flags["chat"] and flags["literal_specials"]:
+        raise InputError("a chat template spells out its special tokens; drop --literal_specials")
     reading = Reading(**{field.name: flags.pop(field.name) for field in fields(Reading)})
     if not 0 <= flags["val_fraction"] < 1:
         raise InputError(f"--val_fraction={flags['val_fraction']} must be at least 0 and below 1; try 0.001")
@@ -52,6 +55,8 @@ def _parser() -> ToolParser:
     parser.flag("--out", help="where to write, such as data/fineweb", required=True, metavar="PREFIX")
     parser.flag("--tokenizer", help="bytes, a Hub name, a folder or a tokenizer.json", required=True, metavar="NAME")
     parser.flag("--text_field", str, usual.text_field, "field or column; a.b nests", metavar="NAME")
+    parser.flag("--chat", bool, help="the records are conversations, and only their answers count")
+    parser.flag("--chat_template", help="a Jinja file, or a name, in place of the tokenizer's own", metavar="FILE")
     parser.flag("--bos", str, "auto", f"before a document: {_SPECIAL_HELP}", nargs="?", const="true", metavar="TOKEN")
     parser.flag("--eod", str, "auto", f"after a document: {_SPECIAL_HELP}", nargs="?", const="true", metavar="TOKEN")
     parser.flag("--literal_specials", bool, help="a special token spelled out in a text is ordinary text")

@@ -17,7 +17,8 @@ def assemble(settings: Settings) -> Config:
         prefix = f"{section.name}."
         values = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
         sections[section.name] = cast(Any, section.type)(**values)
-    sections["model"] = _with_head_sizes(sections["model"])
+    freeze = tuple(name.strip() for entry in sections["train"].freeze for name in entry.split(","))
+    sections["model"] = replace(_with_head_sizes(sections["model"]), lora=sections["lora"], freeze=freeze)
     return Config(**sections)
 
 

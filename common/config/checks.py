@@ -15,7 +15,10 @@ def check_config(config: Config) -> None:
     _check_buckets(config)
     check_length(config.data.seq_len, config.parallel)
     _check_batch(config)
-    _check_schedule(config.schedule, config.train.steps)
+    if config.train.epochs is None:  # or else the data decides the steps
+        check_schedule(config.schedule, config.train.steps)
+    if config.lora.rank and not config.lora.targets:
+        raise InputError("lora.targets is empty, so nothing would train; give some of q, k, v, o, gate, up, down")
     _check_documents(config)
     check_sources(config.data)
     if config.checkpoint.reset_optimizer and not config.checkpoint.resume_from:
@@ -100,7 +103,7 @@ def _check_batch(config: Config) -> None:
     _require_multiple("train.global_batch_tokens", config.train.global_batch_tokens, unit, factors)
 
 
-def _check_schedule(schedule: ScheduleConfig, steps: int) -> None:
+def check_schedule(schedule: ScheduleConfig, steps: int) -> None:
     if min_lr(schedule) > schedule.max_lr and schedule.kind != "constant":
         raise InputError(
             f"schedule.min_lr={schedule.min_lr} exceeds schedule.max_lr={schedule.max_lr}; "

@@ -83,6 +83,8 @@ def _declared_keys() -> dict[str, Key]:
     keys = {}
     for section in fields(Config):
         for entry in fields(typing.cast(Any, section.type)):
+            if not entry.metadata:
+                continue
             optional = isinstance(entry.type, types.UnionType)
             is_list = typing.get_origin(entry.type) is tuple
             kind = typing.get_args(entry.type)[0] if optional or is_list else entry.type

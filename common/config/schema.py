@@ -1,9 +1,10 @@
 """Every config key, declared once with its type, default and help. `None` is written `auto` or `none`."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 Group = Literal["qkv", "wo", "mlp", "head"]
+Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 
 def key(default: Any, doc: str, **bounds: float) -> Any:
@@ -21,6 +22,18 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class LoraConfig:
+    rank: int = key(0, "train adapters of this rank, and freeze the model; 0: none", at_least=0, at_most=4096)
+    alpha: float | None = key(None, "an adapter's output is scaled by alpha / rank; auto: twice the rank", above=0)
+    targets: tuple[Target, ...] = key(get_args(Target), "the projections that get an adapter")
+    init_from: str | None = key(None, "a PEFT folder to start from, which brings the three keys above")
+
+    @property
+    def scale(self) -> float:
+        return 2.0 if self.alpha is None else self.alpha / self.rank
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     d_model: int = key(512, "width of the residual stream", at_least=1)
     n_layers: int = key(8, "transformer blocks", at_least=1, at_most=1024)
@@ -32,6 +45,9 @@ class ModelConfig:
     qk_norm: bool = key(False, "RMSNorm on each query and key head, before RoPE")
     tie_embeddings: bool = key(False, "the head reuses the embedding")
     norm_eps: float = key(1e-5, "epsilon of every RMSNorm", above=0)
+    # No keys: copies of `lora` and `train.freeze`, so that the parameter table follows from the model alone.
+    lora: LoraConfig = LoraConfig()
+    freeze: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -57,13 +73,19 @@ class DataConfig:
     )
     seq_len: int = key(2048, "tokens in a training sequence", at_least=1, at_most=2**26)
     shuffle: bool = key(True, "visit the windows in an order set by the seed and the epoch")
-    document_mask: bool = key(False, "a token attends only within its document")
+    document_mask: bool = key(False, "a token attends only within its document; conversations switch it on")
     eod_id: int | None = key(None, "the token that ends a document", at_least=0)
     restart: bool = key(False, "on a resume, start the data at its beginning, once")
     boundaries: Literal["auto", "token", "index"] = key(
         "auto", "documents end at eod_id, or where the .idx file says; auto: token, unless that token begins them too"
     )
     allow_other_tokenizer: bool = key(False, "go on although the data's ids mean other tokens to the stored model")
+    packing: Literal["auto", "stream", "whole"] = key(
+        "auto", "cut windows from one stream, or fill them with whole documents; auto: whole for conversations"
+    )
+    too_long: Literal["auto", "drop", "truncate"] = key(
+        "auto", "whole packing, for what fits no window; auto cuts a text into pieces and refuses a conversation"
+    )
 
 
 @dataclass(frozen=True)
@@ -73,6 +95,8 @@ class TrainConfig:
     micro_batch_size: int = key(1, "sequences in one forward pass", at_least=1)
     stop_at: int | None = key(None, "save and leave after this many updates; the schedule is unchanged", at_least=0)
     max_minutes: float | None = key(None, "save and leave before this start has run that long", above=0)
+    epochs: float | None = key(None, "passes over the data, in place of steps", above=0, at_most=10**6)
+    freeze: tuple[str, ...] = key((), "parameters that do not train, by name or pattern, such as embed or layers.0.*")
 
 
 @dataclass(frozen=True)
@@ -147,7 +171,7 @@ class SpeedConfig:
     mlp_chunk_tokens: int = key(0, "run the MLP on this many tokens at a time and recompute it; 0: whole", at_least=0)
     loss_chunk_tokens: int | None = key(None, "tokens whose logits exist at once; auto: by vocabulary", at_least=1)
     unroll: bool | None = key(
-        None, "JAX: unroll the blocks, which copies less and compiles longer; auto: on GPUs, except under fsdp"
+        None, "JAX: unroll the blocks, which copies less and compiles longer; auto: on GPUs, but for fsdp and LoRA"
     )
 
 
@@ -177,6 +201,7 @@ class CheckpointConfig:
     init_from: str | None = key(None, "take weights from a Hugging Face folder, Hub name or checkpoint; step 0")
     resume_from: str | None = key(None, "branch from a run folder or checkpoint, with all of its state")
     reset_optimizer: bool = key(False, "with resume_from: drop the AdamW moments")
+    base: str | None = key(None, "where the frozen weights of a stored run lie now, if they have moved")
 
 
 @dataclass(frozen=True)
@@ -219,3 +244,4 @@ class Config:
     guard: GuardConfig
     watchdog: WatchdogConfig
     profile: ProfileConfig
+    lora: LoraConfig = LoraConfig()

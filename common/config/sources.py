@@ -84,6 +84,8 @@ def parse_request(arguments: Sequence[str]) -> Request:
     if not re.fullmatch("true|false", dry_run):
         raise InputError(f"--dry_run takes no value, but got {dry_run!r}; write --config {dry_run} for a file")
     flags = one_spelling(parse_settings(raw))
+    if flags.get("train.epochs") and "train.steps" in flags:
+        raise InputError("train.epochs and train.steps set the same thing; give only one")
     return Request(config, overlay(read_config(config) if config else {}, flags), dry_run == "true", flags)
 
 
@@ -91,6 +93,8 @@ def overlay(*layers: Settings) -> Settings:
     """Later layers win, also when they spell a setting the other way."""
     merged: Settings = {}
     for layer in layers:
+        if "train.steps" in layer:  # a run records both: its epochs, and the steps that they came to
+            merged.pop("train.epochs", None)
         for absolute, relative in ALTERNATIVES.items():
             if relative in layer:
                 merged.pop(absolute, None)

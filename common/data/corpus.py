@@ -14,9 +14,10 @@ from common.data import builtin
 from common.data.discovery import find_shards
 from common.data.meanings import Made, by_tokenizer
 from common.data.mixture import Source, shares_of
-from common.data.provenance import Origin, common_origin
+from common.data.packing import pack_source
+from common.data.provenance import MASK_SUFFIX, Origin, common_origin
 from common.data.selection import select_shards
-from common.data.shards import Shard, open_shard
+from common.data.shards import Shard, open_shard, sibling
 from common.data.stream import ArrayStream, ShardStream, StreamPart, TokenStream, fingerprint
 from common.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
 from common.errors import InputError
@@ -34,20 +35,46 @@ class Corpus:
     warnings: tuple[str, ...] = ()
     made: tuple[Made, ...] = ()  # the shards that say what made them, by tokenizer
     by_index: bool = False  # whether the .idx files say where documents end
+    too_long: str = "auto"
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether it holds conversations."""
+        return any(stream.has_mask for stream in self._streams)
+
+    @cached_property
+    def all_count(self) -> bool:
+        return not self.has_mask and not any(source.packing for source in (*self.train, *(self.val or ())))
+
+    @property
+    def turn_end_id(self) -> int | None:
+        origins = (shard.origin for stream in _shard_streams(self.train) for shard in stream.shards)
+        return next((origin.turn_end_id for origin in origins if origin and origin.turn_end_id is not None), None)
 
     def describe(self, seq_len: int, planned_tokens: int, val_windows: Sequence[int] = ()) -> list[str]:
         """Lines for the banner."""
         lines = []
         for source in self.train:
-            epochs = float(planned_tokens * source.share / (whole_windows(source.stream, seq_len) * seq_len))
+            epochs = float(planned_tokens * source.share / (source.windows(seq_len) * seq_len))
             repeats = ", so it repeats" if epochs > 1 else ""
             lines.append(f"{_label('train', source)}: {_size(source)}; the run reads {epochs:.3g} epochs{repeats}")
+            lines += self._describe_packing(source)
         for number, source in enumerate(self.val or ()):
             scored = f"scores the first {val_windows[number] * seq_len:,} of " if val_windows else ""
+            if source.packing:
+                scored = f"scores {val_windows[number]:,} packed windows of " if val_windows else ""
             lines.append(f"{_label('val', source)}: {scored}{_size(source)}")
         if self.by_index:
             lines.append("documents end where the .idx files say")
         return lines + list(self.warnings)
+
+    def _describe_packing(self, source: Source) -> list[str]:
+        lines = ["only the answers count"] * source.stream.has_mask
+        if packing := source.packing:
+            fate = {"auto": "cut into pieces", "drop": "dropped", "truncate": "truncated"}[self.too_long]
+            lines.append(f"packed whole into {packing.windows:,} windows, {packing.fill:.1%} full")
+            lines += [f"{packing.too_long:,} that fit no window are {fate}"] * (packing.too_long > 0)
+        return [f"  {'; '.join(lines)}"] if lines else []
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one that made the data. Where several did, the largest, which must read the others' ids as they do."""
@@ -134,6 +161,14 @@ def open_validation(data: DataConfig, vocab_size: int) -> Corpus:
     return _joined([], opener.validation(), opener)
 
 
+def holds_conversations(patterns: Sequence[str]) -> bool:
+    """A quick look, before the config is settled. What is wrong with the data is told when it is opened."""
+    with contextlib.suppress(InputError):
+        paths, _ = select_shards("data.train", [one for one in patterns if not one.startswith(builtin.PREFIX)])
+        return any(sibling(path, MASK_SUFFIX) and open_shard(path, None).mask for path in paths)
+    return False
+
+
 class _Opener:
     def __init__(self, data: DataConfig, vocab_size: int) -> None:
         self.data, self.vocab_size = data, vocab_size
@@ -142,7 +177,7 @@ class _Opener:
     def validation(self) -> list[Source]:
         """Each entry is a source with an equal share."""
         sources = [self.source("data.val", [pattern], Fraction(1)) for pattern in self.data.val]
-        usable = [source for source in sources if whole_windows(source.stream, self.data.seq_len) > 0]
+        usable = [source for source in sources if self._has_window(source)]
         for source in sources:
             if not usable:
                 self.require_window("data.val", source)
@@ -166,9 +201,12 @@ class _Opener:
         with_indexes = self.data.document_mask and self.data.boundaries != "token"
         return Source(name, ShardStream(shards, self.vocab_size, with_indexes), share)
 
+    def _has_window(self, source: Source) -> bool:
+        return _packs(self.data, source) or whole_windows(source.stream, self.data.seq_len) > 0
+
     def require_window(self, key: str, source: Source) -> None:
         seq_len = self.data.seq_len
-        if whole_windows(source.stream, seq_len) < 1:
+        if not self._has_window(source):
             raise InputError(
                 f"{key}={source.name} holds {len(source.stream)} tokens, but one window of data.seq_len={seq_len} "
                 f"needs {seq_len + 1}; give more data or a shorter length"
@@ -192,9 +230,21 @@ def _joined(train: list[Source], val: list[Source], opener: _Opener) -> Corpus:
         pairs = [_hold_out(source, data) for source in train]
         train, val = [kept for kept, _ in pairs], [held for _, held in pairs]
     made = by_tokenizer(origins)
+
+    def packed(source: Source, shuffle: bool) -> Source:
+        if not _packs(data, source):
+            return source
+        return replace(source, packing=pack_source(source.name, source.stream, data, eod_id, shuffle))
+
+    sources = tuple(packed(source, data.shuffle) for source in train)
+    held_out = tuple(packed(source, shuffle=False) for source in val) or None
     return Corpus(
-        tuple(train), tuple(val) or None, _fingerprint(train), eod_id, tokenizer, digest, warnings, made, by_index
+        sources, held_out, _fingerprint(train), eod_id, tokenizer, digest, warnings, made, by_index, data.too_long
     )
+
+
+def _packs(data: DataConfig, source: Source) -> bool:
+    return data.packing == "whole" or (data.packing == "auto" and source.stream.has_mask)
 
 
 def _goes_by_index(data: DataConfig, sources: list[Source], eod_id: int | None, warnings: list[str]) -> bool:
@@ -211,6 +261,8 @@ def _goes_by_index(data: DataConfig, sources: list[Source], eod_id: int | None, 
                 "use data.boundaries=token"
             )
         return True
+    if data.boundaries == "auto" and not unindexed and any(shard.mask for shard in shards):
+        return True  # the turns of a conversation may end with the document's end token too
     if eod_id is None:
         other = "" if unindexed else ", or data.boundaries=index"
         raise InputError(
@@ -239,7 +291,7 @@ def _hold_out(source: Source, data: DataConfig) -> tuple[Source, Source]:
     """The cut does not depend on the context length, so a longer context never trains on what was held out."""
     total = len(source.stream)
     cut = total - round(total * data.val_fraction)
-    if min(cut, total - cut) <= data.seq_len:
+    if min(cut, total - cut) <= data.seq_len and not _packs(data, source):
         raise InputError(
             f"data.val_fraction={data.val_fraction} cuts {source.name} into {cut} and {total - cut} tokens, but each "
             f"part needs {data.seq_len + 1} for one window; change the fraction, or give more data"

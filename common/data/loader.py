@@ -49,8 +49,8 @@ class Loader:
 
     def batch(self, step: int) -> Batch:
         windows = [(walk, index) for walk, first, stop in self._turns(step) for index in range(first, stop)]
-        streams = [walk.source.stream for walk, _ in windows]
-        return read_windows(self._corpus, self._data, list(zip(streams, _first_tokens(windows), strict=True)))
+        sources = [walk.source for walk, _ in windows]
+        return read_rows(self._corpus, self._data, list(zip(sources, _first_tokens(windows), strict=True)))
 
     def notices(self, step: int) -> list[str]:
         """What a user should hear about the data of this step."""
@@ -73,6 +73,13 @@ def carry_cursor(
     corpus: Corpus, cursor: Cursor, before: DataConfig, seed_before: int, now: DataConfig, seed: int
 ) -> tuple[Cursor, str | None]:
     """Where a resume under other settings goes on in the same data, and what to say about it."""
+    packs = [data.packing == "whole" or (data.packing == "auto" and corpus.has_mask) for data in (before, now)]
+    if any(packs):
+        keys = [(data.seq_len, data.too_long, data.boundaries == "token", data.shuffle) for data in (before, now)]
+        if all(packs) and keys[0] == keys[1] and (seed_before == seed or not now.shuffle):
+            return cursor, None
+        notice = "the documents are packed or ordered in another way, so the data starts a fresh order"
+        return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
     if before.shuffle or now.shuffle:
         if (before.shuffle, before.seq_len, seed_before) == (now.shuffle, now.seq_len, seed):
             return cursor, None
@@ -100,6 +107,23 @@ def validation_batches(corpus: Corpus, data: DataConfig, batch_tokens: int, batc
         yield read_windows(corpus, data, windows)
 
 
+def read_rows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[Source, int]]) -> Batch:
+    """Each window is given by its source and its first token. A packed one's is its number times `seq_len`."""
+    if corpus.all_count:
+        return read_windows(corpus, data, [(source.stream, start) for source, start in windows])
+    rows = []
+    for source, start in windows:
+        if source.packing:
+            tokens, documents, counted = source.packing.read(source.stream, start // data.seq_len)
+            rows.append((tokens, documents[:-1], counted[1:]))
+        else:
+            row = read_windows(corpus, data, [(source.stream, start)])
+            documents = np.zeros(data.seq_len, np.int32) if row.documents is None else row.documents[0]
+            rows.append((row.tokens[0], documents, source.stream.counted(start + 1, start + data.seq_len + 1)))
+    tokens, documents, counted = map(np.stack, zip(*rows, strict=True))
+    return Batch(tokens, documents if data.document_mask else None, counted)
+
+
 def read_windows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[TokenStream, int]]) -> Batch:
     """Each window is given by its stream and its first token."""
     tokens = np.stack([stream.read(start, start + data.seq_len + 1) for stream, start in windows])
@@ -122,10 +146,12 @@ class _Walk:
 
     @cached_property
     def per_epoch(self) -> int:
-        return whole_windows(self.source.stream, self.seq_len)
+        return self.source.windows(self.seq_len)
 
     @cached_property
     def in_first_epoch(self) -> int:
+        if self.source.packing:
+            return self.per_epoch
         return (len(self.source.stream) - 1 - self.first_token) // self.seq_len
 
     def locate(self, index: int) -> tuple[int, int]:

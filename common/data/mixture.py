@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import accumulate
 
+from common.data.packing import Packing
 from common.data.stream import TokenStream
 
 
@@ -15,6 +16,11 @@ class Source:
     name: str
     stream: TokenStream
     share: Fraction  # of the windows; a corpus's shares add up to 1
+    packing: Packing | None = None  # None: its windows are cut from the stream
+
+    def windows(self, seq_len: int) -> int:
+        """In one epoch."""
+        return self.packing.windows if self.packing else (len(self.stream) - 1) // seq_len
 
 
 def shares_of(weights: Sequence[float]) -> list[Fraction]:

@@ -10,6 +10,7 @@ from common.files import read_json
 
 RECORD_SUFFIX = ".twinring.json"
 TOKENIZER_SUFFIX = ".tokenizer"
+MASK_SUFFIX = ".mask"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class Origin:
     job: str | None = None  # a digest of the inputs and options
     vocabulary_digest: str | None = None  # of all tokens; `tokenizer_digest` leaves out the added ones
     rows_needed: int | None = None  # of an embedding: for the ordinary tokens, and the added ones that the shard uses
+    has_mask: bool | None = None  # conversations: PREFIX.mask has a byte for each token, 1 where it counts
+    turn_end_id: int | None = None  # what the chat template ends an answer with
 
     def loadable_tokenizer(self, shard: Path) -> str:
         """The copy, which needs no network, unless the shard has moved without it."""

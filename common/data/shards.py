@@ -10,7 +10,7 @@ from typing import BinaryIO
 import numpy as np
 
 from common.data import megatron
-from common.data.provenance import Origin, read_origin
+from common.data.provenance import MASK_SUFFIX, Origin, read_origin
 from common.errors import InputError
 from common.files import encoding_of
 
@@ -39,6 +39,7 @@ class Shard:
     length: int
     index: megatron.Index | None = None
     origin: Origin | None = None
+    mask: Path | None = None
 
 
 def open_shard(path: Path, vocab_size: int | None, bin_dtype: str = "auto") -> Shard:
@@ -53,7 +54,9 @@ def open_shard(path: Path, vocab_size: int | None, bin_dtype: str = "auto") -> S
         origin = read_origin(path)
         if index_path := sibling(path, ".idx"):
             index = megatron.read_index(index_path, size)
-            return Shard(path, "Megatron", index.dtype, 0, index.tokens, index, origin)
+            return Shard(
+                path, "Megatron", index.dtype, 0, index.tokens, index, origin, _mask_of(path, index.tokens, origin)
+            )
         if origin:
             raise ValueError(f"its index {path.with_suffix('.idx').name} is missing")
         return _open_bare(path, head, size, vocab_size, bin_dtype)
@@ -69,6 +72,16 @@ def damaged(path: Path, reason: Exception) -> InputError:
 
 def sibling(path: Path, suffix: str) -> Path | None:
     return next((file for file in map(path.with_suffix, (suffix, suffix.upper())) if file.is_file()), None)
+
+
+def _mask_of(path: Path, tokens: int, origin: Origin | None) -> Path | None:
+    """Without it, a run would learn the questions too."""
+    mask = sibling(path, MASK_SUFFIX)
+    if origin and not origin.has_mask:
+        return None
+    if (origin and not mask) or (mask and mask.stat().st_size != tokens):
+        raise ValueError(f"{path.with_suffix(MASK_SUFFIX).name}, which says what counts in it, is missing or cut")
+    return mask
 
 
 def _open_npy(path: Path, file: BinaryIO, size: int) -> Shard:

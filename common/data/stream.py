@@ -28,6 +28,13 @@ class TokenStream(Protocol):
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """By the index: the places in that span at which a document begins."""
 
+    def counted(self, start: int, stop: int) -> np.ndarray:
+        """Whether each of those tokens counts as a target."""
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether any token does not."""
+
 
 class ShardStream:
     """Maps nothing and holds no file open, so memory stays flat however much has been read."""
@@ -38,6 +45,8 @@ class ShardStream:
         self._vocab_size = vocab_size
         self._seals = [Seal(shard.path, shard.offset) for shard in self.shards]
         self._index_seals = [Seal(shard.index.path) for shard in self.shards if with_indexes and shard.index]
+        self._mask_seals = [shard.mask and Seal(shard.mask) for shard in self.shards]
+        self.has_mask = any(self._mask_seals)
         self.touched: list[Path] = []  # since whoever reads this list last emptied it
 
     def __len__(self) -> int:
@@ -57,6 +66,16 @@ class ShardStream:
                     parts.append(self._starts[number] + shard.index.document_starts(file, first, last))
                 except ValueError as error:
                     raise damaged(shard.path, error) from None
+        return np.concatenate(parts)
+
+    def counted(self, start: int, stop: int) -> np.ndarray:
+        parts = [np.zeros(0, bool)]
+        for number, first, last in self._spans(start, stop):
+            if seal := self._mask_seals[number]:
+                with seal.open() as file:
+                    parts.append(np.frombuffer(os.pread(file.fileno(), last - first, first), np.uint8) > 0)
+            else:
+                parts.append(np.ones(last - first, bool))
         return np.concatenate(parts)
 
     def part(self, number: int) -> "StreamPart":
@@ -101,6 +120,8 @@ class ShardStream:
 
 
 class ArrayStream:
+    has_mask = False
+
     def __init__(self, tokens: np.ndarray) -> None:
         self._tokens = tokens
 
@@ -115,10 +136,14 @@ class ArrayStream:
         before = max(0, start - 1)
         return before + 1 + np.flatnonzero(self._tokens[before : max(0, stop - 1)] == BYTES_EOD)
 
+    def counted(self, start: int, stop: int) -> np.ndarray:
+        return np.ones(stop - start, bool)
+
 
 class StreamPart:
     def __init__(self, whole: TokenStream, start: int, stop: int) -> None:
         self.whole, self._start, self._stop = whole, start, stop
+        self.has_mask = whole.has_mask
 
     def __len__(self) -> int:
         return self._stop - self._start
@@ -128,6 +153,13 @@ class StreamPart:
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         return self.whole.document_starts(self._start + start, self._start + stop) - self._start
+
+    def counted(self, start: int, stop: int) -> np.ndarray:
+        return self.whole.counted(self._start + start, self._start + stop)
+
+    def within(self, edges: np.ndarray) -> np.ndarray:
+        """Of the whole stream's document edges, those of the documents that lie wholly in this part."""
+        return edges[(self._start <= edges) & (edges <= self._stop)] - self._start
 
 
 def read_tokens(shard: Shard, first: int, count: int) -> np.ndarray:
@@ -147,5 +179,8 @@ def fingerprint(stream: TokenStream) -> str:
     last_start = max(0, len(stream) - _PROBE_TOKENS)
     for probe in range(_FINGERPRINT_PROBES):
         start = last_start * probe // (_FINGERPRINT_PROBES - 1)
-        digest.update(stream.read(start, min(len(stream), start + _PROBE_TOKENS)).tobytes())
+        stop = min(len(stream), start + _PROBE_TOKENS)
+        digest.update(stream.read(start, stop).tobytes())
+        if stream.has_mask:
+            digest.update(stream.counted(start, stop).tobytes())
     return digest.hexdigest()[:32]

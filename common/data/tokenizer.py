@@ -163,6 +163,26 @@ class FileTokenizer:
         self._backend.post_processor = processors.Sequence([*filter(None, [self._backend.post_processor]), template])
         self.bos_id = token
 
+    @property
+    def chat_template(self) -> Any:
+        """A text, a list of named ones, or None."""
+        return self._config.get("chat_template")
+
+    def use_chat_template(self, template: str) -> None:
+        self._config["chat_template"] = template
+
+    @property
+    def named_tokens(self) -> dict[str, str]:
+        return dict(self._named)
+
+    @property
+    def added_tokens(self) -> list[str]:
+        """Those that are no ordinary text, such as `<|im_end|>`."""
+        return [token.content for token in self._added.values() if token.special or token.content.startswith("<")]
+
+    def encode_with_offsets(self, texts: Sequence[str]) -> list["tokenizers.Encoding"]:
+        return self._backend.encode_batch(list(texts), add_special_tokens=False)
+
     def encode(self, text: str) -> list[int]:
         return self._backend.encode(text, add_special_tokens=False).ids
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from common.config.schema import Config, DataConfig
 from common.data.batch import Batch
-from common.data.corpus import Corpus, whole_windows
-from common.data.loader import read_windows
+from common.data.corpus import Corpus
+from common.data.loader import read_rows
 from common.data.mixture import apportion_once
 
 
@@ -23,7 +23,7 @@ def windows_by_source(corpus: Corpus, data: DataConfig, budget: int) -> list[int
     """A source that runs out leaves its share to the others. Each entry of data.val gets at least one window."""
     if not corpus.val:
         return []
-    available = [whole_windows(source.stream, data.seq_len) for source in corpus.val]
+    available = [source.windows(data.seq_len) for source in corpus.val]
     counts = apportion_once(budget, [source.share for source in corpus.val], available)
     return [max(1, count) for count in counts] if data.val else counts
 
@@ -34,16 +34,26 @@ def batches_of(corpus: Corpus, data: DataConfig, counts: Sequence[int], rows: in
     starts = np.concatenate([np.arange(count) for count in counts]) * data.seq_len
     for first in range(0, len(starts), rows):
         windows = zip(sources[first : first + rows].tolist(), starts[first : first + rows].tolist(), strict=True)
-        yield read_windows(corpus, data, [((corpus.val or ())[number].stream, start) for number, start in windows])
+        yield read_rows(corpus, data, [((corpus.val or ())[number], start) for number, start in windows])
 
 
-def source_losses(corpus: Corpus, counts: Sequence[int], by_row: np.ndarray) -> dict[str, float]:
-    """Columns for eval.csv, if there are several sources."""
+def source_losses(
+    corpus: Corpus, counts: Sequence[int], by_row: np.ndarray, weights: np.ndarray | None = None
+) -> dict[str, float]:
+    """Columns for eval.csv, if there are several sources. `weights` are the rows' counted targets."""
     if len(counts) < 2:
         return {}
     labels = _labels([source.name for source in corpus.val or ()])
-    parts = np.split(by_row, np.cumsum(counts)[:-1])
-    return {f"val_loss/{label}": float(part.mean()) for label, part in zip(labels, parts, strict=True) if len(part)}
+    parts = zip(labels, np.split(np.arange(len(by_row)), np.cumsum(counts)[:-1]), strict=True)
+    means = {f"val_loss/{label}": mean_of(by_row, weights, rows) for label, rows in parts}
+    return {name: mean for name, mean in means.items() if mean is not None}
+
+
+def mean_of(means: np.ndarray, weights: np.ndarray | None, part: np.ndarray | slice = np.s_[:]) -> float | None:
+    """Over the counted targets behind a part of `means`. None if there are none."""
+    if not len(means[part]) or (weights is not None and not weights[part].any()):
+        return None
+    return float(np.average(means[part], weights=None if weights is None else weights[part]))
 
 
 def _labels(names: Sequence[str]) -> list[str]:

@@ -22,7 +22,7 @@ from common.doctor.exchanges import Trial, link_trials, training_trials
 from common.doctor.rig import Rig
 from common.errors import InputError
 from common.files import sync_descriptor
-from common.model.parameters import KINDS, parameters
+from common.model.parameters import KINDS, trained
 from common.model.precision import BYTES, SHORT_NAMES, Precision
 from common.runs.lock import LOCK, try_lock
 
@@ -80,7 +80,7 @@ def check_disk(setup: Setup, rig: Rig, run: Path, scratch: Path) -> Iterator[Fin
     rate = sum(peers.gather("the disk", peers.agree("the disk", lambda: _write_rate(scratch / str(peers.rank)))))
     yield Finding("ok", f"every rank sees {run}, and together they write {_bytes(rate)}/s there")
     if config.checkpoint.every:
-        weights = sum(parameter.size for parameter in parameters(config.model))
+        weights = sum(parameter.size for parameter in trained(config.model))
         size = weights * len(KINDS) * BYTES[Precision.of(config.precision, rig.device).wide]
         free, saved = peers.from_first(
             "the space", lambda: [shutil.disk_usage(scratch).free, len(list_checkpoints(run))]

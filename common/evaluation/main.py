@@ -29,7 +29,7 @@ from common.process import program_name
 from common.runs.run_folder import CONFIG, STATUS
 from common.standalone import on_every_rank
 from common.training.console import Console
-from common.training.validation import mean_losses, score_rows
+from common.training.validation import Losses, mean_losses, score_rows
 
 _DESCRIBED = ("model.", *KEYS_THAT_APPLY)
 
@@ -59,9 +59,11 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             say("\n" + save())
 
     if asked.corpus:
-        by_position, windows, by_source = _score_text(backend, setup, asked.corpus, asked.windows, rows)
+        losses, windows, by_source = _score_text(backend, setup, asked.corpus, asked.windows, rows)
         bins, context = config.eval.position_bins, asked.trained.context
-        show_on_first(lambda: save_loss(out, step, by_position, windows, bins, context, by_source))
+        show_on_first(
+            lambda: save_loss(out, step, losses.by_position, windows, bins, context, by_source, losses.at_position)
+        )
     if passkey:
         say(f"\nasking for {len(passkey.lengths) * len(passkey.depths) * len(passkey.keys):,} passkeys")
         score = partial(score_rows, backend, rows_at_once=rows)
@@ -93,15 +95,15 @@ def _for_backend(asked: Evaluation, config: Config, rows: int) -> Config:
 
 def _score_text(
     backend: Backend, setup: Setup, corpus: Corpus, most: int, rows: int
-) -> tuple[np.ndarray, int, dict[str, float]]:
+) -> tuple[Losses, int, dict[str, float]]:
     """The loss by position over the first windows, how many they were, and each source's loss."""
     counts = windows_by_source(corpus, setup.config.data, most)
     batches = batches_of(corpus, setup.config.data, counts, rows)
     agreed = iter(lambda: setup.peers.agree("the batch", lambda: next(batches, None)), None)
-    by_position, by_row = mean_losses(backend, agreed, rows)
-    if not np.isfinite(by_position).all():
+    losses = mean_losses(backend, agreed, rows)
+    if not np.isfinite(losses.mean):
         raise Fault("the loss is not finite; the weights have diverged, so try an earlier checkpoint")
-    return by_position, sum(counts), source_losses(corpus, counts, by_row)
+    return losses, sum(counts), source_losses(corpus, counts, losses.by_row, losses.in_row)
 
 
 def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:

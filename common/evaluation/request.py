@@ -12,7 +12,7 @@ from common.config.keys import Settings
 from common.config.schema import Config, DataConfig
 from common.config.sources import overlay
 from common.config.tool_flags import ToolParser
-from common.data.corpus import Corpus, open_validation
+from common.data.corpus import Corpus, holds_conversations, open_validation
 from common.data.validation import window_budget
 from common.errors import InputError
 from common.evaluation.passkey import Prompts, draw_keys
@@ -28,6 +28,9 @@ KEYS_THAT_APPLY = (
     "data.document_mask",
     "data.eod_id",
     "data.boundaries",
+    "data.packing",
+    "data.too_long",
+    "checkpoint.base",
     "data.allow_other_tokenizer",
     "train.micro_batch_size",
     "parallel.dp",
@@ -80,7 +83,7 @@ class Evaluation:
 
 def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     options, asked = _parser(program).parse(arguments)
-    trained = Trained.open(options.source)
+    trained = Trained.open(options.source, asked.get("checkpoint.base"))
     config = assemble(overlay(_inherited(trained, asked, options.lengths), trained.settings(asked)))
     corpus = _open_data(trained, config) if config.data.val or config.data.val_fraction else None
     wants_passkey = options.passkey or any(x is not None for x in (options.lengths, options.depths, options.trials))
@@ -114,6 +117,8 @@ def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None)
         settings.pop("data.allow_other_tokenizer", None)
     if "data.val" in asked:
         settings["data.val_fraction"] = 0
+        if holds_conversations(asked["data.val"]):
+            settings["data.document_mask"] = True
     elif "data.val_fraction" in asked:
         if not manifest:
             raise InputError("data.val_fraction cuts from a run's training data, and this is no run; give --data.val")

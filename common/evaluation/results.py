@@ -23,14 +23,20 @@ def save_loss(
     bins: int,
     context: int | None,
     by_source: dict[str, float] | None = None,
+    weights: np.ndarray | None = None,
 ) -> str:
     """Returns what to show."""
-    loss, length = float(by_position.mean()), len(by_position)
-    row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss), "tokens": windows * length}
+    loss, length = float(np.average(by_position, weights=weights)), len(by_position)
+    row = {
+        "step": step,
+        "val_loss": loss,
+        "val_ppl": perplexity(loss),
+        "tokens": windows * length if weights is None else int(weights.sum()),
+    }
     write_csv(out / EVAL, [row | (by_source or {})])
     summary = f"loss {loss:.4f}, perplexity {perplexity(loss):.2f}, on {windows:,} windows of {length:,} tokens"
     summary += "".join(f"\n  {name} {value:.4f}" for name, value in (by_source or {}).items())
-    if not (spans := position_rows(step, by_position, bins)):
+    if not (spans := position_rows(step, by_position, bins, weights)):
         return summary
     write_csv(out / POSITIONS, spans)
     figure, axes = new_figure()

@@ -24,10 +24,16 @@ def prompt_chunk(heads: int, capacity: int) -> int:
 
 
 def decode(
-    decoder: Decoder, prompt: Sequence[int], chunk: int, sample: Sampler, most: int, ends: Collection[int]
+    decoder: Decoder,
+    prompt: Sequence[int],
+    chunk: int,
+    sample: Sampler,
+    most: int,
+    ends: Collection[int],
+    known: int = 0,
 ) -> Iterator[int]:
-    """Up to `most` new tokens. One of `ends` stops it, and is left out."""
-    for start in range(0, len(prompt), chunk):
+    """Up to `most` new tokens. One of `ends` stops it, and is left out. The cache has the prompt's first `known`."""
+    for start in range(known, len(prompt), chunk):
         logits = decoder.feed(prompt[start : start + chunk], start)
     for count in range(most):
         if (token := sample(logits)) in ends:

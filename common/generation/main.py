@@ -5,6 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from itertools import tee
 from typing import NoReturn
 
 import numpy as np
@@ -20,6 +21,7 @@ from common.config.tool_flags import ToolParser
 from common.data.tokenizer import Tokenizer
 from common.errors import FAULT, InputError, printable
 from common.files import read_text, user_path
+from common.generation.chat import Chat
 from common.generation.decoding import Decoder, decode, prompt_chunk, stream_text
 from common.generation.sampling import Sampler
 from common.model.parameters import StateReader
@@ -30,12 +32,14 @@ StartDecoder = Callable[[Setup, StateReader, int], Decoder]  # the last is the m
 _KEYS_THAT_APPLY = (
     "run.device",
     "run.plugins",
+    "checkpoint.base",
     "rope.",
     "precision.compute",
     "precision.bf16_layers",
     "speed.compile_cache",
 )
 _MAX_PROMPT_MB = 64
+_USUAL_CONTEXT = 4096
 
 
 def main(engine: Engine, start_decoder: StartDecoder) -> NoReturn:
@@ -44,17 +48,21 @@ def main(engine: Engine, start_decoder: StartDecoder) -> NoReturn:
 
 def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) -> int:
     options, asked = _parser(program_name(f"{engine.name}_impl.generate")).parse(arguments)
-    trained = Trained.open(options.source)
+    trained = Trained.open(options.source, asked.get("checkpoint.base"))
     config = assemble(trained.settings(asked) | {"parallel.dp": 1})
     tokenizer = trained.tokenizer(options.tokenizer)
     _, generation = special_tokens(trained.stored, tokenizer, _warn)
     ends = as_ids(generation.get("eos_token_id"))
-    prompt = _prompt(options, tokenizer, ends)
-    if max(prompt) >= config.model.vocab_size:
-        raise InputError(
-            f"the model has no row for the prompt's token {tokenizer.decode([max(prompt)])!r}; take it out"
-        )
+    chat = Chat(tokenizer, options.source, options.system) if options.chat or options.system else None
+    text = _prompt_text(options)
+    if chat:
+        ends += as_ids(chat.turn_end_id)
+    is_dialogue = chat is not None and not text
+    prompt = [] if is_dialogue else chat.ask(text) if chat else _plain_prompt(text, tokenizer, ends)
     capacity = len(prompt) + options.max_new_tokens
+    if is_dialogue:
+        capacity = options.context or min(_USUAL_CONTEXT, trained.context or _USUAL_CONTEXT)
+    _require_rows(prompt, tokenizer, config.model)
     _require_room(config.model, capacity)
     if trained.context and capacity > trained.context:
         _warn(f"the text may reach {capacity:,} tokens, and the model was trained on up to {trained.context:,}")
@@ -70,16 +78,54 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
     def work(setup: Setup) -> None:
         decoder = start_decoder(replace(setup, warn=_warn), trained.weights(setup.peers), capacity)
         chunk = prompt_chunk(config.model.n_heads, capacity)
-        tokens = decode(decoder, prompt, chunk, sample, options.max_new_tokens, () if options.ignore_eos else ends)
-        times = [time.perf_counter()]
-        _print_as_it_comes(stream_text(tokenizer, prompt, _timed(tokens, times)))
-        count = len(times) - 1
-        # The first two steps read the prompt and compile.
-        rate = f", at {(count - 2) / (times[-1] - times[2]):.1f} tokens/s" if count > 2 else ""
-        reason = "--max_new_tokens" if count == options.max_new_tokens else "the end token"
-        print(f"[{count} tokens after a prompt of {len(prompt)}{rate}; stopped by {reason}]", file=sys.stderr)
+
+        def answer(prompt: list[int], known: int = 0) -> list[int]:
+            most = min(options.max_new_tokens, capacity - len(prompt))
+            tokens = decode(decoder, prompt, chunk, sample, most, () if options.ignore_eos else ends, known)
+            return _show(tokenizer, prompt, tokens, most)
+
+        if chat and is_dialogue:
+            return _converse(chat, tokenizer, config.model, capacity, answer)
+        answer(prompt)
 
     return on_every_rank(engine, config, work)
+
+
+def _show(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], most: int) -> list[int]:
+    """Prints the new tokens as they come, and returns them."""
+    shown, kept = tee(tokens)
+    times = [time.perf_counter()]
+    _print_as_it_comes(stream_text(tokenizer, prompt, _timed(shown, times)))
+    count = len(times) - 1
+    # The first two steps read the prompt and compile.
+    rate = f", at {(count - 2) / (times[-1] - times[2]):.1f} tokens/s" if count > 2 else ""
+    reason = "--max_new_tokens" if count == most else "the end token"
+    print(f"[{count} tokens after a prompt of {len(prompt)}{rate}; stopped by {reason}]", file=sys.stderr)
+    return list(kept)
+
+
+def _converse(
+    chat: Chat, tokenizer: Tokenizer, model: ModelConfig, capacity: int, answer: Callable[[list[int], int], list[int]]
+) -> None:
+    """A line of standard input is a turn. The cache keeps what a template has not rewritten since the last."""
+    cached: list[int] = []
+    print("One line is one turn; Ctrl-D ends the conversation.", file=sys.stderr)
+    while True:
+        print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+            return
+        if not line.strip():
+            continue
+        prompt = chat.ask(line.strip())
+        _require_rows(prompt, tokenizer, model)
+        if len(prompt) >= capacity:
+            raise InputError(f"the conversation has outgrown --context={capacity}; start again, or raise that")
+        known = next(
+            (place for place, pair in enumerate(zip(cached, prompt[:-1], strict=False)) if pair[0] != pair[1]), None
+        )
+        tokens = answer(prompt, min(len(cached), len(prompt) - 1) if known is None else known)
+        chat.hear(tokenizer.decode(tokens))
+        cached = prompt + tokens[:-1]  # the last may not have been fed
 
 
 def _parser(program: str) -> ToolParser:
@@ -88,6 +134,9 @@ def _parser(program: str) -> ToolParser:
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", default="", help="the text to continue; none starts a new document")
     prompt.add_argument("--prompt_file", type=user_path, help="a text file that holds the prompt")
+    parser.flag("--chat", bool, help="answer the prompt through the chat template; with none, hold a conversation")
+    parser.flag("--system", help="a system message; implies --chat")
+    parser.flag("--context", int, help=f"the most tokens of a conversation ({_USUAL_CONTEXT})", at_least=2)
     parser.flag("--max_new_tokens", int, 128, "the most tokens to add", at_least=1)
     parser.flag("--temperature", float, 1.0, "divides the logits; 0 is greedy", at_least=0)
     parser.flag("--top_k", int, 0, "sample among this many likeliest tokens; 0: all", at_least=0)
@@ -98,16 +147,25 @@ def _parser(program: str) -> ToolParser:
     return parser
 
 
-def _prompt(options: argparse.Namespace, tokenizer: Tokenizer, ends: list[int]) -> list[int]:
+def _prompt_text(options: argparse.Namespace) -> str:
     text = read_text(options.prompt_file, _MAX_PROMPT_MB) if options.prompt_file else options.prompt
     try:
-        text.encode()
+        (text + (options.system or "")).encode()
     except UnicodeEncodeError:
         raise InputError("--prompt is not UTF-8 text; save it as UTF-8, and give --prompt_file") from None
+    return text
+
+
+def _plain_prompt(text: str, tokenizer: Tokenizer, ends: list[int]) -> list[int]:
     ids, begin = tokenizer.encode(text), as_ids(tokenizer.bos_id)
     if not (ids := (ids if ids[:1] == begin else begin + ids) or ends[:1]):
         raise InputError("the tokenizer has no token that starts a document; give --prompt")
     return ids
+
+
+def _require_rows(prompt: list[int], tokenizer: Tokenizer, model: ModelConfig) -> None:
+    if (largest := max(prompt, default=0)) >= model.vocab_size:
+        raise InputError(f"the model has no row for the prompt's token {tokenizer.decode([largest])!r}; take it out")
 
 
 def _require_room(model: ModelConfig, capacity: int) -> None:

@@ -24,9 +24,12 @@ _PEAK_TFLOPS = {
 
 
 def matmul_flops_per_token(model: ModelConfig, groups: Collection[Group] = get_args(Group)) -> float:
-    in_linears = sum(entry.size for entry in parameters(model) if entry.group in groups)
-    in_tied_head = model.vocab_size * model.d_model if model.tie_embeddings and "head" in groups else 0
-    return 6.0 * (in_linears + in_tied_head)
+    """Forward, and backward to the input. A weight that trains has a third product, for its gradient."""
+    table = parameters(model)
+    linears = [entry for entry in table if entry.group in groups]
+    if model.tie_embeddings and "head" in groups:
+        linears.append(table[0])
+    return float(sum((6 if entry.trains else 4) * entry.size for entry in linears))
 
 
 def attention_flops_per_token(model: ModelConfig, context: float) -> float:
@@ -57,10 +60,11 @@ def loss_chunk_tokens(config: Config, device: str) -> int:
 def unrolls(config: Config, device: str) -> bool:
     """Whether JAX compiles every block apart. That spares a copy of each activation that is kept, and takes longer.
 
-    FSDP's transfers hide better in a rolled loop. That runs one block's code, so it serves only layers of one kind.
+    In a rolled loop FSDP's transfers hide better, and LoRA's frozen weights need no second copy. It runs one block's
+    code, so it serves only layers of one kind.
     """
     if not all_alike(config.model):
         return True
     if config.speed.unroll is not None:
         return config.speed.unroll
-    return device != "cpu" and config.parallel.sharding != "fsdp"
+    return device != "cpu" and config.parallel.sharding != "fsdp" and not config.lora.rank

@@ -6,6 +6,7 @@ from typing import Any
 from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
+from common.model.lora import untuned
 from common.model.parameters import Parameter, parameters
 from common.model.rope import magnitude
 
@@ -69,9 +70,14 @@ def tensor_shapes(parameter: Parameter, model: ModelConfig) -> dict[str, tuple[i
 def beyond_transformers(model: ModelConfig) -> str | None:
     """What a researcher has added to this model that neither Llama nor Qwen3 has, if anything."""
     for entry in fields(model):
-        if entry.name not in (*_MODEL_KEYS, "qk_norm") and getattr(model, entry.name) != entry.default:
+        if (
+            entry.name not in (*_MODEL_KEYS, "qk_norm", "lora", "freeze")
+            and getattr(model, entry.name) != entry.default
+        ):
             return f"model.{entry.name}={getattr(model, entry.name)}"
-    return next((f"the parameter {entry.leaf}" for entry in parameters(model) if entry.leaf not in _MODULES), None)
+    return next(
+        (f"the parameter {entry.leaf}" for entry in parameters(untuned(model)) if entry.leaf not in _MODULES), None
+    )
 
 
 def to_hf_config(model: ModelConfig, rope: RopeConfig, max_positions: int) -> dict[str, Any]:

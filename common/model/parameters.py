@@ -3,8 +3,9 @@
 import hashlib
 import math
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
 from typing import Any, Literal
 
 import numpy as np
@@ -12,9 +13,11 @@ import numpy as np
 from common.config.schema import Group, ModelConfig
 from common.errors import InputError
 from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.model.lora import adapted_matrices
 from common.plugins import through_plugins
 
 INIT_STD = 0.02
+FROZEN = "@frozen"
 _INIT_BLOCK = 2**16
 
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
@@ -35,11 +38,12 @@ class Parameter:
     group: Group | None = None  # the precision group; None is never bf16
     layer: int | None = None
     # Where one of the next three is left out, it is that of a `matrix` or a `gain` of this shape.
-    init: Literal["normal", "ones", "zeros"] | None = None
+    init: Literal["normal", "ones", "zeros", "uniform"] | None = None
     decays: bool | None = None
     cut_by_fsdp: bool | None = None  # along its first axis; otherwise every rank computes with its own whole copy
     optimizer: str = "adamw"
-    stack_row: int | None = field(default=None, compare=False)  # among the layers that have this leaf
+    trains: bool = True  # False: it has no gradient, master or moments, and no checkpoint holds it
+    stack_row: int | None = field(default=None, compare=False)  # among the layers that have this slot
 
     def __post_init__(self) -> None:
         usual = _MATRIX if self.is_matrix else _GAIN
@@ -50,6 +54,15 @@ class Parameter:
     @property
     def name(self) -> str:
         return self.leaf if self.layer is None else f"layers.{self.layer}.{self.leaf}"
+
+    @property
+    def slot(self) -> str:
+        """JAX stacks a leaf over the layers. The frozen ones, which it stores in another way, make a second stack."""
+        return self.leaf if self.trains else self.leaf + FROZEN
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.leaf.startswith("lora_")
 
     @property
     def size(self) -> int:
@@ -74,7 +87,10 @@ def gain(leaf: str, size: int) -> Parameter:
 
 
 def block_parameters(model: ModelConfig, kind: LayerKind = PLAIN) -> list[Parameter]:
-    return through_plugins("block_parameters", _stock_block(model), model, kind)
+    block = through_plugins("block_parameters", _stock_block(model), model, replace(kind, frozen=()))
+    if model.lora.rank:
+        block = [replace(entry, trains=False) for entry in block] + _adapters(model, block)
+    return [replace(entry, trains=False) if _is_named(entry.leaf, kind.frozen) else entry for entry in block]
 
 
 def parameters(model: ModelConfig) -> list[Parameter]:
@@ -82,7 +98,50 @@ def parameters(model: ModelConfig) -> list[Parameter]:
     kinds = layer_kinds(model)
     by_kind = {kind: block_parameters(model, kind) for kind in set(kinds)}
     _require_stackable(list(by_kind.values()))
-    return _around_blocks(model, [by_kind[kind] for kind in kinds])
+    table = _around_blocks(model, [by_kind[kind] for kind in kinds])
+    return [
+        replace(entry, trains=False)
+        if entry.layer is None and (model.lora.rank or _is_named(entry.leaf, model.freeze))
+        else entry
+        for entry in table
+    ]
+
+
+def trained(model: ModelConfig) -> list[Parameter]:
+    return [entry for entry in parameters(model) if entry.trains]
+
+
+def head_trains(model: ModelConfig) -> bool:
+    return not (model.lora.rank or _is_named("embed" if model.tie_embeddings else "head", model.freeze))
+
+
+def check_frozen(model: ModelConfig) -> None:
+    table = parameters(model)
+    for pattern in model.freeze:
+        if not any(
+            not entry.trains and _is_named(entry.name, [pattern, f"{pattern}.*"], entry.leaf) for entry in table
+        ):
+            names = ", ".join(entry.name for entry in table if not entry.layer)
+            raise InputError(f"train.freeze={pattern} matches no parameter; they are named like {names}")
+    if not any(entry.trains for entry in table):
+        raise InputError("every parameter is frozen, so nothing would train; shorten train.freeze")
+
+
+def _is_named(name: str, patterns: Sequence[str], leaf: str = "") -> bool:
+    return any(fnmatchcase(name, pattern) or fnmatchcase(leaf, pattern) for pattern in patterns)
+
+
+def _adapters(model: ModelConfig, block: list[Parameter]) -> list[Parameter]:
+    """B starts at zero, so a new adapter changes nothing. They are too small to be worth FSDP's gathers."""
+    rank = model.lora.rank
+    parts_of = adapted_matrices(model)
+    rows = []
+    for entry in block:
+        for part in parts_of.get(entry.leaf, ()):
+            if part.is_adapted:
+                rows.append(Parameter(part.a, (rank, entry.shape[1]), entry.group, init="uniform", cut_by_fsdp=False))
+                rows.append(Parameter(part.b, (part.rows, rank), entry.group, init="zeros", cut_by_fsdp=False))
+    return rows
 
 
 def stock_parameters(model: ModelConfig) -> list[Parameter]:
@@ -110,8 +169,8 @@ def _around_blocks(model: ModelConfig, blocks: list[list[Parameter]]) -> list[Pa
     table = [matrix("embed", model.vocab_size, model.d_model)]
     stacked: Counter[str] = Counter()
     for layer, block in enumerate(blocks):
-        table += [replace(entry, layer=layer, stack_row=stacked[entry.leaf]) for entry in block]
-        stacked.update(entry.leaf for entry in block)
+        table += [replace(entry, layer=layer, stack_row=stacked[entry.slot]) for entry in block]
+        stacked.update(entry.slot for entry in block)
     table.append(gain("final_norm", model.d_model))
     if not model.tie_embeddings:
         table.append(matrix("head", model.vocab_size, model.d_model, "head"))
@@ -123,7 +182,7 @@ def _require_stackable(blocks: list[list[Parameter]]) -> None:
     for block in blocks:
         leaves = [entry.leaf for entry in block]
         for entry in block:
-            if first.setdefault(entry.leaf, entry) != entry or leaves.count(entry.leaf) > 1:
+            if first.setdefault(entry.slot, entry) != entry or leaves.count(entry.leaf) > 1:
                 raise InputError(f"the parameter {entry.leaf} has two different meanings; give each its own name")
             if entry.optimizer not in OPTIMIZERS or not entry.leaf.isidentifier():
                 raise InputError(f"the parameter {entry.leaf} needs a Python name, and an optimizer of {OPTIMIZERS}")
@@ -133,9 +192,12 @@ def initial_state(seed: int) -> StateReader:
     """The values depend on the seed and the parameter's name alone, so every mesh and backend starts alike."""
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        if parameter.init != "normal":
+        if parameter.init in ("ones", "zeros"):
             return np.full(stop - start, parameter.init == "ones", np.float32)
         name_key = int.from_bytes(hashlib.sha256(parameter.name.encode()).digest()[:8], "little")
+        if parameter.init == "uniform":  # within 1 / sqrt(inputs), as PEFT starts an adapter
+            values = np.random.default_rng((seed, name_key)).uniform(-1, 1, parameter.size)[start:stop]
+            return (values / math.sqrt(parameter.shape[-1])).astype(np.float32)
         # A generator for each block, so that a shard costs only its own size.
         blocks = [
             np.random.default_rng((seed, name_key, block)).standard_normal(_INIT_BLOCK, np.float32)
@@ -159,4 +221,4 @@ def read_whole(read: StateReader, kind: Kind, parameter: Parameter) -> np.ndarra
 
 def stack_name(parameter: Parameter) -> str:
     """JAX stacks a block's parameter over the layers, and stores it under this name."""
-    return parameter.leaf if parameter.layer is None else f"layers.{parameter.leaf}"
+    return parameter.slot if parameter.layer is None else f"layers.{parameter.slot}"

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from common.config.schema import Config
+from common.config.schema import Config, ModelConfig
 from common.context.layout import Layout
 from common.context.workspace import attention_workspace_bytes
 from common.model.flops import loss_chunk_tokens, unrolls
-from common.model.parameters import Parameter, parameters
+from common.model.parameters import Parameter, head_trains, parameters, trained
 from common.model.precision import BYTES, Precision
 
 
@@ -27,7 +27,8 @@ class Footprint(NamedTuple):
 
 def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda") -> Footprint:
     precision = Precision.of(config.precision, device)
-    state = (_state_in_torch if backend == "torch" else _state_in_jax)(config, layout, precision)
+    weights, *for_training = (_state_in_torch if backend == "torch" else _state_in_jax)(config, layout, precision)
+    state = (weights + _frozen(config, layout, precision), *for_training)
     compiled = device != "cpu" if config.speed.compile is None else config.speed.compile
     token = _Token.of(config, layout, precision)
     style = "jax" if backend == "jax" else "compiled" if compiled else "eager"
@@ -39,7 +40,7 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
     if style == "jax":
         # XLA reserves one region for a block: about each of its tensors and their gradients. The head's gradient waits.
         in_block = 2 * (tokens * token.of_attention("compiled") + mlp_tokens * token.of_mlp("compiled"))
-        in_block += BYTES[precision.wide] * config.model.vocab_size * config.model.d_model
+        in_block += BYTES[precision.wide] * _trained_head(config.model)
     else:
         in_mlp = mlp_tokens * (3 * token.hidden + (token.of_mlp(style) if speed.mlp_chunk_tokens else 0))
         in_attention = tokens * (token.attention_gradients(config, layout) - whole_block + token.of_attention(style))
@@ -47,12 +48,12 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
     in_loss = _loss(config, precision, tokens, style, device)
     # gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass.
     uses_gloo = (backend, device, config.parallel.sharding) == ("torch", "cpu", "zero1") and layout.shard_size > 1
-    in_reduction = uses_gloo * BYTES[precision.reduce] * _size(parameters(config.model))
+    in_reduction = uses_gloo * BYTES[precision.reduce] * _size(trained(config.model))
     activations, working = tokens * config.model.n_layers * kept, max(in_block, in_loss, in_reduction)
     if style == "jax":
         working += _reserved_by_xla(config, layout, precision, device, activations)
         working += state[1] if device == "cpu" else 0  # measured: the peak is about one set of gradients higher
-    return Footprint(*state, activations, working)
+    return Footprint(state[0], state[1], state[2], activations, working)
 
 
 def _reserved_by_xla(config: Config, layout: Layout, precision: Precision, device: str, activations: float) -> float:
@@ -61,6 +62,8 @@ def _reserved_by_xla(config: Config, layout: Layout, precision: Precision, devic
     if unrolls(config, device) and speed.recompute == "none" and not speed.mlp_chunk_tokens:
         # XLA puts off some of the weights' gradients and keeps their inputs, which FP8 halves. The share is fitted.
         total += activations / (6 if "mlp" in precision.fp8_groups else 3)
+    if unrolls(config, device):  # each block's frozen weights are copied out of their stack
+        total += _frozen(config, layout, precision)
     if device == "cuda" and precision.attention == "bfloat16" and speed.attention != "tiled":
         total += attention_workspace_bytes(config, layout)
     return total
@@ -74,8 +77,17 @@ def _as_computed(entries: list[Parameter], precision: Precision) -> int:
     return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
 
 
+def _frozen(config: Config, layout: Layout, precision: Precision) -> float:
+    """In the type that they compute in, and nothing more. FSDP shards those of the blocks."""
+    frozen = [entry for entry in parameters(config.model) if not entry.trains]
+    is_fsdp = config.parallel.sharding == "fsdp" and layout.shard_size > 1
+    cut = [entry for entry in frozen if is_fsdp and entry.layer is not None and entry.cut_by_fsdp]
+    running = 2 * _as_computed([entry for entry in cut if entry.layer == 0], precision)
+    return _as_computed(frozen, precision) - _as_computed(cut, precision) * (1 - 1 / layout.shard_size) + running
+
+
 def _state_in_torch(config: Config, layout: Layout, precision: Precision) -> tuple[float, float, float]:
-    table, wide, shards = parameters(config.model), BYTES[precision.wide], layout.shard_size
+    table, wide, shards = trained(config.model), BYTES[precision.wide], layout.shard_size
     if config.parallel.sharding == "fsdp" and shards > 1:
         outer = wide * _size([entry for entry in table if entry.layer is None])
         block = [entry for entry in table if entry.layer == 0]
@@ -89,7 +101,7 @@ def _state_in_torch(config: Config, layout: Layout, precision: Precision) -> tup
 
 
 def _state_in_jax(config: Config, layout: Layout, precision: Precision) -> tuple[float, float, float]:
-    table, wide, shards = parameters(config.model), BYTES[precision.wide], layout.shard_size
+    table, wide, shards = trained(config.model), BYTES[precision.wide], layout.shard_size
     sharded = [e for e in table if e.layer is not None and e.cut_by_fsdp] if config.parallel.sharding == "fsdp" else []
     whole = list(set(table) - set(sharded))
     copied = [entry for entry in whole if shards > 1 or precision.dtype(entry.group) != precision.wide]
@@ -100,10 +112,14 @@ def _state_in_jax(config: Config, layout: Layout, precision: Precision) -> tuple
     return weights, gradients, 3 * wide * _size(table) / shards
 
 
+def _trained_head(model: ModelConfig) -> int:
+    return model.vocab_size * model.d_model if head_trains(model) else 0
+
+
 def _loss(config: Config, precision: Precision, tokens: int, style: str, device: str) -> float:
     model, wide, narrow = config.model, BYTES[precision.wide], BYTES[precision.dtype("head")]
     logits = min(tokens, loss_chunk_tokens(config, device)) * model.vocab_size
-    head = model.vocab_size * model.d_model
+    head = _trained_head(model)
     in_jax = 3 * wide if device == "cpu" else 2 * narrow  # XLA fuses less for a CPU
     a_logit = {"compiled": 2 * narrow, "jax": in_jax, "eager": narrow + 3 * wide}[style]
     return (

@@ -48,8 +48,8 @@ def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: flo
     if not layout.headtail:
         attention_s *= (2 * layout.ring_size - 1) / layout.ring_size  # all wait for the last rank
     recompute = config.speed.recompute
-    # The forward pass is a third of the work.
-    matmul_s *= 4 / 3 if recompute != "none" or config.speed.mlp_chunk_tokens else 1
+    # The forward pass is a third of the work, or half where the weights are frozen.
+    matmul_s *= (3 / 2 if config.lora.rank else 4 / 3) if recompute != "none" or config.speed.mlp_chunk_tokens else 1
     attention_s *= 4 / 3 if recompute == "full" else 1
     compute_s = matmul_s + attention_s
     transfers = _of_attention(config, layout, card, attention_s) + _of_state(config, layout, backend, card, compute_s)
@@ -101,7 +101,9 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
 def _of_state(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> list[Transfer]:
     precision, table = Precision.of(config.precision, "cuda"), parameters(config.model)
     weights = sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table)
-    gradients = sum(entry.size for entry in table) * BYTES[precision.reduce]
+    if config.parallel.sharding != "fsdp":  # which gathers frozen weights too
+        weights -= sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table if not entry.trains)
+    gradients = sum(entry.size for entry in table if entry.trains) * BYTES[precision.reduce]
     shards, micro_batches, groups = layout.shard_size, layout.micro_batches(config.train), layout.shard_groups()
     others, replicas = 1 - 1 / shards, layout.world // shards
     overlaps = backend == "torch" and config.parallel.overlap_reduce

@@ -7,7 +7,7 @@ from common.config.schema import Config, RopeConfig
 from common.context.layout import Layout
 from common.model.buckets import flat_groups, state_bytes_per_element
 from common.model.flops import attention_flops_per_token, flops_per_token
-from common.model.parameters import parameters
+from common.model.parameters import parameters, trained
 from common.model.precision import SHORT_NAMES, Precision
 from common.model.rope import magnitude, yarn_ramp
 
@@ -46,7 +46,15 @@ def _model(config: Config, precision: Precision) -> list[str]:
         f"{model.head_dim}, SwiGLU {model.ffn_hidden}, vocabulary {model.vocab_size}, "
         f"{'tied' if model.tie_embeddings else 'untied'}, QK-norm {'on' if model.qk_norm else 'off'}",
         f"{total:,} parameters: {narrow:,} in bf16, {total - narrow:,} in {SHORT_NAMES[precision.wide]}",
+        *_tuning(config, total),
     ]
+
+
+def _tuning(config: Config, total: int) -> list[str]:
+    lora = config.lora
+    learnt = sum(entry.size for entry in trained(config.model))
+    adapters = f"LoRA of rank {lora.rank}, scale {lora.scale:g}, on {', '.join(lora.targets)}; " if lora.rank else ""
+    return [f"{adapters}{learnt:,} parameters train, and {total - learnt:,} are frozen"] if learnt < total else []
 
 
 def describe_rope(rope: RopeConfig, head_dim: int) -> str:
@@ -124,7 +132,7 @@ def _sharding(config: Config, layout: Layout, precision: Precision, backend: str
     lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
     if parallel.sharding == "fsdp":
         return lines
-    for group in flat_groups(parameters(config.model), precision, parallel.bucket_mb, ranks):
+    for group in flat_groups(trained(config.model), precision, parallel.bucket_mb, ranks):
         # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
         width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
         buckets = _count(len(group.buckets), "bucket", "buckets")

@@ -13,6 +13,7 @@ from common.backend.interface import PHASES, Memory, Platform, StepResult
 from common.caller import tell_caller
 from common.config.schema import Config
 from common.model.flops import flops_per_token, peak_tflops
+from common.runs.data_order import DataOrder
 from common.runs.run_folder import RunFolder
 from common.runs.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
 from common.training.console import Console
@@ -89,12 +90,18 @@ class Log:
     def typical_step_s(self) -> float:
         return statistics.median_low(self._recent_s.copy() or [0.0])  # a save asks from its own thread
 
-    def validation(self, step: int, by_position: np.ndarray, by_source: dict[str, float] | None = None) -> None:
+    def validation(
+        self,
+        step: int,
+        by_position: np.ndarray,
+        by_source: dict[str, float] | None = None,
+        weights: np.ndarray | None = None,
+    ) -> None:
         if not self._folder:
             return
-        loss = float(by_position.mean())
+        loss = float(np.average(by_position, weights=weights))
         row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss), **(by_source or {})}
-        spans = position_rows(step, by_position, self._config.eval.position_bins)
+        spans = position_rows(step, by_position, self._config.eval.position_bins, weights)
         with self._writing():
             for name, rows in ((EVAL, [row]), (POSITIONS, spans)):
                 self._tables[name].drop_from(step)
@@ -108,6 +115,11 @@ class Log:
         if self._folder:
             with self._writing():
                 self._folder.record(kind, step, text)
+
+    def data_order(self, order: DataOrder) -> None:
+        if self._folder:
+            with self._writing():
+                order.append_to(self._folder.path)
 
     def status(self, **changes: Any) -> None:
         if self._folder:

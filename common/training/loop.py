@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeVar
 
-from common.backend.interface import Backend, Memory
+from common.backend.interface import Backend, Memory, StepResult
 from common.cluster.peers import AgreedError, AgreedFault
 from common.config.schedule import learning_rate
 from common.data.batch import Batch
 from common.data.loader import Loader
 from common.data.prefetch import Prefetcher
 from common.data.validation import batches_of, source_losses, window_budget, windows_by_source
+from common.runs.data_order import DataOrder
 from common.training.guards import judge
 from common.training.log import Log
 from common.training.profile_window import ProfileWindow
@@ -24,6 +25,7 @@ from common.training.workload import attention_imbalance, dealt_by_cost
 from common.watchdog.pace import Pace
 
 T = TypeVar("T")
+_NOTHING_LEARNT = StepResult({"loss": 0.0}, grad_norm=0.0, updated=False)
 
 
 class Trainer:
@@ -80,7 +82,8 @@ class Trainer:
             self._log.event("data", step, notice, warning=True)
 
         lr = learning_rate(config.schedule, config.train.steps, step, state.rewarmup_anchor)
-        result = self._backend.train_step(batch, lr)
+        has_targets = batch.target_count > 0
+        result = self._backend.train_step(batch, lr) if has_targets else _NOTHING_LEARNT
         seconds = time.perf_counter() - started
 
         state.step += 1
@@ -93,6 +96,9 @@ class Trainer:
         context = batch.mean_context()
         imbalance = self._imbalance(batch)
         self._log.step(step, result, lr, state.tokens, context, seconds, memory, imbalance, batch.target_count)
+        if not has_targets:
+            self._log.event("data", step, f"no target counts in step {step}, so it changes nothing", warning=True)
+            return stop, None
         if not result.updated:
             self._log.event("skip", step, f"step {step} was not finite; all ranks skipped its update", warning=True)
         self._pace.compare(step, seconds)
@@ -127,9 +133,10 @@ class Trainer:
         counts = windows_by_source(corpus, config.data, window_budget(config))
         batches = batches_of(corpus, config.data, counts, rows)
         agreed = iter(lambda: self._read("the validation batch", lambda: next(batches, None)), None)
-        by_position, by_row = mean_losses(self._backend, agreed, rows, lambda: self._progress.enter("validation"))
-        self._log.validation(state.step, by_position, source_losses(corpus, counts, by_row))
-        loss = float(by_position.mean())
+        losses = mean_losses(self._backend, agreed, rows, lambda: self._progress.enter("validation"))
+        loss = losses.mean
+        by_source = source_losses(corpus, counts, losses.by_row, losses.in_row)
+        self._log.validation(state.step, losses.by_position, by_source, losses.at_position)
         is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
         if config.checkpoint.best and is_best and state.step > self._run.first_step:
             state.best_step = state.step
@@ -148,6 +155,7 @@ class Trainer:
         self._loader = Loader(
             self._run.corpus, config.data, config.run.seed, config.train.global_batch_tokens, state.step, state.cursor
         )
+        self._log.data_order(DataOrder.of(config, self._run.corpus, state))
         read = self._loader.batch
         layout = self._run.layout
         self._batches = Prefetcher(lambda step: dealt_by_cost(read(step), layout, config.train.micro_batch_size))

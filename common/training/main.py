@@ -18,6 +18,8 @@ from common.config.reference import help_text
 from common.config.schema import Config, WatchdogConfig
 from common.config.sources import Request, parse_request
 from common.context.layout import Layout
+from common.errors import InputError
+from common.model.parameters import check_frozen
 from common.patches import refuse_patches
 from common.planning.limits import require_local_ranks, require_room
 from common.plugins import load_plugins
@@ -27,7 +29,7 @@ from common.training.console import Console
 from common.training.session import run_session
 from common.training.start.folder import named_folder
 from common.training.start.origin import Origin, find_origin
-from common.training.start.resume import starting_state
+from common.training.start.resume import starting_state, with_steps_of_epochs
 from common.training.start.run import fit_to_job, open_data, prepare_run, share_of_node
 from common.training.stop import StopRequests
 
@@ -80,6 +82,11 @@ def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
         "start": [str(origin.source), *origin.stored.notices] if origin.stored else [],
         "changed": origin.overridden(config),
     }
+    check_frozen(config.model)
+    try:
+        config = with_steps_of_epochs(origin, config, open_data(origin, config)) if config.train.epochs else config
+    except InputError as error:
+        facts["epochs"] = [f"the steps above are not those of train.epochs: {error}"]
     if config.run.device == "auto" and config.precision.compute == "auto":
         facts["device"] = ["not looked for; the figures above are for GPUs"]
     console = Console(speaks=not job or job.rank == 0)
@@ -109,7 +116,8 @@ def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[
 def _refuse_early(origin: Origin, config: Config, engine: Engine) -> None:
     """The ranks would find the same, but only after all of them had started."""
     require_room(config, engine.name, config.parallel.ranks, engine.count_gpus)
-    starting_state(origin, config, open_data(origin, config), lambda warning: None)
+    corpus = open_data(origin, config)
+    starting_state(origin, with_steps_of_epochs(origin, config, corpus), corpus, lambda warning: None)
 
 
 def _glance(request: Request, engine: Engine, job_size: int | None) -> Origin:

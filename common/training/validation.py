@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from common.backend.interface import Backend, Scores
+from common.cluster.peers import AgreedError
 from common.data.batch import Batch
+from common.data.validation import mean_of
 
 
 def score_rows(backend: Backend, batch: Batch, rows_at_once: int, tick: Callable[[], None] = lambda: None) -> Scores:
@@ -20,31 +23,56 @@ def score_rows(backend: Backend, batch: Batch, rows_at_once: int, tick: Callable
     return Scores(*(np.concatenate(column)[:total] for column in zip(*parts, strict=True)))
 
 
+@dataclass(frozen=True)
+class Losses:
+    """Means over the counted targets, and how many lie behind each. Those counts are None where all targets count."""
+
+    by_position: np.ndarray
+    by_row: np.ndarray
+    at_position: np.ndarray | None
+    in_row: np.ndarray | None
+
+    @property
+    def mean(self) -> float:
+        if (mean := mean_of(self.by_position, self.at_position)) is None:
+            raise AgreedError("no target counts in the validation windows; raise eval.tokens, or check data.val")
+        return mean
+
+
 def mean_losses(
     backend: Backend, batches: Iterable[Batch], rows_at_once: int, tick: Callable[[], None] = lambda: None
-) -> tuple[np.ndarray, np.ndarray]:
-    """The mean at each position, and that of each row. The mean of either is the validation loss."""
-    total, by_row = np.float64(0), []
+) -> Losses:
+    total = at_position = np.zeros(())
+    sums: list[float] = []
+    in_row: list[int] = []
     for batch in batches:
         losses = score_rows(backend, batch, rows_at_once, tick).loss
+        counted = np.ones(losses.shape, bool) if batch.counted is None else batch.counted
         total = total + losses.sum(axis=0, dtype=np.float64)
-        by_row += losses.mean(axis=1, dtype=np.float64).tolist()
-    return np.asarray(total / len(by_row)), np.array(by_row)
+        at_position = at_position + counted.sum(axis=0)
+        sums += losses.sum(axis=1, dtype=np.float64).tolist()
+        in_row += counted.sum(axis=1).tolist()
+    means = (total / at_position.clip(min=1), np.array(sums) / np.maximum(in_row, 1))
+    return Losses(*means, None, None) if batch.counted is None else Losses(*means, at_position, np.array(in_row))
 
 
 def loss_by_position(
     backend: Backend, batches: Iterable[Batch], rows_at_once: int, tick: Callable[[], None] = lambda: None
 ) -> np.ndarray:
-    return mean_losses(backend, batches, rows_at_once, tick)[0]
+    return mean_losses(backend, batches, rows_at_once, tick).by_position
 
 
-def position_rows(step: int, by_position: np.ndarray, bins: int) -> list[dict[str, Any]]:
+def position_rows(
+    step: int, by_position: np.ndarray, bins: int, weights: np.ndarray | None = None
+) -> list[dict[str, Any]]:
     """For loss_by_position.csv: the mean loss of the predictions made at positions `first` to `last`."""
     bins = min(bins, len(by_position))
     edges = [index * len(by_position) // bins for index in range(bins + 1)] if bins else []
+    means = {(start, stop): mean_of(by_position, weights, slice(start, stop)) for start, stop in pairwise(edges)}
     return [
-        {"step": step, "first": start, "last": stop - 1, "loss": float(by_position[start:stop].mean())}
-        for start, stop in pairwise(edges)
+        {"step": step, "first": start, "last": stop - 1, "loss": mean}
+        for (start, stop), mean in means.items()
+        if mean is not None
     ]
 
 

@@ -49,16 +49,19 @@ def trace_step(
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
     arrays = {name: array(stack.shape, precision.wide, STATE_SPEC) for name, stack in programs.sharding.stacks.items()}
+    specs = programs.sharding.frozen_specs
+    frozen = {name: array(stack.shape, stack.dtype, specs[name]) for name, stack in programs.sharding.frozen.items()}
     micro_batches = layout.world, layout.micro_batches(config.train)
     tokens = array((*micro_batches, rows, layout.local_length), np.int32, BY_RANK)
     documents = array((*micro_batches, layout.ring_size, rows, layout.ring_length), np.int32, BY_RANK)
     return programs.step.trace(
-        State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays)),
+        State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays), frozen),
         Inputs(
             tokens,
             tokens,
             documents if config.data.document_mask else None,
             tokens if layout.moves_with_documents else None,
+            array(micro_batches, precision.wide, BY_RANK) if config.data.packing == "whole" else None,
         ),
         array(
             (layout.world, 2, len(layout.reachable_positions(0)), config.model.head_dim // 2), precision.wide, BY_RANK

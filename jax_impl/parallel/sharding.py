@@ -5,8 +5,8 @@ over the blocks. Only master weights are stored. The model's own are gathered fr
 """
 
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -103,6 +103,11 @@ class BlockMessage:
         return dict(zip(self.leaves, jnp.split(mine, self._edges), strict=True))
 
 
+class BlockMessages(NamedTuple):
+    weights: BlockMessage
+    gradients: BlockMessage  # of those that train
+
+
 class Sharding:
     """ZeRO-1 gathers and reduces everything once a step. FSDP does so for a block's matrices as the block runs."""
 
@@ -110,27 +115,36 @@ class Sharding:
         members: dict[str, list[Parameter]] = {}
         for entry in parameters(config.model):
             members.setdefault(stack_name(entry), []).append(entry)
-        self.stacks = {name: Stack(tuple(group), mesh.shape["shard"], precision) for name, group in members.items()}
         self._mesh = mesh
         self._precision = precision
-        is_fsdp = config.parallel.sharding == "fsdp" and mesh.shape["shard"] > 1
-        self._lazy = [
-            name for name, stack in self.stacks.items() if is_fsdp and "." in name and stack.entry.cut_by_fsdp
-        ]
-        self.by_block: dict[LayerKind, BlockMessage] = {}
+        shards = mesh.shape["shard"]
+        is_fsdp = config.parallel.sharding == "fsdp" and shards > 1
+        self._lazy = [name for name, (entry, *_) in members.items() if is_fsdp and "." in name and entry.cut_by_fsdp]
+        self.stacks: dict[str, Stack] = {}
+        self.frozen: dict[str, Stack] = {}  # whole on every rank, but for those that FSDP gathers
+        for name, group in members.items():
+            is_sharded = group[0].trains or name in self._lazy
+            stacks = self.stacks if group[0].trains else self.frozen
+            stacks[name] = Stack(tuple(group), shards if is_sharded else 1, precision)
+        self.frozen_specs = {name: STATE_SPEC if name in self._lazy else PartitionSpec() for name in self.frozen}
+        self._all = self.stacks | self.frozen
+        self.by_block: dict[LayerKind, BlockMessages] = {}
         for kind in dict.fromkeys(layer_kinds(config.model)):
-            names = {entry.leaf: f"layers.{entry.leaf}" for entry in block_parameters(config.model, kind)}
-            stacks = {leaf: self.stacks[name] for leaf, name in names.items() if name in self._lazy}
-            self.by_block[kind] = BlockMessage(stacks, precision)
+            slots = [
+                entry.slot for entry in block_parameters(config.model, kind) if f"layers.{entry.slot}" in self._lazy
+            ]
+            lazy = {slot: self._all[f"layers.{slot}"] for slot in slots}
+            learning = {slot: stack for slot, stack in lazy.items() if stack.entry.trains}
+            self.by_block[kind] = BlockMessages(BlockMessage(lazy, precision), BlockMessage(learning, precision))
 
     def gather(self, masters: Weights) -> Weights:
         return {
-            name: shard if name in self._lazy else self.stacks[name].gather(shard if "." in name else shard[0])
+            name: shard if name in self._lazy else self._all[name].gather(shard if "." in name else shard[0])
             for name, shard in masters.items()
         }
 
     def gather_block(self, weights: Weights, kind: LayerKind = PLAIN) -> Weights:
-        message = self.by_block[kind]
+        message = self.by_block[kind].weights
         return weights | message.unpack(message.gather(weights))
 
     def reduce(self, gradients: Weights) -> Weights:
@@ -141,18 +155,24 @@ class Sharding:
 
     def load(self, read: StateReader, kind: Kind) -> Weights:
         """Each process reads only what its devices hold."""
+        return {
+            name: self._load(read, kind, stack, STATE_SPEC, self._precision.wide) for name, stack in self.stacks.items()
+        }
 
-        def shard(stack: Stack, index: tuple[slice, ...] | None) -> np.ndarray:
+    def load_frozen(self, read: StateReader) -> Weights:
+        return {
+            name: self._load(read, "weights", stack, self.frozen_specs[name], stack.dtype)
+            for name, stack in self.frozen.items()
+        }
+
+    def _load(self, read: StateReader, kind: Kind, stack: Stack, spec: PartitionSpec, dtype: str) -> Array:
+        def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
             start, stop, _ = index[1].indices(stack.shape[1])
-            values = np.zeros((len(stack.members), stop - start), self._precision.wide)
+            values = np.zeros((len(stack.members), stop - start), dtype)
             if start < (end := min(stop, stack.entry.size)):
                 for row, member in enumerate(stack.members):
                     values[row, : end - start] = read(kind, member, start, end)
             return values
 
-        placement = NamedSharding(self._mesh, STATE_SPEC)
-        return {
-            name: jax.make_array_from_callback(stack.shape, placement, partial(shard, stack))
-            for name, stack in self.stacks.items()
-        }
+        return jax.make_array_from_callback(stack.shape, NamedSharding(self._mesh, spec), shard)

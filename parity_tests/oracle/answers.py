@@ -33,6 +33,13 @@ class Answers:
     def _tokens(self) -> np.ndarray:
         return self._records.inputs("batch")["tokens"]
 
+    @cached_property
+    def _counted(self) -> np.ndarray:
+        return self._records.inputs("batch").get("counted", np.ones(self._tokens[:, 1:].shape, bool))
+
+    def _learning(self, weights: Tensors) -> Tensors:
+        return {name: values for name, values in weights.items() if name not in self._settings["frozen"]}
+
     def _loaded(self, name: str = "weights") -> Tensors:
         weights = {name: values.astype(np.float64) for name, values in self._records.inputs(name).items()}
         self._model.load(weights)
@@ -78,7 +85,10 @@ class Answers:
 
     def loss(self) -> Tensors:
         self._loaded()
-        batch, answers = self._records.inputs("batch"), {"loss by token": self._model.loss_by_token(self._tokens)}
+        batch, answers = (
+            self._records.inputs("batch"),
+            {"loss by token": self._model.loss_by_token(self._tokens) * self._counted},
+        )
         if "edited" in batch:
             answers["change in other documents"] = np.zeros(batch["untouched"].sum())
         return answers
@@ -86,14 +96,14 @@ class Answers:
     @cached_property
     def _step(self) -> tuple[np.ndarray, Tensors]:
         self._loaded()
-        return self._model.gradients(self._tokens)
+        return self._model.gradients(self._tokens, self._counted)
 
     def gradients(self) -> Tensors:
         losses, gradients = self._step
-        return {"loss": losses.mean(), "loss by token": losses, **gradients}
+        return {"loss": losses[self._counted].mean(), "loss by token": losses, **gradients}
 
     def update(self) -> Tensors:
-        before, state = self._loaded(), self._records.inputs("optimizer")
+        before, state = self._learning(self._loaded()), self._records.inputs("optimizer")
         optimizer = formulas.AdamW(dict(before), self._settings)
         optimizer.steps = int(state["steps"])
         optimizer.exp_avg = {name: state[f"exp_avg.{name}"].astype(np.float64) for name in before}
@@ -110,10 +120,11 @@ class Answers:
     def _run(self) -> Tensors:
         length, step_tokens = self._settings["data.seq_len"], self._settings["train.global_batch_tokens"]
         windows = np.lib.stride_tricks.sliding_window_view(np.load(self._records.stream), length + 1)[::length]
-        optimizer, steps = formulas.AdamW(self._loaded("initial"), self._settings), []
+        initial = self._loaded("initial")
+        optimizer, steps = formulas.AdamW(self._learning(initial), self._settings), []
         batches = windows.reshape(-1, step_tokens // length, length + 1)
         for tokens, lr in zip(batches, formulas.learning_rates(self._settings), strict=True):
-            self._model.load(optimizer.weights)
+            self._model.load(initial | optimizer.weights)
             losses, gradients = self._model.gradients(tokens)
             norm = optimizer.update(gradients, lr)
             weights = {name: digest(values) for name, values in optimizer.weights.items()}

@@ -73,6 +73,7 @@ class Llama:
         self._dtype = torch.float32 if in_bf16 else torch.float64
         with InFloat64():
             model = (Qwen3ForCausalLM if settings["model.qk_norm"] else LlamaForCausalLM)(_config(settings))
+        self._adapters = _add_adapters(model, settings)
         self._model = model.to(self._device, self._dtype)
         for name, module in model.named_modules():
             if in_bf16 and _GROUPS.get(name.rpartition(".")[2]) in settings["precision.fp8_layers"]:
@@ -83,6 +84,8 @@ class Llama:
         body = self._model.model
         if "." not in name:
             return [{"embed": body.embed_tokens, "final_norm": body.norm, "head": self._model.lm_head}[name].weight]
+        if name in self._adapters:
+            return [self._adapters[name].weight]
         _, index, leaf = name.split(".")
         modules = {
             "attn_norm": ["input_layernorm"],
@@ -138,15 +141,37 @@ class Llama:
     def loss_by_token(self, tokens: np.ndarray) -> np.ndarray:
         return _to_numpy(torch.cat([self._losses(windows) for windows in self._in_parts(tokens)]))
 
-    def gradients(self, tokens: np.ndarray) -> tuple[np.ndarray, Tensors]:
-        """The loss by token, and the gradients of its mean."""
+    def gradients(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> tuple[np.ndarray, Tensors]:
+        """The loss by token, and the gradients of its mean over the counted, for the parameters that train."""
         self._model.zero_grad()
-        losses = []
+        losses: list[torch.Tensor] = []
+        counted = np.ones(tokens[:, 1:].shape, bool) if counted is None else counted
         for windows in self._in_parts(tokens):
-            losses.append(self._losses(windows))
-            (losses[-1].sum() / tokens[:, 1:].size).backward()
-        gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in self._parameters.items()}
+            first = sum(map(len, losses))
+            losses.append(
+                self._losses(windows) * torch.tensor(counted[first : first + len(windows)], device=self._device)
+            )
+            (losses[-1].sum() / counted.sum()).backward()
+        learning = {name: parts for name, parts in self._parameters.items() if name not in self._settings["frozen"]}
+        gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in learning.items()}
         return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}
+
+
+def _add_adapters(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
+    """LoRA as its paper writes it: each target's output gains B A x alpha / rank. By the trainers' names."""
+    rank, adapters = settings["lora.rank"], {}
+    for index, layer in enumerate(model.model.layers if rank else ()):
+        scale = (settings["lora.alpha"] or 2 * rank) / rank
+        for name, linear in list(layer.named_modules()):
+            if (target := name.rpartition(".")[2].removesuffix("_proj")) in settings["lora.targets"]:
+                linear.a = adapters[f"layers.{index}.lora_{target}_a"] = torch.nn.Linear(
+                    linear.in_features, rank, False
+                )
+                linear.b = adapters[f"layers.{index}.lora_{target}_b"] = torch.nn.Linear(
+                    rank, linear.out_features, False
+                )
+                linear.register_forward_hook(lambda own, inputs, y, scale=scale: y + own.b(own.a(*inputs)) * scale)
+    return adapters
 
 
 def _linear_in_fp8(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:

@@ -20,7 +20,6 @@ from jax_impl import model
 from jax_impl.attention.kernels import choice
 from jax_impl.backend import JaxBackend
 from jax_impl.loss import widen
-from jax_impl.parallel.sharding import STATE_SPEC
 from jax_impl.step import BY_RANK, Inputs, Where
 from parity_tests.records import Tensors
 
@@ -41,7 +40,7 @@ class Probe:
             results = rank_main(*mine) if shards is None else rank_main(shards, *mine)
             return jax.tree.map(lambda x: widen(x)[None], results)
 
-        specs = {"in_specs": (STATE_SPEC, BY_RANK), "out_specs": BY_RANK}
+        specs = {"in_specs": (masters and self._backend._programs.weight_specs, BY_RANK), "out_specs": BY_RANK}
         on_mesh = jax.shard_map(program, mesh=self._backend._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
         return jax.device_get(jax.jit(on_mesh)(masters, by_rank))
 
@@ -114,7 +113,9 @@ class Probe:
             return jax.tree.map(lambda *values: jax.numpy.stack(values), *by_layer)
 
         inputs = (self._backend._share(batch), self._backend._rope, x.astype(self._precision.wide))
-        found = self._on_every_rank(rank_main, *inputs, masters=self._backend._state.weights)
+        found = self._on_every_rank(
+            rank_main, *inputs, masters=self._backend._state.weights | self._backend._state.frozen
+        )
         return {
             f"layers.{layer}.{name}": values[:, layer]
             for layer in range(config.model.n_layers)

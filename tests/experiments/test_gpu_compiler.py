@@ -73,6 +73,13 @@ def test_the_ring_is_hidden_on_other_cards_and_meshes(compiled, target, settings
     assert exposed_share(compiled("llama_1b_32k", SHALLOW | settings, target), RING) <= 0.02
 
 
+def test_lora_on_an_8b_model_hides_its_ring_and_fits_two_cards_at_32k(compiled):
+    mesh = {"data.seq_len": 32768, "parallel.cp": 2, "parallel.sharding": "zero1"}
+    counts = compiled("llama_8b_128k", BALANCED | mesh | {"lora.rank": 16, "data.packing": "whole"})
+    assert exposed_share(counts, RING) <= 0.02 and counts["peak_bytes"] < 72e9
+    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
+
+
 def test_fp8_reaches_the_fp8_kernel_in_every_product(compiled):
     kernels = compiled("llama_1b_32k", SHALLOW | {"precision.fp8_layers": ("qkv", "wo", "mlp")})["kernels"]
     assert (kernels["cublas$lt$matmul$f8"], kernels["cublas$lt$matmul"]) == (16 * 3 * 3 * 4, 16 * 3 * 4)

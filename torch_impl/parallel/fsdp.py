@@ -13,25 +13,31 @@ from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.model import Llama
 from torch_impl.optimizer import Piece
+from torch_impl.parallel.frozen import set_frozen
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.watched import watch_collectives
 from torch_impl.parallel.zero1 import Zero1
 
 
 class Fsdp:
-    """FSDP gathers a unit in one type. The norm gains must stay fp32, and are tiny, so ZeRO-1 keeps those."""
+    """FSDP gathers a unit in one type. Norm gains must stay fp32; they and adapters are tiny, so ZeRO-1 keeps them."""
 
     def __init__(
         self, model: Llama, table: Sequence[Parameter], mesh: Mesh, precision: Precision, config: ParallelConfig
     ) -> None:
-        matrices = [entry for entry in table if entry.cut_by_fsdp]
-        gains = [entry for entry in table if not entry.cut_by_fsdp]
+        # The outermost unit stays whole anyway, so sharding its frozen weights would only add a gather.
+        matrices = [entry for entry in table if entry.cut_by_fsdp and (entry.trains or entry.layer is not None)]
+        sharded = set(matrices)
+        gains = [entry for entry in table if entry not in sharded]
         ignored = {model.get_parameter(entry.name) for entry in gains}
         device_mesh = _device_mesh(mesh)
 
         def shard(module: nn.Module, layer: int | None) -> FSDPModule:
             dtypes = {precision.dtype(entry.group) for entry in matrices if entry.layer == layer}
             gathered = dtypes.pop() if len(dtypes) == 1 else precision.wide
+            for entry in matrices:
+                if entry.layer == layer and not entry.trains:
+                    set_frozen(model, entry, torch.empty(entry.shape, dtype=getattr(torch, gathered), device="meta"))
             policy = MixedPrecisionPolicy(
                 getattr(torch, gathered), getattr(torch, precision.reduce), cast_forward_inputs=False
             )
@@ -60,11 +66,13 @@ class Fsdp:
         self._all_weights: list[Any] = [model.get_parameter(entry.name) for entry in matrices]
         self._weights: list[Any] = []
         self.pieces = list(self._gains.pieces)
+        self.frozen = list(self._gains.frozen)
         for entry, weight in zip(matrices, self._all_weights, strict=True):
             if (local := weight.detach().to_local()).numel():
                 first_row = -(-entry.shape[0] // mesh.shard.size) * mesh.shard.index
-                self.pieces.append(Piece(entry, first_row * entry.size // entry.shape[0], local.view(-1)))
-                self._weights.append(weight)
+                piece = Piece(entry, first_row * entry.size // entry.shape[0], local.view(-1))
+                (self.pieces if entry.trains else self.frozen).append(piece)
+                self._weights += [weight] * entry.trains
 
     def before_backward(self, first: bool, last: bool) -> None:
         if first:

@@ -28,6 +28,7 @@ from common.model.buckets import FlatGroup, flat_groups
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.optimizer import Piece
+from torch_impl.parallel.frozen import place_frozen
 from torch_impl.parallel.group import Wait
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.symmetric import buffer_allocator
@@ -49,6 +50,8 @@ class Zero1:
     ) -> None:
         self._mesh = mesh
         self._overlap = config.overlap_reduce
+        self.frozen = place_frozen(model, (entry for entry in table if not entry.trains), precision, mesh.device)
+        table = [entry for entry in table if entry.trains]
         self.pieces: list[Piece] = []
         self._gradients: list[Tensor] = []
         self._buckets: list[Bucket] = []
@@ -60,7 +63,7 @@ class Zero1:
             self._add_group(model, group, precision)
 
     def before_backward(self, first: bool, last: bool) -> None:
-        if first:
+        if first and self._buckets:
             torch._foreach_zero_([bucket.gradients for bucket in self._buckets])
         self._awaited = {bucket: set(bucket.members) for bucket in self._buckets} if last and self._overlap else {}
 

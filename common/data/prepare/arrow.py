@@ -17,7 +17,7 @@ def rows(file: IO[bytes], path: Path, field: str, skip_bad: bool = False) -> Row
     size = file.seek(0, 2)
     number = 0
     try:
-        for batch in _batches(file):
+        for batch in record_batches(file):
             columns = _text_columns(pa.Table.from_batches([batch]))
             name = matching_name(field, columns)
             if name is None:
@@ -31,7 +31,7 @@ def rows(file: IO[bytes], path: Path, field: str, skip_bad: bool = False) -> Row
         raise OSError(str(error)) from None
 
 
-def _batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def record_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
     file.seek(0)
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)

@@ -84,8 +84,10 @@ def _open(stack: ExitStack, file: InputFile, reading: Reading, skip_bad: bool) -
     suffix = content_suffix(file.path)
     is_parquet = head.startswith(b"PAR1\x15") or (head.startswith(b"PAR1") and suffix not in TEXT_SUFFIXES)
     if is_parquet or (suffix == ".arrow" and head.startswith((b"ARROW1", b"\xff\xff\xff\xff"))):
-        from common.data.prepare import arrow, parquet  # pyarrow is slow to import, and only tables need it
+        from common.data.prepare import arrow, parquet, table_records  # pyarrow is slow to import
 
+        if reading.chat:
+            return Kind.ROW, table_records.rows(_seekable(stack, raw, content), is_parquet, reading.text_field)
         rows = parquet.rows if is_parquet else arrow.rows
         return Kind.ROW, rows(_seekable(stack, raw, content), file.path, reading.text_field, skip_bad)
     if suffix in TABLE_SUFFIXES and not head:

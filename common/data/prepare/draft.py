@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.files import read_json, sync_descriptor, write_json
 
 _PROGRESS = "progress.json"
-_PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths")]
+_PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths", "mask")]
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,13 @@ class Draft:
     def add(self, result: Encoded) -> None:
         sizes = dict(self.mark.sizes)
         for split in SPLITS:
-            for name, content in ((f"{split}.bin", result.tokens[split]), (f"{split}.lengths", result.lengths[split])):
+            parts = {
+                "bin": result.tokens[split],
+                "lengths": result.lengths[split],
+                "mask": result.masks.get(split, b""),
+            }
+            for part, content in parts.items():
+                name = f"{split}.{part}"
                 sizes[name] += len(content)
                 while content:  # a write to a nearly full disk may take only a part
                     content = content[self._open[name].write(content) :]
@@ -111,8 +117,9 @@ class Draft:
         return []
 
     def _usable(self, saved: dict[str, Any]) -> Mark | None:
-        mark = Mark(Place(**saved["place"]), saved["bytes_read"], saved["sizes"], saved["counts"], saved["firsts"])
-        intact = all((self.folder / name).stat().st_size >= mark.sizes[name] for name in _PARTS)
+        sizes = Mark().sizes | saved["sizes"]  # a draft of format 1 has no masks
+        mark = Mark(Place(**saved["place"]), saved["bytes_read"], sizes, saved["counts"], saved["firsts"])
+        intact = all((self.folder / name).stat().st_size >= sizes[name] for name in _PARTS if sizes[name])
         return mark if intact and saved["digest"] == self._digest(mark.place) else None
 
     def _digest(self, place: Place) -> str:

@@ -27,6 +27,8 @@ class Recipe:
     eod_id: int | None
     reading: Reading
     val_fraction: float
+    tokenizer_name: str = field(default="", repr=False)  # as the user knows it
+    today: str | None = field(default=None, repr=False)  # for a chat template that writes the date
 
 
 @dataclass
@@ -39,6 +41,7 @@ class Encoded:
     counts: Counter[str] = field(default_factory=Counter)  # records, and how many were empty, odd, broken or repaired
     firsts: dict[str, str] = field(default_factory=dict)  # where each of those was first seen
     fields: list[str] = field(default_factory=list)  # of a record that lacks the text field
+    masks: dict[str, bytes] = field(default_factory=dict)  # by split, for conversations: a byte for each token
 
 
 class Encoder:
@@ -51,7 +54,7 @@ class Encoder:
         result = Encoded(chunk.path, chunk.following, chunk.bytes_read)
         texts: dict[str, list[str]] = {split: [] for split in SPLITS}
         for text in self._texts(chunk, result):
-            texts["val" if _is_held_out(text, self._recipe.val_fraction) else "train"].append(text)
+            texts["val" if is_held_out(text, self._recipe.val_fraction) else "train"].append(text)
         for split, its_texts in texts.items():
             try:
                 ids, lengths = self._tokenizer.encode_many(its_texts)
@@ -90,7 +93,7 @@ class Encoder:
         return texts
 
 
-def _is_held_out(text: str, fraction: float) -> bool:
+def is_held_out(text: str, fraction: float) -> bool:
     """By the text's hash, so that copies of a document fall on the same side, in any order of files."""
     return fraction > 0 and int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest()) < fraction * 2**64
 

@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from datetime import date
 from pathlib import Path
 
 from common.data import megatron
+from common.data.chat_template import ChatTemplate, named_templates
 from common.data.prepare import chunks, output, report
 from common.data.prepare.draft import Draft, claimed_folder, digest_of
 from common.data.prepare.encoding import Encoded, Recipe
@@ -20,7 +22,7 @@ from common.data.prepare.workers import encode_in_order
 from common.data.provenance import Origin
 from common.data.tokenizer import BYTES, FileTokenizer, Tokenizer, load_tokenizer, vocabulary_digest
 from common.errors import InputError
-from common.files import user_path
+from common.files import read_text, user_path
 
 _SAVE_EVERY_S = 5.0
 _RECORDS_TO_FIND_FIELD = 10_000
@@ -29,6 +31,8 @@ _RECORDS_TO_FIND_FIELD = 10_000
 def prepare(request: Request) -> None:
     files, passed_over = find_inputs(request.inputs)
     tokenizer = load_tokenizer(request.tokenizer)
+    if request.chat_template:
+        _use_template(request.chat_template, request.tokenizer, tokenizer)
     bos_id = _begin_token(request, tokenizer)
     eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
     if eod_id is None and request.eod.lower() == "auto":
@@ -38,11 +42,16 @@ def prepare(request: Request) -> None:
         first = ", ".join(map(str, passed_over[:5]))
         say(f"other files passed over: {len(passed_over):,} (first: {first}); name a file to have it read")
     say(f"tokenizer: {request.tokenizer}, {tokenizer.vocab_size} tokens")
-    say(f"bos: {_spelled(bos_id, tokenizer)}; eod: {_spelled(eod_id, tokenizer)}")
+    if not request.reading.chat:
+        say(f"bos: {_spelled(bos_id, tokenizer)}; eod: {_spelled(eod_id, tokenizer)}")
     is_path = request.tokenizer != BYTES and user_path(request.tokenizer).exists()
     name = str(user_path(request.tokenizer).absolute()) if is_path else request.tokenizer
     origin = Origin(name, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
     origin = replace(origin, vocabulary_digest=vocabulary_digest(tokenizer), rows_needed=tokenizer.ordinary_size)
+    if request.reading.chat:
+        has_template = isinstance(tokenizer, FileTokenizer) and tokenizer.chat_template
+        turn_end_id = ChatTemplate(tokenizer, request.tokenizer).turn_end_id if has_template else None
+        origin = replace(origin, has_mask=True, turn_end_id=turn_end_id)
     try:
         with claimed_folder(request.out) as folder:
             _prepare_in(folder, request, files, tokenizer, origin)
@@ -80,6 +89,8 @@ def _prepare_in(folder: Path, request: Request, files: list[InputFile], tokenize
         say(f"warning: --separator {request.reading.separator!r} cut no file in two; check its spelling")
     if request.val_fraction and not draft.mark.documents("val"):
         say(f"no document fell into the validation split; raise --val_fraction={request.val_fraction}")
+    for line in report.sample(draft.mark, request.out, tokenizer) if request.reading.chat else ():
+        say(line)
     for line in report.written(draft.mark, request.out, token_bytes):
         say(line)
 
@@ -93,7 +104,23 @@ def _recipe(request: Request, tokenizer: Tokenizer, origin: Origin, copy: Path) 
         content, request.literal_specials, origin.bos_id, origin.eod_id, request.reading, request.val_fraction
     )
     loadable = BYTES if request.tokenizer == BYTES else str(copy.absolute())
-    return replace(recipe, tokenizer=loadable), f"{recipe} {chunks.CHUNK_SIZE}"
+    settings = f"{recipe} {chunks.CHUNK_SIZE}"
+    if request.reading.chat:
+        template = (copy / "tokenizer_config.json").read_text()
+        today = date.today().isoformat() if "strftime_now" in template else None
+        recipe = replace(recipe, today=today, tokenizer_name=request.tokenizer)
+        settings += f" chat {template} {today}"
+    return replace(recipe, tokenizer=loadable), settings
+
+
+def _use_template(choice: str, name: str, tokenizer: Tokenizer) -> None:
+    """It becomes the tokenizer's own, so that the export and `generate --chat` use it too."""
+    if not isinstance(tokenizer, FileTokenizer):
+        raise InputError(f"tokenizer {name} cannot keep a chat template; give a model's tokenizer")
+    named = named_templates(tokenizer.chat_template)
+    if choice not in named and not user_path(choice).is_file():
+        raise InputError(f"--chat_template={choice[:200]} is no file, and no template of {name}; give a Jinja file")
+    tokenizer.use_chat_template(named.get(choice) or read_text(user_path(choice), limit_mb=1))
 
 
 def _fill(draft: Draft, request: Request, files: Sequence[InputFile], recipe: Recipe, token_bytes: int) -> None:
@@ -133,7 +160,8 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
         others = f", one of {[name[:40] for name in result.fields]}" if result.fields else ""
         raise InputError(
             f"no record in {result.path} has a field {text_field!r}; "
-            f"give --text_field{others}, --format text to take it as it stands, or --skip_bad to pass over such files"
+            f"give --text_field{others}, --chat for conversations, "
+            "--format text to take it as it stands, or --skip_bad to pass over such files"
         )
 
 

@@ -1,6 +1,6 @@
 """What a preparation is asked to do, and its limits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 MAX_NESTING = 100
@@ -18,6 +18,7 @@ class Reading:
     split: str = "file"  # plain text: or paragraph, line
     separator: str | None = None  # plain text: in place of `split`
     max_record_mb: int = 16
+    chat: bool = field(default=False, repr=False)  # the text form names a job, and stays as it was for plain text
 
     @property
     def max_characters(self) -> int:
@@ -41,3 +42,4 @@ class Request:
     skip_bad: bool = False
     overwrite: bool = False
     workers: int = 1
+    chat_template: str | None = None

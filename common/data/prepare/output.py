@@ -9,13 +9,13 @@ import numpy as np
 from common.data import megatron
 from common.data.prepare.draft import Draft
 from common.data.prepare.encoding import SPLITS
-from common.data.provenance import RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
+from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
 from common.data.shards import open_shard
 from common.errors import InputError
 from common.files import read_json, sync, write_json
 
 TOKENIZER_DRAFT = "tokenizer"
-_SUFFIXES = (".idx", RECORD_SUFFIX, ".bin")  # the .bin takes its name last: where it exists, all is there
+_SUFFIXES = (".idx", MASK_SUFFIX, RECORD_SUFFIX, ".bin")  # the .bin takes its name last: where it exists, all is there
 
 
 def split_prefix(prefix: Path, split: str) -> Path:
@@ -65,7 +65,8 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
         rows = max(origin.rows_needed or origin.vocab_size, _rows_used(stem.with_suffix(".bin"), origin))
         record = replace(origin, tokenizer_copy=copy.name, rows_needed=rows)
         write_json(stem.with_suffix(RECORD_SUFFIX), asdict(record) | sizes)
-        moves += [(stem.with_suffix(suffix), Path(f"{split_prefix(prefix, split)}{suffix}")) for suffix in _SUFFIXES]
+        suffixes = [suffix for suffix in _SUFFIXES if origin.has_mask or suffix != MASK_SUFFIX]
+        moves += [(stem.with_suffix(suffix), Path(f"{split_prefix(prefix, split)}{suffix}")) for suffix in suffixes]
     old = draft.folder / "replaced"
     shutil.rmtree(old, ignore_errors=True)
     old.mkdir()

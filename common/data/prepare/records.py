@@ -9,6 +9,7 @@ from common.data.prepare.options import MAX_NESTING, Reading
 from common.data.prepare.splitting import DECODER, PADDING
 
 TOO_DEEP = f"the record nests deeper than the limit of {MAX_NESTING} levels"
+_EXACT = json.JSONDecoder(strict=False)  # keeps whole numbers, which a template may write out
 
 
 class Kind(Enum):
@@ -38,15 +39,9 @@ class Oversize:
 
 
 def text_of(record: Any, kind: Kind, reading: Reading) -> str:
-    if isinstance(record, Oversize):
-        remedy = " (cut plain text with --split or --separator)" if kind is Kind.TEXT else ""
-        raise Broken(reading.too_long + remedy)
-    if kind is Kind.ROW:
+    if kind is Kind.ROW and not isinstance(record, Oversize):
         return _row_text(record, reading)
-    # The reader turns each byte that it cannot decode into a lone surrogate.
-    if (fault := first_lone_surrogate(record)) is not None:
-        reason = f"not {reading.encoding or 'UTF-8 or UTF-16'} text (name the encoding, as in --encoding cp1252)"
-        raise Broken(reason, record.count("\n", 0, fault))
+    _require_readable(record, kind, reading)
     if kind is Kind.TEXT:
         return _plain_text(record)
     value = _parsed(record)
@@ -55,6 +50,26 @@ def text_of(record: Any, kind: Kind, reading: Reading) -> str:
     if not isinstance(value, str):
         raise NoText
     return value
+
+
+def value_of(record: Any, kind: Kind, reading: Reading) -> Any:
+    """A whole record. A table's row comes as JSON too."""
+    if record is None:
+        raise Broken("it is empty")
+    if kind is Kind.ROW:
+        return _parsed(_row_text(record, reading), _EXACT)
+    _require_readable(record, kind, reading)
+    return _parsed(record, _EXACT)
+
+
+def _require_readable(record: Any, kind: Kind, reading: Reading) -> None:
+    if isinstance(record, Oversize):
+        remedy = " (cut plain text with --split or --separator)" if kind is Kind.TEXT else ""
+        raise Broken(reading.too_long + remedy)
+    # The reader turns each byte that it cannot decode into a lone surrogate.
+    if (fault := first_lone_surrogate(record)) is not None:
+        reason = f"not {reading.encoding or 'UTF-8 or UTF-16'} text (name the encoding, as in --encoding cp1252)"
+        raise Broken(reason, record.count("\n", 0, fault))
 
 
 def first_lone_surrogate(text: str) -> int | None:
@@ -94,11 +109,13 @@ def _row_text(value: Any, reading: Reading) -> str:
     return text
 
 
-def _parsed(record: str) -> Any:
+def _parsed(record: str, decoder: json.JSONDecoder = DECODER) -> Any:
     try:
-        value = DECODER.decode(record.strip(PADDING))
+        value = decoder.decode(record.strip(PADDING))
     except json.JSONDecodeError as error:
         raise Broken(f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})") from None
+    except ValueError:
+        raise Broken("it holds a number of thousands of digits") from None
     except RecursionError:
         raise Broken(TOO_DEEP) from None
     level = [value]

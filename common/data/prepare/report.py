@@ -6,13 +6,18 @@ import time
 from datetime import timedelta
 from pathlib import Path
 
+from common.data.marked import LEGEND, marked_text
 from common.data.prepare.draft import Mark
 from common.data.prepare.encoding import SPLITS
 from common.data.prepare.output import split_prefix
+from common.data.shards import open_shard
+from common.data.stream import ShardStream
+from common.data.tokenizer import Tokenizer
 from common.errors import printable
 
 _LOG_EVERY_S = 10.0
 _TERMINAL_EVERY_S = 0.25
+_SAMPLE_CHARACTERS = 1000
 _COUNTED = {
     "empty": "empty records left out",
     "odd": "records without text left out",
@@ -76,3 +81,20 @@ def written(mark: Mark, prefix: Path, token_bytes: int) -> list[str]:
         lines.append(f"wrote {name}.bin and .idx: {mark.documents(split):,} documents, {tokens:,} tokens")
         flags.append(shlex.quote(f"--data.{split}={name}"))
     return [*lines, f"train on it with {' '.join(flags)}"]
+
+
+def sample(mark: Mark, prefix: Path, tokenizer: Tokenizer) -> list[str]:
+    """The first conversation, as the trainer will read it."""
+    shard = open_shard(Path(f"{prefix}.bin"), None)
+    assert shard.index is not None
+    stream = ShardStream([shard], tokenizer.vocab_size)
+    longest = max(int(lengths.max()) for lengths in shard.index.document_lengths())
+    length = int(next(shard.index.document_lengths())[0])
+    text = marked_text(tokenizer, stream.read(0, length), stream.counted(0, length))
+    if len(text) > 2 * _SAMPLE_CHARACTERS:
+        text = f"{text[:_SAMPLE_CHARACTERS]}\n[...]\n{text[-_SAMPLE_CHARACTERS:]}"
+    share = mark.counts.get("counted in train", 0) / shard.length
+    return [
+        f"the first conversation; {LEGEND}:\n\n{text}\n",
+        f"{share:.1%} of the tokens count; the longest conversation needs data.seq_len={longest - 1}",
+    ]

@@ -5,7 +5,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
@@ -20,7 +20,7 @@ _AHEAD = 4  # chunks in flight for each worker
 
 def encode_in_order(chunks: Iterator[Chunk], recipe: Recipe, workers: int) -> Generator[Encoded, None, None]:
     if workers == 1:
-        yield from map(Encoder(recipe), chunks)
+        yield from map(_new_encoder(recipe), chunks)
         return
     # Processes, because parsing JSON holds the interpreter's lock. Spawned, because a fork would copy held locks.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
@@ -68,7 +68,15 @@ def _start_worker() -> None:
     threading.Thread(target=leave_with_parent, daemon=True).start()
 
 
-_encoder_of = cache(Encoder)
+def _new_encoder(recipe: Recipe) -> Callable[[Chunk], Encoded]:
+    if not recipe.reading.chat:
+        return Encoder(recipe)
+    from common.data.prepare.chat_encoding import ChatEncoder
+
+    return ChatEncoder(recipe)
+
+
+_encoder_of = cache(_new_encoder)
 
 
 def _encode(recipe: Recipe, chunk: Chunk) -> Encoded:

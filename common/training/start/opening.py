@@ -9,6 +9,7 @@ from common.data.validation import window_budget, windows_by_source
 from common.errors import InputError
 from common.files import set_aside
 from common.model.flops import peak_tflops
+from common.runs.data_order import DATA_ORDER
 from common.runs.run_folder import RunFolder
 from common.runs.tables import TABLES, last_row
 from common.training.banner import Rows, banner
@@ -105,5 +106,7 @@ def _tidy_folder(run: Run, folder: RunFolder) -> list[str]:
     for table in () if resumes else (run.path / name for name in TABLES):
         if table.exists() and (last_row(table) or "state" not in folder.status):
             warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
+    if not resumes:
+        (run.path / DATA_ORDER).unlink(missing_ok=True)
     folder.write_config(run.config)
     return warnings

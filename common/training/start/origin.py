@@ -1,17 +1,18 @@
 """Where a run starts from, and the config that follows from that and from the command line."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
+from common.checkpoints.adapters import peft_settings
 from common.checkpoints.catalog import Verify, candidates, list_checkpoints, manifest_only, newest_sound
 from common.checkpoints.stored import Stored, open_weights
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings, settings_of, show
-from common.config.schema import Config
+from common.config.schema import Config, ModelConfig
 from common.config.sources import Request, overlay, read_config
-from common.data.corpus import absolute_patterns
+from common.data.corpus import absolute_patterns, holds_conversations
 from common.errors import InputError
 from common.files import user_path
 from common.plugins import is_file, load_plugins
@@ -30,6 +31,7 @@ class Origin:
     asked: Settings  # by the file and the flags
     inherited: Settings  # from `stored`
     original: Path | None = None  # the checkpoint of which `stored` is this run's own copy
+    implied: Settings = field(default_factory=dict)  # by an adapter's folder, and by data that holds conversations
 
     @property
     def source(self) -> Path | None:
@@ -41,8 +43,12 @@ class Origin:
         name = self.asked.get("checkpoint.resume_from") or self.asked.get("checkpoint.init_from")
         return user_path(name) if name else None
 
+    @property
+    def settings(self) -> Settings:
+        return overlay(self.inherited, self.implied, self.asked)
+
     def config(self) -> Config:
-        return assemble(overlay(self.inherited, self.asked))
+        return assemble(self.settings)
 
     def overridden(self, config: Config) -> list[str]:
         """The stored settings that this start changes."""
@@ -68,11 +74,34 @@ def find_origin(request: Request, folder: Path | None, backend: str, job_size: i
     elif asked.get("checkpoint.init_from"):
         origin = _stored_weights(asked, folder, verify, with_arrays=not request.dry_run)
     else:
-        return Origin("fresh", None, asked, {} if request.config else read_config("demo"))
-    assert origin.stored is not None
-    origin.stored.require_plugins(asked.get("run.plugins", ()), weights_only=origin.kind == "init")
-    _require_same_model(origin, origin.stored)
+        origin = Origin("fresh", None, asked, {} if request.config else read_config("demo"))
+    origin = replace(origin, implied=_implied(origin, request.flags))
+    if origin.stored:
+        origin.stored.require_plugins(asked.get("run.plugins", ()), weights_only=origin.kind == "init")
+        _require_same_model(origin, origin.stored)
+        origin = replace(origin, stored=replace(origin.stored, base_at=origin.settings.get("checkpoint.base")))
     return origin
+
+
+def _implied(origin: Origin, flags: Settings) -> Settings:
+    implied: Settings = {}
+    data = origin.asked.get("data.train")
+    if data and data != origin.inherited.get("data.train") and holds_conversations(data):
+        implied["data.document_mask"] = True
+    if not (adapter := origin.asked.get("lora.init_from")):
+        return implied
+    if origin.kind == "fresh":
+        raise InputError("lora.init_from needs the adapter's base model; give that as checkpoint.init_from")
+    if origin.kind == "init":
+        implied |= peft_settings(user_path(adapter))
+    elif not _same_place(adapter, origin.inherited.get("lora.init_from")):
+        raise InputError(f"{origin.source} did not start from lora.init_from={adapter}; drop that key")
+    adapters = settings_of(assemble(origin.inherited | implied))
+    for name in ("lora.rank", "lora.alpha", "lora.targets"):
+        if flags.get(name, adapters[name]) != adapters[name]:
+            raise InputError(f"{name}={show(flags[name])}, but {adapter} has {show(adapters[name])}; drop that key")
+        origin.asked.pop(name, None)  # a preset's gives way
+    return implied
 
 
 def _own_last_checkpoint(asked: Settings, folder: Path, backend: str, job_size: int | None, verify: Verify) -> Origin:
@@ -113,13 +142,17 @@ def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]
             raise
         warn(f"the model's shape is the config's own, unchecked: {error}")
         return request.settings
-    return overlay(origin.inherited, origin.asked) if origin.stored else request.settings
+    return origin.settings if origin.stored else overlay(origin.implied, request.settings)
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
     """So that a resume from another working directory means the same files."""
     patterns = {name: absolute_patterns(settings[name]) for name in ("data.train", "data.val") if name in settings}
-    starts = {name: user_path(settings[name]) for name in _STARTING_POINTS if settings.get(name)}
+    starts = {
+        name: user_path(settings[name])
+        for name in (*_STARTING_POINTS, "checkpoint.base", "lora.init_from")
+        if settings.get(name)
+    }
     absolute = settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}
     if plugins := settings.get("run.plugins"):
         absolute["run.plugins"] = tuple(str(user_path(name).absolute()) if is_file(name) else name for name in plugins)
@@ -174,9 +207,23 @@ def _check_branch(origin: Origin, stored: Stored, moments: bool) -> None:
 
 def _require_same_model(origin: Origin, stored: Stored) -> None:
     before, now = settings_of(assemble(stored.settings)), settings_of(origin.config())
+    if stored.manifest and origin.kind != "init":
+        _require_same_tuning(stored, stored.manifest.saved_config().model, origin.config().model)
     for name in KEYS:
         if name.startswith("model.") and name != "model.norm_eps" and before[name] != now[name]:
             raise InputError(
                 f"{name}={show(now[name])}, but the weights in {stored.path} have {show(before[name])}; "
                 "drop that key, or train a new model in a new run.dir"
             )
+
+
+def _require_same_tuning(stored: Stored, before: ModelConfig, now: ModelConfig) -> None:
+    def essence(model: ModelConfig) -> tuple[object, ...]:
+        adapters = (model.lora.rank, model.lora.scale, set(model.lora.targets)) if model.lora.rank else None
+        return adapters, set(model.freeze)
+
+    if essence(before) != essence(now):
+        raise InputError(
+            f"{stored.path} was trained with other lora.rank, lora.alpha, lora.targets or train.freeze; drop those "
+            "keys, or start from its weights with checkpoint.init_from and a new run.dir"
+        )

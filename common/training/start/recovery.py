@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from dataclasses import replace
 from pathlib import Path
 
 from common.backend.interface import Backend
@@ -83,7 +84,9 @@ class Recovery:
         run.progress.enter("load")
         if paths := self._saves_before(first_bad):
             checkpoint = newest_sound(paths, verifier(run.peers))
-            restored, read = checkpoint.manifest.state, Stored.of(checkpoint).reader(moments=True)
+            restored = checkpoint.manifest.state
+            stored = replace(Stored.of(checkpoint), base_at=run.config.checkpoint.base)
+            read = run.peers.agree("the checkpoint", lambda: stored.reader(moments=True))
             self._saved_step = restored.step
         else:
             read = run.peers.agree("the starting point", self._read_start)
@@ -126,7 +129,7 @@ class Recovery:
 
     def _let_start_go(self) -> None:
         self._has_start = False
-        if self._run.folder:
+        if self._run.folder and not self._run.base:  # or the copy may be all that is left of the frozen weights
             with contextlib.suppress(OSError):
                 drop_start_copy(self._run.path)
 
@@ -150,6 +153,8 @@ class Recovery:
                 files={},
                 shard_samples=run.corpus.shard_samples,
                 plugins=loaded_plugins(),
+                base=run.base,
+                turn_end_id=run.corpus.turn_end_id,
             )
         )
 

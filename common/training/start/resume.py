@@ -1,10 +1,13 @@
 """Carries a saved `RunState` over to this start's settings: the data's position and the schedule's anchor."""
 
 import copy
+import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from common.checkpoints.manifest import Manifest
 from common.checkpoints.state import RunState
+from common.config.checks import check_schedule
 from common.config.schedule import learning_rate
 from common.config.schema import Config
 from common.data.corpus import Corpus
@@ -48,6 +51,25 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
     if state.cursor != manifest.state.cursor or config.rope != manifest.saved_config().rope:
         state.recent_losses = []  # a jump is expected
     return state
+
+
+def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Config:
+    """Epochs count from where the data began. The last step may reach a little into the next epoch."""
+    if config.train.epochs is None:
+        return config
+    step = read = 0
+    if origin.stored and origin.stored.manifest and origin.kind != "init":
+        step = origin.stored.manifest.step
+        cursor = _cursor(origin, origin.stored.manifest, config, corpus, lambda _: None)
+        read = cursor.windows + sum(cursor.first_tokens) // config.data.seq_len
+    windows = config.train.epochs * sum(source.windows(config.data.seq_len) for source in corpus.train)
+    rows = config.train.global_batch_tokens // config.data.seq_len
+    steps = max(1, step + math.ceil((math.ceil(round(windows, 6)) - read) / rows))
+    try:
+        check_schedule(config.schedule, steps)
+    except InputError as error:
+        raise InputError(f"train.epochs={config.train.epochs:g} comes to {steps} steps, and {error}") from None
+    return replace(config, train=replace(config.train, steps=steps))
 
 
 def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> Cursor:

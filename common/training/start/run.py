@@ -8,7 +8,9 @@ from typing import NamedTuple
 import numpy as np
 
 from common.backend.interface import Engine
+from common.checkpoints.adapters import peft_reader
 from common.checkpoints.catalog import manifest_only, verifier
+from common.checkpoints.manifest import Base
 from common.checkpoints.state import RunState
 from common.checkpoints.tokens import bind_tokenizer
 from common.cluster.job import Job
@@ -22,13 +24,14 @@ from common.config.sources import Request
 from common.context.layout import Layout
 from common.data.corpus import Corpus, open_corpus, reopen_corpus
 from common.errors import InputError
-from common.files import claim_numbered_folder
-from common.model.parameters import Kind, Parameter, StateReader, initial_state
+from common.files import claim_numbered_folder, user_path
+from common.model.parameters import Kind, Parameter, StateReader, check_frozen, initial_state
 from common.planning.limits import require_local_ranks, require_room
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.training.start.folder import folder_to_return_to
+from common.training.start.frozen import base_of, frozen_digests
 from common.training.start.origin import Origin, find_origin
-from common.training.start.resume import starting_state
+from common.training.start.resume import starting_state, with_steps_of_epochs
 from common.training.start.start_copy import keep_start_copy
 
 
@@ -54,6 +57,7 @@ class Run:
     progress: Progress
     warnings: list[str]
     carried: Carried = Carried({}, {})  # noqa: RUF009  on rank 0
+    base: Base | None = None
 
     @property
     def parent(self) -> str | None:
@@ -116,10 +120,12 @@ def prepare_run(
         peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
 
         corpus = peers.agree("the data", lambda: open_data(origin, config))
+        config = peers.agree("the steps", lambda: with_steps_of_epochs(origin, config, corpus))
         compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
         state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
 
-        peers.agree("the starting weights", lambda: _start_reader(origin, config, warnings.append))
+        read = peers.agree("the starting weights", lambda: _start_reader(origin, config, warnings.append))
+        digests = frozen_digests(origin, config, read, peers)
         carried = peers.agree(
             "the tokenizer", lambda: _carried(origin, config, corpus, warnings) if peers.rank == 0 else Carried({}, {})
         )
@@ -129,8 +135,22 @@ def prepare_run(
         path, run_id = hold.take()
         origin = _with_start_copy(origin, path, peers)
     layout = Layout.of(config, peers.ranks_per_node)
+    base = base_of(origin, config, digests)
     return Run(
-        config, layout, origin, corpus, state, state.step, path, hold.folder, run_id, peers, progress, warnings, carried
+        config,
+        layout,
+        origin,
+        corpus,
+        state,
+        state.step,
+        path,
+        hold.folder,
+        run_id,
+        peers,
+        progress,
+        warnings,
+        carried,
+        base,
     )
 
 
@@ -204,11 +224,18 @@ def _agreed_origin(request: Request, path: Path | None, backend: str, peers: Pee
 
 
 def _start_reader(origin: Origin, config: Config, warn: Callable[[str], None] = lambda _: None) -> StateReader:
-    fresh = initial_state(config.run.seed)
+    check_frozen(config.model)
+    fresh = adapters = initial_state(config.run.seed)
     if origin.stored is None:
+        if config.lora.rank:
+            warn("lora.rank freezes random weights; give checkpoint.init_from to adapt a trained model")
         return fresh
-    keeps_moments = origin.kind == "resume" or (origin.kind == "branch" and not config.checkpoint.reset_optimizer)
-    stored = origin.stored.reader(keeps_moments)
+    if origin.kind == "init":
+        stored = origin.stored.plain_reader()
+        if config.lora.init_from:
+            adapters = peft_reader(user_path(config.lora.init_from), config.model)
+    else:
+        stored = adapters = origin.stored.reader(origin.kind == "resume" or not config.checkpoint.reset_optimizer)
     new = {entry.name for entry in origin.stored.new_parameters()}
     if new and origin.kind != "init":
         raise InputError(f"{origin.source} lacks {min(new)}, which a plugin adds; start with checkpoint.init_from")
@@ -216,7 +243,8 @@ def _start_reader(origin: Origin, config: Config, warn: Callable[[str], None] = 
         warn(f"{len(new)} parameters that a plugin adds, such as {min(new)}, start from their initial values")
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        return (fresh if parameter.name in new else stored)(kind, parameter, start, stop)
+        chosen = adapters if parameter.is_adapter else fresh if parameter.name in new else stored
+        return chosen(kind, parameter, start, stop)
 
     return read
 

@@ -105,3 +105,12 @@ def test_a_reduction_over_whole_nodes_uses_all_of_their_links_and_a_rings_hop_on
 )
 def test_a_part_of_a_card_and_a_slower_sibling_have_their_own_peak(name, tflops):
     assert peak_tflops(name) == pytest.approx(tflops)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+def test_lora_saves_10_gb_a_card_at_128k_and_fits_two_cards_at_32k(backend):
+    def gigabytes(flags):
+        return estimate(with_flags("llama_8b_128k", flags), backend, CARDS["h100"]).memory.total / 1e9
+
+    assert gigabytes("--lora.rank=16") < gigabytes("") - 10
+    assert gigabytes("--lora.rank=16 --data.seq_len=32768 --parallel.cp=2 --parallel.sharding=zero1") < 72

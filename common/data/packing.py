@@ -1,0 +1,158 @@
+"""Whole packing: fills windows with whole documents, and pads what is left.
+
+The documents are taken a group at a time, each of about `_GROUP_WINDOWS` windows. Within a group, a window takes the
+longest document that still fits, again and again (best fit, decreasing; Ding et al. 2024). Its last window is the
+emptiest, so its documents join the next group. The time is linear in the documents, and the result depends on their
+lengths alone. Every epoch has the same windows, in another order.
+"""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+
+import numpy as np
+
+from common.config.schema import DataConfig
+from common.data.order import permute_all
+from common.data.shards import damaged
+from common.data.stream import ShardStream, StreamPart, TokenStream
+from common.errors import InputError
+
+MAX_DOCUMENTS = 2**27
+_GROUP_WINDOWS = 128
+_SCAN_TOKENS = 2**24
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Window `w` holds pieces `edges[w]` to `edges[w + 1]`. A piece is a document, or part of a too long one."""
+
+    seq_len: int
+    starts: np.ndarray  # of the pieces, in the stream
+    lengths: np.ndarray
+    edges: np.ndarray
+    too_long: int  # documents
+
+    @property
+    def windows(self) -> int:
+        return len(self.edges) - 1
+
+    @property
+    def fill(self) -> float:
+        return float(self.lengths.sum()) / (self.windows * (self.seq_len + 1))
+
+    def read(self, stream: TokenStream, window: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Its seq_len + 1 tokens, and for each its document and whether it counts as a target."""
+        pieces = slice(self.edges[window], self.edges[window + 1])
+        tokens = np.zeros(self.seq_len + 1, np.int32)
+        counted = np.zeros(self.seq_len + 1, bool)
+        documents = np.full(self.seq_len + 1, pieces.stop - pieces.start, np.int32)  # the padding is one more
+        place = 0
+        for number, (start, length) in enumerate(
+            zip(self.starts[pieces].tolist(), self.lengths[pieces].tolist(), strict=True)
+        ):
+            tokens[place : place + length] = stream.read(start, start + length)
+            counted[place + 1 : place + length] = stream.counted(
+                start + 1, start + length
+            )  # nothing predicts the first
+            documents[place : place + length] = number
+            place += length
+        return tokens, documents, counted
+
+
+def pack_source(name: str, stream: TokenStream, data: DataConfig, eod_id: int | None, shuffle: bool) -> Packing:
+    edges = _document_edges(name, stream, data, eod_id)
+    starts = edges[:-1]
+    lengths = np.diff(edges)
+    room = data.seq_len + 1
+    is_long = lengths > room
+    if data.too_long == "drop":
+        starts, lengths = starts[~is_long], lengths[~is_long]
+    elif data.too_long == "truncate":
+        lengths = lengths.clip(max=room)
+    elif stream.has_mask and is_long.any():
+        raise InputError(
+            f"{is_long.sum():,} of the {len(lengths):,} conversations in {name} do not fit "
+            f"data.seq_len={data.seq_len}; the longest needs {lengths.max() - 1:,}. Raise that, or give "
+            "--data.too_long=drop or --data.too_long=truncate"
+        )
+    else:
+        starts, lengths = _in_pieces(starts, lengths, data.seq_len)
+    has_target = lengths > 1
+    starts, lengths = starts[has_target], lengths[has_target]
+    if not len(lengths):
+        raise InputError(f"{name} has no whole document for data.seq_len={data.seq_len}; give more data, or raise that")
+    if shuffle:
+        order = permute_all(len(lengths), (0,))
+        starts, lengths = starts[order], lengths[order]
+    order, window_edges = pack(lengths, room)
+    return Packing(data.seq_len, starts[order], lengths[order], window_edges, int(is_long.sum()))
+
+
+def pack(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+    """The documents' numbers, window after window, and where each window starts among them."""
+    ends = np.cumsum(lengths)
+    cuts = np.searchsorted(ends, np.arange(0, ends[-1], _GROUP_WINDOWS * room)[1:])
+    placed: list[np.ndarray] = []
+    sizes: list[int] = []
+    left_over: list[int] = []
+    for first, stop in zip([0, *cuts], [*cuts, len(lengths)], strict=True):
+        *windows, left_over = _best_fit(np.r_[np.array(left_over, np.int64), first:stop], lengths, room)
+        placed.append(np.array([document for window in windows for document in window], np.int64))
+        sizes += map(len, windows)
+    return np.concatenate([*placed, np.array(left_over)]), np.cumsum([0, *sizes, len(left_over)])
+
+
+def _best_fit(documents: np.ndarray, lengths: np.ndarray, room: int) -> list[list[int]]:
+    by_length: dict[int, list[int]] = {}
+    for document, length in zip(documents[::-1].tolist(), lengths[documents[::-1]].tolist(), strict=True):
+        by_length.setdefault(length, []).append(document)
+    waiting = sorted(by_length)
+    windows = []
+    while waiting:
+        window = []
+        free = room
+        while fitting := bisect_right(waiting, free):
+            length = waiting[fitting - 1]
+            window.append(by_length[length].pop())
+            free -= length
+            if not by_length[length]:
+                del waiting[fitting - 1]
+        windows.append(window)
+    return windows
+
+
+def _in_pieces(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
+    """Neighbours share a token, as the windows of a stream do, so that no target is lost."""
+    counts = (-(-(lengths - 1) // seq_len)).clip(min=1)
+    into = (np.arange(counts.sum()) - (counts.cumsum() - counts).repeat(counts)) * seq_len
+    return starts.repeat(counts) + into, (lengths.repeat(counts) - into).clip(max=seq_len + 1)
+
+
+def _document_edges(name: str, stream: TokenStream, data: DataConfig, eod_id: int | None) -> np.ndarray:
+    if isinstance(stream, StreamPart):
+        return stream.within(_document_edges(name, stream.whole, data, eod_id))
+    shards = stream.shards if isinstance(stream, ShardStream) else []
+    indexes = [shard.index for shard in shards if shard.index and shard.index.documents]
+    if shards and len(indexes) == len(shards) and data.boundaries != "token":
+        _require_few(name, sum(index.documents for index in indexes))
+        lengths = [np.zeros(1, np.int64)]
+        for shard, index in zip(shards, indexes, strict=True):
+            try:
+                lengths += index.document_lengths()
+            except ValueError as error:
+                raise damaged(shard.path, error) from None
+        return np.concatenate(lengths).cumsum()
+    if eod_id is None:
+        raise InputError(f"data.packing=whole must know where the documents of {name} end; give data.eod_id")
+    edges = [np.array([0, len(stream)])]
+    for start in range(0, len(stream), _SCAN_TOKENS):
+        edges.append(start + 1 + np.flatnonzero(stream.read(start, min(len(stream), start + _SCAN_TOKENS)) == eod_id))
+        _require_few(name, sum(map(len, edges)))
+    return np.unique(np.concatenate(edges))
+
+
+def _require_few(name: str, documents: int) -> None:
+    if documents > MAX_DOCUMENTS:
+        raise InputError(
+            f"{name} has over {MAX_DOCUMENTS:,} documents, the limit of whole packing; use data.packing=stream"
+        )
