@@ -1,0 +1,1 @@
+"""A run folder and what is in it, apart from the checkpoints."""
