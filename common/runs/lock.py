@@ -5,7 +5,6 @@ keep the lock of a host that has died. So the holder also touches the file every
 beat over the lock, and compares no clocks: it only looks whether the time stamp moves.
 """
 
-from concurrent import futures
 import contextlib
 import errno
 import fcntl
@@ -16,6 +15,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
+from concurrent import futures
 from pathlib import Path
 
 import psutil

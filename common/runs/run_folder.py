@@ -22,8 +22,6 @@ from common.runs.lock import LOCK, RunLock, is_abandoned
 CONFIG, STATUS, EVENTS = "config.toml", "status.json", "events.jsonl"
 
 
-
-
 def recorded_settings(config: Config) -> Settings:
     """The whole config, as config.toml and the manifests hold it."""
     settings = without_shadowed(settings_of(config))

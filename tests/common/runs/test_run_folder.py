@@ -4,9 +4,9 @@ import pytest
 
 from common.config.build import load_config
 from common.errors import InputError
+from common.files import claim_numbered_folder
 from common.runs import lock
 from common.runs.run_folder import RunFolder
-from common.files import claim_numbered_folder
 
 
 def test_jobs_that_start_together_get_different_numbers(tmp_path):
