@@ -67,7 +67,7 @@ def main() -> int:
                 started = time.perf_counter()
                 result = backend.train_step(batch, 1e-4)
                 seconds.append(time.perf_counter() - started)
-            contexts.append(batch.mean_context())
+            contexts.append(batch.lengths())
             losses.append(result.losses["loss"])
             if step == 0:
                 first_step_s = time.time() - psutil.Process().create_time()
@@ -76,7 +76,7 @@ def main() -> int:
         timed = slice(options.warmup, None)
         report = {
             "tokens_per_s": [config.train.global_batch_tokens / s for s in seconds[timed]],
-            "flops_per_token": flops_per_token(config.model, float(np.mean(contexts[timed]))),
+            "flops_per_token": flops_per_token(config.model, np.concatenate(contexts[timed])),
             "first_step_s": first_step_s,
             "peak_mb": max(setup.peers.gather("memory", backend.memory().peak_mb)),
             "idle_mb": idle_mb,

@@ -16,7 +16,7 @@ from jax.ad_checkpoint import checkpoint_name
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.lora import adapted_matrices
-from common.model.parameters import FROZEN, parameters
+from common.model.parameters import BIAS, FROZEN, parameters
 from common.model.precision import Precision
 from common.plugins import through_plugins
 from jax_impl import fp8
@@ -113,8 +113,10 @@ class Block(Layer):
         return self.project(jax.nn.silu(gate_BTF) * up_BTF, "down", "mlp")
 
     def project(self, x: Array, leaf: str, group: Group) -> Array:
-        """A Linear, and the adapters of its parts."""
+        """A Linear, with its bias and the adapters of its parts."""
         y = self.linear(x, getattr(self, leaf), group)
+        if hasattr(self, leaf + BIAS):
+            y = self.cast(y + getattr(self, leaf + BIAS)[...], group)
         if leaf not in self.adapted:
             return y
         x = self.cast(x, group)

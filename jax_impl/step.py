@@ -161,7 +161,7 @@ class Programs:
         after_attention: Callable[[Array], Array] = lambda out: out,
     ) -> Array:
         def attend(q: Array, k: Array, v: Array) -> Array:
-            return after_attention(self._attention(q, k, v, where.documents))
+            return after_attention(self._attention.with_window(kind.window)(q, k, v, where.documents))
 
         with jax.named_scope("layer"):
             config = self._config

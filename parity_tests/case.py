@@ -1,6 +1,6 @@
 """A case is a config, the rungs that it climbs, and what is special about its inputs."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from common.backend.interface import BACKENDS
@@ -51,7 +51,8 @@ class Case:
         """Why `transformers` cannot stand for the whole model, if it cannot."""
         if plugins := self.config.run.plugins:
             return f"the oracle does not run the plugin {plugin_name(plugins[0])}"
-        addition = beyond_transformers(self.config.model)
+        # The oracle adds these itself, in any combination.
+        addition = beyond_transformers(replace(self.config.model, biases=(), windows=(), rope_layers=()))
         return addition and f"transformers cannot represent {addition}"
 
     @property

@@ -63,9 +63,11 @@ def _rope_cases() -> list[Case]:
     million = {"data.seq_len": 2**20, "model.head_dim": 16, "rope.theta": 500_000}
     stretched = million | {"rope.factor": 8, "rope.original_context": 2**17}
     reference = YARN | {"data.seq_len": 32768, "model.head_dim": 128}
+    yarn_options = {"rope.mscale": 1.5, "rope.mscale_all_dim": 0.7, "rope.truncate": False}
     return [
         Case("rope_1m", settings("fp32", million, cp=2), ("rope",)),
         Case("rope_1m_yarn", settings("fp64", stretched, {"rope.scaling": "yarn"}), ("rope",)),
+        Case("rope_yarn_options", settings("fp64", reference, yarn_options), ("rope",)),
         Case("rope_1m_llama3", settings("fp64", stretched, {"rope.scaling": "llama3"}), ("rope",)),
         Case("rope_1m_linear", settings("fp64", stretched, {"rope.scaling": "linear"}), ("rope",)),
         Case("rope_32k_bf16", settings("bf16", reference, cp=2), ("rope",)),
@@ -149,6 +151,26 @@ def _tuning_cases() -> list[Case]:
     ]
 
 
+def _window_cases() -> list[Case]:
+    """The ring rung has the first layer's window. At cp=4 a chunk has 6 tokens."""
+
+    def windows(*by_layer: int) -> Settings:
+        return {"model.windows": by_layer}
+
+    four_rows = {"train.micro_batch_size": 4}
+    other_family = LLAMA | {"model.biases": ("qkv", "wo", "mlp"), "model.rope_layers": (True, False)}
+    mixed = settings("fp64", windows(5, 0), other_family, DOCUMENTS, FSDP, SELECTIVE, dp=2, cp=2)
+    hybrid = settings("bf16", windows(9), {"model.biases": ("qkv",)}, HYBRID, ONE_KV_HEAD, FULL, cp=4)
+    return [
+        Case("windows_biases_fsdp", mixed, between("ring", "update")),
+        Case("window_bf16_hybrid", hybrid, ("ring", "gradients")),
+        Case("window_of_one", settings("fp64", windows(1), DOCUMENTS, ALLGATHER, cp=2), ("loss",)),
+        Case("window_of_a_chunk", settings("fp64", windows(6), BY_DOCUMENTS, four_rows, cp=4), ("ring",)),
+        Case("window_over_chunks", settings("fp64", windows(15), DOCUMENTS, four_rows, cp=4), ("ring",)),
+        Case("window_unbalanced", settings("fp32", windows(20), UNBALANCED, cp=3), ("kernel", "ring")),
+    ]
+
+
 def _run_cases() -> list[Case]:
     """Each chunk, bucket, layer and rank costs 200 times here, so there are few."""
     lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
@@ -166,4 +188,4 @@ def _run_cases() -> list[Case]:
 
 def cpu_cases() -> list[Case]:
     """The slowest first, so that no core is left waiting at the end."""
-    return [*_run_cases(), *_tuning_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]
+    return [*_run_cases(), *_tuning_cases(), *_window_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]

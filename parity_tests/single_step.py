@@ -11,6 +11,7 @@ from common.context.kernel_check import Case as KernelCase
 from common.context.layout import Places
 from common.data.batch import Batch
 from common.errors import Fault
+from common.model.layers import layer_kinds
 from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, trained
 from common.standalone import on_every_rank
 from parity_tests.case import Case
@@ -130,7 +131,9 @@ class Recorder:
 
     def _every_kernel(self, ring_size: int) -> Tensors:
         given, found = self._records.inputs("heads"), Tensors()
-        heads = KernelCase(given["q"], given["k"], given["v"], given["dout"], self._batch(self._rows).documents)
+        documents = self._batch(self._rows).documents
+        window = layer_kinds(self._config.model)[0].window
+        heads = KernelCase(given["q"], given["k"], given["v"], given["dout"], documents, window)
         asked = self._config.speed.attention
         for kernel in self._probe.kernels if asked == "auto" else [asked]:
             try:

@@ -7,7 +7,7 @@ import numpy as np
 from common.data.tokenizer import ByteTokenizer
 
 
-def save_llama(folder, **changes):
+def save_llama(folder, family="Llama", **changes):
     """Written by transformers. Its weights are large, so that attention is sharp and a wrong position shows."""
     import torch
     import transformers
@@ -15,8 +15,12 @@ def save_llama(folder, **changes):
     torch.manual_seed(0)
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "head_dim": 8, "vocab_size": 272}
     rest = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32, "initializer_range": 0.3}
-    config = transformers.LlamaConfig(**sizes | rest | {"bos_token_id": None, "eos_token_id": 256} | changes)
-    model = transformers.LlamaForCausalLM(config).eval()
+    ids = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": None}
+    config = getattr(transformers, f"{family}Config")(**sizes | rest | ids | changes)
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith(".bias"):
+            torch.nn.init.normal_(parameter)
     model.save_pretrained(folder)
     ByteTokenizer().save(folder)
     return model

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,9 @@ from torch import Tensor
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.plan import ring_plan
+from common.context.window import Chain, window_plan
 from common.data.batch import IGNORED, Batch
+from common.model.layers import layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
@@ -26,6 +29,7 @@ from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.op import Attention
 from torch_impl.attention.ring import Ring
 from torch_impl.attention.sums import Sums
+from torch_impl.attention.window import Window
 from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
 from torch_impl.parallel.mesh import Mesh, join
@@ -46,6 +50,8 @@ def start(setup: Setup) -> "TorchBackend":
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)
     compiled = mesh.device.type == "cuda" if speed.compile is None else speed.compile
     if compiled:
+        # Each kind of block is a program of its own.
+        torch._dynamo.config.recompile_limit *= len(set(layer_kinds(setup.config.model)))
         setup.peers.agree("the compile cache", lambda: _use_cache(speed.compile_cache))
     compiler = partial(torch.compile, fullgraph=True, dynamic=False) if compiled else lambda function: function
     return TorchBackend(setup, mesh, precision, name, kernel, compiler)
@@ -79,8 +85,10 @@ class TorchBackend:
         self.model = self._programs.model
         self._optimizer = self._programs.optimizer
         # In fp32, eager operations already work in place.
-        fuses = precision.attention != precision.wide and layout.ring_size > 1
-        self._sums = Sums(compiler if fuses else None, layout.sums_over_hops)
+        fuses = precision.attention != precision.wide and (layout.ring_size > 1 or layout.windows)
+        self._sums = Sums(compiler if fuses else None, layout.sums_over_hops or bool(layout.windows))
+        self._kinds = set(layer_kinds(config.model))
+        self._edge_buffers: defaultdict[object, Buffer] = defaultdict(Buffer)
         self._inboxes = TwoInboxes(mesh.ring)
         self._outbox = Buffer()
         self._wide = getattr(torch, precision.wide)
@@ -138,7 +146,12 @@ class TorchBackend:
         exchange: Ring | AllGather = Ring(self._kernel, self._inboxes, plan, self._sums, self._outbox)
         if self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1:
             exchange = AllGather(self._kernel, mesh.ring, plan, self._sums)
-        return Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads))
+        # A window that covers the whole sequence is none.
+        windowed: dict[int, Ring | AllGather | Window] = {kind.window: exchange for kind in self._kinds}
+        for window in layout.windows:
+            band = window_plan(Chain(layout, window), mesh.ring.index, self._config.train.micro_batch_size, documents)
+            windowed[window] = Window(self._kernel, mesh.ring, band, self._sums, self._edge_buffers)
+        return Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads), windowed)
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         whole = torch.zeros(parameter.size, dtype=self._wide, device=self._mesh.device)

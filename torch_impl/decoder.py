@@ -1,6 +1,8 @@
 """The model of model.py, with a cache of keys and values in the place of the ring. jax_impl/decoder.py matches it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
+from itertools import repeat
 from typing import Any, cast
 
 import numpy as np
@@ -9,6 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.backend.interface import Setup
+from common.generation.decoding import cache_room, positions_held, prompt_chunk, visible_keys
+from common.model.layers import layer_kinds
 from common.model.parameters import StateReader, parameters, read_whole
 from common.model.precision import Precision
 from common.model.rope import rope_tables
@@ -21,14 +25,19 @@ from torch_impl.parallel.mesh import join
 class CachedExchange:
     """Serves one forward pass, whose blocks come in order, each for its own layer of the cache."""
 
-    def __init__(self, cache: Tensor, start: int) -> None:
-        self._layers, self._start = iter(cache), start
+    def __init__(self, cache: Iterable[Tensor], start: int, windows: Iterable[int] = repeat(0)) -> None:
+        self._layers = zip(cache, windows, strict=False)
+        self._start = start
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         (_, count, heads, _), kv_heads = q.shape, k.shape[2]
-        keys, values = next(self._layers)[:, :, : self._start + count]
-        keys[:, self._start :], values[:, self._start :] = k[0].transpose(0, 1), v[0].transpose(0, 1)
-        visible = torch.ones(count, self._start + count, dtype=torch.bool, device=q.device).tril(self._start)
+        cache, window = next(self._layers)
+        end = self._start + count
+        cache = cache[:, :, :end]
+        positions = torch.arange(self._start, end, device=q.device)
+        cache[:, :, positions % cache.shape[2]] = torch.stack([k[0], v[0]]).transpose(1, 2)
+        keys, values = cache
+        visible = visible_keys(positions, positions_held(torch.arange(cache.shape[2], device=q.device), end), window)
         # The query heads of a group go in as one long head, so that no kernel repeats the cache for each.
         grouped = q[0].transpose(0, 1).reshape(1, kv_heads, -1, q.shape[3])
         out = F.scaled_dot_product_attention(grouped, keys[None], values[None], visible.repeat(heads // kv_heads, 1))
@@ -47,13 +56,16 @@ class TorchDecoder:
             self._model.get_submodule(entry.name.rpartition(".")[0]).register_parameter(
                 entry.leaf, nn.Parameter(weight)
             )
-        shape = (model.n_layers, 2, model.n_kv_heads, capacity, model.head_dim)
-        self._cache = torch.empty(shape, dtype=getattr(torch, precision.attention), device=self._device)
+        self._windows = [kind.window for kind in layer_kinds(model)]
+        rooms = [cache_room(window, capacity, prompt_chunk(model.n_heads, capacity)) for window in self._windows]
+        empty = partial(torch.empty, dtype=getattr(torch, precision.attention), device=self._device)
+        self._cache = [empty((2, model.n_kv_heads, room, model.head_dim)) for room in rooms]
 
     @torch.no_grad()
     def feed(self, tokens: Sequence[int], start: int) -> np.ndarray:
         tables = rope_tables(self._config.rope, self._config.model.head_dim, start + np.arange(len(tokens)))
         cos, sin = (torch.from_numpy(table).to(self._device, self._wide) for table in tables)
-        attention = Attention(cast(Any, CachedExchange(self._cache, start)))
+        exchange = cast(Any, CachedExchange(self._cache, start, self._windows))
+        attention = Attention(exchange, windowed=dict.fromkeys(self._windows, exchange))
         hidden, head = self._model(torch.tensor([tokens], device=self._device), Context(cos, sin, attention.route()))
         return widen(head @ hidden[0, -1]).cpu().numpy()

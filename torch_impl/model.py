@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.lora import adapted_matrices
-from common.model.parameters import Parameter, block_parameters, parameters
+from common.model.parameters import BIAS, Parameter, block_parameters, parameters
 from common.model.precision import Precision
 from common.plugins import through_plugins
 from torch_impl import fp8, onednn
@@ -98,7 +98,7 @@ class Block(Layer):
             k = rotate(k, context)
         q = self.cast(q, "qkv")
         k = self.cast(k, "qkv")
-        return self.project(attend(q, k, v, context.route).flatten(2), "wo", "wo")
+        return self.project(attend(q, k, v, context.route, self.kind.window).flatten(2), "wo", "wo")
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
         both_BTF = self.project(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up", "mlp")
@@ -106,8 +106,10 @@ class Block(Layer):
         return self.project(F.silu(gate_BTF) * up_BTF, "down", "mlp")
 
     def project(self, x: Tensor, leaf: str, group: Group) -> Tensor:
-        """A Linear, and the adapters of its parts."""
+        """A Linear, with its bias and the adapters of its parts."""
         y = self.linear(x, getattr(self, leaf), group)
+        if hasattr(self, leaf + BIAS):
+            y = self.cast(y + getattr(self, leaf + BIAS), group)
         if leaf not in self.adapted:
             return y
         x = self.cast(x, group)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from common.backend.interface import Setup
 from common.cluster.peers import AgreedError
-from common.context.kernel_check import RunCase, check_kernel, make_case
+from common.context.kernel_check import RunCase, cases_for, check_kernel
 
 LAST_RESORT = "tiled"
 
@@ -25,7 +25,7 @@ def choose_kernel(
     asked = config.speed.attention
     if asked != "auto" and asked not in names:
         raise AgreedError(f"speed.attention={asked} is not a kernel of this backend; use auto, {', '.join(names)}")
-    case = make_case(config.model, config.data.document_mask)
+    cases = cases_for(config)
     passed: list[str] = []
     problems = {}
     for name in names if asked == "auto" else [asked]:
@@ -34,7 +34,8 @@ def choose_kernel(
         problem = None
         is_wrong = False
         try:
-            check_kernel(run, name, case, dtype)
+            for case in cases:
+                check_kernel(run, name, case, dtype)
         except Unavailable as reason:
             problem = str(reason)
         except Exception as error:

@@ -75,7 +75,7 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
             continue
         if not name.endswith("rotary_emb.inv_freq"):
             raise InputError(
-                f"{folder} holds {name}, which its config.json has no place for; use a plain Llama or Qwen3"
+                f"{folder} holds {name}, which its config.json has no place for; use the model with its own config.json"
             )
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:

@@ -1,11 +1,11 @@
 """From settings to a checked `Config`."""
 
 from dataclasses import fields, replace
-from typing import Any, cast
+from typing import Any, cast, get_args
 
 from common.config.checks import check_config
 from common.config.keys import Settings, parse_settings
-from common.config.schema import Config, ModelConfig
+from common.config.schema import Biased, Config, ModelConfig
 from common.config.sources import overlay, read_config
 from common.errors import InputError
 
@@ -18,7 +18,9 @@ def assemble(settings: Settings) -> Config:
         values = {name.removeprefix(prefix): value for name, value in settings.items() if name.startswith(prefix)}
         sections[section.name] = cast(Any, section.type)(**values)
     freeze = tuple(name.strip() for entry in sections["train"].freeze for name in entry.split(","))
-    sections["model"] = replace(_with_head_sizes(sections["model"]), lora=sections["lora"], freeze=freeze)
+    model = _with_head_sizes(sections["model"])
+    biases = tuple(group for group in get_args(Biased) if group in model.biases)
+    sections["model"] = replace(model, lora=sections["lora"], freeze=freeze, biases=biases)
     return Config(**sections)
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
 Group = Literal["qkv", "wo", "mlp", "head"]
+Biased = Literal["qkv", "wo", "mlp"]
 Target = Literal["q", "k", "v", "o", "gate", "up", "down"]
 
 
@@ -48,6 +49,12 @@ class ModelConfig:
     # No keys: copies of `lora` and `train.freeze`, so that the parameter table follows from the model alone.
     lora: LoraConfig = LoraConfig()
     freeze: tuple[str, ...] = ()
+    biases: tuple[Biased, ...] = key((), "the Linears that have a bias")
+    windows: tuple[int, ...] = key(
+        (), "keys that a query sees, its own included, by layer; 0: all. The list repeats", at_least=0, at_most=2**30
+    )
+    rope_layers: tuple[bool, ...] = key((), "whether RoPE applies, by layer. The list repeats; none: in every layer")
+    family: str | None = key(None, "the transformers model_type to export as; auto: the first that fits")
 
 
 @dataclass(frozen=True)
@@ -55,11 +62,17 @@ class RopeConfig:
     theta: float = key(500_000.0, "base of the frequencies", above=1)
     scaling: Literal["none", "yarn", "llama3", "linear"] = key("none", "how to stretch to a longer context")
     factor: float = key(1.0, "how far to stretch", at_least=1)
-    original_context: int | None = key(None, "yarn, llama3: the context before the stretch", at_least=1)
+    original_context: int | None = key(
+        None, "yarn, llama3: the context before the stretch; auto: the source model's", at_least=1
+    )
     beta_fast: float = key(32.0, "yarn: pairs that turn more often than this in that context are kept", above=0)
     beta_slow: float = key(1.0, "yarn: pairs that turn less often than this are slowed by the factor", above=0)
     low_freq_factor: float = key(1.0, "llama3: pairs that turn less often than this are slowed", above=0)
     high_freq_factor: float = key(4.0, "llama3: pairs that turn more often than this are kept", above=0)
+    attention_factor: float | None = key(None, "yarn: scales queries and keys; auto: 1 + 0.1 ln(factor)", above=0)
+    mscale: float = key(0.0, "yarn: with mscale_all_dim, auto is g(mscale) / g(mscale_all_dim) instead", at_least=0)
+    mscale_all_dim: float = key(0.0, "yarn: in that ratio, g(m) = 1 + 0.1 m ln(factor); 0: no ratio", at_least=0)
+    truncate: bool = key(True, "yarn: round the ends of the ramp outwards, to whole pairs")
 
 
 @dataclass(frozen=True)

@@ -31,10 +31,14 @@ def balanced_chunks(lengths: tuple[int, ...], ranks: int) -> np.ndarray:
         spread += 1 + spread // 2
 
 
-def pairs_by_rank(chunks: np.ndarray) -> np.ndarray:
-    """The visible pairs of each rank's queries. The first `m` tokens of a document see `m (m + 1) / 2` keys in all."""
+def pairs_by_rank(chunks: np.ndarray, window: int = 0) -> np.ndarray:
+    """The visible pairs of each rank's queries. The first `m` tokens of a document see `m (m + 1) / 2` keys in all.
+
+    A window hides as many as the first `m - window` tokens would see.
+    """
     ends = chunks.cumsum(axis=1)
-    by_chunk = np.diff(ends * (ends + 1) // 2, axis=1, prepend=0).sum(axis=0)
+    beyond = (ends - window).clip(min=0) if window else 0
+    by_chunk = np.diff((ends * (ends + 1) - beyond * (beyond + 1)) // 2, axis=1, prepend=0).sum(axis=0)
     heads, tails = np.split(by_chunk, 2)
     return heads + tails[::-1]
 

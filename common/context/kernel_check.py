@@ -1,18 +1,20 @@
 """Holds an attention kernel against the plain formula before a run trusts it."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 
-from common.config.schema import ModelConfig
+from common.config.schema import Config, ModelConfig
 from common.context.layout import Layout
+from common.model.layers import narrow_windows
 
 # Relative L2 error. Rounding gives about 0.003 in bf16 and 3e-7 in fp32; a wrong mask, scale or layout gives over 0.1.
 TOLERANCES = {"bfloat16": 2e-2, "float32": 2e-5, "float64": 1e-11}
 _LENGTH = 128
+_WINDOW = 19
 
 
 class Attended(NamedTuple):
@@ -32,6 +34,7 @@ class Case:
     v: np.ndarray
     dout: np.ndarray
     documents: np.ndarray | None  # [batch, tokens]
+    window: int = 0
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         return self.q, self.k, self.v, self.dout
@@ -73,12 +76,22 @@ def make_case(model: ModelConfig, masked: bool, length: int = _LENGTH) -> Case:
     return Case(q, k, v, dout, documents if masked else None)
 
 
+def cases_for(config: Config) -> list[Case]:
+    """With windows, also one whose band has every kind of block."""
+    case = make_case(config.model, config.data.document_mask)
+    if not narrow_windows(config.model, config.data.seq_len):
+        return [case]
+    return [case, replace(case, window=_WINDOW)]
+
+
 def plain_attention(case: Case) -> Attended:
     batch, length, heads, size = case.q.shape
     repeats = heads // case.k.shape[2]
     q, dout = case.q.swapaxes(1, 2), case.dout.swapaxes(1, 2)
     k, v = (x.repeat(repeats, axis=2).swapaxes(1, 2) for x in (case.k, case.v))
     visible = np.tri(length, dtype=bool)
+    if case.window:
+        visible = visible & ~np.tri(length, k=-case.window, dtype=bool)
     if case.documents is not None:
         visible = visible & (case.documents[:, None, :, None] == case.documents[:, None, None, :])
     scores = np.where(visible, q @ k.swapaxes(2, 3) / size**0.5, -np.inf)
@@ -103,5 +116,7 @@ def check_kernel(run: RunCase, name: str, case: Case, dtype: str) -> dict[str, f
     """The kernel's errors; raises if one is more than rounding."""
     found = errors(run(name, case), plain_attention(case))
     if wrong := [f"{part} is off by {error:.2g}" for part, error in found.items() if not error <= TOLERANCES[dtype]]:
-        raise ArithmeticError("against the plain formula, " + ", ".join(wrong))
+        raise ArithmeticError(
+            f"against the plain formula{' with a window' if case.window else ''}, " + ", ".join(wrong)
+        )
     return found

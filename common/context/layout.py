@@ -15,6 +15,7 @@ import numpy as np
 
 from common.config.schema import Config, TrainConfig
 from common.context.balance import balanced_chunks, cut_at
+from common.model.layers import narrow_windows
 
 Rank = TypeVar("Rank", bound=Any)  # a number, or a traced one in JAX
 Places = tuple[np.ndarray, np.ndarray]  # rows and positions
@@ -29,6 +30,7 @@ class Layout:
     all_to_all_size: int = 1
     shard_size: int = 1  # ranks that split the optimizer state between them
     by_documents: bool = False  # packed documents are balanced within a ring, and dealt to the rings by cost
+    windows: tuple[int, ...] = ()  # those of the layers that do not see the whole sequence
 
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
@@ -47,6 +49,7 @@ class Layout:
             all_to_all_size=all_to_all_size,
             shard_size=1 if parallel.sharding == "none" else parallel.shard_size or parallel.ranks,
             by_documents=parallel.load_balance == "documents" and config.data.document_mask,
+            windows=tuple(narrow_windows(config.model, config.data.seq_len)),
         )
 
     @property
@@ -83,8 +86,8 @@ class Layout:
 
     @property
     def moves_with_documents(self) -> bool:
-        """Whether a rank's positions depend on the row."""
-        return self.by_documents and self.ring_size > 1
+        """Whether a rank's positions depend on the row. Windows need unbroken chunks, so under them they do not."""
+        return self.by_documents and self.ring_size > 1 and not self.windows
 
     @property
     def sums_over_hops(self) -> bool:

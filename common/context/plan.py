@@ -17,6 +17,7 @@ class Block:
     causal: bool = False
     row: int | None = None  # of the micro-batch; None is all rows
     bounds: tuple[int, ...] | None = None  # in a causal square of several documents: their edges, from 0
+    mirrored: bool = False  # a causal square with both axes reversed: a query sees the keys from its own place on
 
 
 @dataclass(frozen=True)

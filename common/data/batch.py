@@ -39,8 +39,13 @@ class Batch:
         """What the step's summed loss is divided by: once, and alike on all ranks. Nothing takes a mean of means."""
         return self.tokens[:, 1:].size if self.counted is None else int(self.counted.sum())
 
+    def lengths(self) -> np.ndarray:
+        """Of the spans that attention keeps apart."""
+        if self.documents is None:
+            return np.full(len(self.tokens), self.tokens.shape[1] - 1)
+        return np.concatenate([np.bincount(row) for row in self.documents])
+
     def mean_context(self) -> float:
         """The length of the document that the average token lies in, which sets attention's cost."""
-        if self.documents is None:
-            return self.tokens.shape[1] - 1
-        return sum(float(np.square(np.bincount(row)).sum()) for row in self.documents) / self.documents.size
+        lengths = self.lengths()
+        return float(np.square(lengths).sum() / lengths.sum())

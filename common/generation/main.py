@@ -5,7 +5,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import tee
+from itertools import takewhile, tee
 from typing import NoReturn
 
 import numpy as np
@@ -24,6 +24,7 @@ from common.files import read_text, user_path
 from common.generation.chat import Chat
 from common.generation.decoding import Decoder, decode, prompt_chunk, stream_text
 from common.generation.sampling import Sampler
+from common.model.layers import layers_by_window, narrow_windows
 from common.model.parameters import StateReader
 from common.process import output_error, program_name
 from common.standalone import on_every_rank
@@ -120,10 +121,11 @@ def _converse(
         _require_rows(prompt, tokenizer, model)
         if len(prompt) >= capacity:
             raise InputError(f"the conversation has outgrown --context={capacity}; start again, or raise that")
-        known = next(
-            (place for place, pair in enumerate(zip(cached, prompt[:-1], strict=False)) if pair[0] != pair[1]), None
-        )
-        tokens = answer(prompt, min(len(cached), len(prompt) - 1) if known is None else known)
+        pairs = zip(cached, prompt[:-1], strict=False)
+        known = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        if known < len(cached) and narrow_windows(model, len(cached)):
+            known = 0  # the keys that it would go back to have been replaced
+        tokens = answer(prompt, known)
         chat.hear(tokenizer.decode(tokens))
         cached = prompt + tokens[:-1]  # the last may not have been fed
 
@@ -169,7 +171,8 @@ def _require_rows(prompt: list[int], tokenizer: Tokenizer, model: ModelConfig) -
 
 
 def _require_room(model: ModelConfig, capacity: int) -> None:
-    least = 2 * model.n_layers * capacity * model.n_kv_heads * model.head_dim * 2  # in bf16
+    kept = sum(layers * (window or capacity) for window, layers in layers_by_window(model, capacity).items())
+    least = 2 * kept * model.n_kv_heads * model.head_dim * 2  # in bf16
     if least > psutil.virtual_memory().total:
         raise InputError(
             f"keys and values for {capacity:,} tokens take {least / 2**30:,.0f} GiB or more; "

@@ -4,9 +4,13 @@ import re
 from collections.abc import Collection
 from typing import get_args
 
+import numpy as np
+
 from common.config.schema import Config, Group, ModelConfig
-from common.model.layers import all_alike
+from common.model.layers import all_alike, layers_by_window
 from common.model.parameters import parameters
+
+Lengths = float | np.ndarray  # of the sequence, or of each document in a batch
 
 # Dense bf16 TFLOP/s from the makers' data sheets. The first match wins.
 _PEAK_TFLOPS = {
@@ -32,12 +36,25 @@ def matmul_flops_per_token(model: ModelConfig, groups: Collection[Group] = get_a
     return float(sum((6 if entry.trains else 4) * entry.size for entry in linears))
 
 
-def attention_flops_per_token(model: ModelConfig, context: float) -> float:
-    """Causal attention counts as half of the square."""
-    return 6.0 * model.n_layers * model.n_heads * model.head_dim * context
+def attention_flops_per_token(model: ModelConfig, context: Lengths) -> float:
+    return sum(attention_flops_by_window(model, context).values())
 
 
-def flops_per_token(model: ModelConfig, context: float) -> float:
+def attention_flops_by_window(model: ModelConfig, context: Lengths) -> dict[int, float]:
+    """A token's, in all the layers that have each window.
+
+    Causal attention counts as half of the square. A window takes a smaller half square out of that.
+    """
+    lengths = np.atleast_1d(context).astype(np.float64)
+    flops = {}
+    for window, layers in layers_by_window(model, lengths.max()).items():
+        hidden = (lengths - window).clip(min=0) if window else 0
+        twice_the_keys = np.sum(lengths**2 - hidden**2) / lengths.sum()
+        flops[window] = 6.0 * layers * model.n_heads * model.head_dim * float(twice_the_keys)
+    return flops
+
+
+def flops_per_token(model: ModelConfig, context: Lengths) -> float:
     """Forward and backward, without recomputation."""
     return matmul_flops_per_token(model) + attention_flops_per_token(model, context)
 

@@ -1,33 +1,22 @@
-"""Our model in Hugging Face's terms, and back: tensor names and config.json."""
+"""Our model in Hugging Face's terms: tensor names, and the config.json that an export writes."""
 
 from dataclasses import fields
 from typing import Any
 
-from common.config.keys import Settings, parse_settings
+from common.config.keys import show
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
+from common.model.families import Family, family_of
+from common.model.hf_config import LAYER_TYPES, MODEL_KEYS, ROPE_KEYS, ROPE_NAMES, from_hf_config
+from common.model.layers import stock_kinds
 from common.model.lora import untuned
-from common.model.parameters import Parameter, parameters
-from common.model.rope import magnitude
+from common.model.parameters import BIAS, Parameter, parameters, stock_parameters
 
-_MODEL_KEYS = {
-    "d_model": "hidden_size",
-    "n_layers": "num_hidden_layers",
-    "n_heads": "num_attention_heads",
-    "n_kv_heads": "num_key_value_heads",
-    "head_dim": "head_dim",
-    "ffn_hidden": "intermediate_size",
-    "vocab_size": "vocab_size",
-    "tie_embeddings": "tie_word_embeddings",
-    "norm_eps": "rms_norm_eps",
-}
-_ROPE_KEYS = {
-    "none": (),
-    "linear": ("factor",),
-    "yarn": ("factor", "original_context", "beta_fast", "beta_slow"),
-    "llama3": ("factor", "original_context", "low_freq_factor", "high_freq_factor"),
-}
-_ROPE_NAMES = {"original_context": "original_max_position_embeddings"}
+__all__ = ["beyond_transformers", "from_hf_config", "tensor_shapes", "to_hf_config"]
+
+_DECIDE_THE_FAMILY = ("qk_norm", "biases", "windows", "rope_layers")
+_NOT_ARCHITECTURE = ("lora", "freeze", "family")
+_WRITTEN_ONLY_IF_SET = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 _MODULES = {
     "embed": ("model.embed_tokens",),
     "final_norm": ("model.norm",),
@@ -41,42 +30,33 @@ _MODULES = {
     "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
     "down": ("mlp.down_proj",),
 }
-# Features that we do not have, each with the value that leaves it out.
-_ABSENT = {
-    "hidden_act": "silu",
-    "attention_bias": False,
-    "mlp_bias": False,
-    "attention_dropout": 0,
-    "use_sliding_window": False,
-    "partial_rotary_factor": 1,
-    "quantization_config": None,
-    "auto_map": None,
-    "truncate": True,
-    "mscale": None,
-    "mscale_all_dim": None,
-}
 
 
 def tensor_shapes(parameter: Parameter, model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The Hugging Face tensors that, stacked by rows, make this parameter."""
-    modules = _MODULES[parameter.leaf]
+    leaf = parameter.leaf.removesuffix(BIAS)
+    modules = _MODULES[leaf]
     rows = [parameter.shape[0] // len(modules)] * len(modules)
-    if parameter.leaf == "qkv":
+    if leaf == "qkv":
         rows = [heads * model.head_dim for heads in (model.n_heads, model.n_kv_heads, model.n_kv_heads)]
     prefix = "" if parameter.layer is None else f"model.layers.{parameter.layer}."
-    return {f"{prefix}{name}.weight": (count, *parameter.shape[1:]) for name, count in zip(modules, rows, strict=True)}
+    suffix = "weight" if leaf == parameter.leaf else "bias"
+    return {
+        f"{prefix}{name}.{suffix}": (count, *parameter.shape[1:]) for name, count in zip(modules, rows, strict=True)
+    }
 
 
 def beyond_transformers(model: ModelConfig) -> str | None:
-    """What a researcher has added to this model that neither Llama nor Qwen3 has, if anything."""
-    for entry in fields(model):
-        if (
-            entry.name not in (*_MODEL_KEYS, "qk_norm", "lora", "freeze")
-            and getattr(model, entry.name) != entry.default
-        ):
-            return f"model.{entry.name}={getattr(model, entry.name)}"
+    """What this model has that no family of transformers has, if anything."""
+    changed = [entry.name for entry in fields(model) if getattr(model, entry.name) != entry.default]
+    unknown = [name for name in changed if name not in (*MODEL_KEYS, *_DECIDE_THE_FAMILY, *_NOT_ARCHITECTURE)]
+    if not unknown and family_of(model) is None:
+        unknown = [name for name in changed if name in _DECIDE_THE_FAMILY]
+    if unknown:
+        return " with ".join(f"model.{name}={show(getattr(model, name))}" for name in unknown)
+    stock = {entry.leaf for entry in stock_parameters(model)}
     return next(
-        (f"the parameter {entry.leaf}" for entry in parameters(untuned(model)) if entry.leaf not in _MODULES), None
+        (f"the parameter {entry.leaf}" for entry in parameters(untuned(model)) if entry.leaf not in stock), None
     )
 
 
@@ -84,61 +64,44 @@ def to_hf_config(model: ModelConfig, rope: RopeConfig, max_positions: int) -> di
     """In the layout that transformers 4 and 5 both read: 4 ignores `rope_parameters` without a word."""
     if addition := beyond_transformers(model):
         raise InputError(
-            f"transformers' Llama and Qwen3 cannot represent {addition}, so there is no Hugging Face form; "
+            f"transformers cannot represent {addition}, so there is no Hugging Face form; "
             "the checkpoint itself still works as init_from or resume_from on either backend"
         )
-    scaling = {_ROPE_NAMES.get(name, name): getattr(rope, name) for name in _ROPE_KEYS[rope.scaling]}
+    family = family_of(model)
+    assert family is not None
     return {
-        "architectures": ["Qwen3ForCausalLM" if model.qk_norm else "LlamaForCausalLM"],
-        "model_type": "qwen3" if model.qk_norm else "llama",
-        **{theirs: getattr(model, ours) for ours, theirs in _MODEL_KEYS.items()},
+        "architectures": [family.architecture],
+        "model_type": family.name,
+        **{theirs: getattr(model, ours) for ours, theirs in MODEL_KEYS.items()},
         "hidden_act": "silu",
-        "attention_bias": False,
+        **{name: groups[0] in model.biases for name, groups in family.bias_keys.items()},
+        **_layers(model, family),
         "max_position_embeddings": max_positions,
         "rope_theta": rope.theta,
-        "rope_scaling": {"rope_type": rope.scaling, **scaling} if scaling else None,
+        "rope_scaling": _scaling(rope),
     }
 
 
-def from_hf_config(content: dict[str, Any], origin: str) -> Settings:
-    """The `model` and `rope` settings of a config.json. Whatever would compute differently here is refused."""
-    try:
-        return _settings(content)
-    except (InputError, TypeError, AttributeError) as error:
-        raise InputError(f"{origin} cannot be represented: {error}. Use a plain Llama or Qwen3 model") from None
+def _layers(model: ModelConfig, family: Family) -> dict[str, Any]:
+    kinds = stock_kinds(model)
+    window = max(kind.window for kind in kinds)
+    content: dict[str, Any] = {}
+    if family.sliding:
+        content["sliding_window"] = window or None
+    if family.has_window_switch:
+        content["use_sliding_window"] = window > 0
+    if family.has_layer_types:
+        content["layer_types"] = [LAYER_TYPES[kind.window > 0] for kind in kinds]
+    if family.sliding == "from max_window_layers":  # all that a reader from before layer_types knows
+        content["max_window_layers"] = next((layer for layer, kind in enumerate(kinds) if kind.window), len(kinds))
+    if family.has_layers_without_rope:
+        content["no_rope_layers"] = [int(kind.rope) for kind in kinds]  # 1 means RoPE, despite the name
+    return content
 
 
-def _settings(content: dict[str, Any]) -> Settings:
-    kind = content.get("model_type")
-    if kind not in ("llama", "qwen3"):
-        raise InputError(f"its model_type is {kind!r}")
-    rope = content.get("rope_scaling") or content.get("rope_parameters") or {}
-    for name, harmless in _ABSENT.items():
-        if (value := {**content, **rope}.get(name)) not in (None, harmless):
-            raise InputError(f"it sets {name}={value!r}")
-    if set(content.get("layer_types") or ()) - {"full_attention"}:
-        raise InputError("its layer_types are not all full_attention")
-    # What transformers assumes where the file is silent; 0 is derived from the other sizes.
-    implied = {"head_dim": 128 if kind == "qwen3" else 0, "num_key_value_heads": 0, "rms_norm_eps": 1e-6}
-    given = implied | {"tie_word_embeddings": False} | {name: v for name, v in content.items() if v is not None}
-    if missing := [name for name in _MODEL_KEYS.values() if name not in given]:
-        raise InputError(f"it lacks {missing[0]}")
-    model = {f"model.{ours}": given[theirs] for ours, theirs in _MODEL_KEYS.items()}
-    return parse_settings(model | {"model.qk_norm": kind == "qwen3"} | _rope_settings(rope, content))
-
-
-def _rope_settings(rope: dict[str, Any], content: dict[str, Any]) -> dict[str, Any]:
-    scaling = rope.get("rope_type", rope.get("type", "default")).replace("default", "none")
-    if scaling not in _ROPE_KEYS:
-        raise InputError(f"its RoPE type is {scaling!r}")
-    given = {"original_max_position_embeddings": content.get("max_position_embeddings")} | rope
-    if content.get("original_max_position_embeddings"):
-        given["original_max_position_embeddings"] = content["original_max_position_embeddings"]
-    values = {name: v for name in _ROPE_KEYS[scaling] if (v := given.get(_ROPE_NAMES.get(name, name))) is not None}
-    if scaling != "none" and "factor" not in values:
-        raise InputError("its RoPE scaling has no factor")
-    values |= {"scaling": scaling, "theta": rope.get("rope_theta") or content.get("rope_theta") or 10_000.0}
-    stated = rope.get("attention_factor")
-    if stated is not None and abs(stated - magnitude(RopeConfig(**values))) > 1e-6:
-        raise InputError(f"it sets attention_factor={stated!r}")
-    return {f"rope.{name}": value for name, value in values.items()}
+def _scaling(rope: RopeConfig) -> dict[str, Any] | None:
+    if rope.scaling == "none":
+        return None
+    unset = {name for name in _WRITTEN_ONLY_IF_SET if getattr(rope, name) == getattr(RopeConfig, name)}
+    values = {ROPE_NAMES.get(name, name): getattr(rope, name) for name in ROPE_KEYS[rope.scaling] if name not in unset}
+    return {"rope_type": rope.scaling, **values}

@@ -1,7 +1,9 @@
 """The layer table: what each block is. Blocks of one kind have the same parameters and run the same code."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from itertools import cycle, islice
 
 from common.config.schema import ModelConfig
 from common.errors import InputError
@@ -13,13 +15,20 @@ class LayerKind:
     rope: bool = True  # False: its queries and keys are not rotated
     tag: str = ""  # a plugin's own name for a kind
     frozen: tuple[str, ...] = ()  # patterns of the leaves that train.freeze names in this layer
+    window: int = 0  # the keys that a query sees, its own included; 0: all
 
 
 PLAIN = LayerKind()
 
 
+def stock_kinds(model: ModelConfig) -> list[LayerKind]:
+    """As without any plugin."""
+    by_layer = zip(cycle(model.rope_layers or [True]), cycle(model.windows or [0]))
+    return [LayerKind(rope, window=window) for rope, window in islice(by_layer, model.n_layers)]
+
+
 def layer_kinds(model: ModelConfig) -> list[LayerKind]:
-    kinds = through_plugins("layer_kinds", [PLAIN] * model.n_layers, model)
+    kinds = through_plugins("layer_kinds", stock_kinds(model), model)
     if len(kinds) != model.n_layers:
         raise InputError(f"the plugin's layer_kinds gave {len(kinds)} kinds; give one for each of {model.n_layers}")
     return (
@@ -41,3 +50,13 @@ def _frozen_in(layer: int, model: ModelConfig) -> tuple[str, ...]:
 
 def all_alike(model: ModelConfig) -> bool:
     return len(set(layer_kinds(model))) == 1
+
+
+def layers_by_window(model: ModelConfig, length: float) -> Counter[int]:
+    """How many layers have each window. One that covers the whole length is no window, and counts under 0."""
+    return Counter(kind.window if kind.window < length else 0 for kind in layer_kinds(model))
+
+
+def narrow_windows(model: ModelConfig, length: int) -> list[int]:
+    """Those that hide something in a sequence of this length."""
+    return sorted(filter(None, layers_by_window(model, length)))

@@ -18,6 +18,7 @@ from common.plugins import through_plugins
 
 INIT_STD = 0.02
 FROZEN = "@frozen"
+BIAS = "_bias"  # after the name of its matrix
 _INIT_BLOCK = 2**16
 
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
@@ -154,14 +155,19 @@ def _stock_block(model: ModelConfig) -> list[Parameter]:
     width = model.d_model
     all_heads = model.n_heads + 2 * model.n_kv_heads
     head_norms = [gain("q_norm", model.head_dim), gain("k_norm", model.head_dim)] if model.qk_norm else []
+
+    def linear(leaf: str, rows: int, columns: int, group: Group) -> list[Parameter]:
+        bias = [replace(gain(leaf + BIAS, rows), init="zeros")] if group in model.biases else []
+        return [matrix(leaf, rows, columns, group), *bias]
+
     return [
         gain("attn_norm", width),
-        matrix("qkv", all_heads * model.head_dim, width, "qkv"),
+        *linear("qkv", all_heads * model.head_dim, width, "qkv"),
         *head_norms,
-        matrix("wo", width, model.n_heads * model.head_dim, "wo"),
+        *linear("wo", width, model.n_heads * model.head_dim, "wo"),
         gain("mlp_norm", width),
-        matrix("gate_up", 2 * model.ffn_hidden, width, "mlp"),
-        matrix("down", width, model.ffn_hidden, "mlp"),
+        *linear("gate_up", 2 * model.ffn_hidden, width, "mlp"),
+        *linear("down", width, model.ffn_hidden, "mlp"),
     ]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from common.config.schema import RopeConfig
 
 
-def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[int, int]:
+def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[float, float]:
     """The pairs at which YaRN starts, and finishes, slowing the rotation."""
     assert rope.original_context is not None
     context = rope.original_context
@@ -15,11 +15,23 @@ def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[int, int]:
     def pair_turning(turns: float) -> float:
         return head_dim / 2 * math.log(context / (2 * math.pi * turns), rope.theta)
 
-    return max(math.floor(pair_turning(rope.beta_fast)), 0), min(math.ceil(pair_turning(rope.beta_slow)), head_dim - 1)
+    low = pair_turning(rope.beta_fast)
+    high = pair_turning(rope.beta_slow)
+    if rope.truncate:
+        low, high = math.floor(low), math.ceil(high)
+    return max(low, 0), min(high, head_dim - 1)
 
 
 def magnitude(rope: RopeConfig) -> float:
-    return 1 + 0.1 * math.log(rope.factor) if rope.scaling == "yarn" else 1.0
+    """YaRN lengthens queries and keys, since a longer context flattens the softmax."""
+    if rope.scaling != "yarn":
+        return 1.0
+    if rope.attention_factor is not None:
+        return rope.attention_factor
+    growth = 0.1 * math.log(rope.factor)
+    if rope.mscale and rope.mscale_all_dim:
+        return (1 + rope.mscale * growth) / (1 + rope.mscale_all_dim * growth)
+    return 1 + growth
 
 
 def frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 
 from common.config.schema import Config
 from common.context.layout import Layout
-from common.model.flops import attention_flops_per_token, matmul_flops_per_token
+from common.context.window import Chain
+from common.model.flops import attention_flops_by_window, matmul_flops_per_token
+from common.model.layers import layers_by_window
 from common.model.parameters import parameters
 from common.model.precision import BYTES, Precision
 from common.planning.cards import Card
@@ -44,15 +46,23 @@ def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: flo
     seconds_a_flop = config.train.global_batch_tokens / layout.world / (card.peak_flops * mfu)
     in_fp8 = matmul_flops_per_token(config.model, config.precision.fp8_layers)
     matmul_s = (matmul_flops_per_token(config.model) - in_fp8 + in_fp8 / FP8_SPEEDUP) * seconds_a_flop
-    attention_s = attention_flops_per_token(config.model, layout.seq_len) * seconds_a_flop
+    flops = attention_flops_by_window(config.model, layout.seq_len)
+    attention_s = flops.pop(0, 0) * seconds_a_flop
     if not layout.headtail:
         attention_s *= (2 * layout.ring_size - 1) / layout.ring_size  # all wait for the last rank
+    windows_s = sum(flops.values()) * seconds_a_flop
     recompute = config.speed.recompute
     # The forward pass is a third of the work, or half where the weights are frozen.
     matmul_s *= (3 / 2 if config.lora.rank else 4 / 3) if recompute != "none" or config.speed.mlp_chunk_tokens else 1
-    attention_s *= 4 / 3 if recompute == "full" else 1
-    compute_s = matmul_s + attention_s
-    transfers = _of_attention(config, layout, card, attention_s) + _of_state(config, layout, backend, card, compute_s)
+    if recompute == "full":
+        attention_s *= 4 / 3
+        windows_s *= 4 / 3
+    compute_s = matmul_s + attention_s + windows_s
+    transfers = [
+        *_of_attention(config, layout, card, attention_s),
+        _of_windows(config, layout, card, windows_s),
+        *_of_state(config, layout, backend, card, compute_s),
+    ]
     return StepTime(compute_s, [transfer for transfer in transfers if transfer.sent_bytes])
 
 
@@ -80,7 +90,8 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
     # Keys travel forward and backward, and their gradients once.
     passes = 3 if recompute == "full" else 2
     an_element = (layout.ring_size - 1) * (passes * narrow + (wide if layout.sums_over_hops else narrow))
-    keys = elements_a_head * kv_heads * an_element
+    full_share = layers_by_window(model, layout.seq_len)[0] / model.n_layers
+    keys = full_share * elements_a_head * kv_heads * an_element
     heads = elements_a_head * (2 * model.n_heads + kv_heads) * narrow * (2 if recompute == "none" else 3)
     # A ring overlaps every hop. An all-gather overlaps only the rank's own block.
     cover_s = attention_s / layout.ring_size if gathers else attention_s
@@ -96,6 +107,22 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
             pools_links=False,
         ),
     ]
+
+
+def _of_windows(config: Config, layout: Layout, card: Card, windows_s: float) -> Transfer:
+    """For a rank whose every chunk passes an edge on at every hop."""
+    precision = Precision.of(config.precision, "cuda")
+    narrow, wide = BYTES[precision.attention], BYTES[precision.wide]
+    rows, _, kv_heads, head_dim = layout.attention_shapes(config)[1]
+    elements_a_token = 2 * layout.micro_batches(config.train) * rows * kv_heads * head_dim
+    passes = 3 if config.speed.recompute == "full" else 2
+    sent = 0
+    for window in layout.windows:
+        chain = Chain(layout, window)
+        tokens = chain.slots * sum(map(chain.edge_length, chain.hops))
+        an_element = passes * narrow + (wide if len(chain.hops) > 1 else narrow)
+        sent += layers_by_window(config.model, layout.seq_len)[window] * tokens * elements_a_token * an_element
+    return _transfer("keys, edges of windows", sent, layout.ring_groups(), card, windows_s, pools_links=False)
 
 
 def _of_state(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> list[Transfer]:

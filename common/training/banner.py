@@ -1,12 +1,16 @@
 """What a run is about to do, all of it computed from the config."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from common.config.schedule import decay_steps, learning_rate, min_lr
-from common.config.schema import Config, RopeConfig
+from common.config.schema import Config, ModelConfig, RopeConfig
 from common.context.layout import Layout
 from common.model.buckets import flat_groups, state_bytes_per_element
+from common.model.families import FAMILIES, family_of
 from common.model.flops import attention_flops_per_token, flops_per_token
+from common.model.huggingface import beyond_transformers
+from common.model.layers import layer_kinds
 from common.model.parameters import parameters, trained
 from common.model.precision import SHORT_NAMES, Precision
 from common.model.rope import magnitude, yarn_ramp
@@ -46,8 +50,31 @@ def _model(config: Config, precision: Precision) -> list[str]:
         f"{model.head_dim}, SwiGLU {model.ffn_hidden}, vocabulary {model.vocab_size}, "
         f"{'tied' if model.tie_embeddings else 'untied'}, QK-norm {'on' if model.qk_norm else 'off'}",
         f"{total:,} parameters: {narrow:,} in bf16, {total - narrow:,} in {SHORT_NAMES[precision.wide]}",
+        *_layers(model),
         *_tuning(config, total),
+        _export(model),
     ]
+
+
+def _layers(model: ModelConfig) -> list[str]:
+    kinds = layer_kinds(model)
+    windows = Counter(kind.window for kind in kinds if kind.window)
+    facts = [f"a window of {window:,} in {_count(count, 'layer', 'layers')}" for window, count in windows.items()]
+    if without_rope := sum(not kind.rope for kind in kinds):
+        facts.append(f"no RoPE in {_count(without_rope, 'layer', 'layers')}")
+    if model.biases:
+        facts.append(f"biases in {', '.join(model.biases)}")
+    return ["; ".join(facts)] if facts else []
+
+
+def _export(model: ModelConfig) -> str:
+    if addition := beyond_transformers(model):
+        return f"CANNOT BE EXPORTED: no family of transformers has {addition}"
+    family = family_of(model)
+    assert family is not None
+    asked = FAMILIES.get(model.family or family.name, family)
+    reason = "" if asked is family else f", since {asked.name} cannot express this {asked.lacks(model)}"
+    return f"exports as {family.architecture}{reason}"
 
 
 def _tuning(config: Config, total: int) -> list[str]:
@@ -65,7 +92,7 @@ def describe_rope(rope: RopeConfig, head_dim: int) -> str:
     if rope.scaling != "linear":
         text += f" from {rope.original_context} tokens"
     if rope.scaling == "yarn":
-        text += ", ramp {} to {}, magnitude {:.4f}".format(*yarn_ramp(rope, head_dim), magnitude(rope))
+        text += ", ramp {:.4g} to {:.4g}, magnitude {:.4f}".format(*yarn_ramp(rope, head_dim), magnitude(rope))
     return text
 
 
@@ -76,8 +103,11 @@ def _mesh(config: Config, layout: Layout) -> str:
     if config.parallel.cp_mode == "hybrid":
         text += f" (all-to-all over {layout.all_to_all_size}, ring of {layout.ring_size})"
     if layout.ring_size > 1:
-        balance = "per-document" if layout.by_documents else "head-tail" if layout.headtail else "no"
-        text += f", {balance} balance, transfers overlapped forward and backward"
+        balance = "per-document" if layout.moves_with_documents else "head-tail" if layout.headtail else "no"
+        text += f", {balance} balance"
+        if layout.by_documents and layout.windows:
+            text += " (NOT per document, since windows need unbroken chunks)"
+        text += ", transfers overlapped forward and backward"
     if layout.by_documents and layout.dp > 1:
         text += ", sequences dealt by cost"
     repeats = layout.kv_repeats(config.model.n_kv_heads)

@@ -12,7 +12,7 @@ import numpy as np
 from common.backend.interface import PHASES, Memory, Platform, StepResult
 from common.caller import tell_caller
 from common.config.schema import Config
-from common.model.flops import flops_per_token, peak_tflops
+from common.model.flops import Lengths, flops_per_token, peak_tflops
 from common.runs.data_order import DataOrder
 from common.runs.run_folder import RunFolder
 from common.runs.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
@@ -48,7 +48,7 @@ class Log:
         result: StepResult,
         lr: float,
         tokens: int,
-        context: float,
+        context: Lengths,
         seconds: float,
         memory: Memory,
         imbalance: float | None = None,

@@ -13,6 +13,7 @@ from common.data.batch import Batch
 from common.data.loader import Loader
 from common.data.prefetch import Prefetcher
 from common.data.validation import batches_of, source_losses, window_budget, windows_by_source
+from common.model.layers import layers_by_window
 from common.runs.data_order import DataOrder
 from common.training.guards import judge
 from common.training.log import Log
@@ -93,7 +94,7 @@ class Trainer:
         state.longest_context = max(state.longest_context, config.data.seq_len)
         stop, memory = self._confer()
         result = replace(result, phases_ms={"data": data_ms, **result.phases_ms})
-        context = batch.mean_context()
+        context = batch.lengths()
         imbalance = self._imbalance(batch)
         self._log.step(step, result, lr, state.tokens, context, seconds, memory, imbalance, batch.target_count)
         if not has_targets:
@@ -107,7 +108,9 @@ class Trainer:
     def _imbalance(self, batch: Batch) -> float | None:
         if batch.documents is None or not self._run.folder:
             return None
-        return attention_imbalance(batch.documents, self._run.layout, self._config.train.micro_batch_size)
+        config = self._config
+        windows = layers_by_window(config.model, config.data.seq_len)
+        return attention_imbalance(batch.documents, self._run.layout, config.train.micro_batch_size, windows)
 
     def _confer(self) -> tuple[str | None, Memory]:
         """All ranks learn the same: any reason to stop, any failed save, and the most memory on any rank."""

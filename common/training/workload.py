@@ -1,5 +1,7 @@
 """How a step's attention falls to the ranks, under the document mask."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
 from common.context.balance import pairs_by_rank
@@ -29,8 +31,12 @@ def dealt_by_cost(batch: Batch, layout: Layout, micro_batch_size: int) -> Batch:
     return batch.rows(np.ravel(order))
 
 
-def attention_imbalance(documents: np.ndarray, layout: Layout, micro_batch_size: int) -> float:
+def attention_imbalance(
+    documents: np.ndarray, layout: Layout, micro_batch_size: int, layers_by_window: Mapping[int, int] | None = None
+) -> float:
     """The visible pairs of each micro-batch's busiest rank, over those of its mean rank; both summed over the step."""
-    by_row = np.array([pairs_by_rank(layout.chunks(row)) for row in documents])
+    windows = (layers_by_window or {0: 1}).items()
+    rows = map(layout.chunks, documents)
+    by_row = np.array([sum(layers * pairs_by_rank(row, window) for window, layers in windows) for row in rows])
     by_rank = by_row.reshape(-1, layout.dp, micro_batch_size, layout.ring_size).sum(axis=2)
     return float(by_rank.max(axis=(1, 2)).sum() / by_rank.mean(axis=(1, 2)).sum())

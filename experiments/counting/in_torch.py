@@ -1,7 +1,7 @@
 """The PyTorch backend's own step on meta tensors, which have shapes and no values: a wait for one would fail."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -53,6 +53,9 @@ class CountingGroup(Group):
         received = into or [torch.empty_like(x) for x in tensors]
         done = self._note(name, sum(x.nbytes for x in tensors))
         return lambda: (done(), tensors, received)[2]  # what is being sent stays alive until then
+
+    def trade(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], name: str, hop: int) -> Wait:
+        return self._note(name, sum(x.nbytes for x in outgoing.values())) if outgoing or incoming else lambda: None
 
     def _post(self, name: str, tensor: Tensor, start: Callable[[], list[Any]], peers: set[int] | None = None) -> Wait:
         is_a_share = name.startswith(("all-gather", "reduce-scatter"))

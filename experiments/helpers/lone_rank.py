@@ -44,6 +44,13 @@ def _in_torch(alone: Setup) -> dict[str, Any]:
             received = [x.flip(-2) for x in tensors]
             return lambda: received
 
+        def trade(self, outgoing: Any, incoming: Any, name: str, hop: int) -> Callable[[], None]:
+            for message, mine in zip(incoming.values(), outgoing.values(), strict=False):
+                message.copy_(mine.flip(-2))
+            for message in list(incoming.values())[len(outgoing) :]:
+                message.zero_()
+            return lambda: None
+
     return {"join": lambda _: replace(join(alone), ring=Mirror("ring", [0], 0, None, alone.progress))}
 
 
@@ -57,5 +64,8 @@ def _in_jax(alone: Setup) -> dict[str, Any]:
     class Mirror(Transport):
         def shift(self, arrays: Any, name: str, hop: jax.Array | int) -> Any:
             return jax.tree.map(lambda x: jax.numpy.flip(x, -2), arrays)
+
+        def send(self, arrays: Any, moves: Any, name: str, hop: int) -> Any:
+            return self.shift(arrays, name, hop)
 
     return {"join": lambda _: join(alone), "Transport": Mirror}

@@ -83,18 +83,15 @@ class Blocks:
 
     def forward_visit(self, hop: Array | int, merged: Pair, q: Array, visitor: KeysAndValues) -> Pair:
         """`merged` began with the rank's own block, so its log-sum-exp is finite."""
-        out, lse = merged
+        lse = merged[1]
 
         def run(squares: list[Square]) -> Pair:
             (square,) = squares
             k, v = map(square.keys, visitor)
             part, part_lse = self.kernel.forward(square.queries(q), k, v, self._documents(square, hop), causal=False)
-            return _placed(part, q, square.first_query), _placed(part_lse, lse, square.first_query, 2, -jnp.inf)
+            return placed(part, q, square.first_query), placed(part_lse, lse, square.first_query, 2, -jnp.inf)
 
-        new_out, new_lse = self.visit(hop, run, lambda: (jnp.zeros_like(q), jnp.full_like(lse, -jnp.inf)))
-        lead = (new_lse - lse).swapaxes(1, 2)[..., None]
-        both = out * jax.nn.sigmoid(-lead) + new_out * jax.nn.sigmoid(lead)
-        return both.astype(out.dtype), jnp.logaddexp(lse, new_lse)
+        return merge(merged, self.visit(hop, run, lambda: (jnp.zeros_like(q), jnp.full_like(lse, -jnp.inf))))
 
     def backward(
         self, squares: list[Square], hop: Array | int, dq: Array, saved: Saved, visitor: Pair
@@ -134,8 +131,8 @@ class Blocks:
         k, v = map(square.keys, visitor)
         inputs = (square.queries(q), k, v, *of_queries, self._documents(square, hop))
         dq, dk, dv = self.kernel.backward(*inputs, causal=square.causal)
-        dk, dv = (_placed(part, visitor[0], square.first_key) for part in (dk, dv))
-        return _placed(dq, q, square.first_query), dk, dv
+        dk, dv = (placed(part, visitor[0], square.first_key) for part in (dk, dv))
+        return placed(dq, q, square.first_query), dk, dv
 
     @property
     def _are_spread(self) -> bool:
@@ -157,7 +154,15 @@ class Blocks:
         )
 
 
-def _placed(part: Array, whole: Array, first: Array | int, axis: int = 1, elsewhere: float = 0) -> Array:
+def merge(merged: Pair, new: Pair) -> Pair:
+    """Two outputs and log-sum-exps into one. That of `merged` must be finite."""
+    (out, lse), (new_out, new_lse) = merged, new
+    lead = (new_lse - lse).swapaxes(1, 2)[..., None]
+    both = out * jax.nn.sigmoid(-lead) + new_out * jax.nn.sigmoid(lead)
+    return both.astype(out.dtype), jnp.logaddexp(lse, new_lse)
+
+
+def placed(part: Array, whole: Array, first: Array | int, axis: int = 1, elsewhere: float = 0) -> Array:
     """`part`, in its place among the tokens of `whole`."""
     return jax.lax.dynamic_update_slice_in_dim(jnp.full_like(whole, elsewhere, part.dtype), part, first, axis)
 

@@ -1,6 +1,6 @@
 """Attention as one `custom_vjp` around the whole exchange. Autodiff through a merge would be silently wrong."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +10,13 @@ from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import ParallelConfig
+from common.context.window import Chain
 from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
 from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.ring import Ring
 from jax_impl.attention.transport import Transport
+from jax_impl.attention.window import Window
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,15 @@ class Attention:
     transport: Transport
     gathers: bool = False
     beside_fsdp: bool = False
+    window: int = 0
 
     @classmethod
     def of(cls, parallel: ParallelConfig, kernel: Kernel, transport: Transport) -> "Attention":
         return cls(kernel, transport, parallel.cp_mode == "allgather", parallel.sharding == "fsdp")
+
+    def with_window(self, window: int) -> "Attention":
+        """One that covers the whole sequence is none."""
+        return replace(self, window=window if window < self.transport.layout.seq_len else 0)
 
     def __call__(self, q: Array, k: Array, v: Array, documents: Array | None) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
@@ -39,8 +46,10 @@ class Attention:
         out = _attention(self, q, k, v, documents)
         return checkpoint_name(all_to_all(out, split_axis=1, concat_axis=2), "exchanged")
 
-    def exchange(self, documents: Array | None) -> Ring | AllGather:
+    def exchange(self, documents: Array | None) -> Ring | AllGather | Window:
         layout = self.transport.layout
+        if self.window:
+            return Window(self.kernel, self.transport, Chain(layout, self.window), documents)
         blocks = Blocks(self.kernel, layout, self.transport.ring_rank(), documents)
         if self.gathers and layout.ring_size > 1:
             return AllGather(blocks, self.transport)

@@ -1,6 +1,6 @@
 """How arrays reach the other ranks: collectives over named axes, of `shard_map` or, on one device, of `vmap`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -27,6 +27,14 @@ class Transport:
     def shift(self, arrays: T, name: str, hop: Array | int) -> T:
         """To the next rank of the ring, as one message. XLA overlaps this with what does not need its result."""
         pairs = [(ring[i - 1], ring[i]) for ring in self.layout.ring_groups() for i in range(len(ring))]
+        return self._permute(arrays, pairs, name, hop)
+
+    def send(self, arrays: T, moves: Sequence[tuple[int, int]], name: str, hop: int) -> T:
+        """From and to some places in the ring. A rank that is sent nothing gets zeros."""
+        pairs = [(ring[sender], ring[receiver]) for ring in self.layout.ring_groups() for sender, receiver in moves]
+        return self._permute(arrays, pairs, name, hop)
+
+    def _permute(self, arrays: T, pairs: list[tuple[int, int]], name: str, hop: Array | int) -> T:
         with jax.named_scope(f"ring hop of {name}"):
             received = _as_one_message(arrays, lambda message: jax.lax.ppermute(message, self.axes, pairs))
         if self.on_arrival:

@@ -55,6 +55,10 @@ def linear(given: Tensors, dtype: torch.dtype, fp8: bool) -> Tensors:
     }
 
 
+def of_layer(layer: int, pattern: list[Any], usual: Any) -> Any:
+    return pattern[layer % len(pattern)] if pattern else usual
+
+
 def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.Tensor:
     """[rows, 1, queries, keys up to the last query]. A key is hidden once a document has ended at or after it."""
     places = torch.arange(queries.stop, device=tokens.device)
@@ -68,7 +72,10 @@ def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.T
 
 
 def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: torch.dtype) -> Tensors:
-    """softmax(q k / sqrt(d)) v and its gradients, with both products in `dtype`. All are [rows, tokens, heads, ...]."""
+    """softmax(q k / sqrt(d)) v as in the first layer, and its gradients, with both products in `dtype`.
+
+    All are [rows, tokens, heads, ...].
+    """
     device, wide = settings["run.device"], torch.promote_types(dtype, torch.float32)
     q, k, v = (torch.tensor(heads[name]).to(device, wide).transpose(1, 2).requires_grad_() for name in "qkv")
     dout = torch.tensor(heads["dout"]).to(device, dtype).transpose(1, 2)
@@ -79,6 +86,8 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
         keys, values = (x[:, :, :stop].to(dtype).repeat_interleave(count // k.shape[1], dim=1) for x in (k, v))
         scores = (q[:, :, start:stop].to(dtype) @ keys.mT).to(wide) / math.sqrt(size)
         mask = visible(torch.tensor(tokens[:rows], device=device), range(start, stop), settings)
+        if window := of_layer(0, settings["model.windows"], 0):
+            mask = mask.triu(start - window + 1)
         scores = scores.masked_fill(~mask, -math.inf)
         out = scores.softmax(dim=-1).to(dtype) @ values
         out.backward(dout[:, :, start:stop])

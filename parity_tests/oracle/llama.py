@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 
-from parity_tests.oracle.formulas import RoundedProduct, Settings, visible
+from parity_tests.oracle.formulas import RoundedProduct, Settings, of_layer, visible
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
@@ -34,7 +34,8 @@ class InFloat64(TorchFunctionMode):
 
 def _config(settings: Settings) -> Any:
     scaling = settings["rope.scaling"]
-    extras = {"yarn": ("beta_fast", "beta_slow"), "llama3": ("low_freq_factor", "high_freq_factor")}.get(scaling, ())
+    yarn = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate")
+    extras = {"yarn": yarn, "llama3": ("low_freq_factor", "high_freq_factor")}.get(scaling, ())
     rope = {"rope_type": "default" if scaling == "none" else scaling, "rope_theta": settings["rope.theta"]}
     rope |= {name: settings[f"rope.{name}"] for name in (() if scaling == "none" else ("factor", *extras))}
     longest = settings["data.seq_len"]
@@ -73,6 +74,9 @@ class Llama:
         self._dtype = torch.float32 if in_bf16 else torch.float64
         with InFloat64():
             model = (Qwen3ForCausalLM if settings["model.qk_norm"] else LlamaForCausalLM)(_config(settings))
+        _add_biases(model, settings)
+        for index, layer in enumerate(model.model.layers):
+            layer.self_attn.register_forward_pre_hook(partial(_as_in_layer, index, settings), with_kwargs=True)
         self._adapters = _add_adapters(model, settings)
         self._model = model.to(self._device, self._dtype)
         for name, module in model.named_modules():
@@ -86,7 +90,7 @@ class Llama:
             return [{"embed": body.embed_tokens, "final_norm": body.norm, "head": self._model.lm_head}[name].weight]
         if name in self._adapters:
             return [self._adapters[name].weight]
-        _, index, leaf = name.split(".")
+        _, index, leaf = name.removesuffix("_bias").split(".")
         modules = {
             "attn_norm": ["input_layernorm"],
             "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -95,7 +99,8 @@ class Llama:
             "gate_up": ["mlp.gate_proj", "mlp.up_proj"],
             "down": ["mlp.down_proj"],
         }.get(leaf, [f"self_attn.{leaf}"])
-        return [body.layers[int(index)].get_submodule(module).weight for module in modules]
+        tensor = "bias" if name.endswith("_bias") else "weight"
+        return [body.layers[int(index)].get_parameter(f"{module}.{tensor}") for module in modules]
 
     @torch.no_grad()
     def load(self, weights: Tensors) -> None:
@@ -157,6 +162,23 @@ class Llama:
         return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}
 
 
+def _add_biases(model: Any, settings: Settings) -> None:
+    for name, linear in model.named_modules():
+        if _GROUPS.get(name.rpartition(".")[2]) in settings["model.biases"]:
+            linear.bias = torch.nn.Parameter(torch.zeros(linear.out_features))
+
+
+def _as_in_layer(layer: int, settings: Settings, _module: Any, args: Any, kwargs: Any) -> Any:
+    """Narrows the mask to the layer's window, and turns by no angle where it has no RoPE."""
+    if window := of_layer(layer, settings["model.windows"], 0):
+        mask = kwargs["attention_mask"]
+        kwargs["attention_mask"] = mask.masked_fill(torch.ones_like(mask, dtype=torch.bool).tril(-window), -torch.inf)
+    if not of_layer(layer, settings["model.rope_layers"], True):
+        cos, sin = kwargs["position_embeddings"]
+        kwargs["position_embeddings"] = torch.ones_like(cos), torch.zeros_like(sin)
+    return args, kwargs
+
+
 def _add_adapters(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
     """LoRA as its paper writes it: each target's output gains B A x alpha / rank. By the trainers' names."""
     rank, adapters = settings["lora.rank"], {}
@@ -175,7 +197,8 @@ def _add_adapters(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
 
 
 def _linear_in_fp8(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:
-    return RoundedProduct.apply(x.bfloat16(), module.weight.bfloat16())
+    product = RoundedProduct.apply(x.bfloat16(), module.weight.bfloat16())
+    return product if module.bias is None else (product + module.bias).bfloat16()
 
 
 def _to_numpy(values: torch.Tensor) -> np.ndarray:

@@ -77,14 +77,16 @@ class Probe:
         return choice.run_case(made, heads, self._precision.attention, size, *balance)
 
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
+        attention = self._attention.with_window(layer_kinds(self._config.model)[0].window)
+
         def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
             documents = None if documents is None else documents[0]
             if self._layout.all_to_all_size == 1:
-                exchange = self._attention.exchange(documents)
+                exchange = attention.exchange(documents)
                 out, lse = exchange.forward(q, k, v)
                 dq, dk, dv = exchange.backward(q, k, v, out, lse, dout)
                 return {"out": out, "lse": lse.swapaxes(1, 2), "dq": dq, "dk": dk, "dv": dv}
-            out, backward = jax.vjp(partial(self._attention, documents=documents), q, k, v)
+            out, backward = jax.vjp(partial(attention, documents=documents), q, k, v)
             return dict(zip(("out", "dq", "dk", "dv"), (out, *backward(dout)), strict=True))
 
         heads = (x.astype(self._precision.attention) for x in (q, k, v, dout))
@@ -96,9 +98,10 @@ class Probe:
 
         def rank_main(masters: model.Weights, inputs: Inputs, rope: Array, x: Array) -> tuple[Array, ...]:
             where = Where.of(jax.tree.map(lambda by_micro_batch: by_micro_batch[0], inputs), rope)
-            context = model.Context(where.rope[0], where.rope[1], partial(self._attention, documents=where.documents))
 
             def visit(kind: LayerKind, weights: model.Weights) -> tuple[Array, ...]:
+                attend = partial(self._attention.with_window(kind.window), documents=where.documents)
+                context = model.Context(where.rope[0], where.rope[1], attend)
                 gathered = self._sharding.gather_block(weights, kind)
                 block = model.block_class()(
                     config.model, self._precision, gathered, config.speed.mlp_chunk_tokens, kind

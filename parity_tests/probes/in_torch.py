@@ -12,6 +12,7 @@ from common.config.schema import Group
 from common.context.kernel_check import Attended
 from common.context.kernel_check import Case as KernelCase
 from common.data.batch import Batch
+from common.model.layers import layer_kinds
 from common.model.precision import Precision
 from parity_tests.records import Tensors
 from torch_impl import model
@@ -63,10 +64,11 @@ class Probe:
     def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
         attention = self._backend._share(batch)[0].attention
         queries, keys, values = (self._mine(x, self._narrow).requires_grad_() for x in (q, k, v))
-        found = {"out": op.attend(queries, keys, values, attention.route())}
+        window = layer_kinds(self._config.model)[0].window
+        found = {"out": op.attend(queries, keys, values, attention.route(), window)}
         if self._layout.all_to_all_size == 1:
             with torch.no_grad():
-                found["lse"] = attention.exchange.forward(queries, keys, values)[1].transpose(1, 2)
+                found["lse"] = attention.exchange_for(window).forward(queries, keys, values)[1].transpose(1, 2)
         gradients = torch.autograd.grad(found["out"], (queries, keys, values), self._mine(dout, self._narrow))
         found |= zip(("dq", "dk", "dv"), gradients, strict=True)
         return {name: self._by_rank(values) for name, values in found.items()}

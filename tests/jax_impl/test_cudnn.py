@@ -1,5 +1,6 @@
 """The cuDNN adapter: against a strict stand-in for its two primitives, and lowered for CUDA with the real ones."""
 
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -98,6 +99,14 @@ def test_balanced_documents_keep_cudnns_contract_round_a_ring(packs, strict_cudn
     visitors = ring_plan(layout, 1, documents).hops[1]
     assert [block.row for block in visitors] == [0, 0, 0]
     found = run_case(cudnn.Cudnn(documents_per_call=2, packs=packs), case, "bfloat16", by_documents=True)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("masked", "packs"), [(False, True), (True, True), (True, False)])
+def test_a_window_keeps_cudnns_contract(masked, packs, strict_cudnn):
+    case = replace(make_case(MODEL, masked, 64), window=6)
+    found = run_case(cudnn.Cudnn(documents_per_call=2, packs=packs), case, "bfloat16")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
 
 

@@ -209,8 +209,9 @@ def matmuls_keep_ten_bits(patch):
 
 @fault("torch", "ring3", "gradients", tensor="loss")
 def mean_of_means(patch):
-    def head_loss(real, hidden, head, targets, scale, *args):
-        return real(hidden, head, targets, 1 / len(targets) / 3, *args)  # over the ranks, but not the micro-batches
+    def head_loss(real, hidden, head, targets, scale, *args, **options):
+        by_rank = 1 / len(targets) / 3  # over the ranks, but not the micro-batches
+        return real(hidden, head, targets, by_rank, *args, **options)
 
     wrap(patch, "torch_impl.step:head_loss", head_loss)
 

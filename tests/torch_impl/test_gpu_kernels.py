@@ -8,6 +8,7 @@ import inspect
 import sys
 import threading
 import time
+from dataclasses import replace
 from itertools import pairwise
 from types import SimpleNamespace
 
@@ -188,6 +189,17 @@ def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp
     case = make_case(MODEL, bool(documents), length=64)
     kernel = make_kernel(name, torch.device("cuda"), torch.bfloat16, bool(documents))
     found = run_case(kernel, case, CPU, torch.bfloat16, cp, by_documents=documents == "balanced")
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("name", ["cudnn", "aten_flash", "flash2", "flash3", "flash4"])
+def test_an_adapter_keeps_its_librarys_contract_under_a_window(name, masked, monkeypatch):
+    monkeypatch.setattr(gpu_kernels, "aten", Aten())
+    for module, functions in LIBRARIES.items():
+        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
+    case = replace(make_case(MODEL, masked), window=11)
+    found = run_case(make_kernel(name, torch.device("cuda"), torch.bfloat16, masked), case, CPU, torch.bfloat16)
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
 
 

@@ -19,6 +19,11 @@ def _indices(block: Block) -> tuple[tuple[slice, slice], tuple[slice, slice], tu
     return (rows, queries), (rows, keys), (rows, slice(None), queries)
 
 
+def _turned(block: Block, x: Tensor, dim: int = 1) -> Tensor:
+    """Makes a mirrored block causal, or takes its results back."""
+    return x.flip(dim) if block.mirrored else x
+
+
 class Forward:
     """Starts from the rank's own blocks, which give every query a key, so no merge ever meets an empty row.
 
@@ -51,9 +56,12 @@ class Forward:
 
     def _run(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys, _ = _indices(block)
+        q, k, v = (_turned(block, x) for x in (self._q[queries], k[keys], v[keys]))
         if block.bounds:
-            return self._kernel.forward_packed(self._q[queries], k[keys], v[keys], block.bounds)
-        return self._kernel.forward(self._q[queries], k[keys], v[keys], block.causal)
+            out, lse = self._kernel.forward_packed(q, k, v, block.bounds)
+        else:
+            out, lse = self._kernel.forward(q, k, v, block.causal)
+        return _turned(block, out), _turned(block, lse, dim=2)
 
 
 KeyParts = list[tuple[Block, Tensor, Tensor]]  # each block's dK and dV
@@ -83,7 +91,7 @@ class Backward:
 
         The blocks must not share a query.
         """
-        if blocks and len(self._dq) == MOST_ADDENDS:
+        if self._addends_under(blocks) >= MOST_ADDENDS:
             self._dq = [[Part(self._add_up_dq(self._lse.dtype))]]
         results = [(block, *self._run(block, k, v)) for block in blocks]
         if results:
@@ -110,15 +118,26 @@ class Backward:
         )
         return self._add_up_dq(self._q.dtype), dk, dv
 
+    def _addends_under(self, blocks: Sequence[Block]) -> int:
+        """At most so many terms of dQ wait at any one of these blocks' queries."""
+        if not blocks:
+            return 0
+        first = min(block.queries.start for block in blocks)
+        stop = max(block.queries.stop for block in blocks)
+        return sum(any(part.first < stop and first < part.stop for part in parts) for parts in self._dq)
+
     def _add_up_dq(self, dtype: torch.dtype) -> Tensor:
         return self._sums.add_up(self._q.new_empty(self._q.shape, dtype=dtype), [*chain.from_iterable(self._dq)])
 
     def _run(self, block: Block, k: Tensor, v: Tensor) -> Gradients:
         queries, keys, statistics = _indices(block)
-        tensors = (self._q[queries], k[keys], v[keys], self._out[queries], self._lse[statistics], self._dout[queries])
+        q, out, dout = (_turned(block, x[queries]) for x in (self._q, self._out, self._dout))
+        tensors = (q, _turned(block, k[keys]), _turned(block, v[keys]), out, _turned(block, self._lse[statistics], 2))
         if block.bounds:
-            return self._kernel.backward_packed(*tensors, block.bounds)
-        return self._kernel.backward(*tensors, block.causal)
+            dq, dk, dv = self._kernel.backward_packed(*tensors, dout, block.bounds)
+        else:
+            dq, dk, dv = self._kernel.backward(*tensors, dout, block.causal)
+        return _turned(block, dq), _turned(block, dk), _turned(block, dv)
 
 
 def _apart(parts: KeyParts) -> tuple[list[Part], list[Part]]:

@@ -1,7 +1,8 @@
 """Attention as custom ops, so that a compiled block is one graph whatever the ring does inside."""
 
 import weakref
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch_impl.attention import ulysses
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.kernels.interface import Gradients
 from torch_impl.attention.ring import Ring
+from torch_impl.attention.window import Window
 from torch_impl.parallel.group import Group
 
 
@@ -29,6 +31,10 @@ class Attention:
     exchange: Ring | AllGather
     all_to_all: Group | None = None
     kv_repeats: int = 1
+    windowed: Mapping[int, Ring | AllGather | Window] = field(default_factory=dict)  # for each of the model's windows
+
+    def exchange_for(self, window: int) -> Ring | AllGather | Window:
+        return self.windowed[window] if window else self.exchange
 
     def route(self) -> Route:
         _LIVE[id(self)] = self
@@ -38,24 +44,26 @@ class Attention:
 _LIVE: weakref.WeakValueDictionary[int, Attention] = weakref.WeakValueDictionary()
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, route: Route) -> Tensor:
+def attend(q: Tensor, k: Tensor, v: Tensor, route: Route, window: int = 0) -> Tensor:
     """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
     size = route.all_to_all_size
     if route.kv_repeats > 1:
         k, v = (x.repeat_interleave(route.kv_repeats, dim=2) for x in (k, v))
     if size > 1:
         q, k, v = (ulysses.split_heads(x, size, lambda parts: all_to_all(parts, route.ticket)) for x in (q, k, v))
-    out = attention(q.contiguous(), k.contiguous(), v.contiguous(), route.ticket)[0]
+    out = attention(q.contiguous(), k.contiguous(), v.contiguous(), route.ticket, window)[0]
     return ulysses.split_tokens(out, size, lambda parts: all_to_all(parts, route.ticket)) if size > 1 else out
 
 
-def run_forward(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor]:
-    out, lse = _LIVE[int(ticket)].exchange.forward(q, k, v)
+def run_forward(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor, window: int = 0) -> tuple[Tensor, Tensor]:
+    out, lse = _LIVE[int(ticket)].exchange_for(window).forward(q, k, v)
     return out.contiguous(), lse.contiguous()
 
 
-def run_backward(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, ticket: Tensor) -> Gradients:
-    dq, dk, dv = _LIVE[int(ticket)].exchange.backward(q, k, v, out, lse, dout)
+def run_backward(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, ticket: Tensor, window: int = 0
+) -> Gradients:
+    dq, dk, dv = _LIVE[int(ticket)].exchange_for(window).backward(q, k, v, out, lse, dout)
     return dq.contiguous(), dk.contiguous(), dv.contiguous()
 
 
@@ -71,13 +79,15 @@ all_to_all = torch.library.custom_op("twinring::all_to_all", run_all_to_all, mut
 
 
 @attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor) -> tuple[Tensor, Tensor]:
+def _(q: Tensor, k: Tensor, v: Tensor, ticket: Tensor, window: int = 0) -> tuple[Tensor, Tensor]:
     batch, tokens, heads, _ = q.shape
     return q.new_empty(q.shape), q.new_empty((batch, heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
 
 
 @attention_backward.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, ticket: Tensor) -> Gradients:
+def _(
+    q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, ticket: Tensor, window: int = 0
+) -> Gradients:
     return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
@@ -86,14 +96,15 @@ def _(parts: Tensor, ticket: Tensor) -> Tensor:
     return parts.new_empty(parts.shape)
 
 
-def _save_attention(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
     ctx.mark_non_differentiable(output[1])
-    ctx.save_for_backward(*inputs, *output)
+    *tensors, ctx.window = inputs
+    ctx.save_for_backward(*tensors, *output)
 
 
 def _attention_gradients(ctx: Any, dout: Tensor, _dlse: Tensor) -> tuple[Tensor | None, ...]:
     q, k, v, ticket, out, lse = ctx.saved_tensors
-    return *attention_backward(q, k, v, out, lse, dout.contiguous(), ticket), None
+    return *attention_backward(q, k, v, out, lse, dout.contiguous(), ticket, ctx.window), None, None
 
 
 attention.register_autograd(_attention_gradients, setup_context=_save_attention)

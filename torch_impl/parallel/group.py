@@ -1,6 +1,6 @@
 """A group of ranks and its exchanges. Each is reported to the watchdog, and returns the call that waits for it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,6 +46,17 @@ class Group:
             return received
 
         return wait
+
+    def trade(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], name: str, hop: int) -> Wait:
+        """With some members, by their place in the group. One with nothing to trade calls it too, to keep count."""
+        operations = [dist.P2POp(dist.isend, x, self.ranks[peer], self.handle) for peer, x in outgoing.items()]
+        operations += [dist.P2POp(dist.irecv, x, self.ranks[peer], self.handle) for peer, x in incoming.items()]
+        if not operations:
+            self.progress.post(name, self.ranks, self.name).finish()
+            return lambda: None
+        peers = {operation.peer for operation in operations}
+        label = f"{name}, hop {hop} (with {' and '.join(map(str, sorted(peers)))})"
+        return self._post(label, operations[0].tensor, lambda: dist.batch_isend_irecv(operations), peers)
 
     def gather(self, mine: Tensor, name: str) -> Callable[[], Tensor]:
         """Every member's tensor, stacked."""

@@ -8,6 +8,7 @@ from typing import Literal
 from common.checkpoints.adapters import peft_settings
 from common.checkpoints.catalog import Verify, candidates, list_checkpoints, manifest_only, newest_sound
 from common.checkpoints.stored import Stored, open_weights
+from common.checkpoints.trained import Trained
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings, settings_of, show
 from common.config.schema import Config, ModelConfig
@@ -21,6 +22,7 @@ from common.training.start.start_copy import find_start_copy
 _MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
 _THIS_START_ONLY = ("run.dir", "run.plugins", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
 _SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
+_FREE_OF_THE_WEIGHTS = ("model.norm_eps", "model.windows", "model.family")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 
 
@@ -31,7 +33,7 @@ class Origin:
     asked: Settings  # by the file and the flags
     inherited: Settings  # from `stored`
     original: Path | None = None  # the checkpoint of which `stored` is this run's own copy
-    implied: Settings = field(default_factory=dict)  # by an adapter's folder, and by data that holds conversations
+    implied: Settings = field(default_factory=dict)  # by the source's context, an adapter, or conversations
 
     @property
     def source(self) -> Path | None:
@@ -88,6 +90,14 @@ def _implied(origin: Origin, flags: Settings) -> Settings:
     data = origin.asked.get("data.train")
     if data and data != origin.inherited.get("data.train") and holds_conversations(data):
         implied["data.document_mask"] = True
+    settings = origin.settings
+    if (
+        origin.stored
+        and settings.get("rope.scaling") in ("yarn", "llama3")
+        and not settings.get("rope.original_context")
+    ):
+        origin.asked.pop("rope.original_context", None)
+        implied["rope.original_context"] = Trained(origin.stored).context
     if not (adapter := origin.asked.get("lora.init_from")):
         return implied
     if origin.kind == "fresh":
@@ -210,7 +220,7 @@ def _require_same_model(origin: Origin, stored: Stored) -> None:
     if stored.manifest and origin.kind != "init":
         _require_same_tuning(stored, stored.manifest.saved_config().model, origin.config().model)
     for name in KEYS:
-        if name.startswith("model.") and name != "model.norm_eps" and before[name] != now[name]:
+        if name.startswith("model.") and name not in _FREE_OF_THE_WEIGHTS and before[name] != now[name]:
             raise InputError(
                 f"{name}={show(now[name])}, but the weights in {stored.path} have {show(before[name])}; "
                 "drop that key, or train a new model in a new run.dir"

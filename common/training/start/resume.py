@@ -48,9 +48,13 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
         state.best_step = state.best_val_loss = None
         state.rollbacks = 0
         state.adam_steps = 0 if config.checkpoint.reset_optimizer else state.adam_steps
-    if state.cursor != manifest.state.cursor or config.rope != manifest.saved_config().rope:
+    if state.cursor != manifest.state.cursor or attends_differently(manifest.saved_config(), config):
         state.recent_losses = []  # a jump is expected
     return state
+
+
+def attends_differently(before: Config, now: Config) -> bool:
+    return (before.rope, before.model.windows) != (now.rope, now.model.windows)
 
 
 def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Config:

@@ -25,13 +25,14 @@ from common.context.layout import Layout
 from common.data.corpus import Corpus, open_corpus, reopen_corpus
 from common.errors import InputError
 from common.files import claim_numbered_folder, user_path
+from common.model.families import check_family
 from common.model.parameters import Kind, Parameter, StateReader, check_frozen, initial_state
 from common.planning.limits import require_local_ranks, require_room
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import base_of, frozen_digests
 from common.training.start.origin import Origin, find_origin
-from common.training.start.resume import starting_state, with_steps_of_epochs
+from common.training.start.resume import attends_differently, starting_state, with_steps_of_epochs
 from common.training.start.start_copy import keep_start_copy
 
 
@@ -70,7 +71,7 @@ class Run:
     def validates_first(self) -> bool:
         stored = self.origin.stored
         if stored and stored.manifest and self.origin.kind == "resume":
-            return stored.manifest.saved_config().rope != self.config.rope
+            return attends_differently(stored.manifest.saved_config(), self.config)
         return stored is not None
 
     def read_start(self) -> StateReader:
@@ -93,6 +94,7 @@ def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], in
         dp = job_size // per_replica
     config = replace(config, parallel=replace(config.parallel, dp=dp))
     check_config(config)
+    check_family(config.model)
     return config
 
 

@@ -1,5 +1,6 @@
 """The kernels by name, and the trials that decide between them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -55,9 +56,17 @@ class _RankByRank:
         return sequential_vmap(lambda *one: self.kernel.backward(*one, causal=causal))(*inputs)
 
 
-def loopback_ring(kernel: Kernel, layout: Layout) -> Any:
+class _Loopback(Transport):
+    def send(self, arrays: Any, moves: Sequence[tuple[int, int]], name: str, hop: int) -> Any:
+        """`vmap` has no permutation that leaves a rank out."""
+        everyone = jax.lax.all_gather(arrays, self.axes)
+        senders, receivers = np.array(moves).T
+        return jax.numpy.zeros_like(everyone).at[receivers].set(everyone[senders])[self.ring_rank()]
+
+
+def loopback_ring(kernel: Kernel, layout: Layout, window: int = 0) -> Any:
     """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
-    attention = Attention(_RankByRank(kernel), Transport(layout, ("ring",)))
+    attention = Attention(_RankByRank(kernel), _Loopback(layout, ("ring",))).with_window(window)
 
     def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
         ring = attention.exchange(documents)
@@ -71,9 +80,9 @@ def run_case(
     kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True, by_documents: bool = False
 ) -> Attended:
     """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents)
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents and not case.window)
     documents = None if case.documents is None else ring_documents(layout, case.documents)
-    by_rank = loopback_ring(kernel, layout)(documents, *(x.astype(dtype) for x in case.split(layout)))
+    by_rank = loopback_ring(kernel, layout, case.window)(documents, *(x.astype(dtype) for x in case.split(layout)))
     return case.join(layout, [np.asarray(x, np.float64) for x in by_rank])
 
 

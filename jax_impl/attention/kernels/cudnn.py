@@ -12,7 +12,7 @@ from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from common.context.workspace import MOST_DOCUMENTS, documents_per_backward_call
-from jax_impl.attention.kernels.interface import Documents, Gradients, SpreadDocuments
+from jax_impl.attention.kernels.interface import Documents, Gradients, MirroredDocuments, SpreadDocuments
 
 PACKS_FROM = (9, 0)  # the compute capability that cuDNN's packed form needs
 
@@ -36,6 +36,10 @@ class Cudnn:
     ) -> tuple[Array, Array]:
         if documents is None:
             return _forward(q, k, v, causal)
+        if isinstance(documents, MirroredDocuments):
+            queries, _, extent = _meeting_in_mirror(documents)
+            out, lse = _forward(q, k, v, True, extent)
+            return _only(queries, out), jnp.where(queries[:, None], lse, -jnp.inf)
         if causal or isinstance(documents, SpreadDocuments):
             return _each_row(partial(self._forward_packed, causal), q, k, v, *documents)
         shared = _SharedDocument(documents)
@@ -56,6 +60,12 @@ class Cudnn:
     ) -> Gradients:
         if documents is None:
             return _backward(q, k, v, out, lse, dout, causal)
+        if isinstance(documents, MirroredDocuments):
+            queries, keys, extent = _meeting_in_mirror(documents)
+            # cuDNN cannot skip the first queries. As zeros, they give finite weights and add nothing to dK or dV.
+            q, dout = _only(queries, q), _only(queries, dout)
+            dq, dk, dv = _backward(q, k, v, out, jnp.where(queries[:, None], lse, 0), dout, True, extent)
+            return _only(queries, dq), _only(keys, dk), _only(keys, dv)
         if causal or isinstance(documents, SpreadDocuments):
             return _each_row(partial(self._backward_packed, causal), q, k, v, out, lse, dout, *documents)
         shared = _SharedDocument(documents)
@@ -191,6 +201,14 @@ class _SharedDocument:
 
     def to_back(self, x: Array) -> Array:
         return jax.vmap(lambda row, count: jnp.roll(row, -count, axis=0))(x, self.extent.k_lengths)
+
+
+def _meeting_in_mirror(documents: Documents) -> tuple[Array, Array, Extent]:
+    """The queries and the keys of the one document that has both. The other keys are padding at the end."""
+    queries = documents.of_queries == documents.of_keys[:, :1]
+    keys = documents.of_keys == documents.of_queries[:, -1:]
+    k_lengths = keys.sum(axis=1, dtype=jnp.int32).clip(min=1)
+    return queries, keys, Extent(jnp.full_like(k_lengths, queries.shape[1]), k_lengths)
 
 
 def _only(tokens: Array, x: Array, elsewhere: Array | float = 0) -> Array:

@@ -1,8 +1,8 @@
 """What the ring needs from an attention kernel.
 
 Heads are [batch, tokens, heads, head_dim], with unrepeated KV heads. The log-sum-exp is [batch, heads, tokens], in
-fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Causal blocks are square,
-and lie on the diagonal. Documents are traced values, so new ones compile nothing; a query that they leave without keys
+fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Causal blocks are square.
+Documents are traced values, so new ones compile nothing; a query that they leave without keys
 gets a zero output and a log-sum-exp of minus infinity.
 """
 
@@ -25,6 +25,13 @@ class Documents(NamedTuple):
 
 class SpreadDocuments(Documents):
     """Off the diagonal, where any number of documents may have both queries and keys."""
+
+
+class MirroredDocuments(Documents):
+    """Of a causal square that is an off-diagonal block with both axes reversed.
+
+    Only the document of its first keys can have queries too, and those are the last.
+    """
 
 
 class Kernel(Protocol):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from common.config.build import assemble, load_config
@@ -13,19 +15,28 @@ def test_both_of_transformers_rope_layouts_give_the_same_settings():
     newer["rope_parameters"] = DESCRIPTION["rope_scaling"] | {"rope_theta": 500_000}
     for content in (DESCRIPTION, newer):
         config = assemble(from_hf_config(content, "here"))
-        assert (config.model, config.rope) == (REFERENCE.model, REFERENCE.rope)
+        assert (config.model, config.rope) == (replace(REFERENCE.model, family="qwen3"), REFERENCE.rope)
 
 
 @pytest.mark.parametrize(
     ("change", "words"),
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
-        ({"attention_bias": True}, "attention_bias"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ({"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ({"embedding_multiplier": 12}, "embedding_multiplier"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal"),
+        ({"no_rope_layers": [0] * 36}, "no_rope_layers"),
         ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
-        ({"layer_types": ["sliding_attention"]}, "layer_types"),
+        ({"model_type": "llama", "use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 0}, "sliding_window=0"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries for 36 layers"),
+        ({"layer_types": ["sliding_attention"] * 36}, "use_sliding_window is off"),
+        ({"layer_types": ["chunked_attention"] * 36}, "chunked_attention"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),
-        ({"rope_scaling": DESCRIPTION["rope_scaling"] | {"attention_factor": 1.5}}, "attention_factor"),
+        ({"rope_scaling": DESCRIPTION["rope_scaling"] | {"mrope_section": [8, 8]}}, "mrope_section"),
         ({"hidden_size": None}, "lacks hidden_size"),
         ({"rope_scaling": "yarn"}, "cannot be represented"),
     ],
@@ -33,3 +44,55 @@ def test_both_of_transformers_rope_layouts_give_the_same_settings():
 def test_a_model_that_would_compute_differently_is_refused(change, words):
     with pytest.raises(InputError, match=words):
         from_hf_config(DESCRIPTION | change, "here")
+
+
+def settings_of_file(**content):
+    sizes = {"hidden_size": 64, "num_hidden_layers": 4, "num_attention_heads": 32, "intermediate_size": 8}
+    return from_hf_config(sizes | {"vocab_size": 9} | content, "here")
+
+
+@pytest.mark.parametrize(
+    ("content", "expected"),
+    [
+        ({"model_type": "mistral"}, {"model.windows": (4096,), "model.n_kv_heads": 8}),
+        ({"model_type": "mistral", "sliding_window": None}, {"model.windows": ()}),
+        (
+            {"model_type": "mistral", "layer_types": ["full_attention", "sliding_attention"] * 2},
+            {"model.windows": (0, 4096), "model.family": "ministral"},
+        ),
+        ({"model_type": "qwen2", "sliding_window": 7}, {"model.windows": (), "model.biases": ("qkv",)}),
+        (
+            {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+            {"model.windows": (0, 7, 7, 7)},
+        ),
+        ({"model_type": "qwen3", "attention_bias": True}, {"model.biases": ("qkv", "wo"), "model.head_dim": 128}),
+        (
+            {"model_type": "smollm3", "use_sliding_window": True, "sliding_window": 7},
+            {"model.rope_layers": (True, True, True, False), "model.windows": (0, 0, 0, 7), "rope.theta": 2e6},
+        ),
+        ({"model_type": "llama", "rope_interleaved": False, "unsloth_version": "1"}, {"model.family": "llama"}),
+    ],
+)
+def test_a_silent_config_means_what_it_means_to_transformers(content, expected):
+    assert {name: settings_of_file(**content)[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("settings", "architecture"),
+    [
+        ({"model.biases": "qkv,wo,mlp"}, "LlamaForCausalLM"),
+        ({"model.biases": "qkv"}, "Qwen2ForCausalLM"),
+        ({"model.windows": "8"}, "MistralForCausalLM"),
+        ({"model.windows": "8,0"}, "MinistralForCausalLM"),
+        ({"model.windows": "8,0", "model.qk_norm": True}, "Qwen3ForCausalLM"),
+        ({"model.rope_layers": "1,0"}, "SmolLM3ForCausalLM"),
+        ({"model.family": "mistral"}, "MistralForCausalLM"),
+    ],
+)
+def test_a_model_from_scratch_is_the_first_family_that_fits_and_comes_back_the_same(settings, architecture):
+    yarn = {"rope.scaling": "yarn", "rope.original_context": 64, "rope.attention_factor": 1.5, "rope.truncate": False}
+    config = load_config(None, settings | yarn | {"rope.mscale": 2, "rope.mscale_all_dim": 3})
+    description = to_hf_config(config.model, config.rope, 64)
+    assert description["architectures"] == [architecture]
+    back = assemble(from_hf_config(description, "here"))
+    assert (replace(back.model, family=config.model.family), back.rope) == (config.model, config.rope)

@@ -91,7 +91,7 @@ def test_a_folder_with_both_splits_trains_on_one(tmp_path):
 def take_every_file():
     from common.data import corpus
 
-    corpus.select_shards = lambda key, patterns, _: (corpus.find_shards(key, patterns), [])
+    corpus.select_shards = lambda key, patterns, *_: (corpus.find_shards(key, patterns), [])
 
 
 def test_a_run_that_began_on_both_splits_goes_on_with_both(tmp_path):

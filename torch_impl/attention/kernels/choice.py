@@ -10,6 +10,7 @@ from common.backend.kernel_choice import Unavailable, choose_kernel
 from common.context.kernel_check import Attended, Case
 from common.context.layout import Layout
 from common.context.plan import ring_plan
+from common.context.window import Chain, window_plan
 from torch_impl.attention.kernels.cpu import FusedCpu
 from torch_impl.attention.kernels.cudnn_documents import CudnnForDocuments
 from torch_impl.attention.kernels.gpu import AtenFlash, Cudnn, Flash2, Flash3, Flash4
@@ -17,7 +18,8 @@ from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.kernels.onednn import OneDnn, outruns_fused
 from torch_impl.attention.kernels.tiled import Tiled
 from torch_impl.attention.ring import Ring
-from torch_impl.attention.transport import Transport, run_loopback
+from torch_impl.attention.transport import Loopback, run_loopback
+from torch_impl.attention.window import Window
 
 KERNELS: dict[str, type[Kernel]] = {
     "flash4": Flash4,
@@ -55,12 +57,14 @@ def run_case(
     by_documents: bool = False,
 ) -> Attended:
     """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents)
+    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents and not case.window)
     kernel, inputs = kernel.for_check(layout.ring_length), case.split(layout)
 
-    def rank_main(rank: int, transport: Transport) -> list[Tensor]:
+    def rank_main(rank: int, transport: Loopback) -> list[Tensor]:
         q, k, v, dout = (torch.tensor(x[rank]).to(device, dtype).contiguous() for x in inputs)
-        ring = Ring(kernel, transport, ring_plan(layout, rank, case.documents))
+        ring: Ring | Window = Ring(kernel, transport, ring_plan(layout, rank, case.documents))
+        if case.window:
+            ring = Window(kernel, transport, window_plan(Chain(layout, case.window), rank, len(q), case.documents))
         out, lse = ring.forward(q, k, v)
         return [out, lse.transpose(1, 2), *ring.backward(q, k, v, out, lse, dout)]
 

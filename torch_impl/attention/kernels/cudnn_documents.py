@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torch_impl.attention.kernels.interface import Gradients, Kernel
+from torch_impl.attention.kernels.interface import Gradients, Kernel, joined
 
 _SHORTEST = 4  # units: under this, the padding and the copies cost what cuDNN gains
 
@@ -66,7 +66,7 @@ class CudnnForDocuments(Kernel):
             inputs = (q[:, tokens], k[:, tokens], v[:, tokens])
             results.append(self._flash.forward_packed(*inputs, edges) if edges else self.forward(*inputs, True))
         outs, lses = zip(*results, strict=True)
-        return _joined(outs, 1), _joined(lses, 2)
+        return joined(outs, 1), joined(lses, 2)
 
     def backward_packed(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, bounds: tuple[int, ...]
@@ -75,7 +75,7 @@ class CudnnForDocuments(Kernel):
         for tokens, edges in self._calls(bounds):
             inputs = (q[:, tokens], k[:, tokens], v[:, tokens], out[:, tokens], lse[..., tokens], dout[:, tokens])
             results.append(self._flash.backward_packed(*inputs, edges) if edges else self.backward(*inputs, True))
-        dq, dk, dv = (_joined(column, 1) for column in zip(*results, strict=True))
+        dq, dk, dv = (joined(column, 1) for column in zip(*results, strict=True))
         return dq, dk, dv
 
     def _calls(self, bounds: tuple[int, ...]) -> Iterator[tuple[slice, tuple[int, ...] | None]]:
@@ -104,7 +104,3 @@ class CudnnForDocuments(Kernel):
 
 def _resized(x: Tensor, tokens: int) -> Tensor:
     return x[:, :tokens] if tokens <= x.shape[1] else F.pad(x, (0, 0, 0, 0, 0, tokens - x.shape[1]))
-
-
-def _joined(parts: tuple[Tensor, ...], dim: int) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(parts, dim)

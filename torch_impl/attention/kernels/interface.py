@@ -5,13 +5,15 @@ fp32 or wider. `backward` is given the output and log-sum-exp merged over the wh
 """
 
 from abc import ABC, abstractmethod
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 
 import torch
 from torch import Tensor
 
 Gradients = tuple[Tensor, Tensor, Tensor]
 aten = torch.ops.aten
+_LARGEST_BATCH = 2**15  # a CUDA grid has fewer than 2**16 blocks along its second and third axes
 
 
 class Kernel(ABC):
@@ -33,21 +35,42 @@ class Kernel(ABC):
         return self
 
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        """One row of documents, each causal within itself."""
-        outs, lses = zip(
-            *(self.forward(q[:, a:b], k[:, a:b], v[:, a:b], True) for a, b in pairwise(bounds)), strict=True
-        )
-        return torch.cat(outs, dim=1), torch.cat(lses, dim=2)
+        """One row of documents, each causal within itself. Neighbours of one length make a batch."""
+        outs, lses = [], []
+        for tokens, count in _alike(bounds):
+            out, lse = self.forward(*(_as_batch(x[:, tokens], count) for x in (q, k, v)), True)
+            outs.append(out.reshape(1, -1, *out.shape[2:]))
+            lses.append(lse.transpose(0, 1).flatten(1)[None])
+        return joined(outs, 1), joined(lses, 2)
 
     def backward_packed(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, bounds: tuple[int, ...]
     ) -> Gradients:
-        parts = [
-            self.backward(q[:, a:b], k[:, a:b], v[:, a:b], out[:, a:b], lse[..., a:b], dout[:, a:b], True)
-            for a, b in pairwise(bounds)
-        ]
-        dq, dk, dv = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
+        parts = []
+        for tokens, count in _alike(bounds):
+            *inputs, douts = (_as_batch(x[:, tokens], count) for x in (q, k, v, out, dout))
+            lses = lse[0, :, tokens].unflatten(1, (count, -1)).transpose(0, 1)
+            gradients = self.backward(*inputs, lses, douts, True)  # type: ignore[call-arg]
+            parts.append([x.reshape(1, -1, *x.shape[2:]) for x in gradients])
+        dq, dk, dv = (joined(column, 1) for column in zip(*parts, strict=True))
         return dq, dk, dv
+
+
+def _alike(bounds: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
+    """The tokens of each run of documents of one length, and their number."""
+    for _, run in groupby(pairwise(bounds), lambda span: span[1] - span[0]):
+        spans = list(run)
+        for first in range(0, len(spans), _LARGEST_BATCH):
+            some = spans[first : first + _LARGEST_BATCH]
+            yield slice(some[0][0], some[-1][1]), len(some)
+
+
+def _as_batch(row: Tensor, count: int) -> Tensor:
+    return row[0].unflatten(0, (count, -1))
+
+
+def joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), dim)
 
 
 def heads_first(*tensors: Tensor) -> list[Tensor]:

@@ -50,7 +50,7 @@ def test_records_in_a_txt_file_are_never_taken_as_raw_text(name, write_corpus, p
     assert prepared_texts(write_corpus(name, b'{"Text": "a"}\n{"Text": "b"}\n')) == ["a", "b"]
     late = json.dumps({"html": "x" * 100_000, "text": "a"}).encode()
     assert prepared_texts(write_corpus(name, late), out="late") == ["a"]
-    with pytest.raises(InputError, match=r"--text_field, one of \['content'\], --format text"):
+    with pytest.raises(InputError, match=r"--text_field, one of \['content'\], .*--format text"):
         prepared_texts(write_corpus(name, b'{"content": "a"}\n'), out="other")
 
 
