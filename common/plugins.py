@@ -78,6 +78,12 @@ def with_plugin_terms(backend: str, terms: dict[str, T], logits: Any, targets: A
     return changed
 
 
+def with_term(terms: dict[str, T], name: str, term: T) -> dict[str, T]:
+    if name in terms:
+        raise InputError(f"a plugin and the config both add {name}; rename the plugin's term, or drop its weight")
+    return terms | {name: term}
+
+
 def is_file(source: str) -> bool:
     return source.endswith(".py") or "/" in source
 

@@ -1,6 +1,7 @@
 """The JAX backend: one process for all local devices, or one for each rank of a launched job."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -13,7 +14,7 @@ from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_me
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.plan import ring_documents
 from common.data.batch import Batch
-from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
+from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name, trained
 from common.model.precision import Precision
 from common.model.rope import rope_tables
 from common.profiling.summary import Span
@@ -49,6 +50,7 @@ class JaxBackend:
         self._config = config
         self._layout = layout
         self._mesh = mesh
+        self._trained = trained(config.model)
         self._wide = np.dtype(precision.wide)
         self._progress = setup.progress
         self._processes = range(setup.peers.world)
@@ -80,9 +82,29 @@ class JaxBackend:
             self._fp8_unchecked = False
         with self._progress.exchange("the step's program", self._processes, "device"):
             self._state, results = self._programs.step(self._state, inputs, self._rope, self._wide.type(lr))
-            losses, norm, finite = jax.device_get(results)  # the step's one wait
+            losses, norm, finite, squares = jax.device_get(results)  # the step's one wait
         terms = {name: float(losses[name]) for name in sorted(losses, key=lambda name: name != "loss")}
-        return StepResult(terms, float(norm), bool(finite))
+        return StepResult(terms, float(norm), bool(finite), grad_norms=self._norms(squares))
+
+    def measured_step(self, batch: Batch, lr: float) -> StepResult:
+        """The step updates the weights in place. Their copy waits on the host, so that the peak is no higher."""
+        shardings = {name: x.sharding for name, x in self._state.weights.items()}
+        on_host = {name: sharding.with_memory_kind("pinned_host") for name, sharding in shardings.items()}
+        before = jax.block_until_ready(jax.device_put(self._state.weights, on_host, may_alias=False))
+        result = self.train_step(batch, lr)
+        with self._progress.exchange("the layers' norms", self._processes, "device"):
+            weights, changes = jax.device_get(
+                self._programs.changes(jax.device_put(before, shardings), self._state.weights)
+            )
+        return replace(result, weight_norms=self._norms(weights), update_norms=self._norms(changes))
+
+    def finite_outputs(self, batch: Batch) -> np.ndarray:
+        weights = self._state.weights | self._state.frozen
+        with self._progress.exchange("the search for a fault", self._processes, "device"):
+            return jax.device_get(self._programs.finite_outputs(weights, self._share(batch), self._rope))
+
+    def _norms(self, squares: dict[str, np.ndarray]) -> dict[str, float]:
+        return {entry.name: float(squares[stack_name(entry)][entry.stack_row]) ** 0.5 for entry in self._trained}
 
     def score(self, batch: Batch) -> Scores:
         with self._progress.exchange("the scoring program", self._processes, "device"):

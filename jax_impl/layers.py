@@ -63,8 +63,10 @@ class Layers:
         stacked: Weights,
         fsdp: dict[LayerKind, BlockMessages],
         loop: Loop,
+        offloads: bool = False,
     ) -> None:
         self._loop = loop
+        self._offloads = offloads  # only in an unrolled loop
         kinds = layer_kinds(model)
         by_kind = {}
         for number, kind in enumerate(dict.fromkeys(kinds)):
@@ -104,12 +106,14 @@ class Layers:
             carried, x = state
             kind = self._kind_of(layer)
             following = layer + (layer < loop.count - 1)  # the last block also starts the way back
+            if self._offloads and layer > 1:  # that copy has had the last turn to itself
+                x, away = loop.fence((x, self._kept_by(carried, layer - 2)))
+                carried = self._keeping(carried, layer - 2, away)
             x, weights, gathered = self._begin_turn(x, layer, carried.gathered, following)
             x, kept = kind.block.forward(weights, x, where, carried.gathered)
-            activations = list(carried.activations)
-            stacks = zip(activations[kind.number], kept, strict=True)
-            activations[kind.number] = [loop.put(stack, layer, one) for stack, one in stacks]
-            return carried._replace(activations=activations, gathered=gathered), x
+            if self._offloads and layer < loop.count - 2:  # the last two would have to come straight back
+                kept = jax.device_put(kept, jax.memory.Space.Host)
+            return self._keeping(carried, layer, kept)._replace(gathered=gathered), x
 
         return loop.run(turn, (carried, x))
 
@@ -122,8 +126,10 @@ class Layers:
             kind = self._kind_of(layer)
             following = layer - (layer > 0)  # the first block also starts the next micro-batch
             previous = (layer + 1) % loop.count
-            kept = [loop.get(stack, layer) for stack in carried.activations[kind.number]]
-            given = (dx, kept, carried.unreduced)
+            if self._offloads and 0 < layer < loop.count - 1:  # those of the following block return during this turn
+                dx, away = loop.fence((dx, self._kept_by(carried, following)))
+                carried = self._keeping(carried, following, jax.device_put(away, jax.memory.Space.Device))
+            given = (dx, self._kept_by(carried, layer), carried.unreduced)
             (dx, kept, unreduced), weights, gathered = self._begin_turn(given, layer, carried.gathered, following)
             gradients = self._add(carried.gradients, previous, self._kind_of(previous).reduced.reduce(unreduced))
             if self._kind_of(following) is kind:
@@ -150,6 +156,17 @@ class Layers:
         given, gathered, shards = self._loop.fence((given, gathered, shards))
         weights = self._of_layer(layer) | self._kind_of(layer).fsdp.unpack(gathered)
         return given, weights, following_fsdp.gather(shards)
+
+    def _kept_by(self, carried: Carried, layer: Any) -> list[Array]:
+        return [self._loop.get(stack, layer) for stack in carried.activations[self._kind_of(layer).number]]
+
+    def _keeping(self, carried: Carried, layer: Any, kept: list[Array]) -> Carried:
+        number = self._kind_of(layer).number
+        activations = list(carried.activations)
+        activations[number] = [
+            self._loop.put(stack, layer, x) for stack, x in zip(activations[number], kept, strict=True)
+        ]
+        return carried._replace(activations=activations)
 
     def _of_layer(self, layer: Any) -> Weights:
         return {leaf: self._loop.get(self._stored[leaf], layer) for leaf in self._kind_of(layer).leaves}

@@ -4,6 +4,7 @@ Each chunk's gradient is taken while its logits are at hand, so nothing is compu
 N is tokens, D width and V vocabulary.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.data.batch import IGNORED
-from common.plugins import with_plugin_terms
+from common.plugins import with_plugin_terms, with_term
 from jax_impl import fp8
 
 
@@ -22,22 +23,37 @@ def loss_terms(logits_NV: Array, targets_N: Array) -> dict[str, Array]:
     return with_plugin_terms("jax", terms, logits_NV, targets_N)
 
 
-def logit_gradients(logits_NV: Array, targets_N: Array, scale_N: Array) -> tuple[Array, dict[str, Array]]:
+LogitGradients = Callable[[Array, Array, Array], tuple[Array, dict[str, Array]]]
+
+
+def logit_gradients(
+    logits_NV: Array, targets_N: Array, scale_N: Array, z_weight: float = 0
+) -> tuple[Array, dict[str, Array]]:
     def objective(logits_NV: Array) -> tuple[Array, dict[str, Array]]:
-        sums = {name: (term * scale_N).sum() for name, term in loss_terms(widen(logits_NV), targets_N).items()}
+        logits_NV = widen(logits_NV)
+        terms = loss_terms(logits_NV, targets_N)
+        if z_weight:  # the softmax ignores a shift of all logits, so nothing else keeps them from drifting
+            terms = with_term(terms, "z_loss", z_weight * jax.nn.logsumexp(logits_NV, axis=-1) ** 2)
+        sums = {name: (term * scale_N).sum() for name, term in terms.items()}
         return jnp.stack(list(sums.values())).sum(), sums
 
     return jax.grad(objective, has_aux=True)(logits_NV)
 
 
 def head_loss(
-    hidden_ND: Array, head_VD: Array, targets_N: Array, scale: float | Array, chunk_tokens: int, in_fp8: bool = False
+    hidden_ND: Array,
+    head_VD: Array,
+    targets_N: Array,
+    scale: float | Array,
+    chunk_tokens: int,
+    in_fp8: bool = False,
+    gradients: LogitGradients = logit_gradients,
 ) -> tuple[dict[str, Array], Array, Array]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
 
     def one_chunk(dhead_VD: Array, chunk: list[Array]) -> tuple[Array, Any]:
         hidden, targets, scales = chunk
-        dlogits_NV, sums = logit_gradients(_logits(hidden, head_VD, in_fp8), targets, scales)
+        dlogits_NV, sums = gradients(_logits(hidden, head_VD, in_fp8), targets, scales)
         dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden, head_VD, dlogits_NV)
         return dhead_VD + dhead, (sums, dhidden)
 
@@ -56,6 +72,7 @@ def counted_head_loss(
     scale: float | Array,
     chunk_tokens: int,
     in_fp8: bool,
+    gradients: LogitGradients,
     head_trains: bool,
 ) -> tuple[dict[str, Array], Array, Array]:
     """`head_loss` with the counted targets first, in a loop that ends after them. Its length compiles nothing anew."""
@@ -64,7 +81,7 @@ def counted_head_loss(
     hidden, targets, scales = _in_chunks([x[order] for x in (hidden_ND, targets_N.clip(min=0), scale_N)], chunk_tokens)
 
     def one_chunk(index: Array | int) -> tuple[Any, Array]:
-        dlogits_NV, sums = logit_gradients(_logits(hidden[index], head_VD, in_fp8), targets[index], scales[index])
+        dlogits_NV, sums = gradients(_logits(hidden[index], head_VD, in_fp8), targets[index], scales[index])
         dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden[index], head_VD, dlogits_NV)
         return (sums, widen(dhead) if head_trains else None), dhidden
 

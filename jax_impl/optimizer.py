@@ -6,8 +6,11 @@ import optax
 from jax import Array
 
 from common.config.schema import OptimConfig
-from common.model.parameters import Parameter
+from common.model.muon import MOMENTUM
+from common.model.parameters import rule_for
 from jax_impl.model import Weights
+from jax_impl.parallel.muon import muon_steps
+from jax_impl.parallel.sharding import Stack
 
 
 class State(NamedTuple):
@@ -16,14 +19,18 @@ class State(NamedTuple):
     frozen: Weights = {}  # noqa: RUF012  in the type that they compute in
 
 
-def update(config: OptimConfig, table: dict[str, Parameter], state: State, gradients: Weights, lr: Array) -> State:
-    """`table` has a row for each array. Its shape would not do: stacked over the layers, a gain looks like a matrix."""
+def update(config: OptimConfig, stacks: dict[str, Stack], state: State, gradients: Weights, lr: Array) -> State:
+    """An array's row of the table decides. Its shape would not do: stacked over the layers, a gain is a matrix too."""
     weights: Weights = {}
     first: Weights = {}
     second: Weights = {}
-    for name, entry in table.items():
+    for name, stack in stacks.items():
+        entry = stack.entry
         moments = optax.ScaleByAdamState(state.adam.count, state.adam.mu[name], state.adam.nu[name])
-        direction, moments = RULES[entry.optimizer](config, moments, gradients[name])
+        if rule_for(entry, config) == "muon":
+            direction, moments = muon(stack, moments, gradients[name])
+        else:
+            direction, moments = adamw(config, moments, gradients[name])
         if entry.decays:
             direction = direction + config.weight_decay * state.weights[name]
         weights[name] = state.weights[name] - lr * direction
@@ -36,4 +43,7 @@ def adamw(config: OptimConfig, moments: optax.ScaleByAdamState, gradient: Array)
     return optax.scale_by_adam(config.beta1, config.beta2, config.eps).update(gradient, moments)
 
 
-RULES = {"adamw": adamw}  # by `Parameter.optimizer`; each gives the direction of the step, and the new moments
+def muon(stack: Stack, moments: Any, gradient: Array) -> tuple[Array, Any]:
+    """common/model/muon.py explains it. Its momentum lies where AdamW's first moment would."""
+    momentum = MOMENTUM * moments.mu + gradient
+    return muon_steps(stack, gradient + MOMENTUM * momentum), moments._replace(mu=momentum)

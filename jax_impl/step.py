@@ -28,8 +28,8 @@ from jax_impl import fp8
 from jax_impl.attention.op import Attention
 from jax_impl.layers import Carried, Layers
 from jax_impl.loops import Loop, Rolled, Unrolled
-from jax_impl.loss import counted_head_loss, head_loss, score_tokens, widen
-from jax_impl.model import Context, Llama, Weights, block_class
+from jax_impl.loss import counted_head_loss, head_loss, logit_gradients, score_tokens, widen
+from jax_impl.model import Context, Llama, Weights, block_class, over_blocks
 from jax_impl.optimizer import State, update
 from jax_impl.parallel.mesh import AXES
 from jax_impl.parallel.sharding import STATE_SPEC, Sharding
@@ -67,7 +67,7 @@ class Programs:
         self._head_in_fp8 = "head" in precision.fp8_groups
         self._loop: Loop = Rolled(config.model.n_layers)
         if unrolls(config, device):
-            recomputes = config.speed.recompute != "none" or config.speed.mlp_chunk_tokens > 0
+            recomputes = config.speed.recompute != "none" or config.speed.mlp_chunk_tokens > 0 or config.speed.offload
             self._loop = Unrolled(config.model.n_layers, saves_memory=recomputes)
         self.sharding = Sharding(config, precision, mesh)
         frozen = self.sharding.frozen_specs
@@ -78,6 +78,10 @@ class Programs:
         self.step = jax.jit(step, donate_argnums=0)
         self.weight_specs = dict.fromkeys(self.sharding.stacks, STATE_SPEC) | frozen
         self.score = jax.jit(on_mesh(self._score, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME))
+        self.finite_outputs = jax.jit(
+            on_mesh(self._finite_outputs, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME)
+        )
+        self.changes = jax.jit(on_mesh(_changes, in_specs=STATE_SPEC, out_specs=SAME))
 
     def _step(self, state: State, inputs: Inputs, rope: Array, lr: Array) -> tuple[State, Any]:
         optim = self._config.optim
@@ -85,27 +89,28 @@ class Programs:
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
-            # Replicas hold the same gradients, which the norm must count once.
-            squares = sum(jnp.sum(x * x) for x in gradients.values()) / jax.lax.axis_size("replica")
-            losses, squares = jax.lax.psum((losses, squares), AXES)
-            norm = jnp.sqrt(squares)
-            finite = jnp.isfinite(jnp.stack([*losses.values(), squares])).all()
+            losses, squares = jax.lax.psum((losses, _squares(gradients)), AXES)
+            norm = jnp.sqrt(sum(by_layer.sum() for by_layer in squares.values()))
+            finite = jnp.isfinite(jnp.stack([*losses.values(), norm])).all()
             if optim.grad_clip:
                 factor = jnp.minimum(1, optim.grad_clip / (norm + CLIP_EPSILON))
                 gradients = {name: x * factor for name, x in gradients.items()}
         with jax.named_scope("optimizer"):
-            table = {name: stack.entry for name, stack in self.sharding.stacks.items()}
-            updated = update(optim, table, state, gradients, lr)
+            updated = update(optim, self.sharding.stacks, state, gradients, lr)
             weights, adam = jax.tree.map(partial(jnp.where, finite), updated[:2], state[:2])
-            return State(weights, adam, state.frozen), (losses, norm, finite)
+            return State(weights, adam, state.frozen), (losses, norm, finite, squares)
 
     def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[dict[str, Array], Weights]:
         model = self._config.model
         outer = {name: x for name, x in weights.items() if "." not in name}
         llama = partial(Llama, model, self._precision)
         stacked = llama(weights).layers.get_value()
+        step_tokens = inputs.targets.size * jax.lax.axis_size(AXES)
+        gradients = partial(logit_gradients, z_weight=self._config.loss.z_weight)
         policy = _kept_for_backward(self._config.speed)
-        layers = Layers(model, self._run_block, policy, stacked, self.sharding.by_block, self._loop)
+        layers = Layers(
+            model, self._run_block, policy, stacked, self.sharding.by_block, self._loop, self._config.speed.offload
+        )
 
         def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, dict[str, Array]]:
             carried, total = state
@@ -116,10 +121,10 @@ class Programs:
                 (hidden, head), back_from_head = jax.vjp(lambda outer, x: llama(outer).after_blocks(x), outer, x)
             with jax.named_scope("loss"):
                 # With this scale, a sum over tokens and ranks is the mean.
-                scale = 1 / self._config.train.global_batch_tokens if inputs.scale is None else inputs.scale
+                scale = 1 / step_tokens if inputs.scale is None else inputs.scale
                 rows = hidden.reshape(-1, model.d_model)
                 targets = inputs.targets.ravel()
-                arguments = (rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8)
+                arguments = (rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8, gradients)
                 if inputs.scale is None:
                     sums, drows, dhead = head_loss(*arguments)
                 else:
@@ -142,6 +147,21 @@ class Programs:
         hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
         mine = score_tokens(hidden, head, inputs.targets.ravel(), self._chunk_tokens, self._head_in_fp8)
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
+
+    def _finite_outputs(self, masters: Weights, inputs: Inputs, rope: Array) -> Array:
+        """Of the embedding and of each block, on all ranks."""
+        model = self._config.model
+        inputs = _mine(_mine(inputs))
+        where = Where.of(inputs, rope[0])
+        llama = Llama(model, self._precision, self.sharding.gather(masters))
+
+        def run_block(kind: LayerKind, layer: Array, weights: Weights, state: Any) -> Any:
+            x = self._run_block(kind, self.sharding.gather_block(weights, kind), state[0], where)
+            return x, state[1].at[layer + 1].set(jnp.isfinite(x).all())
+
+        x = llama.before_blocks(inputs.tokens)
+        start: Any = x, jnp.full(model.n_layers + 1, jnp.isfinite(x).all())
+        return jax.lax.psum(~over_blocks(model, llama.layers.get_value(), start, run_block)[1], AXES) == 0
 
     def _forward(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[Array, Array]:
         where = Where.of(inputs, rope)
@@ -167,6 +187,16 @@ class Programs:
             config = self._config
             block = block_class()(config.model, self._precision, weights, config.speed.mlp_chunk_tokens, kind)
             return block(x, Context(where.rope[0], where.rope[1], attend))
+
+
+def _squares(stacks: Weights) -> Weights:
+    """This rank's share of each layer's squared norm. Replicas hold the same values, which must count once."""
+    return {name: jnp.sum(x * x, axis=1) / jax.lax.axis_size("replica") for name, x in stacks.items()}
+
+
+def _changes(before: Weights, after: Weights) -> tuple[Weights, Weights]:
+    """The squared norms of the weights, and of how they moved."""
+    return jax.lax.psum((_squares(before), _squares(jax.tree.map(jnp.subtract, after, before))), AXES)
 
 
 def _mine(inputs: Inputs) -> Inputs:

@@ -43,6 +43,7 @@ FP8 = {"precision.fp8_layers": ("qkv", "wo", "mlp", "head")}
 ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ulysses"}
 HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
 LORA = {"lora.rank": 3, "lora.alpha": 5}
+MUON = {"optim.kind": "muon"}
 BITING_CLIP = {"optim.grad_clip": 0.25}
 YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
 
@@ -171,6 +172,17 @@ def _window_cases() -> list[Case]:
     ]
 
 
+def _recipe_cases() -> list[Case]:
+    z_loss, offload = {"loss.z_weight": 0.05}, {"speed.offload": True, "model.n_layers": 4}
+    scaled = {"model.init_std": 0.05, "model.init_depth_scaling": True}
+    run = settings("fp64", MUON, UNSHARDED, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    return [
+        Case("muon_z_loss_ring3", settings("fp64", MUON, z_loss, scaled, cp=3), ("start", *BACKWARD), few_targets=True),
+        Case("muon_offload_fsdp", settings("fp64", MUON, offload, FSDP, IN_PAIRS, dp=2, cp=2), BACKWARD),
+        Case("run_muon", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
+    ]
+
+
 def _run_cases() -> list[Case]:
     """Each chunk, bucket, layer and rank costs 200 times here, so there are few."""
     lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
@@ -188,4 +200,5 @@ def _run_cases() -> list[Case]:
 
 def cpu_cases() -> list[Case]:
     """The slowest first, so that no core is left waiting at the end."""
-    return [*_run_cases(), *_tuning_cases(), *_window_cases(), *_step_cases(), *_attention_cases(), *_rope_cases()]
+    features = [*_tuning_cases(), *_recipe_cases(), *_window_cases()]
+    return [*_run_cases(), *features, *_step_cases(), *_attention_cases(), *_rope_cases()]

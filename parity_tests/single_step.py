@@ -12,7 +12,7 @@ from common.context.layout import Places
 from common.data.batch import Batch
 from common.errors import Fault
 from common.model.layers import layer_kinds
-from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, trained
+from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, rule_for, trained
 from common.standalone import on_every_rank
 from parity_tests.case import Case
 from parity_tests.probes import engine_of, probe_of
@@ -110,7 +110,7 @@ class Recorder:
         return found
 
     def gradients(self) -> Tensors:
-        """Read from the first moment of a step that began with none, so they are the very ones that AdamW got.
+        """Read from the first moment of a step that began with none, so they are the very ones that the optimizer got.
 
         They come in the order of the backward pass: the first that is wrong is the nearest to the cause.
         """
@@ -118,7 +118,8 @@ class Recorder:
         self._load()
         result = self._step(lr=0.0)
         clip = min(1.0, optim.grad_clip / (result.grad_norm + 1e-6)) if optim.grad_clip else 1.0
-        gradients = {name: moment / ((1 - optim.beta1) * clip) for name, moment in self._read("exp_avg").items()}
+        shares = {entry.name: 1 if rule_for(entry, optim) == "muon" else 1 - optim.beta1 for entry in self._table}
+        gradients = {name: moment / (shares[name] * clip) for name, moment in self._read("exp_avg").items()}
         return {name: np.array(value) for name, value in result.losses.items()} | dict(reversed(gradients.items()))
 
     def update(self) -> Tensors:

@@ -33,7 +33,7 @@ from torch_impl.attention.window import Window
 from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
 from torch_impl.parallel.mesh import Mesh, join
-from torch_impl.step import Inputs, Programs
+from torch_impl.step import Inputs, Outcome, Programs
 from torch_impl.tracing import start_trace
 
 
@@ -104,17 +104,33 @@ class TorchBackend:
         self._programs.sharding.publish()
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
-        losses, norm, finite = self.launch_step(batch, lr)
-        *values, grad_norm, updated = torch.stack([*losses.values(), norm, finite]).tolist()  # the step's one wait
-        self._optimizer.steps += int(updated)
-        terms = dict(zip(losses, values, strict=True))
-        return StepResult(terms, grad_norm, bool(updated), self._programs.timer.collect())
+        return self._finish(self._launch(batch, lr, measured=False))
+
+    def measured_step(self, batch: Batch, lr: float) -> StepResult:
+        return self._finish(self._launch(batch, lr, measured=True))
 
     def launch_step(self, batch: Batch, lr: float) -> tuple[dict[str, Tensor], Tensor, Tensor]:
         """Queues a whole step on the device. Returns the loss terms, the gradient norm, and whether all is finite."""
+        return self._launch(batch, lr, measured=False)[:3]
+
+    def _launch(self, batch: Batch, lr: float, measured: bool) -> Outcome:
         # A tensor, since the compiler would build a number into its code.
         scale = torch.full((), 1 / batch.target_count, dtype=self._wide, device=self._mesh.device)
-        return self._programs.step(self._share(batch), (self._cos, self._sin), scale, lr)
+        return self._programs.step(self._share(batch), (self._cos, self._sin), scale, lr, measured)
+
+    def _finish(self, outcome: Outcome) -> StepResult:
+        scalars = torch.stack([*outcome.losses.values(), outcome.grad_norm, outcome.finite])
+        values = torch.cat([scalars, outcome.norms.flatten()]).cpu()  # the step's one wait
+        *terms, grad_norm, updated = values[: len(scalars)].tolist()
+        self._optimizer.steps += int(updated)
+        names = [entry.name for entry in self._programs.table]
+        norms = [dict(zip(names, row, strict=True)) for row in values[len(scalars) :].view(-1, len(names)).tolist()]
+        losses = dict(zip(outcome.losses, terms, strict=True))
+        return StepResult(losses, grad_norm, bool(updated), self._programs.timer.collect(), *norms)
+
+    def finite_outputs(self, batch: Batch) -> np.ndarray:
+        (inputs,) = self._share(batch)
+        return self._programs.finite_outputs(inputs, (self._cos, self._sin)).cpu().numpy()
 
     def score(self, batch: Batch) -> Scores:
         (inputs,) = self._share(batch)

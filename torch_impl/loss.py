@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.data.batch import IGNORED
-from common.plugins import with_plugin_terms
+from common.plugins import with_plugin_terms, with_term
 from torch_impl import onednn
 
 
@@ -22,15 +22,20 @@ def loss_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
     return with_plugin_terms("torch", terms, logits_NV, targets_N)
 
 
-def counted_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
+def counted_terms(logits_NV: Tensor, targets_N: Tensor, z_weight: float = 0) -> dict[str, Tensor]:
     """Zero where the target is `IGNORED`."""
-    terms = loss_terms(widen(logits_NV), targets_N.clamp(min=0))
+    logits_NV = widen(logits_NV)
+    terms = loss_terms(logits_NV, targets_N.clamp(min=0))
+    if z_weight:  # the softmax ignores a shift of all logits, so nothing else keeps them from drifting
+        terms = with_term(terms, "z_loss", z_weight * logits_NV.logsumexp(dim=-1).square())
     return {name: torch.where(targets_N == IGNORED, 0, term) for name, term in terms.items()}
 
 
-def logit_gradients(logits_NV: Tensor, targets_N: Tensor, scale: float | Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+def logit_gradients(
+    logits_NV: Tensor, targets_N: Tensor, scale: float | Tensor, z_weight: float = 0
+) -> tuple[Tensor, dict[str, Tensor]]:
     def objective(logits_NV: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-        sums = {name: term.sum() * scale for name, term in counted_terms(logits_NV, targets_N).items()}
+        sums = {name: term.sum() * scale for name, term in counted_terms(logits_NV, targets_N, z_weight).items()}
         return torch.stack(list(sums.values())).sum(), sums
 
     return torch.func.grad(objective, has_aux=True)(logits_NV)

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from common.config.schema import OptimConfig
-from common.model.parameters import Kind, Parameter, StateReader
+from common.model.muon import MOMENTUM
+from common.model.parameters import Kind, Parameter, StateReader, rule_for
+from torch_impl.parallel.muon import WholeMatrices
 
 
 @dataclass(frozen=True)
@@ -38,8 +40,12 @@ class Sharding(Protocol):
 
 
 class Optimizer:
-    def __init__(self, config: OptimConfig, pieces: list[Piece], device: torch.device) -> None:
+    def __init__(
+        self, config: OptimConfig, pieces: list[Piece], device: torch.device, whole: WholeMatrices | None = None
+    ) -> None:
+        """`whole` serves the pieces that Muon takes."""
         self._config = config
+        self._whole = whole
         self._device = device
         self.pieces = pieces
         self.steps = 0
@@ -56,11 +62,14 @@ class Optimizer:
                 tensor.copy_(torch.tensor(read(kind, piece.parameter, piece.start, piece.stop)))
 
     def squared_norm(self, gradients: list[Tensor]) -> Tensor:
-        if not gradients:
-            return torch.zeros((), dtype=torch.float64, device=self._device)
+        return self.squared_norms(gradients).sum()
+
+    def squared_norms(self, by_piece: list[Tensor]) -> Tensor:
+        if not by_piece:
+            return torch.zeros(0, dtype=torch.float64, device=self._device)
         # The CPU adds squares one after another, which in fp32 loses digits on a large tensor; GPUs add in a tree.
-        norms = torch._foreach_norm(gradients, 2, torch.float64 if self._device.type == "cpu" else None)
-        return torch.stack(norms).double().square().sum()
+        norms = torch._foreach_norm(by_piece, 2, torch.float64 if self._device.type == "cpu" else None)
+        return torch.stack(norms).double().square()
 
     def scale(self, gradients: list[Tensor], factor: Tensor) -> None:
         if gradients:
@@ -69,12 +78,35 @@ class Optimizer:
     def update(self, gradients: list[Tensor], lr: float, finite: Tensor) -> None:
         """Changes nothing unless `finite`, and does not wait for the device to find out. The caller counts `steps`."""
         step = torch.full((), self.steps + 1, dtype=torch.float32, device=self._device)
-        alike: dict[tuple[str, bool], list[int]] = {}
-        for index, piece in enumerate(self.pieces):
-            alike.setdefault((piece.parameter.optimizer, bool(piece.parameter.decays)), []).append(index)
-        for (rule, decays), chosen in alike.items():
-            state = {kind: [tensors[index] for index in chosen] for kind, tensors in self.state.items()}
-            RULES[rule](self._config, state, [gradients[index] for index in chosen], lr, decays, step, finite)
+        rules = [rule_for(piece.parameter, self._config) for piece in self.pieces]
+        for decays in (True, False):
+            chosen = [
+                i for i, piece in enumerate(self.pieces) if (rules[i], piece.parameter.decays) == ("adamw", decays)
+            ]
+            if chosen:
+                state = {kind: [tensors[index] for index in chosen] for kind, tensors in self.state.items()}
+                adamw(self._config, state, [gradients[index] for index in chosen], lr, decays, step, finite)
+        if self._whole:  # also on a rank that holds none of them, since it may own some
+            self._muon(
+                self._whole, [index for index, rule in enumerate(rules) if rule == "muon"], gradients, lr, finite
+            )
+
+    def _muon(
+        self, whole: WholeMatrices, chosen: list[int], gradients: list[Tensor], lr: float, finite: Tensor
+    ) -> None:
+        """common/model/muon.py explains it. Its momentum lies where AdamW's first moment would."""
+        runs = []
+        for index in chosen:
+            momentum = self.state["exp_avg"][index]
+            gradient = torch.where(finite, gradients[index], 0)
+            torch.where(finite, gradient.add(momentum, alpha=MOMENTUM), momentum, out=momentum)
+            runs.append(gradient.add_(momentum, alpha=MOMENTUM).to(whole.dtype))
+        rate = lr * finite.double()
+        for run, span, direction, size in whole.steps(runs):
+            piece = self.pieces[chosen[run]]
+            weights = piece.master[span]
+            decay = self._config.weight_decay if piece.parameter.decays else 0
+            weights.addcmul_((decay * weights).add_(direction, alpha=size), rate.to(weights.dtype), value=-1)
 
 
 def adamw(
@@ -102,6 +134,3 @@ def adamw(
         maximize=False,
         found_inf=(~finite).float(),
     )
-
-
-RULES = {"adamw": adamw}  # by `Parameter.optimizer`

@@ -9,6 +9,7 @@ A step has four parts. The host only queues them, and waits once, for the result
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from torch import Tensor
 
 from common.backend.interface import CLIP_EPSILON, Setup
 from common.model.flops import loss_chunk_tokens
+from common.model.parameters import rule_for, trained
 from common.model.precision import Precision
 from torch_impl import fp8
 from torch_impl.attention.op import Attention
@@ -24,6 +26,7 @@ from torch_impl.model import Context, Llama
 from torch_impl.optimizer import Optimizer
 from torch_impl.parallel.apply import parallelize
 from torch_impl.parallel.mesh import Mesh
+from torch_impl.parallel.muon import WholeMatrices
 from torch_impl.timer import PhaseTimer
 
 Rope = tuple[Tensor, Tensor]  # cosines and sines
@@ -43,6 +46,15 @@ class Inputs(NamedTuple):
         return Context(cos, sin, self.attention.route())
 
 
+class Outcome(NamedTuple):
+    """Of a step, still on the device."""
+
+    losses: dict[str, Tensor]
+    grad_norm: Tensor
+    finite: Tensor
+    norms: Tensor  # [1 or 3, parameters]: of the gradients, and in a measured step of the weights and their changes
+
+
 class Programs:
     def __init__(self, setup: Setup, mesh: Mesh, precision: Precision, compiler: Callable) -> None:
         config = setup.config
@@ -50,37 +62,58 @@ class Programs:
         self._grad_clip = config.optim.grad_clip
         self.model = Llama(config.model, precision, config.speed.mlp_chunk_tokens)
         self.sharding = parallelize(self.model, config, mesh, precision, compiler)
-        self.optimizer = Optimizer(config.optim, self.sharding.pieces, mesh.device)
+        self.table = trained(config.model)
+        self.optimizer = Optimizer(config.optim, self.sharding.pieces, mesh.device, self._for_muon(setup, precision))
+        places = {entry.name: place for place, entry in enumerate(self.table)}
+        self._places = torch.tensor([places[piece.parameter.name] for piece in self.sharding.pieces]).long()
+        self._places = self._places.to(mesh.device)
         self.timer = PhaseTimer(mesh.device, setup.progress)
         self._chunk_tokens = loss_chunk_tokens(config, mesh.device.type)
-        self._logit_gradients = compiler(logit_gradients)
+        self._logit_gradients = partial(compiler(logit_gradients), z_weight=config.loss.z_weight)
         self._head_in_fp8 = None
         if "head" in precision.fp8_groups:
             self._head_in_fp8 = Products(compiler(fp8.forward), compiler(fp8.backward))
 
     def step(
-        self, micro_batches: list[Inputs], rope: Rope, scale: Tensor, lr: float
-    ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Returns the loss terms, the gradient norm, and whether all is finite.
-
-        `scale` is one over the step's counted targets, so that a sum over tokens and ranks is the mean.
-        """
+        self, micro_batches: list[Inputs], rope: Rope, scale: Tensor, lr: float, measured: bool = False
+    ) -> Outcome:
+        """`scale` is one over the step's counted targets, so that a sum over tokens and ranks is the mean."""
         losses = self._accumulate(micro_batches, rope, scale)
         with self.timer("reduce"):
             gradients = self.sharding.gradients()
         with self.timer("clip"):
-            # Replicas hold the same gradients, which the norm must count once.
-            squares = self.optimizer.squared_norm(gradients) / self._mesh.replica.size
-            sums = torch.stack([*losses.values(), squares])
+            sums = torch.cat([torch.stack(list(losses.values())), self._squares(gradients)])
             self._mesh.world.all_reduce(sums, "the loss and the gradient norm")()
-            norm = sums[-1].sqrt()
+            terms, squares = sums[: len(losses)], [sums[len(losses) :]]
+            norm = squares[0].sum().sqrt()
             finite = sums.isfinite().all()
             if self._grad_clip:
                 self.optimizer.scale(gradients, (self._grad_clip / (norm + CLIP_EPSILON)).clamp(max=1))
         with self.timer("optimizer"):
+            masters = self.optimizer.state["weights"]
+            before = [master.clone() for master in masters] if measured else []  # where the activations were
             self.optimizer.update(gradients, lr, finite)
             self.sharding.publish()
-        return dict(zip(losses, sums[:-1], strict=True)), norm, finite
+        if measured:
+            more = torch.stack([self._squares(before), self._squares([*map(Tensor.sub_, before, masters)])])
+            self._mesh.world.all_reduce(more, "the layers' norms")()
+            squares += more.unbind()
+        return Outcome(dict(zip(losses, terms, strict=True)), norm, finite, torch.stack(squares).sqrt())
+
+    def _squares(self, by_piece: list[Tensor]) -> Tensor:
+        """This rank's share of each parameter's squared norm. Replicas hold the same values, which must count once."""
+        squares = self.optimizer.squared_norms(by_piece) / self._mesh.replica.size
+        return squares.new_zeros(len(self.table)).index_add_(0, self._places, squares)
+
+    def _for_muon(self, setup: Setup, precision: Precision) -> WholeMatrices | None:
+        optim = setup.config.optim
+        table = [entry for entry in self.table if rule_for(entry, optim) == "muon"]
+        if not table:
+            return None
+        pieces = [piece for piece in self.sharding.pieces if rule_for(piece.parameter, optim) == "muon"]
+        held = setup.peers.gather("Muon's shards", [(one.parameter.name, one.start, one.stop) for one in pieces])
+        like = torch.empty(0, dtype=getattr(torch, precision.muon), device=self._mesh.device)
+        return WholeMatrices(table, held, self._mesh.world, like)
 
     def _accumulate(self, micro_batches: list[Inputs], rope: Rope, scale: Tensor) -> dict[str, Tensor]:
         losses: dict[str, Tensor] = {}
@@ -114,3 +147,17 @@ class Programs:
         targets = inputs.targets
         mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens, self._head_in_fp8)
         return [self._mesh.world.gather(values.view_as(targets), "scores")() for values in mine]
+
+    @torch.no_grad()
+    def finite_outputs(self, inputs: Inputs, rope: Rope) -> Tensor:
+        """Of the embedding and of each block, on all ranks."""
+        faults = []
+        layers = self.model.layers
+        hooks = [layers[0].register_forward_pre_hook(lambda _, given: faults.append(~given[0].isfinite().all()))]
+        hooks += [block.register_forward_hook(lambda _, __, x: faults.append(~x.isfinite().all())) for block in layers]
+        self.model(inputs.tokens, inputs.context(rope))
+        for hook in hooks:
+            hook.remove()
+        counts = torch.stack(faults).int()
+        self._mesh.world.all_reduce(counts, "the layers' faults")()
+        return counts == 0

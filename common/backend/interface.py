@@ -48,6 +48,10 @@ class StepResult:
     grad_norm: float
     updated: bool  # False: the loss or a gradient was not finite, and no state changed
     phases_ms: dict[str, float] = field(default_factory=dict)  # only those that the backend can really measure
+    # By the name of each parameter that trains. The gradient's norm is before clipping, and comes with every step.
+    grad_norms: dict[str, float] = field(default_factory=dict)
+    weight_norms: dict[str, float] = field(default_factory=dict)  # before the update
+    update_norms: dict[str, float] = field(default_factory=dict)
 
 
 class Scores(NamedTuple):
@@ -72,6 +76,12 @@ class Backend(Protocol):
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
         """Accumulate over the micro-batches, reduce, clip and update. Returns once the device has finished."""
+
+    def measured_step(self, batch: Batch, lr: float) -> StepResult:
+        """The same step, with the norms of the weights and of their changes too."""
+
+    def finite_outputs(self, batch: Batch) -> np.ndarray:
+        """Whether the output of the embedding, and of each block, is finite on all ranks. Rows are as for `score`."""
 
     def score(self, batch: Batch) -> Scores:
         """One micro-batch for each data-parallel rank: dp x micro_batch_size rows."""

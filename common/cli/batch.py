@@ -71,8 +71,7 @@ def _read(run: Path, order: DataOrder, step: int) -> tuple[Corpus, Batch]:
     corpus = reopen_corpus(config.data, config.model.vocab_size, order.fingerprint or "")
     if order.fingerprint not in (None, corpus.fingerprint):
         raise InputError(f"{', '.join(config.data.train)} is no longer the data of step {step} of {run}; restore it")
-    loader = Loader(corpus, config.data, config.run.seed, config.train.global_batch_tokens, order.step, order.cursor)
-    return corpus, loader.batch(step)
+    return corpus, Loader.of(corpus, config, order.step, order.cursor).batch(step)
 
 
 def _documents(

@@ -1,5 +1,6 @@
 """Rules that span several keys. Each refusal names values that work."""
 
+from common.config.phases import check_phases
 from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
 from common.errors import InputError
@@ -14,6 +15,7 @@ def check_config(config: Config) -> None:
     check_mesh(config.parallel, config.model)
     _check_buckets(config)
     check_length(config.data.seq_len, config.parallel)
+    check_phases(config)
     _check_batch(config)
     if config.train.epochs is None:  # or else the data decides the steps
         check_schedule(config.schedule, config.train.steps)
@@ -101,6 +103,9 @@ def _check_batch(config: Config) -> None:
     unit = config.data.seq_len * config.train.micro_batch_size * (config.parallel.dp or 1)
     factors = "data.seq_len x train.micro_batch_size x parallel.dp"
     _require_multiple("train.global_batch_tokens", config.train.global_batch_tokens, unit, factors)
+    for phase in config.train.phases:
+        name = f"train.phases, at step {phase['step']}: global_batch_tokens"
+        _require_multiple(name, phase.get("global_batch_tokens", 0), unit, factors)
 
 
 def check_schedule(schedule: ScheduleConfig, steps: int) -> None:
@@ -131,6 +136,8 @@ def check_sources(data: DataConfig) -> None:
             f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}; "
             "give one weight for each source, or --data.weights=none"
         )
+    if data.weights and not any(data.weights):
+        raise InputError("data.weights are all 0; raise one")
     if data.val and data.val_fraction:
         raise InputError("data.val and data.val_fraction are both set; give --data.val=none or --data.val_fraction=0")
 

@@ -6,17 +6,19 @@ import math
 import operator
 import types
 import typing
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any, Literal
 
-from common.config.schema import Config
+from common.config.schema import Config, Phase
 from common.errors import InputError
 
 Settings = dict[str, Any]  # dotted key -> value
 
 _BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-_KIND_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_KIND_NAMES: dict[type, str] = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+_KIND_NAMES[Phase] = 'a table such as {"step": 100, "weights": [1, 3], "global_batch_tokens": 65536}'
+_PHASE_KEYS = {"step": "train.stop_at", "weights": "data.weights", "global_batch_tokens": "train.global_batch_tokens"}
 _UNSET = ("auto", "none", "")
 
 
@@ -55,12 +57,16 @@ class Key:
             return list(value) if isinstance(value, list | tuple) else [value]
         if value.lower() in ("", "none"):
             return []
+        if self.kind is Phase:
+            return self._items(json.loads(value))
         if self.kind is not str:
             return [item.strip(" '\"") for item in value.strip("[]").split(",") if item.strip()]
         # A path may hold a comma or open with a bracket, so only a JSON array is a list of paths.
         return json.loads(value) if value.startswith(('["', "[]")) else [value]
 
     def _parse_one(self, value: Any) -> Any:
+        if self.kind is Phase:
+            return _parse_phase(value)
         if isinstance(value, list | tuple | dict) or value is None:
             raise ValueError
         if self.kind is str:
@@ -77,6 +83,16 @@ class Key:
             if not _BOUNDS[bound](number, limit):
                 raise InputError(f"{self.name}={value} must be {bound.replace('_', ' ')} {limit}")
         return number if self.kind is float else int(text if text.isdigit() else number)
+
+
+def _parse_phase(table: Any) -> Phase:
+    """Each entry follows the rules of a key that is like it."""
+    if not isinstance(table, dict) or "step" not in table or len(table) < 2 or None in table.values():
+        raise ValueError
+    if unknown := table.keys() - _PHASE_KEYS.keys():
+        raise InputError(f"train.phases has {min(unknown)!s:.50}; a phase takes only {', '.join(_PHASE_KEYS)}")
+    keys = {name: replace(KEYS[_PHASE_KEYS[name]], name=f"train.phases: {name}", optional=False) for name in table}
+    return Phase({name: key.parse(table[name]) for name, key in keys.items()})
 
 
 def _declared_keys() -> dict[str, Key]:
@@ -126,4 +142,6 @@ def show(value: Any) -> str:
         return str(value).lower()
     if isinstance(value, tuple | list):
         return show(value[0]) if len(value) == 1 else json.dumps(value, default=str, ensure_ascii=False)
+    if isinstance(value, dict):
+        return json.dumps(value, default=str)
     return str(value)

@@ -13,6 +13,13 @@ def key(default: Any, doc: str, **bounds: float) -> Any:
     return field(default=default, metadata={"doc": doc, "bounds": bounds})
 
 
+class Phase(dict[str, Any]):
+    """A table of `train.phases`: `step`, with `weights`, `global_batch_tokens` or both."""
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return hash(frozenset(self.items()))
+
+
 @dataclass(frozen=True)
 class RunConfig:
     dir: str | None = key(None, "the run folder; auto: the next number under runs/, or the Slurm job's id")
@@ -55,6 +62,8 @@ class ModelConfig:
     )
     rope_layers: tuple[bool, ...] = key((), "whether RoPE applies, by layer. The list repeats; none: in every layer")
     family: str | None = key(None, "the transformers model_type to export as; auto: the first that fits")
+    init_std: float | None = key(None, "standard deviation of the initial matrices; auto: 0.02", above=0)
+    init_depth_scaling: bool = key(False, "divide that by sqrt(2 x n_layers) for the matrices that end a branch")
 
 
 @dataclass(frozen=True)
@@ -79,7 +88,7 @@ class RopeConfig:
 class DataConfig:
     train: tuple[str, ...] = key((), "training shards: a file, folder, glob or prefix, or a list of them")
     val: tuple[str, ...] = key((), "validation shards, in the same forms; optional")
-    weights: tuple[float, ...] = key((), "mix the entries of train in these proportions; none: join them", above=0)
+    weights: tuple[float, ...] = key((), "mix the entries of train in these proportions; none: join them", at_least=0)
     val_fraction: float = key(0.0, "with no val: hold out this share at the end of each source", at_least=0, below=1)
     bin_dtype: Literal["auto", "uint16", "uint32", "int64"] = key(
         "auto", "token type of a .bin with no header or index; auto: the narrowest that holds the vocabulary"
@@ -110,6 +119,14 @@ class TrainConfig:
     max_minutes: float | None = key(None, "save and leave before this start has run that long", above=0)
     epochs: float | None = key(None, "passes over the data, in place of steps", above=0, at_most=10**6)
     freeze: tuple[str, ...] = key((), "parameters that do not train, by name or pattern, such as embed or layers.0.*")
+    phases: tuple[Phase, ...] = key(
+        (), "tables: from `step` on, use these `weights`, this `global_batch_tokens` or both"
+    )
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    z_weight: float = key(0.0, "weight of the mean square of the logits' log-sum-exp, such as 1e-4", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -119,6 +136,7 @@ class OptimConfig:
     eps: float = key(1e-8, "AdamW's epsilon", above=0)
     weight_decay: float = key(0.1, "applies to matrices and the embedding, not to norm gains", at_least=0)
     grad_clip: float = key(1.0, "largest global gradient norm; 0: no clipping", at_least=0)
+    kind: Literal["adamw", "muon"] = key("adamw", "muon takes the blocks' matrices, and leaves the rest to AdamW")
 
 
 @dataclass(frozen=True)
@@ -186,6 +204,7 @@ class SpeedConfig:
     unroll: bool | None = key(
         None, "JAX: unroll the blocks, which copies less and compiles longer; auto: on GPUs, but for fsdp and LoRA"
     )
+    offload: bool = key(False, "keep what the backward pass needs in pinned host memory")
 
 
 @dataclass(frozen=True)
@@ -202,6 +221,7 @@ class LogConfig:
     wandb: bool = key(False, "also log to Weights & Biases; offline where it is out of reach")
     wandb_project: str | None = key(None, "the W&B project; auto: WANDB_PROJECT, or else twinring")
     every: int = key(1, "steps between lines on the console; metrics.csv gets every step", at_least=1)
+    layers_every: int = key(0, "steps between each parameter's norms in layers.csv; 0: never", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -258,3 +278,4 @@ class Config:
     watchdog: WatchdogConfig
     profile: ProfileConfig
     lora: LoraConfig = LoraConfig()
+    loss: LossConfig = LossConfig()

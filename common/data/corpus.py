@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 
 from common.config.checks import check_sources
+from common.config.phases import Stretch
 from common.config.schema import DataConfig
 from common.data import builtin
 from common.data.discovery import find_shards
@@ -51,13 +52,29 @@ class Corpus:
         origins = (shard.origin for stream in _shard_streams(self.train) for shard in stream.shards)
         return next((origin.turn_end_id for origin in origins if origin and origin.turn_end_id is not None), None)
 
-    def describe(self, seq_len: int, planned_tokens: int, val_windows: Sequence[int] = ()) -> list[str]:
+    def fingerprint_under(self, weights: Sequence[float]) -> str:
+        """As it was, or would be, with other weights for the same sources."""
+        if len(weights) != len(self.train) or shares_of(weights) == [source.share for source in self.train]:
+            return self.fingerprint
+        pairs = zip(self.train, shares_of(weights), strict=True)
+        return _fingerprint([replace(source, share=share) for source, share in pairs])
+
+    def describe(
+        self, seq_len: int, planned_tokens: int, val_windows: Sequence[int] = (), phases: Sequence[Stretch] = ()
+    ) -> list[str]:
         """Lines for the banner."""
         lines = []
-        for source in self.train:
-            epochs = float(planned_tokens * source.share / (source.windows(seq_len) * seq_len))
+        shares = [shares_of(phase.weights or [1]) for phase in phases]
+        for number, source in enumerate(self.train):
+            an_epoch = source.windows(seq_len) * seq_len
+            by_phase = [phase.tokens * share[number] for phase, share in zip(phases, shares, strict=True)]
+            epochs = float((sum(by_phase) if phases else planned_tokens * source.share) / an_epoch)
             repeats = ", so it repeats" if epochs > 1 else ""
-            lines.append(f"{_label('train', source)}: {_size(source)}; the run reads {epochs:.3g} epochs{repeats}")
+            label = f"train {source.name}" if len(phases) > 1 else _label("train", source)
+            lines.append(f"{label}: {_size(source)}; the run reads {epochs:.3g} epochs{repeats}")
+            for phase, tokens in zip(phases, by_phase, strict=True) if len(phases) > 1 else ():
+                read = f"{round(tokens):,} tokens, {float(tokens / an_epoch):.3g} epochs"
+                lines.append(f"  steps {phase.first} to {phase.stop - 1}: {float(tokens / phase.tokens):.1%}, {read}")
             lines += self._describe_packing(source)
         for number, source in enumerate(self.val or ()):
             scored = f"scores the first {val_windows[number] * seq_len:,} of " if val_windows else ""
@@ -142,12 +159,15 @@ def open_corpus(data: DataConfig, vocab_size: int, takes_all: bool = False) -> C
     return _joined(train, val, opener)
 
 
-def reopen_corpus(data: DataConfig, vocab_size: int, earlier_fingerprint: str) -> Corpus:
+def reopen_corpus(
+    data: DataConfig, vocab_size: int, earlier_fingerprint: str, earlier_weights: Sequence[float] = ()
+) -> Corpus:
     """For a run that goes on. One begun in format 1 may read all that lies in its folder, and must keep to that."""
     corpus = open_corpus(data, vocab_size)
-    if corpus.fingerprint != earlier_fingerprint and corpus.warnings:
+    if corpus.fingerprint_under(earlier_weights) != earlier_fingerprint and corpus.warnings:
         with contextlib.suppress(InputError):
-            if (whole := open_corpus(data, vocab_size, takes_all=True)).fingerprint == earlier_fingerprint:
+            whole = open_corpus(data, vocab_size, takes_all=True)
+            if whole.fingerprint_under(earlier_weights) == earlier_fingerprint:
                 notice = "warning: this run trains on every file in data.train, held-out ones too, as it did so far"
                 return replace(whole, warnings=(*whole.warnings, notice))
     return corpus

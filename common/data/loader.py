@@ -3,21 +3,28 @@
 A source is one stream of tokens, cut into windows of `seq_len`. From a step to its tokens:
 
 1. The step and the saved `Cursor` give how many windows were read before it.
-2. `Mixture` says how many of those, and of this step's, fall to each source.
+2. `Mixture` says how many of those, and of this step's, fall to each source. Where the weights change, a new mixture
+   starts from the counts that the old one had reached, so every source goes on from where it was.
 3. A source's `n`th window is at place `n % windows` of epoch `n // windows`.
 4. With `shuffle`, a permutation keyed by the seed, the source and the epoch turns that place into a window.
 """
 
+import sys
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property
+from itertools import zip_longest
+from typing import NamedTuple
 
 import numpy as np
 
-from common.config.schema import DataConfig
+from common.config.phases import Stretch, stretches
+from common.config.schema import Config, DataConfig, Phase
 from common.data.batch import Batch
 from common.data.corpus import Corpus, whole_windows
-from common.data.mixture import Mixture, Source, apportion, apportion_once
+from common.data.mixture import Mixture, Source, apportion, apportion_once, shares_of
 from common.data.order import permute_each
 from common.data.stream import TokenStream
 
@@ -29,23 +36,68 @@ class Cursor:
     windows: int = 0  # read so far, over all sources and epochs
     first_tokens: tuple[int, ...] = ()  # where each source's first epoch began, after a change of seq_len
     order: int = 0  # how many fresh shuffles came before this one
+    before: tuple[int, ...] = ()  # by source, the windows read under earlier weights
+    weights: tuple[float, ...] = ()  # those since then; none: data.weights
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "first_tokens", tuple(self.first_tokens))  # JSON brings it back as a list
+        for name in ("first_tokens", "before", "weights"):
+            object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON brings them back as lists
+
+    def shares(self, corpus: Corpus) -> list[Fraction]:
+        return shares_of(self.weights) if self.weights else [source.share for source in corpus.train]
+
+    def read_by_source(self, corpus: Corpus) -> list[int]:
+        since = apportion(self.windows - sum(self.before), self.shares(corpus))
+        return [sum(counts) for counts in zip_longest(self.before, since, fillvalue=0)]
+
+    def under(self, weights: tuple[float, ...], corpus: Corpus) -> "Cursor":
+        """The same place, to go on from under these weights."""
+        if not weights or shares_of(weights) == self.shares(corpus):
+            return self
+        return replace(self, before=tuple(self.read_by_source(corpus)), weights=weights)
+
+
+class _Leg(NamedTuple):
+    """Steps with one batch size and one mixture."""
+
+    first_step: int
+    rows: int
+    cursor: Cursor  # at the first
+    mixture: Mixture
+
+    def cursor_at(self, step: int) -> Cursor:
+        return replace(self.cursor, windows=self.cursor.windows + (step - self.first_step) * self.rows)
 
 
 class Loader:
     def __init__(
-        self, corpus: Corpus, data: DataConfig, seed: int, batch_tokens: int, first_step: int, cursor: Cursor
+        self,
+        corpus: Corpus,
+        data: DataConfig,
+        seed: int,
+        batch_tokens: int,
+        first_step: int,
+        cursor: Cursor,
+        phases: tuple[Phase, ...] = (),
     ) -> None:
-        self._corpus, self._data = corpus, data
-        self._rows = batch_tokens // data.seq_len
-        self._first_step, self._cursor = first_step, cursor
+        self._corpus = corpus
+        self._data = data
         self._walks = _walks(corpus, data, seed, cursor)
-        self._mixture = Mixture([source.share for source in corpus.train])
+        self._legs: list[_Leg] = []
+        for stretch in stretches(phases, Stretch(first_step, sys.maxsize, batch_tokens, data.weights)):
+            cursor = cursor.under(stretch.weights, corpus)
+            rows = stretch.batch_tokens // data.seq_len
+            self._legs.append(_Leg(stretch.first, rows, cursor, Mixture(cursor.shares(corpus))))
+            cursor = self._legs[-1].cursor_at(stretch.stop)
+
+    @classmethod
+    def of(cls, corpus: Corpus, config: Config, first_step: int, cursor: Cursor) -> "Loader":
+        train = config.train
+        return cls(corpus, config.data, config.run.seed, train.global_batch_tokens, first_step, cursor, train.phases)
 
     def cursor_at(self, step: int) -> Cursor:
-        return replace(self._cursor, windows=self._cursor.windows + (step - self._first_step) * self._rows)
+        """As the step before leaves it."""
+        return self._leg_of(step - 1).cursor_at(step)
 
     def batch(self, step: int) -> Batch:
         windows = [(walk, index) for walk, first, stop in self._turns(step) for index in range(first, stop)]
@@ -55,7 +107,7 @@ class Loader:
     def notices(self, step: int) -> list[str]:
         """What a user should hear about the data of this step."""
         repeating = [walk.source for walk, first, stop in self._turns(step) if first <= walk.in_first_epoch < stop]
-        names = ["the training data" if source.share == 1 else f"source {source.name}" for source in repeating]
+        names = ["the training data" if len(self._walks) == 1 else f"source {source.name}" for source in repeating]
         notices = [f"{name} starts to repeat: its first epoch is over" for name in names]
         if touched := self._corpus.take_touched():
             others = f" and {len(touched) - 1} more" if len(touched) > 1 else ""
@@ -64,15 +116,22 @@ class Loader:
 
     def _turns(self, step: int) -> list[tuple["_Walk", int, int]]:
         """The sources of this step, each with how many of its windows have been read before the step and after it."""
-        first = self.cursor_at(step).windows
-        turns = self._mixture.turns(first, first + self._rows)
-        return [(self._walks[source], before, after) for source, before, after in turns]
+        leg = self._leg_of(step)
+        earlier = leg.cursor.before or (0,) * len(self._walks)
+        first = leg.cursor_at(step).windows - sum(earlier)
+        turns = leg.mixture.turns(first, first + leg.rows)
+        return [(self._walks[source], earlier[source] + a, earlier[source] + b) for source, a, b in turns]
+
+    def _leg_of(self, step: int) -> _Leg:
+        return self._legs[max(0, bisect_right(self._legs, step, key=lambda leg: leg.first_step) - 1)]
 
 
 def carry_cursor(
     corpus: Corpus, cursor: Cursor, before: DataConfig, seed_before: int, now: DataConfig, seed: int
 ) -> tuple[Cursor, str | None]:
     """Where a resume under other settings goes on in the same data, and what to say about it."""
+    if before.weights != now.weights and not cursor.weights:
+        cursor = replace(cursor, weights=before.weights)
     packs = [data.packing == "whole" or (data.packing == "auto" and corpus.has_mask) for data in (before, now)]
     if any(packs):
         keys = [(data.seq_len, data.too_long, data.boundaries == "token", data.shuffle) for data in (before, now)]
@@ -87,7 +146,7 @@ def carry_cursor(
         return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
     if before.seq_len == now.seq_len:
         return cursor, None
-    read = apportion(cursor.windows, [source.share for source in corpus.train])
+    read = cursor.read_by_source(corpus)
     tokens = tuple(_first_tokens(list(zip(_walks(corpus, before, seed, cursor), read, strict=True))))
     listed = " and ".join(f"{token:,}" for token in tokens)
     return Cursor(first_tokens=tokens, order=cursor.order), f"data.seq_len changed; the data goes on at token {listed}"

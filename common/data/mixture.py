@@ -81,7 +81,7 @@ def apportion_once(windows: int, shares: Sequence[Fraction], available: Sequence
     def counts(turns: int) -> list[int]:
         return list(map(min, mixture.counts(turns), available))
 
-    wanted = min(windows, sum(available))
+    wanted = min(windows, sum(count for count, share in zip(available, shares, strict=True) if share))
     enough = max(1, wanted)
     while sum(counts(enough)) < wanted:
         enough *= 2

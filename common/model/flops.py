@@ -78,9 +78,9 @@ def unrolls(config: Config, device: str) -> bool:
     """Whether JAX compiles every block apart. That spares a copy of each activation that is kept, and takes longer.
 
     In a rolled loop FSDP's transfers hide better, and LoRA's frozen weights need no second copy. It runs one block's
-    code, so it serves only layers of one kind.
+    code, so it serves only layers of one kind, and cannot overlap one block's offload with the next.
     """
-    if not all_alike(config.model):
+    if not all_alike(config.model) or config.speed.offload:
         return True
     if config.speed.unroll is not None:
         return config.speed.unroll

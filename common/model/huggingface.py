@@ -15,7 +15,7 @@ from common.model.parameters import BIAS, Parameter, parameters, stock_parameter
 __all__ = ["beyond_transformers", "from_hf_config", "tensor_shapes", "to_hf_config"]
 
 _DECIDE_THE_FAMILY = ("qk_norm", "biases", "windows", "rope_layers")
-_NOT_ARCHITECTURE = ("lora", "freeze", "family")
+_NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling")
 _WRITTEN_ONLY_IF_SET = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 _MODULES = {
     "embed": ("model.embed_tokens",),

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from common.config.schema import Group, ModelConfig
+from common.config.schema import Group, ModelConfig, OptimConfig
 from common.errors import InputError
 from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.lora import adapted_matrices
@@ -24,7 +24,7 @@ _INIT_BLOCK = 2**16
 Kind = Literal["weights", "exp_avg", "exp_avg_sq"]
 MOMENTS: tuple[Kind, ...] = ("exp_avg", "exp_avg_sq")
 KINDS: tuple[Kind, ...] = ("weights", *MOMENTS)
-OPTIMIZERS = ("adamw",)  # each has a rule in both backends' optimizer.py
+OPTIMIZERS = ("adamw", "muon")
 
 _MATRIX: dict[str, Any] = {"init": "normal", "decays": True, "cut_by_fsdp": True}
 _GAIN: dict[str, Any] = {"init": "ones", "decays": False, "cut_by_fsdp": False}
@@ -42,15 +42,22 @@ class Parameter:
     init: Literal["normal", "ones", "zeros", "uniform"] | None = None
     decays: bool | None = None
     cut_by_fsdp: bool | None = None  # along its first axis; otherwise every rank computes with its own whole copy
-    optimizer: str = "adamw"
+    optimizer: str = "adamw"  # under optim.kind=muon; otherwise AdamW takes all
     trains: bool = True  # False: it has no gradient, master or moments, and no checkpoint holds it
     stack_row: int | None = field(default=None, compare=False)  # among the layers that have this slot
+    parts: tuple[int, ...] = ()  # the rows of each projection that is stacked in it; none: it is one
+    std: float | None = field(default=None, compare=False)  # of a normal start; None: INIT_STD
+    ends_branch: bool = False  # its output joins the residual stream, so depth scaling applies to it
 
     def __post_init__(self) -> None:
         usual = _MATRIX if self.is_matrix else _GAIN
         for name, value in (usual | {"stack_row": self.layer or 0}).items():
             if getattr(self, name) is None:
                 object.__setattr__(self, name, value)
+
+    @property
+    def part_rows(self) -> tuple[int, ...]:
+        return self.parts or self.shape[:1]
 
     @property
     def name(self) -> str:
@@ -80,7 +87,7 @@ StateReader = Callable[[Kind, Parameter, int, int], np.ndarray]
 
 
 def matrix(leaf: str, rows: int, columns: int, group: Group | None = None) -> Parameter:
-    return Parameter(leaf, (rows, columns), group, **_MATRIX)
+    return Parameter(leaf, (rows, columns), group, **_MATRIX, optimizer="muon")
 
 
 def gain(leaf: str, size: int) -> Parameter:
@@ -112,6 +119,11 @@ def trained(model: ModelConfig) -> list[Parameter]:
     return [entry for entry in parameters(model) if entry.trains]
 
 
+def rule_for(entry: Parameter, optim: OptimConfig) -> str:
+    takes_muon = optim.kind == entry.optimizer == "muon" and entry.layer is not None and len(entry.shape) == 2
+    return "muon" if takes_muon else "adamw"
+
+
 def head_trains(model: ModelConfig) -> bool:
     return not (model.lora.rank or _is_named("embed" if model.tie_embeddings else "head", model.freeze))
 
@@ -140,8 +152,9 @@ def _adapters(model: ModelConfig, block: list[Parameter]) -> list[Parameter]:
     for entry in block:
         for part in parts_of.get(entry.leaf, ()):
             if part.is_adapted:
-                rows.append(Parameter(part.a, (rank, entry.shape[1]), entry.group, init="uniform", cut_by_fsdp=False))
-                rows.append(Parameter(part.b, (part.rows, rank), entry.group, init="zeros", cut_by_fsdp=False))
+                a = matrix(part.a, rank, entry.shape[1], entry.group)
+                b = matrix(part.b, part.rows, rank, entry.group)
+                rows += [replace(a, init="uniform", cut_by_fsdp=False), replace(b, init="zeros", cut_by_fsdp=False)]
     return rows
 
 
@@ -153,21 +166,28 @@ def stock_parameters(model: ModelConfig) -> list[Parameter]:
 def _stock_block(model: ModelConfig) -> list[Parameter]:
     """Projections that share an input are stacked into one matrix: q over k over v, and gate over up."""
     width = model.d_model
-    all_heads = model.n_heads + 2 * model.n_kv_heads
+    queries = model.n_heads * model.head_dim
+    keys = model.n_kv_heads * model.head_dim
     head_norms = [gain("q_norm", model.head_dim), gain("k_norm", model.head_dim)] if model.qk_norm else []
 
-    def linear(leaf: str, rows: int, columns: int, group: Group) -> list[Parameter]:
-        bias = [replace(gain(leaf + BIAS, rows), init="zeros")] if group in model.biases else []
-        return [matrix(leaf, rows, columns, group), *bias]
+    def from_stream(leaf: str, parts: tuple[int, ...], group: Group) -> list[Parameter]:
+        return with_bias(replace(matrix(leaf, sum(parts), width, group), parts=parts))
+
+    def into_stream(leaf: str, columns: int, group: Group) -> list[Parameter]:
+        return with_bias(replace(matrix(leaf, width, columns, group), ends_branch=True))
+
+    def with_bias(entry: Parameter) -> list[Parameter]:
+        bias = replace(gain(entry.leaf + BIAS, entry.shape[0]), init="zeros", parts=entry.parts)
+        return [entry, bias] if entry.group in model.biases else [entry]
 
     return [
         gain("attn_norm", width),
-        *linear("qkv", all_heads * model.head_dim, width, "qkv"),
+        *from_stream("qkv", (queries, keys, keys), "qkv"),
         *head_norms,
-        *linear("wo", width, model.n_heads * model.head_dim, "wo"),
+        *into_stream("wo", queries, "wo"),
         gain("mlp_norm", width),
-        *linear("gate_up", 2 * model.ffn_hidden, width, "mlp"),
-        *linear("down", width, model.ffn_hidden, "mlp"),
+        *from_stream("gate_up", (model.ffn_hidden, model.ffn_hidden), "mlp"),
+        *into_stream("down", model.ffn_hidden, "mlp"),
     ]
 
 
@@ -180,7 +200,15 @@ def _around_blocks(model: ModelConfig, blocks: list[list[Parameter]]) -> list[Pa
     table.append(gain("final_norm", model.d_model))
     if not model.tie_embeddings:
         table.append(matrix("head", model.vocab_size, model.d_model, "head"))
+    if model.init_std or model.init_depth_scaling:
+        return [replace(entry, std=entry.std or _initial_std(entry, model)) for entry in table]
     return table
+
+
+def _initial_std(entry: Parameter, model: ModelConfig) -> float:
+    """With depth scaling, as in GPT-2, the sum of the 2 x n_layers branches starts at one size at any depth."""
+    branches = 2 * model.n_layers if model.init_depth_scaling and entry.ends_branch else 1
+    return (model.init_std or INIT_STD) / math.sqrt(branches)
 
 
 def _require_stackable(blocks: list[list[Parameter]]) -> None:
@@ -209,7 +237,7 @@ def initial_state(seed: int) -> StateReader:
             np.random.default_rng((seed, name_key, block)).standard_normal(_INIT_BLOCK, np.float32)
             for block in range(start // _INIT_BLOCK, (stop - 1) // _INIT_BLOCK + 1)
         ]
-        return INIT_STD * np.concatenate(blocks)[start % _INIT_BLOCK :][: stop - start]
+        return (parameter.std or INIT_STD) * np.concatenate(blocks)[start % _INIT_BLOCK :][: stop - start]
 
     return with_zero_moments(read)
 

@@ -26,5 +26,10 @@ class Precision:
         return "bfloat16" if group in self.bf16_groups else self.wide
 
     @property
+    def muon(self) -> str:
+        """Its iteration needs few digits, so it follows the blocks' own products."""
+        return "bfloat16" if {"qkv", "wo", "mlp"} <= set(self.bf16_groups) else self.wide
+
+    @property
     def attention(self) -> str:
         return self.dtype("qkv")

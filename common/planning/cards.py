@@ -16,6 +16,8 @@ class Card:
     per_node: int = 8
     tflops: float | None = None  # dense bf16; None: by the name
     capability: tuple[int, int] | None = (9, 0)  # NVIDIA's compute capability
+    host_link_gb_s: float = 32  # one way; PCIe 5 has 64, and two cards often share it
+    host_gb: float = 1024  # of a node
 
     @property
     def peak_flops(self) -> float:
@@ -27,9 +29,9 @@ class Card:
 
 
 CARDS = {
-    "a100-40": Card("A100 40 GB", 40, 300, 25, capability=(8, 0)),
-    "a100": Card("A100 80 GB", 80, 300, 25, capability=(8, 0)),
-    "l40s": Card("L40S", 48, 32, 12.5, capability=(8, 9)),
+    "a100-40": Card("A100 40 GB", 40, 300, 25, capability=(8, 0), host_link_gb_s=16),
+    "a100": Card("A100 80 GB", 80, 300, 25, capability=(8, 0), host_link_gb_s=16),
+    "l40s": Card("L40S", 48, 32, 12.5, capability=(8, 9), host_link_gb_s=16),
     "h100": Card("H100", 80, 450, 50),
     "h800": Card("H800", 80, 200, 50),
     "h200": Card("H200", 141, 450, 50),

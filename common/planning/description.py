@@ -19,12 +19,14 @@ def assumptions(card: Card, count: int, backend: str, mfu: float) -> list[str]:
 
 def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
     config, layout, memory = found.config, found.layout, found.memory
-    verdict = "fits" if memory.total <= card.usable_bytes else "DOES NOT FIT"
+    verdict = "fits" if found.fits(card) else "DOES NOT FIT"
+    offloaded = f"  pinned in a node's host memory: {found.host_bytes / 1e9:.1f} of {card.host_gb:g} GB"
     lines = [
         f"As configured: dp={layout.dp} x cp={layout.cp}, {config.parallel.cp_mode}, {config.parallel.sharding}, "
         f"recompute {config.speed.recompute}",
         f"  memory a card: {memory.total / 1e9:.1f} GB, {verdict}",
         *(f"    {_PARTS.get(name, name):<34}{size / 1e9:>8.1f} GB" for name, size in memory._asdict().items()),
+        *([offloaded] if config.speed.offload else []),
         f"  sent by each card in a step:{'' if found.time.transfers else ' nothing'}",
         *map(_transfer, found.time.transfers),
     ]

@@ -9,7 +9,7 @@ from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError
 from common.planning.advice import advice
-from common.planning.memory import footprint
+from common.planning.memory import footprint, offloaded_bytes
 
 MAX_LOCAL_RANKS = 256
 _PROCESS_BYTES = 0.25e9  # of a rank that has only imported its framework
@@ -39,6 +39,11 @@ def require_room(config: Config, backend: str, local_ranks: int, count_gpus: Cal
     asked = config.run.device
     if is_hopeless("cpu", host_bytes) and (asked == "cpu" or (asked == "auto" and not count_gpus())):
         raise InputError(f"this cannot fit the machine's memory. {advice(config, layout, backend, 'cpu', host_bytes)}")
+    if asked != "cpu" and (offloaded := offloaded_bytes(config, layout, backend)) > host_bytes and count_gpus():
+        raise InputError(
+            f"speed.offload needs an estimated {offloaded / 1e9:,.0f} GB of host memory for each rank, and there are "
+            f"{host_bytes / 1e9:,.0f}; use speed.recompute=full, or more ranks"
+        )
     if asked != "cpu" and is_hopeless("cuda", _LARGEST_CARD_BYTES) and count_gpus():
         needed = footprint(config, layout, backend).total / 1e9
         raise InputError(

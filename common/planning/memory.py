@@ -25,7 +25,23 @@ class Footprint(NamedTuple):
         return sum(self)
 
 
+_BLOCKS_ON_THE_DEVICE = 3  # under offload: the one that runs, one on its way, and one of slack
+
+
 def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda") -> Footprint:
+    whole = _without_offload(config, layout, backend, device)
+    layers = config.model.n_layers
+    if not config.speed.offload or device == "cpu":
+        return whole
+    return whole._replace(activations=whole.activations * min(layers, _BLOCKS_ON_THE_DEVICE) / layers)
+
+
+def offloaded_bytes(config: Config, layout: Layout, backend: str) -> float:
+    """In host memory, for each rank. Every micro-batch copies them there and back."""
+    return _without_offload(config, layout, backend, "cuda").activations if config.speed.offload else 0
+
+
+def _without_offload(config: Config, layout: Layout, backend: str, device: str) -> Footprint:
     precision = Precision.of(config.precision, device)
     weights, *for_training = (_state_in_torch if backend == "torch" else _state_in_jax)(config, layout, precision)
     state = (weights + _frozen(config, layout, precision), *for_training)
@@ -59,7 +75,7 @@ def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda"
 def _reserved_by_xla(config: Config, layout: Layout, precision: Precision, device: str, activations: float) -> float:
     """What is taken beside the block or the loss that runs."""
     speed, total = config.speed, 0.0
-    if unrolls(config, device) and speed.recompute == "none" and not speed.mlp_chunk_tokens:
+    if unrolls(config, device) and speed.recompute == "none" and not (speed.mlp_chunk_tokens or speed.offload):
         # XLA puts off some of the weights' gradients and keeps their inputs, which FP8 halves. The share is fitted.
         total += activations / (6 if "mlp" in precision.fp8_groups else 3)
     if unrolls(config, device):  # each block's frozen weights are copied out of their stack

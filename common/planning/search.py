@@ -1,6 +1,6 @@
 """Every layout of a config on a number of cards, the fastest of those that fit first."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
 
@@ -11,10 +11,11 @@ from common.config.schema import Config
 from common.context.layout import Layout
 from common.errors import InputError
 from common.planning.cards import Card
-from common.planning.memory import Footprint, footprint
+from common.planning.memory import Footprint, footprint, offloaded_bytes
 from common.planning.timing import DEFAULT_MFU, StepTime, step_time
 
 _MLP_CHUNK = 4096
+_HOST_SHARE = 0.5  # PyTorch rounds a pinned buffer up to a power of two, and a save needs room too
 _MOST_CARDS = 1024
 _A_TIE = 0.01  # the model cannot tell times this close apart, so the plainer or smaller layout wins
 
@@ -25,6 +26,10 @@ class Estimate:
     layout: Layout
     memory: Footprint
     time: StepTime
+    host_bytes: float = 0  # offloaded by the ranks of one node
+
+    def fits(self, card: Card) -> bool:
+        return self.memory.total <= card.usable_bytes and self.host_bytes <= _HOST_SHARE * card.host_gb * 1e9
 
     def flags(self, base: Config) -> str:
         """Those that turn `base` into this layout."""
@@ -37,19 +42,27 @@ class Estimate:
 
 def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> Estimate:
     layout = Layout.of(config, card.per_node)
-    return Estimate(config, layout, footprint(config, layout, backend), step_time(config, layout, backend, card, mfu))
+    on_host = min(layout.world, card.per_node) * offloaded_bytes(config, layout, backend)
+    time = step_time(config, layout, backend, card, mfu)
+    return Estimate(config, layout, footprint(config, layout, backend), time, on_host)
 
 
 def rank_layouts(config: Config, backend: str, card: Card, count: int, mfu: float = DEFAULT_MFU) -> list[Estimate]:
     """The best way of each dp x cp to fit. Tokens a step stay the same, so every one computes the same run."""
     best = []
     for cp in divisors(count):
-        estimates = (estimate(variant, backend, card, mfu) for variant in _variants(config, count, cp, card.per_node))
-        if fitting := [found for found in estimates if found.memory.total <= card.usable_bytes]:
+        variants = list(_variants(config, count, cp, card.per_node))
+        # Offload is the last resort, unless the config asks for it.
+        offloading = (replace(one, speed=replace(one.speed, offload=True)) for one in variants)
+        if fitting := _fitting(variants, backend, card, mfu) or _fitting(offloading, backend, card, mfu):
             fastest = min(found.time.total_s for found in fitting)
             best.append(next(found for found in fitting if found.time.total_s <= fastest * (1 + _A_TIE)))
     fastest = min((found.time.total_s for found in best), default=1)
     return sorted(best, key=lambda found: ((found.time.total_s / fastest - 1) // _A_TIE, found.memory.total))
+
+
+def _fitting(configs: Iterable[Config], backend: str, card: Card, mfu: float) -> list[Estimate]:
+    return [found for config in configs if (found := estimate(config, backend, card, mfu)).fits(card)]
 
 
 def _variants(config: Config, count: int, cp: int, per_node: int) -> Iterator[Config]:

@@ -7,11 +7,13 @@ from typing import NamedTuple
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.context.window import Chain
+from common.model import muon
 from common.model.flops import attention_flops_by_window, matmul_flops_per_token
 from common.model.layers import layers_by_window
-from common.model.parameters import parameters
+from common.model.parameters import parameters, rule_for, trained
 from common.model.precision import BYTES, Precision
 from common.planning.cards import Card
+from common.planning.memory import offloaded_bytes
 
 DEFAULT_MFU = 0.45
 LINK_EFFICIENCY = 0.7
@@ -62,8 +64,11 @@ def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: flo
         *_of_attention(config, layout, card, attention_s),
         _of_windows(config, layout, card, windows_s),
         *_of_state(config, layout, backend, card, compute_s),
+        _of_offload(config, layout, backend, card, compute_s),
     ]
-    return StepTime(compute_s, [transfer for transfer in transfers if transfer.sent_bytes])
+    muon_s, muon_bytes = _of_muon(config, layout, card.peak_flops * mfu)
+    transfers.append(_transfer("Muon's matrices", muon_bytes, [list(range(layout.world))], card, pools_links=False))
+    return StepTime(compute_s + muon_s, [transfer for transfer in transfers if transfer.sent_bytes])
 
 
 def _transfer(
@@ -123,6 +128,23 @@ def _of_windows(config: Config, layout: Layout, card: Card, windows_s: float) ->
         an_element = passes * narrow + (wide if len(chain.hops) > 1 else narrow)
         sent += layers_by_window(config.model, layout.seq_len)[window] * tokens * elements_a_token * an_element
     return _transfer("keys, edges of windows", sent, layout.ring_groups(), card, windows_s, pools_links=False)
+
+
+def _of_offload(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> Transfer:
+    """The way out must hide behind the forward pass, which is at most a third of the compute."""
+    one_way = offloaded_bytes(config, layout, backend) * layout.micro_batches(config.train)
+    seconds = one_way / (1e9 * LINK_EFFICIENCY * card.host_link_gb_s)
+    cover_s = min(seconds, compute_s / 3) + min(seconds, 2 * compute_s / 3)
+    return Transfer("activations, to the host and back", 2 * one_way, 2 * seconds, cover_s)
+
+
+def _of_muon(config: Config, layout: Layout, flops_per_s: float) -> tuple[float, float]:
+    """A rank's seconds of compute, and the bytes that it sends."""
+    table = [entry for entry in trained(config.model) if rule_for(entry, config.optim) == "muon"]
+    flops = sum(muon.flops(rows, entry.shape[1]) for entry in table for rows in entry.part_rows)
+    size = sum(entry.size for entry in table) * BYTES[Precision.of(config.precision, "cuda").muon]
+    sent = size * (1 / layout.world + 1 / layout.shard_size) * (1 - 1 / layout.world)
+    return flops / layout.world / flops_per_s, sent
 
 
 def _of_state(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> list[Transfer]:

@@ -12,7 +12,7 @@ from typing import Any
 from common.errors import InputError
 from common.files import encoding_of, unused_name, write_atomically
 
-METRICS, EVAL, POSITIONS = TABLES = "metrics.csv", "eval.csv", "loss_by_position.csv"
+METRICS, EVAL, POSITIONS, LAYERS = TABLES = "metrics.csv", "eval.csv", "loss_by_position.csv", "layers.csv"
 _TAIL_BYTES = 2**16
 _STEP = re.compile(rb"\d{1,18}(?=,)")
 
@@ -64,6 +64,13 @@ class Table:
         with self._path.open("a", encoding="utf-8", newline="") as file:
             file.write(self._format([row]))
         self._stamp = self._stamp_now()
+
+    def copy_from(self, step: int, name: str) -> None:
+        """Writes the rows from that step on, if there are any, to a new file beside this one."""
+        self._take_over()
+        rows = [dict(zip(self._columns, row, strict=True)) for row in stream_rows(self._path) if int(row[0]) >= step]
+        if rows:
+            write_atomically(unused_name(self._path, name), self._format(rows, header=True))
 
     def drop_from(self, step: int) -> None:
         """Rows are in order, so this reads only the end of the file, however long the run has been."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+from common.config.phases import Stretch, planned_tokens, stretches_of
 from common.config.schedule import decay_steps, learning_rate, min_lr
 from common.config.schema import Config, ModelConfig, RopeConfig
 from common.context.layout import Layout
@@ -11,7 +12,7 @@ from common.model.families import FAMILIES, family_of
 from common.model.flops import attention_flops_per_token, flops_per_token
 from common.model.huggingface import beyond_transformers
 from common.model.layers import layer_kinds
-from common.model.parameters import parameters, trained
+from common.model.parameters import parameters, rule_for, trained
 from common.model.precision import SHORT_NAMES, Precision
 from common.model.rope import magnitude, yarn_ramp
 
@@ -26,8 +27,10 @@ def banner(config: Config, layout: Layout, backend: str, device: str, extra: Row
         "rope": [describe_rope(config.rope, config.model.head_dim)],
         "mesh": [_mesh(config, layout)],
         "batch": _batch(config, layout),
+        "phases": [*map(_phase, stretches_of(config))] if config.train.phases else [],
         "precision": [_precision(precision)],
         "schedule": _schedule(config, anchor),
+        "optimizer": [_optimizer(config)],
         "sharding": _sharding(config, layout, precision, backend),
         "checkpoints": [_checkpoints(config)],
         "watchdog": [_watchdog(config)],
@@ -120,10 +123,22 @@ def _batch(config: Config, layout: Layout) -> list[str]:
     flops = flops_per_token(config.model, length)
     return [
         f"{train.global_batch_tokens:,} tokens a step: {count} of {train.micro_batch_size} x {length} "
-        f"for each dp rank; {train.steps * train.global_batch_tokens:,} tokens in all",
+        f"for each dp rank; {planned_tokens(config):,} tokens in all",
         f"{flops / 1e9:.4g} GFLOP a token, {attention_flops_per_token(config.model, length) / flops:.0%} in attention"
         + ("; less under the document mask" if config.data.document_mask else ""),
     ]
+
+
+def _phase(phase: Stretch) -> str:
+    text = f"steps {phase.first} to {phase.stop - 1}: {phase.batch_tokens:,} tokens a step, {phase.tokens:,} in all"
+    by_source = [f"{phase.tokens * weight / sum(phase.weights):,.0f}" for weight in phase.weights]
+    return f"{text}; by source {' + '.join(by_source)}" if by_source else text
+
+
+def _optimizer(config: Config) -> str:
+    by_muon = [entry for entry in trained(config.model) if rule_for(entry, config.optim) == "muon"]
+    text = f"Muon for {sum(entry.size for entry in by_muon):,} parameters, AdamW for the rest" if by_muon else "AdamW"
+    return text + (f"; z-loss of weight {config.loss.z_weight:g}" if config.loss.z_weight else "")
 
 
 def _precision(precision: Precision) -> str:
@@ -160,6 +175,7 @@ def _sharding(config: Config, layout: Layout, precision: Precision, backend: str
     name = {"zero1": "ZeRO-1", "fsdp": "FSDP", "none": "none"}[parallel.sharding]
     lines = [name if parallel.sharding == "none" else f"{name} over {_count(ranks, 'rank', 'ranks')}"]
     lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
+    lines[0] += ", activations offloaded to the host" if config.speed.offload else ""
     if parallel.sharding == "fsdp":
         return lines
     for group in flat_groups(trained(config.model), precision, parallel.bucket_mb, ranks):

@@ -11,11 +11,12 @@ import numpy as np
 
 from common.backend.interface import PHASES, Memory, Platform, StepResult
 from common.caller import tell_caller
+from common.config.phases import batch_tokens_at
 from common.config.schema import Config
 from common.model.flops import Lengths, flops_per_token, peak_tflops
 from common.runs.data_order import DataOrder
 from common.runs.run_folder import RunFolder
-from common.runs.tables import EVAL, METRICS, POSITIONS, TABLES, Table, read_rows
+from common.runs.tables import EVAL, LAYERS, METRICS, POSITIONS, TABLES, Table, read_rows
 from common.training.console import Console
 from common.training.trackers import Trackers
 from common.training.validation import perplexity, position_rows
@@ -57,7 +58,7 @@ class Log:
         if not self._folder:
             return
         train = self._config.train
-        tokens_per_s = train.global_batch_tokens / seconds
+        tokens_per_s = batch_tokens_at(train, step) / seconds
         tflops = tokens_per_s * flops_per_token(self._config.model, context) / self._ranks / 1e12
         row: dict[str, Any] = {
             "step": step,
@@ -81,10 +82,25 @@ class Log:
         with self._writing():
             self._tables[METRICS].append(row)
         self._trackers.write(step, "train", row)
+        if result.weight_norms:
+            self._layers(step, result)
         tell_caller("row", {name: value for name, value in row.items() if value is not None})
         self._recent_s.append(seconds)
         if (step + 1) % self._config.log.every == 0 or step in (0, train.steps - 1):
             self.console.step(row, train.steps, (train.steps - 1 - step) * self.typical_step_s)
+
+    def _layers(self, step: int, result: StepResult) -> None:
+        columns = {
+            "weight_norm": result.weight_norms,
+            "grad_norm": result.grad_norms,
+            "update_norm": result.update_norms,
+        }
+        with self._writing():
+            for name in result.weight_norms:
+                norms = {column: by_name[name] for column, by_name in columns.items()}
+                self._tables[LAYERS].append({"step": step, "name": name, **norms})
+        for column, by_name in columns.items():
+            self._trackers.write(step, column, by_name)
 
     @property
     def typical_step_s(self) -> float:
@@ -126,14 +142,15 @@ class Log:
             with self._status_lock, self._writing():
                 self._folder.update_status(**changes)
 
-    def rewind(self, step: int) -> None:
-        """Forget what happened after `step` updates."""
+    def rewind(self, step: int, keep_as: str | None = None) -> None:
+        """Forget what happened after `step` updates. With `keep_as`, those rows go to files whose names begin so."""
         if self._folder:
             self._step = step
             with self._writing():
-                self._tables[METRICS].drop_from(step)
-                self._tables[EVAL].drop_from(step + 1)
-                self._tables[POSITIONS].drop_from(step + 1)
+                for name, first in ((METRICS, step), (LAYERS, step), (EVAL, step + 1), (POSITIONS, step + 1)):
+                    if keep_as:
+                        self._tables[name].copy_from(first, f"{keep_as}_{name}")
+                    self._tables[name].drop_from(first)
             self._trackers.rewind(step)
             # A tracker forgets all of `step`, but the validation made after that many updates still stands.
             for row in read_rows(self._folder.path / EVAL)[-1:] if self._trackers else ():

@@ -1,6 +1,7 @@
 """The one training loop, for both backends. Every rank runs it, and all take each decision alike."""
 
 import math
+import shlex
 import time
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import TypeVar
 
 from common.backend.interface import Backend, Memory, StepResult
 from common.cluster.peers import AgreedError, AgreedFault
+from common.config.phases import batch_tokens_at
 from common.config.schedule import learning_rate
 from common.data.batch import Batch
 from common.data.loader import Loader
@@ -15,6 +17,7 @@ from common.data.prefetch import Prefetcher
 from common.data.validation import batches_of, source_losses, window_budget, windows_by_source
 from common.model.layers import layers_by_window
 from common.runs.data_order import DataOrder
+from common.training.culprit import where_not_finite, where_spiked
 from common.training.guards import judge
 from common.training.log import Log
 from common.training.profile_window import ProfileWindow
@@ -43,6 +46,7 @@ class Trainer:
         self._profile = ProfileWindow(run.config.profile, run.path, run.peers.rank, backend, log.console.say)
         self.state = run.state
         self._log_failure: str | None = None  # rank 0's, as all have heard it
+        self._sound_norms: dict[str, float] = {}  # of the gradients, at the last step without trouble
         self._open_data()
 
     def train(self) -> str | None:
@@ -84,12 +88,13 @@ class Trainer:
 
         lr = learning_rate(config.schedule, config.train.steps, step, state.rewarmup_anchor)
         has_targets = batch.target_count > 0
-        result = self._backend.train_step(batch, lr) if has_targets else _NOTHING_LEARNT
+        run_step = self._backend.measured_step if _is_due(step, config.log.layers_every) else self._backend.train_step
+        result = run_step(batch, lr) if has_targets else _NOTHING_LEARNT
         seconds = time.perf_counter() - started
 
         state.step += 1
         state.cursor = self._loader.cursor_at(state.step)
-        state.tokens += config.train.global_batch_tokens
+        state.tokens += batch_tokens_at(config.train, step)
         state.adam_steps += result.updated
         state.longest_context = max(state.longest_context, config.data.seq_len)
         stop, memory = self._confer()
@@ -101,9 +106,24 @@ class Trainer:
             self._log.event("data", step, f"no target counts in step {step}, so it changes nothing", warning=True)
             return stop, None
         if not result.updated:
+            rows = self._run.layout.dp * config.train.micro_batch_size
+            where = where_not_finite(self._backend, batch, rows, result)
             self._log.event("skip", step, f"step {step} was not finite; all ranks skipped its update", warning=True)
+            self._point_at(step, where)
         self._pace.compare(step, seconds)
-        return stop, judge(config.guard, state, result)
+        if any(phase["step"] == step and "weights" in phase for phase in config.train.phases):
+            state.recent_losses = []  # a jump is expected
+        trouble = judge(config.guard, state, result)
+        if result.updated and trouble:
+            self._point_at(step, where_spiked(result.grad_norms, self._sound_norms, config.guard.spike_ratio or 1))
+        elif result.updated:
+            self._sound_norms = result.grad_norms
+        return stop, trouble
+
+    def _point_at(self, step: int, where: str) -> None:
+        command = ["twinring", "batch", str(self._run.path), f"--step={step}", f"--rollbacks={self.state.rollbacks}"]
+        text = f"in step {step}, {where}. " if where else ""
+        self._log.event("culprit", step, f"{text}To read its text: {shlex.join(command)}", warning=True)
 
     def _imbalance(self, batch: Batch) -> float | None:
         if batch.documents is None or not self._run.folder:
@@ -155,9 +175,7 @@ class Trainer:
     def _open_data(self) -> None:
         config = self._config
         state = self.state
-        self._loader = Loader(
-            self._run.corpus, config.data, config.run.seed, config.train.global_batch_tokens, state.step, state.cursor
-        )
+        self._loader = Loader.of(self._run.corpus, config, state.step, state.cursor)
         self._log.data_order(DataOrder.of(config, self._run.corpus, state))
         read = self._loader.batch
         layout = self._run.layout

@@ -14,6 +14,7 @@ from common.cluster.job import Job, find_job
 from common.cluster.launch import STOP_SIGNALS, own_command, run_local_ranks
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
+from common.config.phases import planned_tokens, stretches_of
 from common.config.reference import help_text
 from common.config.schema import Config, WatchdogConfig
 from common.config.sources import Request, parse_request
@@ -87,11 +88,21 @@ def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
         config = with_steps_of_epochs(origin, config, open_data(origin, config)) if config.train.epochs else config
     except InputError as error:
         facts["epochs"] = [f"the steps above are not those of train.epochs: {error}"]
+    if config.train.phases or config.data.weights:
+        facts["data"] = _data_by_phase(origin, config)
     if config.run.device == "auto" and config.precision.compute == "auto":
         facts["device"] = ["not looked for; the figures above are for GPUs"]
     console = Console(speaks=not job or job.rank == 0)
     console.say(banner(config, Layout.of(config), engine.name, config.run.device, facts))
     return 0
+
+
+def _data_by_phase(origin: Origin, config: Config) -> list[str]:
+    try:
+        corpus = open_data(origin, config)
+    except InputError as error:
+        return [f"not opened, so its epochs are unknown: {error}"]
+    return corpus.describe(config.data.seq_len, planned_tokens(config), phases=stretches_of(config))
 
 
 def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[int, list[str]]:

@@ -62,6 +62,8 @@ def _check(options: argparse.Namespace) -> None:
 def _in_torch(config: Config, rank: int) -> Tally:
     if config.parallel.sharding == "fsdp":
         raise InputError("FSDP2 does not run on meta tensors; count parallel.sharding=fsdp with --backend=jax")
+    if config.optim.kind == "muon" and config.parallel.ranks > 1:
+        raise InputError("Muon's plan needs the other ranks' shards; count optim.kind=muon with --backend=jax")
     from experiments.counting.in_torch import count
 
     return count(config, rank)

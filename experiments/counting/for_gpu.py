@@ -36,6 +36,7 @@ class Compiled:
     state_bytes: int
     peak_bytes: int  # with `workspace_bytes`
     workspace_bytes: int  # cuDNN's, by our formula: XLA learns it only from a card
+    host_bytes: int = 0
 
     def describe(self) -> str:
         found = self.schedule
@@ -49,6 +50,8 @@ class Compiled:
             ("all other kernels", f"{found.moved / 1e12:.2f} TB read and written"),
             ("peak memory", f"{memory} and cuDNN's workspace, by formula, {self.workspace_bytes / 1e9:.1f}"),
         ]
+        if self.host_bytes:
+            rows.append(("host memory", f"{self.host_bytes / 1e9:.1f} GB"))
         return "\n".join(f"{label:<24}{text}" for label, text in rows)
 
 
@@ -65,7 +68,9 @@ def compile_for(config: Config, target: Target) -> Compiled:
     text, memory = compiled.as_text(), memory_of(compiled)
     fp8.require_kernels(text)
     workspace = attention_workspace_bytes(config, layout) if uses_cudnn else 0
-    return Compiled(text, Program(text).schedule(), memory.state_bytes, memory.peak_bytes + workspace, workspace)
+    return Compiled(
+        text, Program(text).schedule(), memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes
+    )
 
 
 def _uses_cudnn(config: Config) -> bool:

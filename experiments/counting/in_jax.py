@@ -81,14 +81,18 @@ def count_operations(config: Config) -> Tally:
 
 def count_memory(config: Config) -> Tally:
     """A rough figure that needs no GPU compiler: of a rolled step, compiled for the CPU with the tiled kernel."""
-    rolled = replace(config, speed=replace(config.speed, unroll=False))
+    rolled = replace(config, speed=replace(config.speed, unroll=False, offload=False))
     return memory_of(trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats).lower().compile())
 
 
 def memory_of(compiled: Any) -> Tally:
     analysis = compiled.memory_analysis()
     held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    return Tally(peak_bytes=held + analysis.temp_size_in_bytes, state_bytes=analysis.argument_size_in_bytes)
+    return Tally(
+        peak_bytes=held + analysis.temp_size_in_bytes,
+        state_bytes=analysis.argument_size_in_bytes,
+        host_bytes=analysis.host_temp_size_in_bytes,
+    )
 
 
 def _can_overlap(transfer: Any, equations: list[Any]) -> bool:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -13,7 +14,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._inductor.decomposition import select_decomp_table
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
 from common.backend.interface import Setup
@@ -149,6 +150,9 @@ class Counting(TorchDispatchMode):
                 weakref.finalize(storage, self._release, storage.nbytes())
         self._tally.peak_bytes = max(self._tally.peak_bytes, self.live)
 
+    def overlook(self, x: Tensor) -> None:
+        self._seen.add(x.untyped_storage())
+
     def _release(self, size: int) -> None:
         self.live -= size
 
@@ -196,7 +200,15 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
     groups = map(group, ("world", "ring", "all-to-all", "shard", "replica"), ([list(range(layout.world))], *partitions))
     compiler = partial(torch.compile, backend=tracer, fullgraph=True, dynamic=False)
     torch.compiler.reset()
-    with counting:
+
+    def on_host(size: int, device: torch.device) -> Tensor:
+        with _disable_current_modes():
+            buffer = torch.empty(size, dtype=torch.uint8, device=device)
+        counting.overlook(buffer)
+        tally.host_bytes += size
+        return buffer
+
+    with counting, patch("torch_impl.offload.host_bytes", on_host):
         backend = TorchBackend(
             Setup(config, layout, Peers(Job()), progress, print),
             Mesh(torch.device("meta"), *groups),

@@ -17,6 +17,7 @@ class Tally:
     # "post NAME", "wait NAME" and "kernel", as they happen. In JAX, "exposed NAME" is a hop that nothing can hide.
     order: list[str] = field(default_factory=list)
     bytes_moved_in_attention: int = 0  # PyTorch: read and written outside the kernels, by merges, sums and copies
+    host_bytes: int = 0  # offloaded
 
     def add_attention(self, q_shape: tuple[int, ...], keys: int, causal: bool, backward: bool, times: int = 1) -> None:
         batch, queries, heads, size = q_shape

@@ -100,7 +100,8 @@ class Answers:
 
     def gradients(self) -> Tensors:
         losses, gradients = self._step
-        return {"loss": losses[self._counted].mean(), "loss by token": losses, **gradients}
+        extra = {name: np.array(value) for name, value in self._model.extra_terms.items() if value}
+        return {"loss": losses[self._counted].mean(), **extra, "loss by token": losses, **gradients}
 
     def update(self) -> Tensors:
         before, state = self._learning(self._loaded()), self._records.inputs("optimizer")

@@ -98,8 +98,25 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
     return {name: x.transpose(1, 2)[:, heads["kept"]].double().cpu().numpy() for name, x in found.items()}
 
 
+def muon_step(x: np.ndarray) -> np.ndarray:
+    """By another way than the trainers': their iteration is this polynomial, applied to each singular value."""
+    left, values, right = np.linalg.svd(x / (np.linalg.norm(x) + 1e-7), full_matrices=False)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    return 0.2 * math.sqrt(max(x.shape)) * (left * values) @ right
+
+
+def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.ndarray]:
+    queries, keys = (settings[f"model.{heads}"] * settings["model.head_dim"] for heads in ("n_heads", "n_kv_heads"))
+    edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2}
+    return np.split(stacked, edges.get(name.rpartition(".")[2], 1))
+
+
 class AdamW:
-    """Loshchilov and Hutter's algorithm, after a clip by the global norm. It replaces the arrays of `weights`."""
+    """Loshchilov and Hutter's algorithm, after a clip by the global norm. It replaces the arrays of `weights`.
+
+    Under `optim.kind=muon`, the blocks' matrices take Muon's step instead.
+    """
 
     def __init__(self, weights: Tensors, settings: Settings) -> None:
         self.weights, self._settings, self.steps = weights, settings, 0
@@ -115,6 +132,11 @@ class AdamW:
         self.steps += 1
         for name, weight in self.weights.items():
             gradient = gradients[name] * (min(1, clip / (norm + 1e-6)) if clip else 1)
+            if self._settings["optim.kind"] == "muon" and name.startswith("layers.") and weight.ndim > 1:
+                self.exp_avg[name] = 0.95 * self.exp_avg[name] + gradient
+                parts = _projections(name, gradient + 0.95 * self.exp_avg[name], self._settings)
+                self.weights[name] = weight - lr * (np.concatenate([*map(muon_step, parts)]) + decay * weight)
+                continue
             self.exp_avg[name] = beta1 * self.exp_avg[name] + (1 - beta1) * gradient
             self.exp_avg_sq[name] = beta2 * self.exp_avg_sq[name] + (1 - beta2) * gradient**2
             mean = self.exp_avg[name] / (1 - beta1**self.steps)

@@ -132,11 +132,13 @@ class Llama:
                 found[f"layers.{index}.output"] = layer(x, **context)
         return {name: _to_numpy(values) for name, values in found.items()}
 
-    def _losses(self, windows: torch.Tensor) -> torch.Tensor:
+    def _losses(self, windows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """By token: the cross-entropy, and the z-loss."""
         inputs, targets = windows[:, :-1], windows[:, 1:]
         with self._arithmetic():
-            logits = self._model(input_ids=inputs, attention_mask=self._mask(inputs)).logits
-        return -logits.to(self._dtype).log_softmax(dim=-1).gather(-1, targets[..., None])[..., 0]
+            logits = self._model(input_ids=inputs, attention_mask=self._mask(inputs)).logits.to(self._dtype)
+        entropy = -logits.log_softmax(dim=-1).gather(-1, targets[..., None])[..., 0]
+        return entropy, self._settings["loss.z_weight"] * logits.logsumexp(dim=-1) ** 2
 
     def _in_parts(self, tokens: np.ndarray) -> tuple[torch.Tensor, ...]:
         rows = max(1, _SCORES_AT_ONCE // (tokens.shape[1] ** 2 * self._settings["model.n_heads"]))
@@ -144,19 +146,21 @@ class Llama:
 
     @torch.no_grad()
     def loss_by_token(self, tokens: np.ndarray) -> np.ndarray:
-        return _to_numpy(torch.cat([self._losses(windows) for windows in self._in_parts(tokens)]))
+        return _to_numpy(torch.cat([self._losses(windows)[0] for windows in self._in_parts(tokens)]))
 
     def gradients(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> tuple[np.ndarray, Tensors]:
         """The loss by token, and the gradients of its mean over the counted, for the parameters that train."""
         self._model.zero_grad()
+        self.extra_terms = {"z_loss": 0.0}
         losses: list[torch.Tensor] = []
         counted = np.ones(tokens[:, 1:].shape, bool) if counted is None else counted
         for windows in self._in_parts(tokens):
             first = sum(map(len, losses))
-            losses.append(
-                self._losses(windows) * torch.tensor(counted[first : first + len(windows)], device=self._device)
-            )
-            (losses[-1].sum() / counted.sum()).backward()
+            counts = torch.tensor(counted[first : first + len(windows)], device=self._device)
+            entropy, z_loss = (term * counts for term in self._losses(windows))
+            losses.append(entropy)
+            self.extra_terms["z_loss"] += z_loss.sum().item() / counted.sum()
+            ((entropy + z_loss).sum() / counted.sum()).backward()
         learning = {name: parts for name, parts in self._parameters.items() if name not in self._settings["frozen"]}
         gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in learning.items()}
         return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}

@@ -61,6 +61,11 @@ class NumpyBackend:
             weights[name] -= lr * first / (1 - optim.beta1**self._steps) / spread
         return StepResult({"loss": loss}, norm, True)
 
+    def finite_outputs(self, batch):
+        """It has no blocks."""
+        mine = bool(np.isfinite(self._forward(batch)[0]).all())
+        return np.array([all(self._peers.gather("the outputs", mine))])
+
     def start_save(self, folder, kinds):
         arrays = {f"{kind}.{name}": x.copy() for kind in kinds for name, x in self._state[kind].items()}
 

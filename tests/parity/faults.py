@@ -245,7 +245,7 @@ def norm_covers_one_shard(patch):
     def squared_norm(real, optimizer, gradients):
         return real(optimizer, gradients) * (import_module("torch.distributed").get_rank() == 0)
 
-    wrap(patch, "torch_impl.optimizer:Optimizer.squared_norm", squared_norm)
+    wrap(patch, "torch_impl.optimizer:Optimizer.squared_norms", squared_norm)
 
 
 @fault("torch", "one_device", "update", tensor="change of embed")
@@ -267,6 +267,19 @@ def one_late_update_misses_one_tensor(patch):
         return real(optimizer, gradients, *args)
 
     wrap(patch, "torch_impl.optimizer:Optimizer.update", update)
+
+
+@fault("common", "muon_z_loss_ring3", "update", lowest="update", backends=("torch",))
+def muon_orthogonalises_shards(patch):
+    def by_halves(real, x, to_narrow):
+        return import_module("torch").cat([real(half, to_narrow) for half in x.chunk(2)])
+
+    wrap(patch, "common.model.muon:orthogonalised", by_halves)
+
+
+@fault("common", "window_over_chunks", "ring", lowest="ring", backends=("torch",), tensor="out")
+def window_is_one_key_too_wide(patch):
+    patch.setattr("common.context.window.Chain.reach", property(lambda chain: chain.window))
 
 
 # In the JAX backend.

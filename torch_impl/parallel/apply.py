@@ -11,6 +11,7 @@ from common.config.schema import Config
 from common.model.parameters import parameters
 from common.model.precision import Precision
 from torch_impl.model import Block, Context, Llama
+from torch_impl.offload import Offload
 from torch_impl.optimizer import Sharding
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.zero1 import Zero1
@@ -19,8 +20,10 @@ from torch_impl.tracing import named
 
 def parallelize(model: Llama, config: Config, mesh: Mesh, precision: Precision, compiler: Callable) -> Sharding:
     run_block = compiler(_RECOMPUTE[config.speed.recompute])  # one function for every block, so it compiles once
+    offload = Offload(mesh.device, len(model.layers)) if config.speed.offload else None
     for layer, block in enumerate(model.layers):
-        block.forward = named(f"layer {layer}")(partial(run_block, block))
+        forward = partial(run_block, block)
+        block.forward = named(f"layer {layer}")(partial(offload.run, layer, block, forward) if offload else forward)
     table = parameters(config.model)
     if config.parallel.sharding == "fsdp" and mesh.shard.size > 1:
         from torch_impl.parallel.fsdp import Fsdp  # slow to import

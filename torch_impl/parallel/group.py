@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -83,6 +84,15 @@ class Group:
     def all_to_all(self, parts: Tensor, name: str) -> Tensor:
         received = torch.empty_like(parts)
         self._post(f"all-to-all of {name}", parts, lambda: [dist.all_to_all_single(received, parts, **self._options)])()
+        return received
+
+    def all_to_all_unevenly(self, rows: Tensor, sent: list[int], expected: list[int], name: str) -> Tensor:
+        """Member `i` gets the next `sent[i]` rows, and gives `expected[i]`."""
+        if self.size == 1:
+            return rows
+        received = rows.new_empty((sum(expected), *rows.shape[1:]))
+        start = partial(dist.all_to_all_single, received, rows, expected, sent, **self._options)
+        self._post(f"all-to-all of {name}", rows, lambda: [start()])()
         return received
 
     @property

@@ -5,6 +5,7 @@ import time
 from common.backend.interface import Backend, Engine, Setup
 from common.checkpoints.retention import clear_leftovers, point_at_best, set_aside_after
 from common.cluster.preflight import compare_ranks
+from common.config.phases import planned_tokens, stretches_of
 from common.data.validation import window_budget, windows_by_source
 from common.errors import InputError
 from common.files import set_aside
@@ -63,7 +64,7 @@ def open_log(run: Run, backend: Backend, console: Console, trackers: Trackers) -
             raise InputError(run.folder.explain(error)) from None
         trackers.start(run.config, run.path, run.run_id, {"backend": backend.platform.backend, "parent": run.parent})
     if run.origin.kind == "branch" and run.config.checkpoint.reset_optimizer:
-        warnings.append("checkpoint.reset_optimizer: AdamW starts from zero moments; expect the loss to jump")
+        warnings.append("checkpoint.reset_optimizer: the optimizer starts from zero moments; expect the loss to jump")
     log = Log(run.config, backend.platform, run.layout.world, console, run.folder, trackers)
     log.rewind(step)
     log.status(
@@ -78,14 +79,13 @@ def _facts(run: Run, backend: Backend) -> Rows:
     config, platform, stored = run.config, backend.platform, run.origin.stored
     peak = config.run.peak_tflops or peak_tflops(platform.device_name)
     versions = ", ".join(f"{name} {version}" for name, version in platform.versions.items())
-    planned_tokens = config.train.steps * config.train.global_batch_tokens
     val_windows = windows_by_source(run.corpus, config.data, window_budget(config))
     start = f"random weights, seed {config.run.seed}"
     if stored:
         verb = {"init": "weights from", "branch": "a branch of", "resume": "resuming"}[run.origin.kind]
         start = f"{verb} {run.origin.source}, at step {run.state.step} with {run.state.tokens:,} tokens read"
     return {
-        "data": run.corpus.describe(config.data.seq_len, planned_tokens, val_windows),
+        "data": run.corpus.describe(config.data.seq_len, planned_tokens(config), val_windows, stretches_of(config)),
         "device": [
             f"{platform.device_name}, {f'peak {peak:g} TFLOP/s' if peak else 'peak unknown, so no MFU'}; "
             f"attention kernel {platform.kernel}; {versions}"

@@ -22,7 +22,7 @@ from common.training.start.start_copy import find_start_copy
 _MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
 _THIS_START_ONLY = ("run.dir", "run.plugins", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
 _SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
-_FREE_OF_THE_WEIGHTS = ("model.norm_eps", "model.windows", "model.family")
+_FREE_OF_THE_WEIGHTS = ("model.norm_eps", "model.windows", "model.family", "model.init_std", "model.init_depth_scaling")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 
 

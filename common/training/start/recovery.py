@@ -100,7 +100,7 @@ class Recovery:
             self._log.status(last_checkpoint=self._saved_step)
             set_aside_after(run.path, restored.step - (self._saved_step is None), "rolled_back")
             point_at_best(run.path, restored.best_step)
-        self._log.rewind(restored.step)
+        self._log.rewind(restored.step, keep_as=f"rollback_{restored.rollbacks}")
         self._log.event(
             "rollback",
             restored.step,

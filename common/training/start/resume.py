@@ -2,12 +2,15 @@
 
 import copy
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 
 from common.checkpoints.manifest import Manifest
 from common.checkpoints.state import RunState
 from common.config.checks import check_schedule
+from common.config.keys import show
+from common.config.phases import stretches_of
 from common.config.schedule import learning_rate
 from common.config.schema import Config
 from common.data.corpus import Corpus
@@ -21,6 +24,8 @@ _RATES_COMPARED = 2000
 
 
 def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> RunState:
+    if late := [phase["step"] for phase in config.train.phases if phase["step"] >= config.train.steps]:
+        warn(f"train.phases has step {late[0]}, which the run's {config.train.steps} steps never reach")
     if origin.kind in ("fresh", "init"):
         if config.schedule.rewarmup_steps:
             raise InputError(
@@ -30,6 +35,7 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
         return RunState()
     assert origin.stored is not None and origin.stored.manifest is not None
     manifest = origin.stored.manifest
+    _require_same_optimizer(origin, manifest, config)
     state = copy.deepcopy(manifest.state)
     state.cursor = _cursor(origin, manifest, config, corpus, warn)
     state.rewarmup_anchor = _anchor(origin, manifest, config)
@@ -67,8 +73,13 @@ def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Conf
         cursor = _cursor(origin, origin.stored.manifest, config, corpus, lambda _: None)
         read = cursor.windows + sum(cursor.first_tokens) // config.data.seq_len
     windows = config.train.epochs * sum(source.windows(config.data.seq_len) for source in corpus.train)
-    rows = config.train.global_batch_tokens // config.data.seq_len
-    steps = max(1, step + math.ceil((math.ceil(round(windows, 6)) - read) / rows))
+    left = math.ceil(round(windows, 6)) - read
+    for stretch in stretches_of(config, step, sys.maxsize):
+        rows = stretch.batch_tokens // config.data.seq_len
+        steps = max(1, stretch.first + math.ceil(left / rows))
+        if steps <= stretch.stop:
+            break
+        left -= (stretch.stop - stretch.first) * rows
     try:
         check_schedule(config.schedule, steps)
     except InputError as error:
@@ -79,7 +90,7 @@ def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Conf
 def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> Cursor:
     before, cursor = manifest.saved_config(), manifest.state.cursor
     replaced = corpus.replaced_shard(manifest.shard_samples)
-    same_data = corpus.fingerprint == manifest.data_fingerprint and not replaced
+    same_data = corpus.fingerprint_under(before.data.weights) == manifest.data_fingerprint and not replaced
     # A requeued job repeats the command that has already restarted this data.
     restarted = (
         origin.kind == "resume" and before.data.restart and (same_data or before.data.train == config.data.train)
@@ -100,7 +111,20 @@ def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, 
     cursor, notice = carry_cursor(corpus, cursor, before.data, before.run.seed, config.data, config.run.seed)
     if notice:
         warn(notice)
+    if before.data.weights != config.data.weights:
+        in_force = stretches_of(config, manifest.step, manifest.step + 1)[0].weights
+        overruled = "" if in_force == config.data.weights else f", but train.phases keeps {show(in_force)} in force"
+        warn(f"data.weights changed{overruled}; every source goes on from where it was")
     return cursor
+
+
+def _require_same_optimizer(origin: Origin, manifest: Manifest, config: Config) -> None:
+    before = manifest.saved_config().optim.kind
+    if before != config.optim.kind and not (origin.kind == "branch" and config.checkpoint.reset_optimizer):
+        raise InputError(
+            f"optim.kind={config.optim.kind} cannot use the state of {before}; drop that key, or branch with "
+            "checkpoint.resume_from, checkpoint.reset_optimizer and a new run.dir"
+        )
 
 
 def _anchor(origin: Origin, manifest: Manifest, config: Config) -> int | None:

@@ -188,7 +188,8 @@ class _Hold:
 def open_data(origin: Origin, config: Config) -> Corpus:
     manifest = origin.stored.manifest if origin.stored and origin.kind != "init" else None
     if manifest:
-        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint)
+        earlier_weights = manifest.saved_config().data.weights
+        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint, earlier_weights)
     return open_corpus(config.data, config.model.vocab_size)
 
 

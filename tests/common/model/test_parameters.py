@@ -42,3 +42,10 @@ def test_every_element_has_one_owner(ranks, bucket_mb):
 )
 def test_a_card_is_known_by_its_name(name, peak):
     assert peak_tflops(name) == peak
+
+
+def test_depth_scaling_shrinks_only_the_matrices_that_end_a_branch():
+    model = load_config(None, {"model.init_std": 0.04, "model.init_depth_scaling": True, "model.n_layers": 8}).model
+    spreads = {e.leaf: initial_state(0)("weights", e, 0, 50_000).std() for e in parameters(model) if e.is_matrix}
+    expected = dict.fromkeys(("embed", "qkv", "gate_up", "head"), 0.04) | {"wo": 0.01, "down": 0.01}
+    assert spreads == pytest.approx(expected, rel=0.02)

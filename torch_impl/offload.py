@@ -1,0 +1,124 @@
+"""Keeps what the blocks save for the backward pass in pinned host memory. The copies run on a stream of their own.
+
+    forward     computes   block 0    block 1         block 2
+                copies                0 to the host   1 to the host
+    backward    computes   block 2    block 1         block 0
+                copies     1 back     0 back
+
+The device thus holds the activations of two blocks. The last block's are needed next, and never leave. The host waits
+for nothing: events order the two streams.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import saved_tensors_hooks
+from torch.utils._pytree import tree_leaves
+
+
+@dataclass(eq=False)
+class _Block:
+    """What one block saved in one forward pass. Each storage is a tensor of bytes."""
+
+    before: "_Block | None"
+    on_device: list[Tensor] = field(default_factory=list)
+    on_host: list[Tensor] = field(default_factory=list)
+    copied: Any = None  # the event that ends its last copy, either way
+
+
+class _Saved(NamedTuple):
+    """A view of a storage. A compiled backward pass needs the very same strides back."""
+
+    storage: int
+    dtype: torch.dtype
+    geometry: tuple[Any, ...]
+
+
+class Offload:
+    def __init__(self, device: torch.device, layers: int) -> None:
+        self._device = device
+        self._last = layers - 1
+        self._streams = streams_of(device)
+        self._side = self._streams.Stream()
+        self._pinned: dict[tuple[int, int], Tensor] = {}  # pinning is slow, so each serves every step
+        self._newest: _Block | None = None
+
+    def run(self, layer: int, block: nn.Module, forward: Callable[..., Any], x: Tensor, context: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(x, context)
+        saved = _Block(self._newest if layer else None)
+        # Weights and tables outlive the block anyway.
+        staying = _storages([*block.parameters(), *tree_leaves(context)])
+        with saved_tensors_hooks(lambda x: self._pack(saved, staying, x), lambda x: self._unpack(saved, x)):
+            result = forward(x, context)
+        if saved.before:
+            self._let_go(saved.before)
+        self._newest = saved if layer < self._last else None
+        if layer < self._last:
+            saved.on_host = [self._buffer(layer, index, len(one)) for index, one in enumerate(saved.on_device)]
+            self._copy(saved, saved.on_host, saved.on_device)
+        return result
+
+    def _pack(self, block: _Block, staying: list[Any], x: Tensor) -> Tensor | _Saved:
+        storage = x.untyped_storage()
+        if x.device.type != self._device.type or any(storage is other for other in staying):
+            return x.detach()
+        index = next((i for i, other in enumerate(block.on_device) if other.untyped_storage() is storage), None)
+        if index is None:
+            index = len(block.on_device)
+            block.on_device.append(torch.empty(0, dtype=torch.uint8, device=x.device).set_(storage))
+        return _Saved(index, x.dtype, (x.shape, x.stride(), x.storage_offset()))
+
+    def _unpack(self, block: _Block, saved: Tensor | _Saved) -> Tensor:
+        self._fetch(block)  # under way already, unless the block after it saved nothing
+        self._wait_for(block)
+        if block.before:
+            self._fetch(block.before)
+            block.before = None
+        if isinstance(saved, Tensor):
+            return saved
+        return block.on_device[saved.storage].view(saved.dtype).as_strided(*saved.geometry)
+
+    def _let_go(self, block: _Block) -> None:
+        """The allocator reuses memory in the order of the main stream, which must therefore be past the copy."""
+        self._wait_for(block)
+        block.on_device = []
+
+    def _fetch(self, block: _Block) -> None:
+        if block.on_host and not block.on_device:
+            block.on_device = [torch.empty_like(one, device=self._device) for one in block.on_host]
+            self._copy(block, block.on_device, block.on_host)
+
+    def _copy(self, block: _Block, targets: list[Tensor], sources: list[Tensor]) -> None:
+        self._side.wait_stream(self._streams.current_stream())  # which writes the sources, or last used the targets
+        with self._streams.stream(self._side):
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source, non_blocking=True)
+            block.copied = self._streams.Event()
+            block.copied.record(self._side)
+
+    def _wait_for(self, block: _Block) -> None:
+        if block.copied:
+            block.copied.wait(self._streams.current_stream())
+            block.copied = None
+
+    def _buffer(self, layer: int, index: int, size: int) -> Tensor:
+        if (layer, index) not in self._pinned or len(self._pinned[layer, index]) < size:
+            self._pinned[layer, index] = host_bytes(size, self._device)
+        return self._pinned[layer, index][:size]
+
+
+def streams_of(device: torch.device) -> Any:
+    """A CPU's streams and events do nothing."""
+    return torch.cuda if device.type == "cuda" else torch.cpu
+
+
+def host_bytes(size: int, device: torch.device) -> Tensor:
+    return torch.empty(size, dtype=torch.uint8, pin_memory=device.type == "cuda")
+
+
+def _storages(values: Iterable[Any]) -> list[Any]:
+    return [x.untyped_storage() for x in values if isinstance(x, Tensor)]
