@@ -1,17 +1,21 @@
 """Estimate memory, traffic and days for a config, and rank the layouts that fit. Other flags are the trainer's."""
 
 import argparse
+import sys
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 from common.backend.interface import BACKENDS
 from common.config.build import assemble
 from common.config.checks import MAX_RANKS
+from common.config.schema import Config
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.errors import InputError
+from common.planning.as_json import plan_as_json
 from common.planning.cards import CARDS, Card
 from common.planning.description import assumptions, describe_layout, describe_ranking
-from common.planning.plan import make_plan
+from common.planning.plan import Plan, make_plan
 from common.planning.timing import DEFAULT_MFU
 from common.training.console import Console
 from common.training.start.origin import settings_to_plan
@@ -30,9 +34,15 @@ def run(arguments: list[str]) -> None:
     if not request.settings:
         raise InputError("there is nothing to plan; give --config, as in: twinring plan --config llama_1b_32k --gpus 8")
     card = _card(options)
-    base = assemble(settings_to_plan(request, options.backend, Console(speaks=True).warn))
-    plan = make_plan(base, options.backend, card, options.gpus, options.mfu)
+    with redirect_stdout(sys.stderr if options.json else sys.stdout):  # a plugin may print
+        base = assemble(settings_to_plan(request, options.backend, Console(speaks=True).warn))
+        plan = make_plan(base, options.backend, card, options.gpus, options.mfu)
     budget = options.tokens or base.train.steps * base.train.global_batch_tokens
+    describe = plan_as_json if options.json else _plan_in_words
+    print(describe(plan, base, options.backend, card, options.mfu, budget))
+
+
+def _plan_in_words(plan: Plan, base: Config, backend: str, card: Card, mfu: float, budget: float) -> str:
     configured = [f"As configured, it cannot run on {plan.count} cards: {plan.obstacle}"]
     if plan.configured:
         configured = describe_layout(plan.configured, card, budget)
@@ -42,8 +52,8 @@ def run(arguments: list[str]) -> None:
         choices = [f"No layout fits. On {larger.layout.world} cards:", *describe_ranking([larger], base, budget)]
     else:
         choices = ["No layout fits, on any number of these cards; lower data.seq_len or the model's size."]
-    parts = (assumptions(card, plan.count, options.backend, options.mfu), configured, choices)
-    print("\n\n".join(map("\n".join, parts)))
+    parts = (assumptions(card, plan.count, backend, mfu), configured, choices)
+    return "\n\n".join(map("\n".join, parts))
 
 
 def _parser() -> ToolParser:
@@ -57,6 +67,7 @@ def _parser() -> ToolParser:
     parser.flag("--per_node", int, help="cards in a node (8)", above=0)
     for name, meaning in _CARD_FIGURES.items():
         parser.flag(f"--{name}", float, help=f"{meaning}, in place of the data sheet's", above=0)
+    parser.flag("--json", bool, help="print the findings as one JSON object, and nothing else")
     return parser
 
 

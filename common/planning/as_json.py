@@ -1,0 +1,71 @@
+"""The planner's findings for a program to read. A key's name gives its unit."""
+
+import json
+from typing import Any
+
+from common.config.schema import Config
+from common.planning.cards import Card
+from common.planning.plan import Plan
+from common.planning.search import Estimate
+from common.planning.timing import FP8_SPEEDUP, LINK_EFFICIENCY, Transfer
+
+_SECONDS_A_DAY = 86400
+
+
+def plan_as_json(plan: Plan, base: Config, backend: str, card: Card, mfu: float, budget: float) -> str:
+    def described(found: Estimate | None) -> dict[str, Any] | None:
+        return _layout(found, base, card, budget) if found else None
+
+    findings = {
+        "assumptions": {
+            "backend": backend,
+            "gpu": card.name,
+            "gpus": plan.count,
+            "per_node": card.per_node,
+            "memory_gb": card.memory_gb,
+            "usable_gb": card.usable_bytes / 1e9,
+            "tflops": card.peak_flops / 1e12,
+            "mfu": mfu,
+            "link_gb_s": card.link_gb_s,
+            "network_gb_s": card.network_gb_s,
+            "link_efficiency": LINK_EFFICIENCY,
+            "fp8_speedup": FP8_SPEEDUP,
+            "tokens": budget,
+        },
+        "configured": described(plan.configured),
+        "obstacle": plan.obstacle,
+        "layouts": [described(found) for found in plan.ranked],
+        "on_more_gpus": described(plan.on_more_cards),
+    }
+    return json.dumps(findings, indent=2)
+
+
+def _layout(found: Estimate, base: Config, card: Card, budget: float) -> dict[str, Any]:
+    config = found.config
+    tokens_per_s = config.train.global_batch_tokens / found.time.total_s
+    return {
+        "gpus": found.layout.world,
+        "dp": found.layout.dp,
+        "cp": found.layout.cp,
+        "cp_mode": config.parallel.cp_mode,
+        "sharding": config.parallel.sharding,
+        "recompute": config.speed.recompute,
+        "overrides": found.changes(base),
+        "flags": found.flags(base).split(),
+        "fits": found.memory.total <= card.usable_bytes,
+        "memory_gb": found.memory.total / 1e9,
+        "memory_parts_gb": {name: size / 1e9 for name, size in found.memory._asdict().items()},
+        "transfers": [_transfer(transfer) for transfer in found.time.transfers],
+        "step_s": found.time.total_s,
+        "tokens_per_s": tokens_per_s,
+        "days": budget / tokens_per_s / _SECONDS_A_DAY,
+    }
+
+
+def _transfer(transfer: Transfer) -> dict[str, Any]:
+    return {
+        "name": transfer.name,
+        "sent_gb": transfer.sent_bytes / 1e9,
+        "total_s": transfer.seconds,
+        "exposed_s": transfer.exposed_s,
+    }
