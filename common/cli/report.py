@@ -7,7 +7,7 @@ from common.display import RESULTS
 from common.errors import InputError, printable
 from common.files import write_atomically
 from common.report.charts import CHARTS, draw_charts
-from common.report.page import is_report, render_page
+from common.report.page import charts_of, is_report, render_page
 from common.report.records import read_records
 
 PAGE = "report.html"
@@ -15,14 +15,14 @@ PAGE = "report.html"
 
 def run(arguments: list[str]) -> None:
     parser = ToolParser("twinring report", __doc__)
-    parser.flag("runs", Path, help="a run folder, or the output of evaluate", nargs="+", metavar="RUN")
+    parser.flag("runs", Path, help="a run, a folder of runs, or the output of evaluate", nargs="+", metavar="RUN")
     parser.flag("--out", Path, RESULTS / "report", "a folder")
     parser.flag("--x", ("step", "tokens"), "step", "the horizontal axis")
     options = parser.options(arguments)
     records, out = read_records(options.runs), options.out
     charts = list(draw_charts(records, options.x))
     try:
-        _clear(out)
+        _clear(out, [chart.name for chart in charts])
         write_atomically(out / PAGE, render_page(records, charts))
         for chart in charts:
             (out / f"{chart.name}.png").write_bytes(chart.png)
@@ -32,12 +32,17 @@ def run(arguments: list[str]) -> None:
     print(printable(f"wrote {out / PAGE}{beside}"))
 
 
-def _clear(out: Path) -> None:
+def _clear(out: Path, charts: list[str]) -> None:
     """An earlier report is replaced whole, so that no chart of other runs stays. Nothing else is."""
     out.mkdir(parents=True, exist_ok=True)
-    page, pictures = out / PAGE, [out / f"{name}.png" for name in CHARTS]
+    page = out / PAGE
     if page.exists() and is_report(page):
-        for picture in pictures:
-            picture.unlink(missing_ok=True)
-    elif taken := [path.name for path in (page, *pictures) if path.exists()]:
+        earlier = [f"{name}.png" for name in charts_of(page)]
+        needed = [f"{name}.png" for name in charts]
+    else:
+        earlier = []
+        needed = [PAGE, *(f"{name}.png" for name in (*CHARTS, *charts))]
+    if taken := [name for name in needed if name not in earlier and (out / name).exists()]:
         raise InputError(f"--out={out} has a {taken[0]} that is not from a report; give another folder")
+    for name in earlier:
+        (out / name).unlink(missing_ok=True)

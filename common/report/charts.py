@@ -1,25 +1,23 @@
 """The report's charts. Each run keeps one colour in all of them."""
 
-import io
 import math
-import warnings
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from common.backend.interface import PHASES
 from common.display import new_figure
-from common.errors import printable
+from common.report.drawing import MOST_NAMED, Legend, add_legend, as_png, colour_of, curve_style, literal
+from common.report.layers import LAYERS, draw_layers, read_layers
 from common.report.records import Columns, Record
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999")
-_DASHES = ("-", "--", "-.", ":")
 _MARKS = {"resume": (":", "^"), "rollback": ("--", "X")}  # a line's style, and its marker on the axis
 _MOST_POINTS = 500
-_MOST_LETTERS = 40
+_NOT_A_SOURCE = ("step", "val_loss", "val_ppl", "tokens")
+MOST_WITH_LAYERS = 8
 
 # By file name: the title, and the column that is drawn against the steps, if one is.
 CHARTS = {
@@ -33,52 +31,73 @@ CHARTS = {
     "phases": ("Phases of the median step", None),
 }
 
-Legend = dict[str, Any]  # label -> artist
-
 
 @dataclass(frozen=True)
 class Chart:
     name: str
     title: str
     png: bytes
-
-
-def colour_of(index: int) -> str:
-    return _COLOURS[index % len(_COLOURS)]
+    is_wide: bool = False
 
 
 def draw_charts(records: Sequence[Record], x: str) -> Iterator[Chart]:
-    """Those that have anything to show. `x` is step or tokens."""
+    """Those that have anything to show. `x` is step or tokens. Each has a name of its own that is fit for a file."""
+    taken: set[str] = set()
+    for chart in (*_charts_of_all_runs(records, x), *_charts_of_layers(records)):
+        stem = re.sub(r"[^A-Za-z0-9_]+", "_", chart.name)[:80]
+        name, number = stem, 1
+        while name.lower() in taken:
+            number += 1
+            name = f"{stem}_{number}"
+        taken.add(name.lower())
+        yield replace(chart, name=name)
+
+
+def _subjects(records: Sequence[Record]) -> Iterator[tuple[str, str, str | None, bool]]:
+    """Each chart's name, title and column, and whether that column is in eval.csv."""
+    terms = dict.fromkeys(column for record in records for column in record.metrics if column.endswith("loss"))
+    sources = dict.fromkeys(column for record in records for column in record.validation)
     for name, (title, column) in CHARTS.items():
+        yield name, title, column, name == "validation"
+        if name == "loss":
+            yield from ((term, f"Loss term: {term}", term, False) for term in terms if term != "loss")
+        if name == "validation":
+            labels = {source: source.removeprefix("val_loss/") for source in sources if source not in _NOT_A_SOURCE}
+            yield from ((f"{name}_{label}", f"{title}: {label}", source, True) for source, label in labels.items())
+
+
+def _charts_of_all_runs(records: Sequence[Record], x: str) -> Iterator[Chart]:
+    for name, title, column, is_validation in _subjects(records):
         figure, axes = new_figure()
         if column:
-            legend = draw_curves(records, x, column, axes)
+            legend = draw_curves(records, x, column, axes, is_validation)
         else:
             legend = _phases(records, axes) if name == "phases" else _positions(records, axes)
-        if not legend:
-            continue
-        axes.set_title(title)
-        axes.spines[["top", "right"]].set_visible(False)
-        labels = [_literal(label) for label in legend]
-        columns = max(1, min(4, 64 // (8 + max(map(len, labels)))))
-        figure.set_figheight(figure.get_figheight() + 0.18 * -(-len(labels) // columns))
-        key = figure.legend(
-            legend.values(), [""] * len(labels), loc="outside lower center", ncols=columns, frameon=False, fontsize=8
-        )
-        for text, label in zip(key.get_texts(), labels, strict=True):
-            text.set_text(label)  # given at once, a name that starts with _ would be left out
-        png = io.BytesIO()
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the page itself spells every name in full
-            figure.savefig(png, format="png")
-        yield Chart(name, title, png.getvalue())
+        if legend:
+            axes.set_title(literal(title, 48))
+            axes.spines[["top", "right"]].set_visible(False)
+            add_legend(figure, legend)
+            yield Chart(name, title, as_png(figure))
+
+
+def with_layers(records: Sequence[Record]) -> list[Record]:
+    return [record for record in records if (record.folder / LAYERS).is_file()]
+
+
+def _charts_of_layers(records: Sequence[Record]) -> Iterator[Chart]:
+    for record in with_layers(records)[:MOST_WITH_LAYERS]:
+        if layers := read_layers(record.folder / LAYERS):
+            name = "layers" if len(records) == 1 else f"layers_{record.name}"
+            title = f"Norms by parameter: {record.label}"
+            yield Chart(name, title, as_png(draw_layers(layers, title)), is_wide=True)
 
 
 def draw_positions(axes: Any, spans: Sequence[Mapping[str, Any]], **style: Any) -> Any:
     middles = [(float(span["first"]) + float(span["last"])) / 2 for span in spans]
     axes.set(xlabel="position in the sequence", ylabel="loss")
     axes.grid(alpha=0.25)
-    return axes.plot(middles, [float(span["loss"]) for span in spans], marker="o", markersize=3, **style)[0]
+    style = {"marker": "o", "markersize": 3} | style
+    return axes.plot(middles, [float(span["loss"]) for span in spans], **style)[0]
 
 
 def thin(x: np.ndarray, y: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
@@ -89,14 +108,16 @@ def thin(x: np.ndarray, y: np.ndarray, width: int) -> tuple[np.ndarray, ...]:
     return *means, np.minimum.reduceat(y, starts), np.maximum.reduceat(y, starts)
 
 
-def _style(index: int) -> dict[str, Any]:
-    return {"color": colour_of(index), "linestyle": _DASHES[index // len(_COLOURS) % len(_DASHES)], "linewidth": 1.3}
+def _style(records: Sequence[Record], index: int, points: int) -> dict[str, Any]:
+    """Where the backends meet in one report, JAX is dashed."""
+    backends = [record.status.get("backend") for record in records]
+    return curve_style(index, len(records), points, dashed=backends[index] == "jax" and "torch" in backends)
 
 
-def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Legend:
+def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any, is_validation: bool = False) -> Legend:
     legend: Legend = {}
     marks: Legend = {}
-    is_validation = column == "val_loss"
+    is_validation = is_validation or column == "val_loss"
     tables = [record.validation if is_validation else record.metrics for record in records]
     # One width for all, or a short run would look noisier than a long one.
     width = math.ceil(max(len(rows["step"]) for rows in tables) / _MOST_POINTS)
@@ -105,8 +126,7 @@ def draw_curves(records: Sequence[Record], x: str, column: str, axes: Any) -> Le
         if not (known := np.isfinite(places) & np.isfinite(rows[column])).any():
             continue
         places, mean, least, most = thin(places[known], rows[column][known], width)
-        marker = "o" if is_validation or len(places) == 1 else ""
-        (legend[record.name],) = axes.plot(places, mean, marker=marker, markersize=3, **_style(index))
+        (legend[record.label],) = axes.plot(places, mean, **_style(records, index, len(places)))
         axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)
         marks |= _mark_events(axes, record, x, colour_of(index))
     axes.set_xlabel(x)
@@ -144,8 +164,11 @@ def _mark_events(axes: Any, record: Record, x: str, colour: str) -> Legend:
 
 
 def _positions(records: Sequence[Record], axes: Any) -> Legend:
-    spans = {index: record.last_spans() for index, record in enumerate(records)}
-    return {records[index].name: draw_positions(axes, its, **_style(index)) for index, its in spans.items() if its}
+    legend = {}
+    for index, record in enumerate(records):
+        if spans := record.last_spans():
+            legend[record.label] = draw_positions(axes, spans, **_style(records, index, len(spans)))
+    return legend
 
 
 def _phases(records: Sequence[Record], axes: Any) -> Legend:
@@ -154,6 +177,10 @@ def _phases(records: Sequence[Record], axes: Any) -> Legend:
 
     if not (timed := [record for record in records if len(record.metrics.finite("step_s"))]):
         return {}
+    if len(timed) > MOST_NAMED:
+        axes.set_ylabel(f"the first {MOST_NAMED} of {len(timed)} runs")
+        timed = timed[:MOST_NAMED]
+    axes.figure.set_figheight(max(axes.figure.get_figheight(), 1 + 0.18 * len(timed)))
     legend, places, left = {}, range(len(timed)), np.zeros(len(timed))
     for phase, colour in zip(PHASES, colormaps["Set2"](range(len(PHASES))), strict=True):
         if (widths := np.nan_to_num([record.metrics.median(f"{phase}_ms") for record in timed])).any():
@@ -161,12 +188,6 @@ def _phases(records: Sequence[Record], axes: Any) -> Legend:
             left = left + widths
     rest = (np.array([1e3 * record.metrics.median("step_s") for record in timed]) - left).clip(min=0)
     legend["not split"] = axes.barh(places, rest, 0.6, left, color="#d0d0d0")
-    axes.set_yticks(places, [_literal(record.name, 20) for record in timed], fontsize=8)
+    axes.set_yticks(places, [literal(record.label, 36) for record in timed], fontsize=8)
     axes.set(xlabel="milliseconds", ylim=(max(len(timed), 2) - 0.4, -0.6))
     return legend
-
-
-def _literal(name: str, most: int = _MOST_LETTERS) -> str:
-    """Matplotlib would read `$...$` as a formula."""
-    name = printable(name).replace("\n", " ")
-    return (name if len(name) <= most else f"{name[: most // 2 - 1]}…{name[-most // 2 :]}").replace("$", r"\$")

@@ -3,15 +3,17 @@
 import base64
 import html
 import math
+import re
 import time
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
 
-from common.config.keys import KEYS, show
+from common.config.keys import KEYS
 from common.errors import printable
-from common.report.charts import Chart, colour_of
+from common.report.charts import CHARTS, MOST_WITH_LAYERS, Chart, with_layers
+from common.report.drawing import colour_of
 from common.report.records import Record
 from common.training.console import duration
 
@@ -34,6 +36,7 @@ i { display: inline-block; width: .75em; height: .75em; border-radius: 2px; marg
 figure { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420px, 100%), 1fr)); gap: 1em;
          align-items: start; margin: 2em 0 0 }
 img { width: 100% }
+img.wide { grid-column: 1 / -1 }
 summary { cursor: pointer; margin-top: 1.2em }
 </style>"""
 
@@ -45,6 +48,11 @@ class _Markup(str):
 def is_report(path: Path) -> bool:
     with path.open("rb") as file:
         return b'content="twinring report"' in file.read(1000)
+
+
+def charts_of(report: Path) -> list[str]:
+    """The names of the PNG files that were written with that page. A page that names none had those in `CHARTS`."""
+    return re.findall(r'<img id="(\w+)"', report.read_text(encoding="utf-8", errors="replace")) or list(CHARTS)
 
 
 def render_page(records: Sequence[Record], charts: Sequence[Chart]) -> str:
@@ -63,6 +71,7 @@ def render_page(records: Sequence[Record], charts: Sequence[Chart]) -> str:
         _tag("p", f"As of {time.strftime('%Y-%m-%d %H:%M %Z')}. Speeds are medians over the steps."),
         _table(("run", *columns), rows),
         _tag("figure", *map(_image, charts)) if charts else _tag("p", "No step has finished yet."),
+        *_layers_left_out(records),
         *_configs(records, names),
         *_events(records, names),
     ]
@@ -81,6 +90,7 @@ def _summary(record: Record) -> dict[str, str]:
     done = figure(metrics["step"][-1:] + 1, ",.0f") or str(status.get("step", 0))
     planned = record.settings.get("train.steps")
     return {
+        "differs in": record.differences,
         "backend": str(status.get("backend") or ""),
         "state": str(status.get("state") or ""),
         "steps": f"{done} of {planned:,}" if planned else done,
@@ -94,9 +104,16 @@ def _summary(record: Record) -> dict[str, str]:
     }
 
 
+def _layers_left_out(records: Sequence[Record]) -> Iterable[_Markup]:
+    if (count := len(with_layers(records))) > MOST_WITH_LAYERS:
+        yield _tag(
+            "p", f"Norms by parameter: the first {MOST_WITH_LAYERS} of {count} runs. Report on fewer for others."
+        )
+
+
 def _configs(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:
     given = [key for key in KEYS if any(key in record.settings for record in records)]
-    values = {key: [_setting(record, key) for record in records] for key in given}
+    values = {key: [record.setting(key) for record in records] for key in given}
     kinds = {key: set(filter(None, shown)) for key, shown in values.items()}
     if len(records) > 1:
         different = [(key, *shown) for key, shown in values.items() if len(kinds[key]) > 1]
@@ -108,13 +125,6 @@ def _configs(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_M
         _tag("summary", "The config" if len(records) == 1 else "What they share"),
         _table(("key", "value"), same),
     )
-
-
-def _setting(record: Record, key: str) -> str:
-    """A config file leaves out what is auto, and an evaluation's also what only training uses."""
-    if key in record.settings:
-        return show(record.settings[key])
-    return "auto" if KEYS[key].optional and record.status.get("state") != "evaluated" else ""
 
 
 def _events(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:
@@ -135,9 +145,9 @@ def _events(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Ma
 
 
 def _image(chart: Chart) -> _Markup:
-    return _Markup(
-        f'<img alt="{html.escape(chart.title)}" src="data:image/png;base64,{base64.b64encode(chart.png).decode()}">'
-    )
+    source = f"data:image/png;base64,{base64.b64encode(chart.png).decode()}"
+    width = ' class="wide"' if chart.is_wide else ""
+    return _Markup(f'<img id="{html.escape(chart.name)}"{width} alt="{html.escape(chart.title)}" src="{source}">')
 
 
 def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> _Markup:

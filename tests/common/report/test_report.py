@@ -1,13 +1,17 @@
 import base64
+import io
 import json
 from html.parser import HTMLParser
 
 import pytest
+from matplotlib.colors import to_rgba
+from matplotlib.image import imread
 
 from common.cli.report import run
 from common.display import new_figure
 from common.errors import InputError
 from common.report.charts import CHARTS, draw_curves
+from common.report.drawing import as_png
 from common.report.page import render_page
 from common.report.records import read_records
 from tests.support import train
@@ -131,9 +135,57 @@ def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path):
     assert len(axes.lines[0].get_xdata()) <= 500 and (axes.dataLim.y0, axes.dataLim.y1) == (2, 50)
 
 
-def test_a_folder_of_runs_is_refused_with_one_of_them(tmp_path):
-    with pytest.raises(InputError, match=f"try {make_run(tmp_path / '0001')}"):
+def test_a_folder_of_runs_gives_each_run_named_and_ordered_by_its_settings(tmp_path):
+    for name, rate, data in (("0001", 1e-3, "b"), ("0002", 5e-5, "b"), ("sweep/x", 1e-3, "a"), ("sweep/y", 1e-3, "a")):
+        make_run(tmp_path / name, config=f"schedule.max_lr = {rate}\ndata.train = '/data/{data}'\nrun.seed = 1")
+    (tmp_path / "config.toml").write_text("run.seed = 1")  # the user's own, which makes no run of this folder
+    assert [row[:2] for row in page_of(tmp_path, tmp_path / "0001").rows[:5]] == [
+        ["run", "differs in"],
+        ["sweep/x", "data.train=a, max_lr=0.001 (sweep/x)"],
+        ["sweep/y", "data.train=a, max_lr=0.001 (sweep/y)"],
+        ["0002", "data.train=b, max_lr=5e-05"],
+        ["0001", "data.train=b, max_lr=0.001"],
+    ]
+
+
+def test_of_many_keys_that_differ_a_name_has_those_that_tell_the_runs_apart(tmp_path):
+    for size, seed in ((64, 0), (64, 1), (128, 0)):
+        model = "".join(f"model.{key} = {size}\n" for key in ("d_model", "n_heads", "ffn_hidden"))
+        make_run(tmp_path / f"{size}_{seed}", config=f"{model}run.seed = {seed}")
+    labels = [record.label for record in read_records([tmp_path])]
+    assert labels == ["run.seed=0, d_model=64", "run.seed=0, d_model=128", "run.seed=1, d_model=64"]
+
+
+def test_a_folder_without_runs_is_refused(tmp_path):
+    with pytest.raises(InputError, match="holds no run"):
         read_records([tmp_path])
+
+
+def test_each_loss_term_and_validation_source_has_a_chart_that_the_next_report_removes(tmp_path):
+    folder = make_run(tmp_path / "run", "step,z_loss\n0,0.5\n")
+    (folder / "eval.csv").write_text("step,val_ppl,tokens,val_loss/../$a,val_loss/*/$a\n1,9,64,2.5,3.5\n")
+    _, axes = new_figure()
+    draw_curves(read_records([folder]), "step", "val_loss/*/$a", axes, is_validation=True)
+    assert axes.lines[0].get_xydata().tolist() == [[1, 3.5]]
+
+    out = tmp_path / "out"
+    run([str(folder), "--out", str(out)])
+    assert {path.stem for path in out.glob("*.png")} == {"z_loss", "validation__a", "validation__a_2"}
+    (out / "layers.png").write_text("mine")
+    run([str(make_run(tmp_path / "empty", "")), "--out", str(out)])
+    assert {path.name for path in out.iterdir()} == {"report.html", "layers.png"}
+
+
+@pytest.mark.parametrize("backends", [("torch", "jax"), ("jax", "torch")])
+def test_neither_backend_hides_the_others_identical_curve(tmp_path, backends):
+    metrics = "step,loss\n" + "".join(f"{step},{5 - step / 100}\n" for step in range(200))
+    folders = [make_run(tmp_path / backend, metrics, backend=backend) for backend in backends]
+    figure, axes = new_figure()
+    draw_curves(read_records(folders), "step", "loss", axes)
+    pixels = imread(io.BytesIO(as_png(figure)))
+    for line in axes.lines:
+        has_its_colour = (abs(pixels - to_rgba(line.get_color())) < 0.15).all(axis=-1)
+        assert has_its_colour.any(axis=0).mean() > 0.25  # of the picture's width
 
 
 @pytest.mark.parametrize("name", ["report.html", "memory.png"])
