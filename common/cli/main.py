@@ -25,6 +25,7 @@ COMMANDS = {
     "export": "write a checkpoint as a Hugging Face folder",
     "diagnose": "name the rank at fault after a hang",
     "report": "chart one run, or several overlaid, as an HTML page and PNGs",
+    "sweep": "train a grid of configs, here or as a Slurm array, and compare them",
 }
 _ONLY_PRINT = ("plan", "inspect", "batch", "diagnose")
 
@@ -60,7 +61,8 @@ def _dispatch(arguments: list[str]) -> int | None:
         raise InputError(f"unknown command {arguments[0]!r}; the commands are {', '.join(ON_A_BACKEND | COMMANDS)}")
     from common.config.repeats import repeated_flags  # here, a Ctrl-C during the import is caught
 
-    for warning in repeated_flags(arguments):
+    single_flags = [word for word in arguments if word.partition("=")[0] != "--vary"]  # a sweep has one for each key
+    for warning in repeated_flags(single_flags):
         print(printable(f"warning: {warning}"), file=sys.stderr)
     return importlib.import_module(f"common.cli.{arguments[0]}").run(arguments[1:])
 

@@ -6,7 +6,7 @@ import pytest
 from common.cli import plan
 from common.plugins import load_plugins
 
-ON_FOUR = ["--config=llama_1b_32k", "--gpu=a100-40", "--gpus=4", "--tokens=10e9"]
+ON_TWO = ["--config=llama_1b_32k", "--gpu=a100-40", "--gpus=2", "--parallel.cp=2", "--tokens=10e9"]
 
 
 def findings(capsys, *flags):
@@ -15,14 +15,14 @@ def findings(capsys, *flags):
 
 
 def test_the_json_has_the_figures_and_flags_of_the_text(capsys):
-    plan.run(ON_FOUR)
+    plan.run(ON_TWO)
     text = capsys.readouterr().out
-    found = findings(capsys, *ON_FOUR)
+    found = findings(capsys, *ON_TWO)
     rows = [
         (f"{one['memory_gb']:.1f}", f"{one['tokens_per_s']:,.0f}", f"{one['days']:.3g}", " ".join(one["flags"]))
         for one in found["layouts"]
     ]
-    assert len(rows) == 3 and rows == re.findall(r"^ +([\d.]+) +([\d,]+) +([\d.]+)  (--.*)", text, re.MULTILINE)
+    assert len(rows) == 2 and rows == re.findall(r"^ +([\d.]+) +([\d,]+) +([\d.]+)  (--.*)", text, re.MULTILINE)
     configured = found["configured"]
     assert not configured["fits"] and f"{configured['memory_gb']:.1f} GB, DOES NOT FIT" in text
     assert sum(configured["memory_parts_gb"].values()) == pytest.approx(configured["memory_gb"])
@@ -40,6 +40,6 @@ def test_the_json_says_why_nothing_fits_and_where_it_would(capsys):
 def test_warnings_and_what_a_plugin_prints_stay_out_of_the_json(capsys, tmp_path, request):
     request.addfinalizer(lambda: load_plugins(()))
     (tmp_path / "chatty.py").write_text("print('hello')")
-    plan.run([*ON_FOUR, "--json", f"--run.plugins={tmp_path}/chatty.py", f"--checkpoint.init_from={tmp_path}/gone"])
+    plan.run([*ON_TWO, "--json", f"--run.plugins={tmp_path}/chatty.py", f"--checkpoint.init_from={tmp_path}/gone"])
     out, err = capsys.readouterr()
     assert json.loads(out)["layouts"] and "hello" in err and "unchecked" in err
