@@ -142,7 +142,7 @@ def _with_differences(records: list[Record]) -> list[Record]:
 
 
 def _known_settings(record: Record) -> dict[str, str]:
-    shown = {"backend": str(record.status.get("backend") or "")} | {key: record.setting(key) for key in KEYS}
+    shown = {key: record.setting(key) for key in KEYS} | {"backend": str(record.status.get("backend") or "")}
     return {key: value for key, value in shown.items() if value}
 
 

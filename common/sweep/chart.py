@@ -33,7 +33,7 @@ def draw_sweep(results: Sequence[Result], loss: str) -> Any:
         curves.setdefault(label, []).append((place, result.losses[loss]))
     legend = {}
     for index, (label, points) in enumerate(curves.items()):
-        style = curve_style(index, len(curves), len(points)) | {"markevery": 1}
+        style = curve_style(index, len(curves), len(points), dashed=label.endswith("backend=jax")) | {"markevery": 1}
         (legend[label],) = axes.plot(*zip(*sorted(points), strict=True), **style)
     if len(legend) > 1:
         add_legend(figure, legend)

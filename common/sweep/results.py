@@ -25,7 +25,7 @@ class Result:
 def read_results(out: Path, grid: Mapping[str, Point]) -> list[Result]:
     """Of this grid, started or not, and of every other in the folder, in the order of their values."""
     points = points_in(out) | dict(grid)
-    settings = [{"backend": point.backend} | _DEFAULTS | point.settings for point in points.values()]
+    settings = [_DEFAULTS | point.settings | {"backend": point.backend} for point in points.values()]
     keys = differing_keys(settings)
     results = [
         _read_result(out / name, {key: shown.get(key, "") for key in keys})
