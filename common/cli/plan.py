@@ -8,6 +8,7 @@ from dataclasses import replace
 from common.backend.interface import BACKENDS
 from common.config.build import assemble
 from common.config.checks import MAX_RANKS
+from common.config.phases import planned_tokens
 from common.config.schema import Config
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
@@ -25,6 +26,8 @@ _CARD_FIGURES = {
     "tflops": "its dense bf16 rate",
     "link_gb_s": "one way, within a node",
     "network_gb_s": "one way and for each card, across nodes",
+    "host_link_gb_s": "one way and for each card, to the host",
+    "host_gb": "the memory of a node's host",
 }
 
 
@@ -37,7 +40,7 @@ def run(arguments: list[str]) -> None:
     with redirect_stdout(sys.stderr if options.json else sys.stdout):  # a plugin may print
         base = assemble(settings_to_plan(request, options.backend, Console(speaks=True).warn))
         plan = make_plan(base, options.backend, card, options.gpus, options.mfu)
-    budget = options.tokens or base.train.steps * base.train.global_batch_tokens
+    budget = options.tokens or planned_tokens(base)
     describe = plan_as_json if options.json else _plan_in_words
     print(describe(plan, base, options.backend, card, options.mfu, budget))
 
