@@ -12,13 +12,16 @@ from jax.sharding import Mesh, NamedSharding
 
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
+from common.context.layout import EP_AXES
 from common.context.plan import ring_documents
 from common.data.batch import Batch
+from common.model.experts import fullest_load
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name, trained
 from common.model.precision import Precision
 from common.model.rope import rope_tables
+from common.model.slices import joined
 from common.profiling.summary import Span
-from jax_impl import fp8
+from jax_impl import experts, fp8
 from jax_impl.attention.kernels.choice import pick_kernel
 from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.op import Attention
@@ -55,8 +58,9 @@ class JaxBackend:
         self._progress = setup.progress
         self._processes = range(setup.peers.world)
         transport = Transport(layout, AXES, self._note_hop if config.watchdog.trace_ring else None)
+        trace = self._trace if config.watchdog.trace_ring else None
         attention = Attention.of(config.parallel, kernel, transport)
-        self._programs = Programs(config, precision, mesh, attention, device)
+        self._programs = Programs(config, precision, mesh, attention, device, experts.pick_kernel(setup, device), trace)
         self._ranks = [rank for rank, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
         reachable = map(layout.reachable_positions, self._ranks)
         tables = [rope_tables(config.rope, config.model.head_dim, positions) for positions in reachable]
@@ -82,9 +86,10 @@ class JaxBackend:
             self._fp8_unchecked = False
         with self._progress.exchange("the step's program", self._processes, "device"):
             self._state, results = self._programs.step(self._state, inputs, self._rope, self._wide.type(lr))
-            losses, norm, finite, squares = jax.device_get(results)  # the step's one wait
+            losses, norm, finite, squares, counts = jax.device_get(results)  # the step's one wait
         terms = {name: float(losses[name]) for name in sorted(losses, key=lambda name: name != "loss")}
-        return StepResult(terms, float(norm), bool(finite), grad_norms=self._norms(squares))
+        load = None if counts is None else fullest_load(counts)
+        return StepResult(terms, float(norm), bool(finite), grad_norms=self._norms(squares), expert_load=load)
 
     def measured_step(self, batch: Batch, lr: float) -> StepResult:
         """The step updates the weights in place. Their copy waits on the host, so that the peak is no higher."""
@@ -117,6 +122,15 @@ class JaxBackend:
         ring = next(ring for ring in self._layout.ring_groups() if int(rank) in ring)
         self._progress.post(f"{name}, hop {int(hop)}", ring, "ring").finish()
 
+    def _trace(self, name: str, result: Array) -> None:
+        """Tells the watchdog of an exchange of tp or ep, once it is over."""
+        groups = self._layout.groups_over(EP_AXES if name.startswith("all-to-all") else ("tp",))
+
+        def note(rank: Array, _witness: Array) -> None:
+            self._progress.post(name, next(group for group in groups if int(rank) in group), name).finish()
+
+        jax.debug.callback(note, jax.lax.axis_index(AXES), result.ravel()[0])
+
     def _share(self, batch: Batch) -> Inputs:
         layout = self._layout
         size = self._config.train.micro_batch_size
@@ -143,7 +157,8 @@ class JaxBackend:
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         flat = np.array(self._replicate(self._arrays(kind)[stack_name(parameter)], parameter.stack_row))
-        return flat[: parameter.size].reshape(parameter.shape)
+        split = self._layout.split
+        return joined(parameter, split, flat.reshape(split.of(parameter).slices, -1))
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
         arrays = {f"{kind}.{name}": x for kind in kinds for name, x in self._arrays(kind).items()}

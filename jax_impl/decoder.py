@@ -75,7 +75,8 @@ class JaxDecoder:
 
         def run_block(kind: LayerKind, layer: Array, weights: Weights, x: Array) -> Array:
             attend = partial(attend_cached, references[kind.window], rows[layer], start, window=kind.window)
-            return block_class()(model, self._precision, weights, 0, kind)(x, Context(rope[0], rope[1], attend))
+            y = block_class()(model, self._precision, weights, 0, kind)(x, Context(rope[0], rope[1], attend))
+            return y[0] if kind.experts else y
 
         hidden, head = Llama(model, self._precision, weights).by_kind(tokens[None], run_block)
         return widen(head @ hidden[0, last]), {window: stack[...] for window, stack in references.items()}

@@ -52,13 +52,13 @@ class _Kind(NamedTuple):
 class Layers:
     """`stacked` holds each parameter of all blocks, as `Sharding.gather` gives it. `policy` is `jax.checkpoint`'s.
 
-    `run_block` is a `RunBlock` that first takes the layer's kind.
+    `run_block` is a `RunBlock` that first takes the layer's kind. What goes from block to block may be any pytree.
     """
 
     def __init__(
         self,
         model: ModelConfig,
-        run_block: Callable[..., Array],
+        run_block: Callable[..., Any],
         policy: Any,
         stacked: Weights,
         fsdp: dict[LayerKind, BlockMessages],
@@ -78,7 +78,7 @@ class Layers:
         self._holders = {leaf: [i for i, kind in enumerate(kinds) if leaf in by_kind[kind].leaves] for leaf in stacked}
         self._stored: dict[str, ByLayer] = {leaf: loop.unstack(x, self._holders[leaf]) for leaf, x in stacked.items()}
 
-    def start(self, x: Array, where: Any) -> Carried:
+    def start(self, x: Any, where: Any) -> Carried:
         """`x` and `where` only give shapes."""
         loop = self._loop
 
@@ -99,7 +99,7 @@ class Layers:
         nothing = jax.tree.map(jnp.zeros_like, fsdp.unpack(gathered))
         return Carried(activations, gradients, gathered, self._kind_of(0).reduced.pack(nothing))
 
-    def forward(self, carried: Carried, x: Array, where: Any) -> tuple[Carried, Array]:
+    def forward(self, carried: Carried, x: Any, where: Any) -> tuple[Carried, Any]:
         loop = self._loop
 
         def turn(layer: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:
@@ -117,7 +117,7 @@ class Layers:
 
         return loop.run(turn, (carried, x))
 
-    def backward(self, carried: Carried, dx: Array, where: Any) -> tuple[Carried, Array]:
+    def backward(self, carried: Carried, dx: Any, where: Any) -> tuple[Carried, Any]:
         loop = self._loop
 
         def turn(done: Any, state: tuple[Carried, Array]) -> tuple[Carried, Array]:

@@ -96,14 +96,21 @@ def counted_head_loss(
     return sums, dhidden_ND, dhead_VD.astype(head_VD.dtype) if head_trains else jnp.zeros_like(head_VD)
 
 
-def score_tokens(
-    hidden_ND: Array, head_VD: Array, targets_N: Array, chunk_tokens: int, in_fp8: bool = False
-) -> tuple[Array, Array]:
+def logit_scores(logits_NV: Array, targets_N: Array) -> tuple[Array, Array]:
     """Each token's cross-entropy, and the likeliest next token."""
+    return loss_terms(widen(logits_NV), targets_N)["loss"], logits_NV.argmax(axis=-1)
 
+
+def score_tokens(
+    hidden_ND: Array,
+    head_VD: Array,
+    targets_N: Array,
+    chunk_tokens: int,
+    in_fp8: bool = False,
+    scores: Callable[[Array, Array], tuple[Array, Array]] = logit_scores,
+) -> tuple[Array, Array]:
     def one_chunk(chunk: list[Array]) -> tuple[Array, Array]:
-        logits_NV = widen(_logits(chunk[0], head_VD, in_fp8))
-        return loss_terms(logits_NV, chunk[1])["loss"], logits_NV.argmax(axis=-1)
+        return scores(_logits(chunk[0], head_VD, in_fp8), chunk[1])
 
     losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N.clip(min=0)], chunk_tokens))
     losses_N = losses.ravel()[: len(targets_N)]

@@ -1,6 +1,7 @@
 """The Llama, as single-device code. torch_impl/model.py matches it block for block.
 
 Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head size, F feed-forward, V vocabulary.
+Under `parallel.tp` the same code runs on slices of the matrices; parallel/tensor.py has what crosses ranks.
 """
 
 from collections.abc import Callable
@@ -15,11 +16,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
-from common.model.lora import adapted_matrices
+from common.model.lora import Part, adapted_matrices
 from common.model.parameters import BIAS, FROZEN, parameters
 from common.model.precision import Precision
+from common.model.slices import share
 from common.plugins import through_plugins
 from jax_impl import fp8
+from jax_impl.experts import Experts, route
+from jax_impl.parallel.tensor import TensorParallel
 
 Weights = dict[str, Array]
 RunBlock = Callable[[LayerKind, Any, Weights, Array], Array]  # from a layer's kind, number, weights and input
@@ -48,6 +52,9 @@ def rotate(x_BTHK: Array, context: Context) -> Array:
 class Layer(nnx.Module):
     """Holds the parameters of its rows of the table."""
 
+    tp = TensorParallel()  # the step replaces these two
+    mixture = Experts()
+
     def __init__(self, model: ModelConfig, precision: Precision, weights: Weights) -> None:
         self.model = model
         self.precision = precision
@@ -73,6 +80,9 @@ class Block(Layer):
     mlp_norm: nnx.Param
     gate_up: nnx.Param
     down: nnx.Param
+    router: nnx.Param
+    experts_gate_up: nnx.Param
+    experts_down: nnx.Param
 
     def __init__(
         self,
@@ -85,18 +95,28 @@ class Block(Layer):
         super().__init__(model, precision, weights)
         self.mlp_chunk_tokens = mlp_chunk_tokens
         self.kind = kind
-        self.adapted = adapted_matrices(model)
 
-    def __call__(self, x_BTD: Array, context: Context) -> Array:
+    @property
+    def adapted(self) -> dict[str, tuple[Part, ...]]:
+        return adapted_matrices(self.model, self.tp.size)
+
+    def __call__(self, x_BTD: Array, context: Context) -> Any:
+        """With experts, it also returns how they were chosen."""
         x_BTD = x_BTD + self.attention(x_BTD, context)
+        if self.kind.experts:
+            mixed_BTD, routing = self.experts(x_BTD)
+            return x_BTD + mixed_BTD, routing
         return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
         model = self.model
-        tokens = x_BTD.shape[:2]
-        heads_BTHK = self.project(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), "qkv", "qkv")
-        heads_BTHK = heads_BTHK.reshape(*tokens, -1, model.head_dim)
-        q, k, v = jnp.split(heads_BTHK, [model.n_heads, model.n_heads + model.n_kv_heads], axis=2)
+        qkv = self.from_stream(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), "qkv", "qkv")
+        tokens = qkv.shape[:2]
+        keys = share(model.n_kv_heads * model.head_dim, self.tp.size)
+        q, k, v = jnp.split(qkv, [qkv.shape[-1] - 2 * keys, qkv.shape[-1] - keys], axis=-1)
+        q = q.reshape(*tokens, -1, model.head_dim)
+        k = self.tp.whole_heads(k, model)
+        v = self.tp.whole_heads(v, model)
         if model.qk_norm:
             q = rms_norm(q, self.q_norm[...], model.norm_eps)
             k = rms_norm(k, self.k_norm[...], model.norm_eps)
@@ -105,18 +125,35 @@ class Block(Layer):
             k = rotate(k, context)
         q = self.cast(q, "qkv")
         k = self.cast(k, "qkv")
-        return self.project(context.attend(q, k, v).reshape(*tokens, -1), "wo", "wo")
+        return self.into_stream(context.attend(q, k, v).reshape(*tokens, -1), "wo", "wo")
 
     def mlp(self, x_BTD: Array) -> Array:
-        both_BTF = self.project(rms_norm(x_BTD, self.mlp_norm[...], self.model.norm_eps), "gate_up", "mlp")
+        both_BTF = self.from_stream(rms_norm(x_BTD, self.mlp_norm[...], self.model.norm_eps), "gate_up", "mlp")
         gate_BTF, up_BTF = jnp.split(both_BTF, 2, axis=-1)
-        return self.project(jax.nn.silu(gate_BTF) * up_BTF, "down", "mlp")
+        return self.into_stream(jax.nn.silu(gate_BTF) * up_BTF, "down", "mlp")
 
-    def project(self, x: Array, leaf: str, group: Group) -> Array:
-        """A Linear, with its bias and the adapters of its parts."""
+    def experts(self, x_BTD: Array) -> tuple[Array, Array]:
+        model = self.model
+        x_BTD = rms_norm(x_BTD, self.mlp_norm[...], model.norm_eps)
+        choices_NC, weights_NC, routing = route(self.tp.gather(x_BTD @ self.router[...].T), model)
+        x_BTD = self.tp.gather(self.cast(x_BTD, "mlp"))
+        mine = model.n_experts // self.mixture.ep
+        gate_up, down = (w[...].reshape(mine, -1, w.shape[1]) for w in (self.experts_gate_up, self.experts_down))
+        mixed_ND = self.mixture.mix(x_BTD.reshape(-1, model.d_model), choices_NC, weights_NC, gate_up, down)
+        return self.tp.scatter(mixed_ND.reshape(x_BTD.shape)), routing
+
+    def from_stream(self, x: Array, leaf: str, group: Group) -> Array:
+        return self.project(self.tp.gather(self.cast(x, group)), leaf, group)
+
+    def into_stream(self, x: Array, leaf: str, group: Group) -> Array:
+        y = self.tp.scatter(self.project(x, leaf, group, terms=self.tp.size))
+        return checkpoint_name(y, f"scattered {group}")
+
+    def project(self, x: Array, leaf: str, group: Group, terms: int = 1) -> Array:
+        """A Linear, with its bias and the adapters of its parts; or one of so many `terms` that add up to it."""
         y = self.linear(x, getattr(self, leaf), group)
         if hasattr(self, leaf + BIAS):
-            y = self.cast(y + getattr(self, leaf + BIAS)[...], group)
+            y = self.cast(y + getattr(self, leaf + BIAS)[...] / terms, group)
         if leaf not in self.adapted:
             return y
         x = self.cast(x, group)
@@ -170,9 +207,9 @@ class Llama(Layer):
         return self.after_blocks(x_BTD)
 
     def before_blocks(self, tokens_BT: Array) -> Array:
-        return self.embed[...][tokens_BT]
+        return self.tp.embed(tokens_BT, self.embed[...])
 
     def after_blocks(self, x_BTD: Array) -> tuple[Array, Array]:
         hidden_BTD = rms_norm(x_BTD, self.final_norm[...], self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
-        return self.cast(hidden_BTD, "head"), self.cast(head_VD[...], "head")
+        return self.tp.gather(self.cast(hidden_BTD, "head")), self.cast(head_VD[...], "head")

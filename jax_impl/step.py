@@ -20,19 +20,31 @@ from jax.sharding import Mesh, PartitionSpec
 
 from common.backend.interface import CLIP_EPSILON
 from common.config.schema import Config, SpeedConfig
+from common.model.experts import balance_factor, expert_layers
 from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.layers import LayerKind
 from common.model.parameters import FROZEN, head_trains
 from common.model.precision import Precision
 from jax_impl import fp8
 from jax_impl.attention.op import Attention
+from jax_impl.experts import CHOICES, Experts, kernel_for
+from jax_impl.grouped import TileByTile
 from jax_impl.layers import Carried, Layers
 from jax_impl.loops import Loop, Rolled, Unrolled
-from jax_impl.loss import counted_head_loss, head_loss, logit_gradients, score_tokens, widen
+from jax_impl.loss import (
+    LogitGradients,
+    counted_head_loss,
+    head_loss,
+    logit_gradients,
+    logit_scores,
+    score_tokens,
+    widen,
+)
 from jax_impl.model import Context, Llama, Weights, block_class, over_blocks
 from jax_impl.optimizer import State, update
 from jax_impl.parallel.mesh import AXES
-from jax_impl.parallel.sharding import STATE_SPEC, Sharding
+from jax_impl.parallel.sharding import Sharding
+from jax_impl.parallel.tensor import SplitVocabulary, TensorParallel, Trace
 
 BY_RANK, SAME = PartitionSpec(AXES), PartitionSpec()
 
@@ -58,11 +70,34 @@ class Where(NamedTuple):
         return cls(rope if inputs.positions is None else rope[:, inputs.positions], inputs.documents)
 
 
+class Stream(NamedTuple):
+    """What goes from block to block."""
+
+    x: Array
+    routing: Array | None  # with experts; see common/model/experts.py
+
+
 class Programs:
-    def __init__(self, config: Config, precision: Precision, mesh: Mesh, attention: Attention, device: str) -> None:
+    def __init__(
+        self,
+        config: Config,
+        precision: Precision,
+        mesh: Mesh,
+        attention: Attention,
+        device: str,
+        grouped: TileByTile | None = None,
+        trace: Trace | None = None,
+    ) -> None:
         self._config = config
         self._precision = precision
         self._attention = attention
+        self._tp = TensorParallel(config.parallel.tp, trace)
+        self._experts = Experts(config.parallel.ep, grouped or kernel_for(config, device), trace)
+        self._logit_gradients: LogitGradients = partial(logit_gradients, z_weight=config.loss.z_weight)
+        self._logit_scores: Callable[..., Any] = logit_scores
+        if config.parallel.tp > 1:
+            split = SplitVocabulary(config.model.vocab_size, config.loss.z_weight)
+            self._logit_gradients, self._logit_scores = split.gradients, split.scores
         self._chunk_tokens = loss_chunk_tokens(config, device)
         self._head_in_fp8 = "head" in precision.fp8_groups
         self._loop: Loop = Rolled(config.model.n_layers)
@@ -71,25 +106,28 @@ class Programs:
             self._loop = Unrolled(config.model.n_layers, saves_memory=recomputes)
         self.sharding = Sharding(config, precision, mesh)
         frozen = self.sharding.frozen_specs
-        state = State(STATE_SPEC, optax.ScaleByAdamState(SAME, STATE_SPEC, STATE_SPEC), frozen)  # type: ignore[arg-type]
+        specs = self.sharding.specs
+        state = State(specs, optax.ScaleByAdamState(SAME, specs, specs), frozen)  # type: ignore[arg-type]
         # Without check_vma, no collective is implied: a gradient is this rank's own until we reduce it.
         on_mesh = partial(jax.shard_map, mesh=mesh, check_vma=False)
         step = on_mesh(self._step, in_specs=(state, BY_RANK, BY_RANK, SAME), out_specs=(state, SAME))
         self.step = jax.jit(step, donate_argnums=0)
-        self.weight_specs = dict.fromkeys(self.sharding.stacks, STATE_SPEC) | frozen
+        self.weight_specs = specs | frozen
         self.score = jax.jit(on_mesh(self._score, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME))
         self.finite_outputs = jax.jit(
             on_mesh(self._finite_outputs, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME)
         )
-        self.changes = jax.jit(on_mesh(_changes, in_specs=STATE_SPEC, out_specs=SAME))
+        self.changes = jax.jit(on_mesh(self._changes, in_specs=(specs, specs), out_specs=SAME))
 
     def _step(self, state: State, inputs: Inputs, rope: Array, lr: Array) -> tuple[State, Any]:
         optim = self._config.optim
-        losses, gradients = self._accumulate(self.sharding.gather(state.weights | state.frozen), _mine(inputs), rope[0])
+        (losses, counts), gradients = self._accumulate(
+            self.sharding.gather(state.weights | state.frozen), _mine(inputs), rope[0]
+        )
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
-            losses, squares = jax.lax.psum((losses, _squares(gradients)), AXES)
+            losses, counts, squares = jax.lax.psum((losses, counts, self.sharding.squares(gradients)), AXES)
             norm = jnp.sqrt(sum(by_layer.sum() for by_layer in squares.values()))
             finite = jnp.isfinite(jnp.stack([*losses.values(), norm])).all()
             if optim.grad_clip:
@@ -98,54 +136,80 @@ class Programs:
         with jax.named_scope("optimizer"):
             updated = update(optim, self.sharding.stacks, state, gradients, lr)
             weights, adam = jax.tree.map(partial(jnp.where, finite), updated[:2], state[:2])
-            return State(weights, adam, state.frozen), (losses, norm, finite, squares)
+            return State(weights, adam, state.frozen), (losses, norm, finite, squares, counts)
 
-    def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[dict[str, Array], Weights]:
-        model = self._config.model
+    def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[Any, Weights]:
+        """Returns this rank's share of the loss terms and of the tokens that each expert got, and its gradients."""
+        config = self._config
         outer = {name: x for name, x in weights.items() if "." not in name}
-        llama = partial(Llama, model, self._precision)
-        stacked = llama(weights).layers.get_value()
-        step_tokens = inputs.targets.size * jax.lax.axis_size(AXES)
-        gradients = partial(logit_gradients, z_weight=self._config.loss.z_weight)
-        policy = _kept_for_backward(self._config.speed)
-        layers = Layers(
-            model, self._run_block, policy, stacked, self.sharding.by_block, self._loop, self._config.speed.offload
-        )
+        stacked = self._llama(weights).layers.get_value()
+        step_tokens = inputs.targets.size * jax.lax.axis_size(AXES) // self._tp.size
+        policy = _kept_for_backward(config.speed, self._tp.size)
+        sharding = self.sharding.by_block
+        layers = Layers(config.model, self._run_on_stream, policy, stacked, sharding, self._loop, config.speed.offload)
 
-        def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, dict[str, Array]]:
+        def embed(inputs: Inputs, outer: Weights) -> Stream:
+            x = self._llama(outer).before_blocks(inputs.tokens)
+            shape = (expert_layers(config), 2, len(x), config.model.n_experts)
+            return Stream(x, jnp.zeros(shape, x.dtype) if config.model.n_experts else None)
+
+        def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, Any]:
             carried, total = state
             where = Where.of(inputs, rope)
             with jax.named_scope("forward"):
-                x, back_to_embedding = jax.vjp(lambda outer: llama(outer).before_blocks(inputs.tokens), outer)
-                carried, x = layers.forward(carried, x, where)
-                (hidden, head), back_from_head = jax.vjp(lambda outer, x: llama(outer).after_blocks(x), outer, x)
+                stream, back_to_embedding = jax.vjp(partial(embed, inputs), outer)
+                carried, (x, routing) = layers.forward(carried, stream, where)
+                (hidden, head), back_from_head = jax.vjp(lambda outer, x: self._llama(outer).after_blocks(x), outer, x)
             with jax.named_scope("loss"):
-                # With this scale, a sum over tokens and ranks is the mean.
-                scale = 1 / step_tokens if inputs.scale is None else inputs.scale
-                rows = hidden.reshape(-1, model.d_model)
-                targets = inputs.targets.ravel()
-                arguments = (rows, head, targets, scale, self._chunk_tokens, self._head_in_fp8, gradients)
-                if inputs.scale is None:
-                    sums, drows, dhead = head_loss(*arguments)
-                else:
-                    sums, drows, dhead = counted_head_loss(*arguments, head_trains(model))
+                sums, dhidden, dhead = self._head_loss(hidden, head, inputs, step_tokens)
+                counts = drouting = None
+                if routing is not None:
+                    sums["balance_loss"], drouting = self._balance(routing, step_tokens // config.data.seq_len)
+                    counts = routing[:, 0].sum(axis=1)
             with jax.named_scope("backward"):
-                after, dx = back_from_head((drows.reshape(hidden.shape), dhead))
-                carried, dx = layers.backward(carried, dx, where)
-                (before,) = back_to_embedding(dx)
-                return (carried, {name: total[name] + after[name] + before[name] for name in total}), sums
+                after, dx = back_from_head((dhidden, dhead))
+                carried, dstream = layers.backward(carried, Stream(dx, drouting), where)
+                (before,) = back_to_embedding(dstream)
+                return (carried, {name: total[name] + after[name] + before[name] for name in total}), (sums, counts)
 
         first = _mine(inputs)
-        carried = layers.start(llama(outer).before_blocks(first.tokens), Where.of(first, rope))
+        carried = layers.start(embed(first, outer), Where.of(first, rope))
         zeros = {name: widen(jnp.zeros_like(x)) for name, x in outer.items() if not name.endswith(FROZEN)}
         (carried, total), sums = jax.lax.scan(micro_batch, (carried, zeros), inputs)
         in_blocks = {f"layers.{leaf}": x for leaf, x in layers.finish(carried).items()}
-        return jax.tree.map(jnp.sum, sums), total | in_blocks
+        return jax.tree.map(partial(jnp.sum, axis=0), sums), total | in_blocks
+
+    def _head_loss(self, hidden: Array, head: Array, inputs: Inputs, step_tokens: int) -> tuple[Any, Array, Array]:
+        """With its scale, a sum over tokens and ranks is the mean."""
+        scale = 1 / step_tokens if inputs.scale is None else inputs.scale
+        rows = hidden.reshape(-1, hidden.shape[-1])
+        arguments = (
+            rows,
+            head,
+            inputs.targets.ravel(),
+            scale,
+            self._chunk_tokens,
+            self._head_in_fp8,
+            self._logit_gradients,
+        )
+        if inputs.scale is None:
+            sums, drows, dhead = head_loss(*arguments)
+        else:
+            sums, drows, dhead = counted_head_loss(*arguments, head_trains(self._config.model))
+        return sums, drows.reshape(hidden.shape), dhead
+
+    def _balance(self, routing: Array, step_rows: int) -> tuple[Array, Array]:
+        """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""
+        counts = jax.lax.psum(routing[:, 0], AXES, axis_index_groups=self._attention.transport.layout.sequence_groups())
+        gradient = jnp.stack([jnp.zeros_like(counts), balance_factor(self._config, step_rows) * counts], axis=1)
+        return (gradient * routing).sum(), gradient
 
     def _score(self, masters: Weights, inputs: Inputs, rope: Array) -> tuple[Array, ...]:
         inputs = _mine(_mine(inputs))
         hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
-        mine = score_tokens(hidden, head, inputs.targets.ravel(), self._chunk_tokens, self._head_in_fp8)
+        mine = score_tokens(
+            hidden, head, inputs.targets.ravel(), self._chunk_tokens, self._head_in_fp8, self._logit_scores
+        )
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
 
     def _finite_outputs(self, masters: Weights, inputs: Inputs, rope: Array) -> Array:
@@ -153,10 +217,10 @@ class Programs:
         model = self._config.model
         inputs = _mine(_mine(inputs))
         where = Where.of(inputs, rope[0])
-        llama = Llama(model, self._precision, self.sharding.gather(masters))
+        llama = self._llama(self.sharding.gather(masters))
 
         def run_block(kind: LayerKind, layer: Array, weights: Weights, state: Any) -> Any:
-            x = self._run_block(kind, self.sharding.gather_block(weights, kind), state[0], where)
+            x = self._run_block(kind, self.sharding.gather_block(weights, kind), state[0], where)[0]
             return x, state[1].at[layer + 1].set(jnp.isfinite(x).all())
 
         x = llama.before_blocks(inputs.tokens)
@@ -167,10 +231,27 @@ class Programs:
         where = Where.of(inputs, rope)
 
         def run_block(kind: LayerKind, _layer: Array, weights: Weights, x: Array) -> Array:
-            return self._run_block(kind, self.sharding.gather_block(weights, kind), x, where)
+            return self._run_block(kind, self.sharding.gather_block(weights, kind), x, where)[0]
 
-        hidden, head = Llama(self._config.model, self._precision, weights).by_kind(inputs.tokens, run_block)
+        hidden, head = self._llama(weights).by_kind(inputs.tokens, run_block)
         return hidden.reshape(-1, hidden.shape[-1]), head
+
+    def _changes(self, before: Weights, after: Weights) -> tuple[Weights, Weights]:
+        """The squared norms of the weights, and of how they moved."""
+        changes = jax.tree.map(jnp.subtract, after, before)
+        return jax.lax.psum((self.sharding.squares(before), self.sharding.squares(changes)), AXES)
+
+    def _llama(self, weights: Weights) -> Llama:
+        llama = Llama(self._config.model, self._precision, weights)
+        llama.tp = self._tp
+        return llama
+
+    def _run_on_stream(self, kind: LayerKind, weights: Weights, stream: Stream, *rest: Any) -> Stream:
+        """Each layer with experts pushes its routing in at the end, so after the last they stand in order."""
+        x, routing = self._run_block(kind, weights, stream.x, *rest)
+        if routing is None or stream.routing is None:
+            return Stream(x, stream.routing)
+        return Stream(x, jnp.concatenate([stream.routing[1:], routing[None]]))
 
     def _run_block(
         self,
@@ -179,32 +260,25 @@ class Programs:
         x: Array,
         where: Where,
         after_attention: Callable[[Array], Array] = lambda out: out,
-    ) -> Array:
+    ) -> tuple[Array, Array | None]:
         def attend(q: Array, k: Array, v: Array) -> Array:
             return after_attention(self._attention.with_window(kind.window)(q, k, v, where.documents))
 
         with jax.named_scope("layer"):
             config = self._config
             block = block_class()(config.model, self._precision, weights, config.speed.mlp_chunk_tokens, kind)
-            return block(x, Context(where.rope[0], where.rope[1], attend))
-
-
-def _squares(stacks: Weights) -> Weights:
-    """This rank's share of each layer's squared norm. Replicas hold the same values, which must count once."""
-    return {name: jnp.sum(x * x, axis=1) / jax.lax.axis_size("replica") for name, x in stacks.items()}
-
-
-def _changes(before: Weights, after: Weights) -> tuple[Weights, Weights]:
-    """The squared norms of the weights, and of how they moved."""
-    return jax.lax.psum((_squares(before), _squares(jax.tree.map(jnp.subtract, after, before))), AXES)
+            block.tp = self._tp
+            block.mixture = self._experts
+            result = block(x, Context(where.rope[0], where.rope[1], attend))
+            return result if kind.experts else (result, None)
 
 
 def _mine(inputs: Inputs) -> Inputs:
     return jax.tree.map(lambda x: x[0], inputs)
 
 
-def _kept_for_backward(speed: SpeedConfig) -> Any:
+def _kept_for_backward(speed: SpeedConfig, tp: int = 1) -> Any:
     """Even `none` redoes the pointwise work, as a fusing compiler would: autodiff alone keeps every fp32 temporary."""
-    products = ("qkv", "wo", "exchanged") + (() if speed.mlp_chunk_tokens else ("mlp",))
+    products = ("qkv", "scattered wo" if tp > 1 else "wo", "exchanged") + (() if speed.mlp_chunk_tokens else ("mlp",))
     names = {"none": ("attention", *products), "selective": ("attention",), "full": ()}[speed.recompute]
-    return jax.checkpoint_policies.save_only_these_names(*names, fp8.SCALES)
+    return jax.checkpoint_policies.save_only_these_names(*names, fp8.SCALES, CHOICES)

@@ -52,8 +52,24 @@ class Case:
         if plugins := self.config.run.plugins:
             return f"the oracle does not run the plugin {plugin_name(plugins[0])}"
         # The oracle adds these itself, in any combination.
-        addition = beyond_transformers(replace(self.config.model, biases=(), windows=(), rope_layers=()))
+        addition = beyond_transformers(
+            replace(
+                self.config.model,
+                biases=(),
+                windows=(),
+                rope_layers=(),
+                n_experts=0,
+                expert_layers=(),
+                normalize_choices=True,
+            )
+        )
         return addition and f"transformers cannot represent {addition}"
+
+    @property
+    def oracle_terms(self) -> set[str]:
+        """Those of the loss that the config asks for."""
+        asked = {"loss": True, "z_loss": self.config.loss.z_weight, "balance_loss": self.config.model.n_experts}
+        return {name for name, is_asked in asked.items() if is_asked}
 
     @property
     def refers_to(self) -> set[str]:

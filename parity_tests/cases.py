@@ -44,6 +44,7 @@ ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ul
 HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
 LORA = {"lora.rank": 3, "lora.alpha": 5}
 MUON = {"optim.kind": "muon"}
+EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 13, "loss.balance_weight": 0.1}
 BITING_CLIP = {"optim.grad_clip": 0.25}
 YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
 
@@ -183,6 +184,27 @@ def _recipe_cases() -> list[Case]:
     ]
 
 
+def _split_cases() -> list[Case]:
+    """Tensor and expert parallelism. No tp here divides the vocabulary or the MLP's width."""
+    tp2, tp3 = {"parallel.tp": 2}, {"parallel.tp": 3}
+    ep2, ep4 = {"parallel.ep": 2}, {"parallel.ep": 4}
+    extras = {"model.biases": ("qkv", "wo", "mlp"), "model.windows": (9, 0), "loss.z_weight": 0.05}
+    some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
+    aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
+    whole = ("start", "loss", *BACKWARD)
+    run = settings("fp64", EXPERTS, ep2, tp2, FSDP, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    return [
+        Case("tp3_muon_biases", settings("fp64", tp3, MUON, extras, TIED, MLP_CHUNKS), whole, few_targets=True),
+        Case("tp2_ulysses_fsdp", settings("fp64", tp2, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=3), BACKWARD),
+        Case("tp2_lora_ring", settings("fp64", tp2, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, cp=2), BACKWARD),
+        Case("tp2_fp8", settings("bf16", tp2, FP8), ("gradients",)),
+        Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole),
+        Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
+        Case("experts_ep2_tp2", settings("fp64", EXPERTS, some_dense, ep2, tp2, MUON, UNSHARDED, dp=2), BACKWARD),
+        Case("run_experts", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}),
+    ]
+
+
 def _run_cases() -> list[Case]:
     """Each chunk, bucket, layer and rank costs 200 times here, so there are few."""
     lean = {"optim.grad_clip": 1, "speed.loss_chunk_tokens": None, "parallel.bucket_mb": 1}  # this clip bites at times
@@ -200,5 +222,5 @@ def _run_cases() -> list[Case]:
 
 def cpu_cases() -> list[Case]:
     """The slowest first, so that no core is left waiting at the end."""
-    features = [*_tuning_cases(), *_recipe_cases(), *_window_cases()]
+    features = [*_split_cases(), *_tuning_cases(), *_recipe_cases(), *_window_cases()]
     return [*_run_cases(), *features, *_step_cases(), *_attention_cases(), *_rope_cases()]

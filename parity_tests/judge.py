@@ -77,7 +77,8 @@ class Judge:
             return "--backends_only was given"
         if rung in WHOLE_MODEL and self._case.beyond_oracle:
             return self._case.beyond_oracle
-        terms = {name for backend in self._case.backends for name in self._records.noted(backend, "terms")} - {"loss"}
+        terms = {name for backend in self._case.backends for name in self._records.noted(backend, "terms")}
+        terms -= self._case.oracle_terms
         return f"the oracle lacks the loss term {min(terms)}" if rung in WHOLE_OBJECTIVE and terms else None
 
     def _rung(self, rung: str, backend: str) -> Iterator[Finding]:

@@ -19,9 +19,27 @@ from common.training.start.origin import find_origin
 from parity_tests.case import Case
 from parity_tests.rungs import RUNGS
 
-_KEPT_SECTIONS = ("model.", "rope.", "optim.", "schedule.", "parallel.", "precision.", "speed.", "train.", "lora.")
+_KEPT_SECTIONS = (
+    "model.",
+    "rope.",
+    "optim.",
+    "schedule.",
+    "parallel.",
+    "precision.",
+    "speed.",
+    "train.",
+    "lora.",
+    "loss.",
+)
 _KEPT_KEYS = ("run.seed", "run.plugins", "data.seq_len", "data.document_mask", "data.eod_id")
-_DROPPED_KEYS = ("train.epochs", "lora.init_from", "train.stop_at", "train.max_minutes", "schedule.rewarmup_steps")
+_DROPPED_KEYS = (
+    "train.phases",
+    "train.epochs",
+    "lora.init_from",
+    "train.stop_at",
+    "train.max_minutes",
+    "schedule.rewarmup_steps",
+)
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 _SHARED_KERNELS = {False: ("auto", "tiled"), True: ("auto", "tiled", "cudnn")}  # of both backends, by on_gpu
 _STEPS, _TOKENS, _MICRO_BATCHES, _ROWS = 20, 256, 2, 2
@@ -53,9 +71,12 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
         "precision.fp8_layers": (),
         "speed.attention": "auto",
     }
-    cases = [Case("own_fp64", settings | exact, RUNGS)]
+    # These two compare whole heads and whole blocks, which a rank of tp, or a block with experts, does not give.
+    apart = ("ring", "block") if config.parallel.tp > 1 else ("block",) if config.model.n_experts else ()
+    rungs = tuple(rung for rung in RUNGS if rung not in apart)
+    cases = [Case("own_fp64", settings | exact, rungs)]
     if precision != "fp64":
-        cases.append(Case(f"own_{precision}", settings | {"precision.compute": precision}, RUNGS, fp64_twin="own_fp64"))
+        cases.append(Case(f"own_{precision}", settings | {"precision.compute": precision}, rungs, fp64_twin="own_fp64"))
     if config.data.seq_len < asked.data.seq_len:
         whole_length = settings | exact | _one_row(asked)
         cases.append(replace(cases[0], name="own_rope_whole_length", settings=whole_length, rungs=("rope",)))
@@ -78,7 +99,7 @@ def _with_inherited(given: Settings, flags: Settings) -> Settings:
 
 def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
     model, parallel, train = config.model, config.parallel, config.train
-    unit = 2 * parallel.cp
+    unit = 2 * parallel.cp * parallel.tp
     fitting = max(unit, _TOKENS // unit * unit)
     length = flags.get("data.seq_len", min(config.data.seq_len, fitting))
     steps = flags.get("train.steps", min(train.steps, _STEPS))
@@ -108,6 +129,7 @@ def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
 def _one_row(config: Config) -> Settings:
     length = min(config.data.seq_len, _LONGEST_ROPE)
     mesh = {"parallel.dp": 1, "parallel.cp": 1, "parallel.shard_size": None, "parallel.all_to_all_size": None}
+    mesh |= {"parallel.tp": 1, "parallel.ep": 1}
     return mesh | {"data.seq_len": length, "train.global_batch_tokens": length, "train.micro_batch_size": 1}
 
 

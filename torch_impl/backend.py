@@ -4,6 +4,7 @@ import os
 import socket
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -14,13 +15,16 @@ from torch import Tensor
 
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
+from common.context.layout import kv_heads_of_rank
 from common.context.plan import ring_plan
 from common.context.window import Chain, window_plan
 from common.data.batch import IGNORED, Batch
+from common.model.experts import fullest_load
 from common.model.layers import layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.rope import rope_tables
+from common.model.slices import joined, slice_of, slicing
 from common.profiling.summary import Span
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.buffers import Buffer, TwoInboxes
@@ -98,6 +102,7 @@ class TorchBackend:
         self.platform = Platform("torch", device.type, name_of(device), kernel_name, {"torch": str(torch.__version__)})
 
     def load(self, read: StateReader, adam_steps: int) -> None:
+        read = slicing(read)
         self._optimizer.load(read, adam_steps)
         for piece in self._programs.sharding.frozen:
             piece.master.copy_(torch.tensor(read("weights", piece.parameter, piece.start, piece.stop)))
@@ -126,7 +131,9 @@ class TorchBackend:
         names = [entry.name for entry in self._programs.table]
         norms = [dict(zip(names, row, strict=True)) for row in values[len(scalars) :].view(-1, len(names)).tolist()]
         losses = dict(zip(outcome.losses, terms, strict=True))
-        return StepResult(losses, grad_norm, bool(updated), self._programs.timer.collect(), *norms)
+        result = StepResult(losses, grad_norm, bool(updated), self._programs.timer.collect(), *norms)  # type: ignore[arg-type]
+        counts = outcome.expert_counts
+        return result if counts is None else replace(result, expert_load=fullest_load(counts.cpu()))
 
     def finite_outputs(self, batch: Batch) -> np.ndarray:
         (inputs,) = self._share(batch)
@@ -167,18 +174,23 @@ class TorchBackend:
         for window in layout.windows:
             band = window_plan(Chain(layout, window), mesh.ring.index, self._config.train.micro_batch_size, documents)
             windowed[window] = Window(self._kernel, mesh.ring, band, self._sums, self._edge_buffers)
-        return Attention(exchange, mesh.all_to_all, layout.kv_repeats(self._config.model.n_kv_heads), windowed)
+        kv_repeats = layout.kv_repeats(kv_heads_of_rank(self._config.model.n_kv_heads, layout.tp))
+        return Attention(exchange, mesh.all_to_all, kv_repeats, windowed)
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
-        whole = torch.zeros(parameter.size, dtype=self._wide, device=self._mesh.device)
-        for piece, tensor in zip(self._optimizer.pieces, self._optimizer.state[kind], strict=True):
-            if piece.parameter == parameter:
-                whole[piece.start : piece.stop] = tensor
-        self._mesh.shard.all_reduce(whole, parameter.name)()
-        return whole.cpu().numpy().reshape(parameter.shape)
+        split = self._layout.split
+        shape = (split.of(parameter).slices, slice_of(parameter, split).size)
+        by_slice = torch.zeros(shape, dtype=self._wide, device=self._mesh.device)
+        held = zip(self._optimizer.pieces, self._optimizer.state[kind], self._programs.replicas, strict=True)
+        for piece, tensor, replicas in held:
+            if piece.parameter.name == parameter.name and replicas.index == 0:
+                by_slice[piece.parameter.slice_number, piece.start : piece.stop] = tensor
+        self._mesh.world.all_reduce(by_slice, parameter.name)()
+        return joined(parameter, split, by_slice.cpu().numpy())
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
-        return self._saver.start(folder, self._optimizer.pieces, {kind: self._optimizer.state[kind] for kind in kinds})
+        state = {kind: self._optimizer.state[kind] for kind in kinds}
+        return self._saver.start(folder, self._optimizer.pieces, state, self._programs.replicas)
 
     def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
         return start_trace(folder, self._mesh.device)

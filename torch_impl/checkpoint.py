@@ -1,8 +1,10 @@
 """Copies this rank's pieces to host memory for a save."""
 
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 
 import torch.distributed as dist
@@ -12,6 +14,7 @@ from common.cluster.limits import transport_timeout_s
 from common.config.schema import WatchdogConfig
 from common.model.parameters import Kind
 from torch_impl.optimizer import Piece
+from torch_impl.parallel.group import Group
 from torch_impl.parallel.mesh import Mesh
 
 
@@ -24,13 +27,18 @@ class Saver:
         """A save plans in a background thread, so it needs a group that training never uses."""
         return dist.new_group(backend="gloo", timeout=self._timeout) if self._mesh.world.size > 1 else None
 
-    def start(self, folder: Path, pieces: list[Piece], state: dict[Kind, list[Tensor]]) -> Callable[[], None]:
-        replica, group = self._mesh.replica, self._group
+    def start(
+        self, folder: Path, pieces: list[Piece], state: dict[Kind, list[Tensor]], replicas: Sequence[Group] = ()
+    ) -> Callable[[], None]:
+        """`replicas` has, for each piece, the ranks that hold the same. They take turns."""
+        group = self._group
+        turns: defaultdict[str, Iterator[int]] = defaultdict(count)
+        holders = replicas or [self._mesh.replica] * len(pieces)
+        mine = [index for index, same in enumerate(holders) if next(turns[same.name]) % same.size == same.index]
         copies = [
-            (f"{kind}.{piece.parameter.name}", piece.parameter.size, piece.start, tensor.to("cpu", copy=True))
+            (f"{kind}.{piece.parameter.stored_name}", piece.parameter.size, piece.start, tensor.to("cpu", copy=True))
             for kind, tensors in state.items()
-            # Replicas hold the same pieces, and take turns.
-            for piece, tensor in list(zip(pieces, tensors, strict=True))[replica.index :: replica.size]
+            for piece, tensor in ((pieces[index], tensors[index]) for index in mine)
         ]
 
         def write() -> None:

@@ -95,15 +95,22 @@ def head_loss(
     return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
 
 
-def score_tokens(
-    hidden_ND: Tensor, head_VD: Tensor, targets_N: Tensor, chunk_tokens: int, products: Products | None = None
-) -> tuple[Tensor, Tensor]:
+def logit_scores(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's cross-entropy, and the likeliest next token."""
-    losses, likeliest = [], []
-    for hidden, targets in zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True):
-        logits_NV = widen(_logits(hidden, head_VD, products))
-        losses.append(counted_terms(logits_NV, targets)["loss"])
-        likeliest.append(logits_NV.argmax(dim=-1))
+    return counted_terms(logits_NV, targets_N)["loss"], logits_NV.argmax(dim=-1)
+
+
+def score_tokens(
+    hidden_ND: Tensor,
+    head_VD: Tensor,
+    targets_N: Tensor,
+    chunk_tokens: int,
+    products: Products | None = None,
+    scores: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = logit_scores,
+) -> tuple[Tensor, Tensor]:
+    chunks = zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True)
+    by_chunk = [scores(_logits(hidden, head_VD, products), targets) for hidden, targets in chunks]
+    losses, likeliest = zip(*by_chunk, strict=True)
     return torch.cat(losses), torch.cat(likeliest)
 
 

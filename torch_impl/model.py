@@ -1,10 +1,11 @@
 """The Llama, as single-device code. jax_impl/model.py matches it block for block.
 
 Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head size, F feed-forward, V vocabulary.
+Under `parallel.tp` the same code runs on slices of the matrices; parallel/tensor.py shows what crosses ranks.
 """
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -16,9 +17,13 @@ from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.lora import adapted_matrices
 from common.model.parameters import BIAS, Parameter, block_parameters, parameters
 from common.model.precision import Precision
+from common.model.slices import share
 from common.plugins import through_plugins
 from torch_impl import fp8, onednn
 from torch_impl.attention.op import Route, attend
+from torch_impl.experts import mix, route
+from torch_impl.parallel.group import ALONE
+from torch_impl.parallel.tensor import TensorParallel
 
 
 class Context(NamedTuple):
@@ -42,6 +47,9 @@ def rotate(x_BTHK: Tensor, context: Context) -> Tensor:
 
 class Layer(nn.Module):
     """Holds the parameters of its rows of the table, without memory until they are sharded."""
+
+    tp = TensorParallel()  # `parallelize` replaces these two
+    ep = ALONE
 
     def __init__(self, model: ModelConfig, precision: Precision, table: Iterable[Parameter]) -> None:
         super().__init__()
@@ -72,6 +80,9 @@ class Block(Layer):
     mlp_norm: Tensor
     gate_up: Tensor
     down: Tensor
+    router: Tensor
+    experts_gate_up: Tensor
+    experts_down: Tensor
 
     def __init__(
         self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0, kind: LayerKind = PLAIN
@@ -81,15 +92,22 @@ class Block(Layer):
         self.kind = kind
         self.adapted = adapted_matrices(model)
 
-    def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
+    def forward(self, x_BTD: Tensor, context: Context) -> Any:
+        """With experts, it also returns how they were chosen."""
         x_BTD = x_BTD + self.attention(x_BTD, context)
+        if self.kind.experts:
+            mixed_BTD, routing = self.experts(x_BTD)
+            return x_BTD + mixed_BTD, routing
         return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model = self.model
-        heads_BTHK = self.project(rms_norm(x_BTD, self.attn_norm, model.norm_eps), "qkv", "qkv")
-        heads_BTHK = heads_BTHK.unflatten(-1, (-1, model.head_dim))
-        q, k, v = heads_BTHK.split([model.n_heads, model.n_kv_heads, model.n_kv_heads], dim=2)
+        qkv = self.from_stream(rms_norm(x_BTD, self.attn_norm, model.norm_eps), "qkv", "qkv")
+        keys = share(model.n_kv_heads * model.head_dim, self.tp.size)
+        q, k, v = qkv.split([qkv.shape[-1] - 2 * keys, keys, keys], dim=-1)
+        q = q.unflatten(-1, (-1, model.head_dim))
+        k = self.tp.whole_heads(k, model)
+        v = self.tp.whole_heads(v, model)
         if model.qk_norm:
             q = rms_norm(q, self.q_norm, model.norm_eps)
             k = rms_norm(k, self.k_norm, model.norm_eps)
@@ -98,18 +116,34 @@ class Block(Layer):
             k = rotate(k, context)
         q = self.cast(q, "qkv")
         k = self.cast(k, "qkv")
-        return self.project(attend(q, k, v, context.route, self.kind.window).flatten(2), "wo", "wo")
+        return self.into_stream(attend(q, k, v, context.route, self.kind.window).flatten(2), "wo", "wo")
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
-        both_BTF = self.project(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up", "mlp")
+        both_BTF = self.from_stream(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up", "mlp")
         gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
-        return self.project(F.silu(gate_BTF) * up_BTF, "down", "mlp")
+        return self.into_stream(F.silu(gate_BTF) * up_BTF, "down", "mlp")
 
-    def project(self, x: Tensor, leaf: str, group: Group) -> Tensor:
-        """A Linear, with its bias and the adapters of its parts."""
+    def experts(self, x_BTD: Tensor) -> tuple[Tensor, Tensor]:
+        model = self.model
+        x_BTD = rms_norm(x_BTD, self.mlp_norm, model.norm_eps)
+        choices_NC, weights_NC, routing = route(self.tp.gather(F.linear(x_BTD, self.router)), model)
+        x_BTD = self.tp.gather(self.cast(x_BTD, "mlp"))
+        mine = (model.n_experts // self.ep.size, -1)
+        gate_up, down = (self.cast(w, "mlp").unflatten(0, mine) for w in (self.experts_gate_up, self.experts_down))
+        mixed_ND = mix(x_BTD.flatten(0, 1), choices_NC, weights_NC, gate_up, down, self.ep)
+        return self.tp.scatter(mixed_ND.view_as(x_BTD)), routing
+
+    def from_stream(self, x: Tensor, leaf: str, group: Group) -> Tensor:
+        return self.tp.on_all_tokens(lambda x: self.project(x, leaf, group), self.cast(x, group))
+
+    def into_stream(self, x: Tensor, leaf: str, group: Group) -> Tensor:
+        return self.tp.scatter(self.project(x, leaf, group, terms=self.tp.size))
+
+    def project(self, x: Tensor, leaf: str, group: Group, terms: int = 1) -> Tensor:
+        """A Linear, with its bias and the adapters of its parts; or one of so many `terms` that add up to it."""
         y = self.linear(x, getattr(self, leaf), group)
         if hasattr(self, leaf + BIAS):
-            y = self.cast(y + getattr(self, leaf + BIAS), group)
+            y = self.cast(y + getattr(self, leaf + BIAS) / terms, group)
         if leaf not in self.adapted:
             return y
         x = self.cast(x, group)
@@ -137,9 +171,13 @@ class Llama(Layer):
 
     def forward(self, tokens_BT: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""
-        x_BTD = F.embedding(tokens_BT, self.embed)
+        x_BTD = self.tp.embed(tokens_BT, self.embed)
+        self.routing: list[Tensor] = []  # of this pass, for each layer with experts
         for block in self.layers:
             x_BTD = block(x_BTD, context)
+            if isinstance(x_BTD, tuple):
+                x_BTD, routing = x_BTD
+                self.routing.append(routing)
         hidden_BTD = rms_norm(x_BTD, self.final_norm, self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
-        return self.cast(hidden_BTD, "head"), self.cast(head_VD, "head")
+        return self.tp.gather(self.cast(hidden_BTD, "head")), self.cast(head_VD, "head")

@@ -52,6 +52,7 @@ class StepResult:
     grad_norms: dict[str, float] = field(default_factory=dict)
     weight_norms: dict[str, float] = field(default_factory=dict)  # before the update
     update_norms: dict[str, float] = field(default_factory=dict)
+    expert_load: float | None = None  # the tokens of the fullest expert, over the mean
 
 
 class Scores(NamedTuple):

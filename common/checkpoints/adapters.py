@@ -87,13 +87,14 @@ def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, 
     tensors = {_tensor_name(entry): read_whole(read, "weights", entry).astype(dtype) for entry in adapters}
     save_file(tensors, folder / WEIGHTS, {"format": "pt"})
     lora = model.lora
+    adapted = {entry.leaf.split("_")[1] for entry in adapters}  # experts have none
     description = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
-        "target_modules": [f"{target}_proj" for target in lora.targets],
+        "target_modules": [f"{target}_proj" for target in lora.targets if target in adapted],
     }
     write_json(folder / CONFIG, description)
 

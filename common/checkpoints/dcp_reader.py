@@ -22,7 +22,7 @@ def dcp_reader(folder: Path) -> StateReader:
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         parts = []
-        for chunk in sorted(index.get(f"{kind}.{parameter.name}", ()), key=lambda chunk: chunk["start"]):
+        for chunk in sorted(index.get(f"{kind}.{parameter.stored_name}", ()), key=lambda chunk: chunk["start"]):
             first, last = max(start, chunk["start"]), min(stop, chunk["start"] + chunk["count"])
             if first < last:
                 path, dtype = folder / Path(chunk["file"]).name, np.dtype(chunk["dtype"])

@@ -23,6 +23,9 @@ def orbax_reader(folder: Path) -> StateReader:
             raise Damaged(f"{folder} lacks {name}; use the code that wrote it") from None
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        return np.asarray(array(f"{kind}.{stack_name(parameter)}")[parameter.stack_row, start:stop].read().result())
+        stack = array(f"{kind}.{stack_name(parameter)}")
+        where = parameter.slice  # a row holds the slices one after another, each with its own padding
+        first = stack.shape[1] // (where.ep * where.tp) * where.number if where else 0
+        return np.asarray(stack[parameter.stack_row, first + start : first + stop].read().result())
 
     return read

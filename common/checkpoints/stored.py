@@ -28,6 +28,7 @@ from common.model.parameters import (
     stock_parameters,
     with_zero_moments,
 )
+from common.model.slices import Split, joining
 from common.plugins import loaded_plugins, plugin_name
 
 _CHECKED_AT_ONCE = 2**24  # elements
@@ -175,11 +176,13 @@ class Stored:
             folder = self.path if kind == "weights" else self.path / MOMENTS_PART / kind
             return hf_reader(folder, assemble(self.settings).model)
         folder = self.path / (WEIGHTS if kind == "weights" else MOMENTS_PART)
+        assert self.manifest is not None
+        parallel = self.manifest.saved_config().parallel
         if storage == "torch":
-            return dcp_reader(folder)
+            return joining(dcp_reader(folder), Split(parallel.ep, parallel.tp))
         from common.checkpoints.orbax_reader import orbax_reader  # TensorStore is slow to import
 
-        return orbax_reader(folder)
+        return joining(orbax_reader(folder), Split(parallel.ep, parallel.tp))
 
 
 def digests_of(read: StateReader, table: Sequence[Parameter]) -> dict[str, str]:

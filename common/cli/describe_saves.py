@@ -5,6 +5,7 @@ from pathlib import Path
 from common.checkpoints.catalog import WEIGHTS_ONLY, candidates, list_checkpoints
 from common.checkpoints.checksums import verify_files
 from common.checkpoints.manifest import Damaged, Manifest, read_manifest
+from common.context.layout import Layout
 from common.model.parameters import parameters, trained
 from common.runs.run_folder import STATUS, current_status
 from common.runs.tables import EVAL, METRICS, last_row
@@ -50,7 +51,7 @@ def _describe_manifest(manifest: Manifest) -> list[str]:
         f"{size:,} parameters: width {model.d_model}, {model.n_layers} layers, vocabulary {model.vocab_size}",
         f"RoPE {describe_rope(config.rope, model.head_dim)}",
         f"data {', '.join(config.data.train)}, fingerprint {manifest.data_fingerprint}",
-        f"{manifest.storage} storage; from {manifest.backend} at dp={config.parallel.dp} x cp={config.parallel.cp}",
+        f"{manifest.storage} storage; from {manifest.backend} at {Layout.of(config)}",
         ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),
     ]
     if manifest.base:

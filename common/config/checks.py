@@ -1,5 +1,7 @@
 """Rules that span several keys. Each refusal names values that work."""
 
+import math
+
 from common.config.phases import check_phases
 from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
@@ -14,6 +16,7 @@ def check_config(config: Config) -> None:
     check_model(config.model, config.rope)
     check_mesh(config.parallel, config.model)
     _check_buckets(config)
+    _check_combinations(config)
     check_length(config.data.seq_len, config.parallel)
     check_phases(config)
     _check_batch(config)
@@ -44,6 +47,12 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
             f"the model has about {size:.2g} parameters, past the limit of {MAX_PARAMETERS:.0e}; lower "
             f"model.d_model={model.d_model}, model.ffn_hidden={model.ffn_hidden} or another of its sizes"
         )
+    if model.experts_per_token > model.n_experts > 0:
+        raise InputError(
+            f"model.experts_per_token={model.experts_per_token} exceeds model.n_experts={model.n_experts}; lower it"
+        )
+    if model.n_experts and model.expert_layers and not any(model.expert_layers[: model.n_layers]):
+        raise InputError("model.expert_layers gives no layer experts; change it, or use model.n_experts=0")
     _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
     if rope.scaling in ("yarn", "llama3") and rope.original_context is None:
         raise InputError(f"rope.scaling={rope.scaling} needs rope.original_context, the length before the stretch")
@@ -57,36 +66,78 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
 
 
 def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
-    world = parallel.ranks
-    if world > MAX_RANKS:
-        raise InputError(f"parallel.dp x parallel.cp = {world} ranks is past the limit of {MAX_RANKS}; lower one")
+    if parallel.ranks > MAX_RANKS:
+        raise InputError(f"{mesh_keys(parallel)} = {parallel.ranks} ranks is past the limit of {MAX_RANKS}; lower one")
+    if model.n_heads % parallel.tp:
+        raise InputError(
+            f"parallel.tp={parallel.tp} must divide model.n_heads={model.n_heads}; "
+            f"try {_listed(divisors(model.n_heads))}"
+        )
+    world = parallel.ranks // parallel.tp
     if parallel.dp and parallel.shard_size and world % parallel.shard_size:
         raise InputError(
             f"parallel.shard_size={parallel.shard_size} must divide the {world} ranks; try {_listed(divisors(world))}"
         )
-    if parallel.cp_mode == "ulysses" and model.n_heads % parallel.cp:
+    _check_expert_ranks(parallel, model)
+    heads = model.n_heads // parallel.tp
+    of_heads = f"model.n_heads={model.n_heads}" + (f" / parallel.tp={parallel.tp}" if parallel.tp > 1 else "")
+    if parallel.cp_mode == "ulysses" and heads % parallel.cp:
         raise InputError(
-            f"parallel.cp_mode=ulysses needs parallel.cp={parallel.cp} to divide model.n_heads={model.n_heads}; "
-            f"try parallel.cp={_listed(divisors(model.n_heads))}, or parallel.cp_mode=hybrid"
+            f"parallel.cp_mode=ulysses needs parallel.cp={parallel.cp} to divide {of_heads}; "
+            f"try parallel.cp={_listed(divisors(heads))}, or parallel.cp_mode=hybrid"
         )
-    working = [size for size in divisors(parallel.cp) if model.n_heads % size == 0]
+    working = [size for size in divisors(parallel.cp) if heads % size == 0]
     if parallel.cp_mode == "hybrid" and parallel.all_to_all_size not in (None, *working):
         raise InputError(
             f"parallel.all_to_all_size={parallel.all_to_all_size} must divide parallel.cp={parallel.cp} "
-            f"and model.n_heads={model.n_heads}; try {_listed(working)}"
+            f"and {of_heads}; try {_listed(working)}"
         )
     if parallel.symmetric_memory and parallel.sharding == "fsdp":
         raise InputError("parallel.symmetric_memory applies to parallel.sharding=zero1; switch it off for fsdp")
 
 
+def mesh_keys(parallel: ParallelConfig) -> str:
+    return "parallel.dp x parallel.cp" + (" x parallel.tp" if parallel.tp > 1 else "")
+
+
+def _check_expert_ranks(parallel: ParallelConfig, model: ModelConfig) -> None:
+    ep = parallel.ep
+    if ep > 1 and not model.n_experts:
+        raise InputError(f"parallel.ep={ep} spreads experts, and this model has none; use parallel.ep=1")
+    ranks = (parallel.dp or ep) * parallel.cp
+    if model.n_experts % ep or ranks % ep:
+        raise InputError(
+            f"parallel.ep={ep} must divide model.n_experts={model.n_experts} and parallel.dp x parallel.cp = {ranks}; "
+            f"try {_listed(divisors(math.gcd(model.n_experts, ranks)))}"
+        )
+    if parallel.shard_size and parallel.shard_size % ep and ep % parallel.shard_size:
+        raise InputError(
+            f"of parallel.ep={ep} and parallel.shard_size={parallel.shard_size}, one must divide the other"
+        )
+
+
+def _check_combinations(config: Config) -> None:
+    if config.parallel.tp > 1 and config.run.plugins:
+        raise InputError("run.plugins expect whole matrices and logits, which parallel.tp splits; use parallel.tp=1")
+    if config.model.n_experts and "mlp" in config.precision.fp8_layers:
+        raise InputError("experts have no FP8 product; take mlp out of precision.fp8_layers")
+    if config.model.n_experts and config.speed.mlp_chunk_tokens:
+        raise InputError("speed.mlp_chunk_tokens does not apply to experts; set it to 0, and use speed.recompute")
+
+
 def check_length(seq_len: int, parallel: ParallelConfig) -> None:
-    if parallel.cp > 1 and parallel.load_balance != "none" and parallel.cp_mode != "ulysses":
-        _require_multiple("data.seq_len", seq_len, 2 * parallel.cp, "2 x parallel.cp")
-    _require_multiple("data.seq_len", seq_len, parallel.cp, "parallel.cp")
+    unit, name = parallel.cp, "parallel.cp"
+    if parallel.tp > 1:
+        unit, name = unit * parallel.tp, f"{name} x parallel.tp"
+    has_two_chunks = parallel.cp > 1 and parallel.load_balance != "none" and parallel.cp_mode != "ulysses"
+    if has_two_chunks and parallel.tp % 2:
+        unit, name = 2 * unit, f"2 x {name}"
+    _require_multiple("data.seq_len", seq_len, unit, name)
 
 
 def _rough_size(model: ModelConfig) -> int:
-    in_block = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim + 3 * model.ffn_hidden
+    mlp = max(model.ffn_hidden, model.n_experts * model.expert_width)
+    in_block = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim + 3 * mlp
     return min(10**99, model.d_model * (model.n_layers * in_block + 2 * model.vocab_size))
 
 

@@ -64,6 +64,15 @@ class ModelConfig:
     family: str | None = key(None, "the transformers model_type to export as; auto: the first that fits")
     init_std: float | None = key(None, "standard deviation of the initial matrices; auto: 0.02", above=0)
     init_depth_scaling: bool = key(False, "divide that by sqrt(2 x n_layers) for the matrices that end a branch")
+    n_experts: int = key(0, "feed-forward experts in a layer; 0: a dense model", at_least=0, at_most=4096)
+    experts_per_token: int = key(2, "the experts that the router chooses for each token", at_least=1)
+    expert_hidden: int = key(0, "width of an expert; 0: ffn_hidden", at_least=0)
+    expert_layers: tuple[bool, ...] = key((), "whether a layer has experts. The list repeats; none: all have")
+    normalize_choices: bool = key(True, "scale the chosen experts' probabilities to add up to 1")
+
+    @property
+    def expert_width(self) -> int:
+        return self.expert_hidden or self.ffn_hidden
 
 
 @dataclass(frozen=True)
@@ -127,6 +136,7 @@ class TrainConfig:
 @dataclass(frozen=True)
 class LossConfig:
     z_weight: float = key(0.0, "weight of the mean square of the logits' log-sum-exp, such as 1e-4", at_least=0)
+    balance_weight: float = key(0.01, "with experts: weight of the term that evens out their load", at_least=0)
 
 
 @dataclass(frozen=True)
@@ -154,7 +164,7 @@ class ScheduleConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    dp: int | None = key(None, "data-parallel ranks; auto: the job's ranks, or the local GPUs, / cp", at_least=1)
+    dp: int | None = key(None, "data-parallel ranks; auto: the job's ranks, or the local GPUs, / (cp x tp)", at_least=1)
     cp: int = key(1, "context-parallel ranks, which share each sequence", at_least=1)
     cp_mode: Literal["ring", "allgather", "ulysses", "hybrid"] = key("ring", "how those ranks exchange keys")
     all_to_all_size: int | None = key(
@@ -164,15 +174,19 @@ class ParallelConfig:
         "headtail", "headtail gives every rank the same work; documents does so under data.document_mask too"
     )
     sharding: Literal["zero1", "fsdp", "none"] = key("zero1", "shard the optimizer state, the weights too, or nothing")
-    shard_size: int | None = key(None, "shard over this many ranks, replicate across; auto: all ranks", at_least=1)
+    shard_size: int | None = key(
+        None, "shard over this many of the dp x cp ranks, replicate across; auto: all", at_least=1
+    )
     bucket_mb: float = key(50.0, "PyTorch: MiB of weights in one ZeRO-1 bucket", above=0)
     overlap_reduce: bool = key(True, "PyTorch: reduce during the last backward pass; false: strictly after it")
     symmetric_memory: bool = key(False, "PyTorch: register the ZeRO-1 buffers as NCCL symmetric memory")
+    tp: int = key(1, "tensor-parallel ranks, which share each matrix; neighbours on one node", at_least=1)
+    ep: int = key(1, "of the dp x cp ranks, those that share the experts between them", at_least=1)
 
     @property
     def ranks_per_replica(self) -> int:
         """The ranks that work on one sequence together."""
-        return self.cp
+        return self.cp * self.tp
 
     @property
     def ranks(self) -> int:
@@ -249,7 +263,7 @@ class GuardConfig:
 class WatchdogConfig:
     timeout_s: float = key(600.0, "seconds without progress that make a hang; 0: no watchdog", at_least=0)
     poll_s: float = key(2.0, "seconds between heartbeats", above=0)
-    trace_ring: bool = key(False, "JAX: report each ring hop from inside the step, at the cost of a host callback")
+    trace_ring: bool = key(False, "JAX: report each exchange of cp, tp and ep from the step, by a host callback")
 
 
 @dataclass(frozen=True)

@@ -1,24 +1,42 @@
 """Which rank holds which rows and positions, and which ranks talk to each other.
 
 Ranks form a grid, `Layout.axes`. Every cp mode is a case of this one layout:
-a ring has all-to-all groups of one, and Ulysses has a ring of one.
+a ring has all-to-all groups of one, and Ulysses has a ring of one. The ranks of tp all get the same tokens.
 
 `documents` numbers the document of every position, [..., seq_len], from 0 in each row. Where the balance follows the
 documents, positions differ from row to row and gain the same leading axes.
 """
 
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from common.config.schema import Config, TrainConfig
 from common.context.balance import balanced_chunks, cut_at
 from common.model.layers import narrow_windows
+from common.model.parameters import Parameter
+from common.model.slices import Split, slice_of
 
 Rank = TypeVar("Rank", bound=Any)  # a number, or a traced one in JAX
 Places = tuple[np.ndarray, np.ndarray]  # rows and positions
+
+
+class Holders(NamedTuple):
+    """What each of the `STATE_AXES` means for a parameter."""
+
+    slices: tuple[str, ...]  # ranks along these compute with different slices of it
+    shard: tuple[str, ...]  # these compute with the same, and split its optimizer state
+    replica: tuple[str, ...]  # these hold the very same
+
+
+STATE_AXES = ("replica", "ep_across", "shard", "ep_within", "tp")
+EP_AXES = ("ep_across", "ep_within")
+USUAL = Holders(("tp",), ("shard", "ep_within"), ("replica", "ep_across"))
+UNCUT = Holders((), USUAL.shard, (*USUAL.replica, "tp"))  # such as a norm's gain, whose gradient tp must sum too
+OF_EXPERTS = Holders((*EP_AXES, "tp"), ("shard",), ("replica",))
 
 
 @dataclass(frozen=True)
@@ -28,9 +46,11 @@ class Layout:
     cp: int = 1
     headtail: bool = True
     all_to_all_size: int = 1
-    shard_size: int = 1  # ranks that split the optimizer state between them
+    shard_size: int = 1  # of the dp x cp ranks, those that split the optimizer state between them
     by_documents: bool = False  # packed documents are balanced within a ring, and dealt to the rings by cost
     windows: tuple[int, ...] = ()  # those of the layers that do not see the whole sequence
+    tp: int = 1
+    ep: int = 1
 
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
@@ -39,7 +59,8 @@ class Layout:
         if parallel.cp_mode == "ulysses":
             all_to_all_size = parallel.cp
         if parallel.cp_mode == "hybrid":
-            largest = math.gcd(parallel.cp, config.model.n_kv_heads, ranks_per_node or parallel.cp)
+            on_a_node = max(1, ranks_per_node // parallel.tp) if ranks_per_node else parallel.cp
+            largest = math.gcd(parallel.cp, kv_heads_of_rank(config.model.n_kv_heads, parallel.tp), on_a_node)
             all_to_all_size = parallel.all_to_all_size or largest
         return cls(
             config.data.seq_len,
@@ -47,19 +68,25 @@ class Layout:
             parallel.cp,
             headtail=parallel.load_balance != "none",
             all_to_all_size=all_to_all_size,
-            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or parallel.ranks,
+            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or parallel.ranks // parallel.tp,
             by_documents=parallel.load_balance == "documents" and config.data.document_mask,
             windows=tuple(narrow_windows(config.model, config.data.seq_len)),
+            tp=parallel.tp,
+            ep=parallel.ep,
         )
 
     @property
     def axes(self) -> dict[str, int]:
         """The grid of ranks. Neighbours differ along the last axis, which therefore gets the fastest links."""
-        return {"dp": self.dp, "ring": self.ring_size, "all_to_all": self.all_to_all_size}
+        return {"dp": self.dp, "ring": self.ring_size, "all_to_all": self.all_to_all_size, "tp": self.tp}
 
     @property
     def world(self) -> int:
         return math.prod(self.axes.values())
+
+    def __str__(self) -> str:
+        text = f"dp={self.dp} x cp={self.cp}" + (f" x tp={self.tp}" if self.tp > 1 else "")
+        return text + (f", ep={self.ep}" if self.ep > 1 else "")
 
     def index_along(self, axis: str, rank: Rank) -> Rank:
         sizes = list(self.axes.values())
@@ -68,8 +95,7 @@ class Layout:
 
     def groups_along(self, axis: str) -> list[list[int]]:
         """The sets of ranks that differ along this axis alone."""
-        grid = np.arange(self.world).reshape(*self.axes.values())
-        return np.moveaxis(grid, list(self.axes).index(axis), -1).reshape(-1, self.axes[axis]).tolist()
+        return _groups(self.axes, [axis])
 
     @property
     def ring_size(self) -> int:
@@ -162,7 +188,8 @@ class Layout:
     def attention_shapes(self, config: Config) -> list[tuple[int, int, int, int]]:
         """Of the queries and of the keys that a rank's ring starts from."""
         model, rows = config.model, config.train.micro_batch_size
-        heads = (model.n_heads, model.n_kv_heads * self.kv_repeats(model.n_kv_heads))
+        kv_heads = kv_heads_of_rank(model.n_kv_heads, self.tp)
+        heads = (model.n_heads // self.tp, kv_heads * self.kv_repeats(kv_heads))
         return [(rows, self.ring_length, count // self.all_to_all_size, model.head_dim) for count in heads]
 
     def ring_groups(self) -> list[list[int]]:
@@ -171,11 +198,53 @@ class Layout:
     def all_to_all_groups(self) -> list[list[int]]:
         return self.groups_along("all_to_all")
 
+    def sequence_groups(self) -> list[list[int]]:
+        """The ranks that hold the different tokens of one sequence."""
+        return _groups(self.axes, ["ring", "all_to_all"])
+
     def shard_groups(self) -> list[list[int]]:
-        return np.arange(self.world).reshape(-1, self.shard_size).tolist()
+        return self.groups_over(USUAL.shard)
 
     def replica_groups(self) -> list[list[int]]:
-        return np.arange(self.world).reshape(-1, self.shard_size).T.tolist()
+        return self.groups_over(USUAL.replica)
+
+    @property
+    def state_axes(self) -> dict[str, int]:
+        """The same ranks as another grid, for the weights. Those of ep lie within a shard group, if they fit."""
+        within = math.gcd(self.ep, self.shard_size)
+        across = self.ep // within
+        sizes = (self.dp * self.cp // self.shard_size // across, across, self.shard_size // within, within, self.tp)
+        return dict(zip(STATE_AXES, sizes, strict=True))
+
+    def groups_over(self, axes: Sequence[str]) -> list[list[int]]:
+        """The sets of ranks that differ along these of the `state_axes` alone."""
+        return _groups(self.state_axes, axes)
+
+    def size_of(self, axes: Sequence[str]) -> int:
+        return math.prod(self.state_axes[axis] for axis in axes)
+
+    @property
+    def split(self) -> Split:
+        return Split(self.ep, self.tp)
+
+    def holders(self, entry: Parameter) -> Holders:
+        if entry.experts and self.ep > 1:
+            return OF_EXPERTS
+        return UNCUT if entry.tp_axis is None and self.tp > 1 else USUAL
+
+    def slices_at(self, rank: int, table: Iterable[Parameter]) -> list[Parameter]:
+        return [slice_of(entry, self.split, rank // self.tp % self.ep, rank % self.tp) for entry in table]
+
+
+def kv_heads_of_rank(n_kv_heads: int, tp: int) -> int:
+    """Where tp does not divide them, each is copied until it does."""
+    return n_kv_heads // math.gcd(n_kv_heads, tp)
+
+
+def _groups(grid: dict[str, int], axes: Sequence[str]) -> list[list[int]]:
+    ranks = np.arange(math.prod(grid.values())).reshape(*grid.values())
+    last = np.moveaxis(ranks, [list(grid).index(axis) for axis in axes], range(-len(axes), 0))
+    return last.reshape(-1, math.prod(grid[axis] for axis in axes)).tolist()
 
 
 def _positions_in(chunks: np.ndarray, ring_rank: int) -> np.ndarray:

@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 
 from common.config.schema import Config
-from common.context.layout import Layout
+from common.context.layout import EP_AXES, Layout
 from common.model.parameters import parameters
 from common.model.precision import BYTES, Precision
 
@@ -81,9 +81,12 @@ def training_trials(config: Config, layout: Layout, device: str) -> list[Trial]:
         "all-to-all": layout.all_to_all_groups(),
         "shard": layout.shard_groups(),
         "replica": layout.replica_groups(),
+        "tp": layout.groups_along("tp"),
+        "ep": layout.groups_over(EP_AXES),
         "world": [list(range(layout.world))],
     }
     gathers, every_key = config.parallel.cp_mode == "allgather", 2 * keys * layout.ring_size
+    stream = config.train.micro_batch_size * layout.local_length * config.model.d_model
     sums_type = precision.wide if layout.sums_over_hops else precision.attention
     wanted: list[tuple[Kind, str, str, str, int]] = [
         ("all-gather" if gathers else "shift", "keys", "ring", precision.attention, every_key if gathers else 2 * keys),
@@ -91,6 +94,9 @@ def training_trials(config: Config, layout: Layout, device: str) -> list[Trial]:
         if gathers
         else ("shift", "key gradients", "ring", sums_type, 2 * keys),
         ("all-to-all", "heads", "all-to-all", precision.attention, queries),
+        ("all-gather", "tokens", "tp", weight_type, stream),
+        ("reduce-scatter", "tokens", "tp", weight_type, stream),
+        ("all-to-all", "the experts' tokens", "ep", weight_type, stream * config.model.experts_per_token),
         ("reduce-scatter", "gradients", "shard", precision.reduce, bucket),
         ("all-reduce", "gradients", "replica", precision.reduce, bucket // layout.shard_size),
         ("all-gather", "weights", "shard", weight_type, bucket),
@@ -106,6 +112,7 @@ def training_trials(config: Config, layout: Layout, device: str) -> list[Trial]:
 def link_trials(layout: Layout, device: str, one_at_a_time: bool) -> list[Trial]:
     """Neighbours in each of the mesh's groups, in rounds in which no rank has two partners."""
     groups = layout.ring_groups() + layout.all_to_all_groups() + layout.shard_groups() + layout.replica_groups()
+    groups += layout.groups_along("tp") + layout.groups_over(EP_AXES)
     links = {tuple(sorted((group[i - 1], group[i]))) for group in groups if len(group) > 1 for i in range(len(group))}
     rounds: list[list[list[int]]] = []
     for link in sorted(links):

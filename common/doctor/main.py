@@ -82,7 +82,7 @@ def _under_watch(
     tally = f"{levels['ok']} ok, {levels['warn']} with a warning, {levels['FAIL']} failed, in {seconds:.0f} s"
     if levels["FAIL"]:
         raise AgreedFault(f"not fit to train: {tally}; see the lines marked FAIL")
-    Console(speaks=peers.rank == 0).say(f"fit to train on dp {setup.layout.dp} x cp {setup.layout.cp}: {tally}")
+    Console(speaks=peers.rank == 0).say(f"fit to train on {str(setup.layout).replace('=', ' ')}: {tally}")
 
 
 def _examine(setup: Setup, rig: Rig, run: Path, scratch: Path, launch: Iterator[checks.Finding]) -> Counter[str]:

@@ -112,7 +112,7 @@ def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
     lines = [
         f"model   {asked.trained.stored.path}" + (f", trained up to a length of {context:,}" if context else ""),
         f"length  {config.data.seq_len:,}; RoPE base {rope.theta:g}{stretch}",
-        f"device  {platform.backend} on {platform.device_name}, dp {setup.layout.dp} x cp {setup.layout.cp}",
+        f"device  {platform.backend} on {platform.device_name}, {str(setup.layout).replace('=', ' ')}",
     ]
     if asked.corpus:
         lines.append(f"data    {show(config.data.val) if config.data.val else 'held out from data.train'}")

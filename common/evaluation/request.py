@@ -35,6 +35,8 @@ KEYS_THAT_APPLY = (
     "train.micro_batch_size",
     "parallel.dp",
     "parallel.cp",
+    "parallel.tp",
+    "parallel.ep",
     "parallel.all_to_all_size",
     "parallel.load_balance",
     "parallel.shard",

@@ -11,6 +11,18 @@ from common.model.layers import stock_kinds
 
 
 @dataclass(frozen=True)
+class Experts:
+    """How a family spells its experts. None stands for a key that it lacks."""
+
+    module: str
+    projections: tuple[str, str, str]  # gate, up and down
+    count_key: str
+    width_key: str
+    normalize_key: str | None = None  # without it, it always does
+    has_dense_layers: bool = False
+
+
+@dataclass(frozen=True)
 class Family:
     name: str  # config.json's model_type
     architecture: str
@@ -22,6 +34,7 @@ class Family:
     has_layer_types: bool = False
     has_window_switch: bool = False  # sliding_window counts only under use_sliding_window
     has_layers_without_rope: bool = False
+    experts: Experts | None = None
     defaults: Mapping[str, Any] = field(default_factory=dict)  # what transformers assumes where config.json is silent
 
     def lacks(self, model: ModelConfig) -> str | None:
@@ -36,6 +49,12 @@ class Family:
             return "model.rope_layers"
         if len(windows - {0}) > bool(self.sliding) or (len(windows) > 1 and not self.has_layer_types):
             return "model.windows"
+        if bool(model.n_experts) != bool(self.experts):
+            return "model.n_experts"
+        if self.experts and not (model.normalize_choices or self.experts.normalize_key):
+            return "model.normalize_choices"
+        if self.experts and not (all(kind.experts for kind in kinds) or self.experts.has_dense_layers):
+            return "model.expert_layers"
         return None
 
     def _bias_choices(self) -> list[set[Biased]]:
@@ -45,7 +64,7 @@ class Family:
 
 
 _ATTENTION_BIAS: dict[str, tuple[Biased, ...]] = {"attention_bias": ("qkv", "wo")}
-_BOTH_BIASES = _ATTENTION_BIAS | {"mlp_bias": ("mlp",)}
+_BOTH_BIASES: dict[str, tuple[Biased, ...]] = {**_ATTENTION_BIAS, "mlp_bias": ("mlp",)}
 _QWEN = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
 _MISTRAL = {"num_key_value_heads": 8, "sliding_window": 4096}
 
@@ -86,6 +105,43 @@ _ROWS = (
             "tie_word_embeddings": True,
             "rope_theta": 2e6,
             "no_rope_layer_interval": 4,
+        },
+    ),
+    Family(
+        "qwen3_moe",
+        "Qwen3MoeForCausalLM",
+        qk_norm=True,
+        bias_keys=_ATTENTION_BIAS,
+        sliding="all",
+        has_window_switch=True,
+        experts=Experts(
+            "mlp",
+            ("gate_proj", "up_proj", "down_proj"),
+            "num_experts",
+            "moe_intermediate_size",
+            "norm_topk_prob",
+            has_dense_layers=True,
+        ),
+        defaults={
+            "num_key_value_heads": 4,
+            "sliding_window": 4096,
+            "num_experts": 128,
+            "num_experts_per_tok": 8,
+            "moe_intermediate_size": 768,
+            "decoder_sparse_step": 1,
+        },
+    ),
+    Family(
+        "mixtral",
+        "MixtralForCausalLM",
+        sliding="all",
+        experts=Experts("block_sparse_moe", ("w1", "w3", "w2"), "num_local_experts", "intermediate_size"),
+        defaults={
+            "num_key_value_heads": 8,
+            "rms_norm_eps": 1e-5,
+            "rope_theta": 1e6,
+            "num_local_experts": 8,
+            "num_experts_per_tok": 2,
         },
     ),
 )

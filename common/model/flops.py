@@ -8,7 +8,7 @@ import numpy as np
 
 from common.config.schema import Config, Group, ModelConfig
 from common.model.layers import all_alike, layers_by_window
-from common.model.parameters import parameters
+from common.model.parameters import Parameter, parameters
 
 Lengths = float | np.ndarray  # of the sequence, or of each document in a batch
 
@@ -33,7 +33,12 @@ def matmul_flops_per_token(model: ModelConfig, groups: Collection[Group] = get_a
     linears = [entry for entry in table if entry.group in groups]
     if model.tie_embeddings and "head" in groups:
         linears.append(table[0])
-    return float(sum((6 if entry.trains else 4) * entry.size for entry in linears))
+    return float(sum((6 if entry.trains else 4) * active_size(entry, model) for entry in linears))
+
+
+def active_size(entry: Parameter, model: ModelConfig) -> int:
+    """What one token meets of it."""
+    return entry.size // entry.experts * model.experts_per_token if entry.experts else entry.size
 
 
 def attention_flops_per_token(model: ModelConfig, context: Lengths) -> float:

@@ -34,6 +34,7 @@ ROPE_NAMES = {"original_context": "original_max_position_embeddings"}
 LAYER_TYPES = ("full_attention", "sliding_attention")
 
 _DEFAULTS = {"rms_norm_eps": 1e-6, "tie_word_embeddings": False, "rope_theta": 10_000.0}
+_EXPERT_COUNTS = ("num_local_experts", "num_experts")  # transformers takes either for both families
 _DERIVED = ("head_dim", "num_key_value_heads")  # from the other sizes, where they are null
 # Features that we do not have, each with the values that leave it out.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -46,7 +47,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 # those are refused that are switched on and whose name speaks of the arithmetic.
 _ARITHMETIC = re.compile(
     "attention|attn|window|rope|rotary|alibi|position|norm|bias|softcap|logit|multiplier|scal|clip|drop|jitter|"
-    "(^|_)act|residual|layer|head|expert|moe|router|quantiz|compression|sparsity|auto_map"
+    "(^|_)act|residual|layer|head|expert|moe|router|quantiz|compression|spars|auto_map"
 )
 _HARMLESS = (
     *("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings", "original_max_position_embeddings"),
@@ -83,7 +84,7 @@ def _settings(content: Content) -> Settings:
         "model.rope_layers": _pattern(rope_layers, usual=True),
         "model.windows": _pattern(_windows(given, family, rope_layers), usual=0),
     }
-    return sizes | parse_settings(rest | _rope(given))
+    return sizes | parse_settings(rest | _experts(given, content, family) | _rope(given))
 
 
 def _family(content: Content) -> Family:
@@ -105,6 +106,11 @@ def _refuse_unread(content: Content, family: Family) -> None:
         read.add("layer_types")
     if family.has_layers_without_rope:
         read |= {"no_rope_layers", "no_rope_layer_interval"}
+    if family.experts:
+        read |= {*_EXPERT_COUNTS, "num_experts_per_tok", family.experts.width_key, family.experts.normalize_key or ""}
+        read |= {"output_router_logits", "router_aux_loss_coef"}  # of training, where loss.balance_weight decides
+    if family.experts and family.experts.has_dense_layers:
+        read |= {"decoder_sparse_step", "mlp_only_layers"}
     for name, value in content.items():
         if name not in read and not name.startswith("_") and (name in _NEUTRAL or _ARITHMETIC.search(name)):
             _require_off(name, value)
@@ -148,6 +154,25 @@ def _windows(given: Content, family: Family, rope_layers: list[bool]) -> list[in
     return [window if window and layer_slides else 0 for layer_slides in slides]
 
 
+def _experts(given: Content, content: Content, family: Family) -> dict[str, Any]:
+    if not (experts := family.experts):
+        return {}
+    layers = [True] * int(given["num_hidden_layers"])
+    if experts.has_dense_layers:
+        if not (step := given["decoder_sparse_step"]):
+            raise InputError(f"it sets decoder_sparse_step={step!r}")
+        dense = given.get("mlp_only_layers") or ()
+        layers = [(layer + 1) % step == 0 and layer not in dense for layer in range(len(layers))]
+    count = next((content[name] for name in _EXPERT_COUNTS if name in content), given[experts.count_key])
+    return {
+        "model.n_experts": count if any(layers) else 0,
+        "model.experts_per_token": given["num_experts_per_tok"],
+        "model.expert_hidden": given[experts.width_key],
+        "model.expert_layers": _pattern(layers, usual=True),
+        "model.normalize_choices": bool(given.get(experts.normalize_key)) if experts.normalize_key else True,
+    }
+
+
 def _by_layer(given: Content, name: str, count: int) -> list[Any]:
     if len(given[name]) < count:
         raise InputError(f"its {name} has {len(given[name])} entries for {count} layers")
@@ -171,7 +196,7 @@ def _rope(given: Content) -> dict[str, Any]:
     stated = {"original_max_position_embeddings": given.get("max_position_embeddings")} | rope
     if given.get("original_max_position_embeddings"):
         stated["original_max_position_embeddings"] = given["original_max_position_embeddings"]
-    values = {name: stated.get(ROPE_NAMES.get(name, name)) for name in ROPE_KEYS[scaling]}
+    values: Content = {name: stated.get(ROPE_NAMES.get(name, name)) for name in ROPE_KEYS[scaling]}
     values = {name: value for name, value in values.items() if value is not None}
     if scaling != "none" and "factor" not in values:
         raise InputError("its RoPE scaling has no factor")

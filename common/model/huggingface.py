@@ -14,7 +14,8 @@ from common.model.parameters import BIAS, Parameter, parameters, stock_parameter
 
 __all__ = ["beyond_transformers", "from_hf_config", "tensor_shapes", "to_hf_config"]
 
-_DECIDE_THE_FAMILY = ("qk_norm", "biases", "windows", "rope_layers")
+_DECIDE_THE_FAMILY = ("qk_norm", "biases", "windows", "rope_layers", "n_experts", "expert_layers", "normalize_choices")
+_ANY_SIZE = ("experts_per_token", "expert_hidden")
 _NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling")
 _WRITTEN_ONLY_IF_SET = ("attention_factor", "mscale", "mscale_all_dim", "truncate")
 _MODULES = {
@@ -35,10 +36,8 @@ _MODULES = {
 def tensor_shapes(parameter: Parameter, model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The Hugging Face tensors that, stacked by rows, make this parameter."""
     leaf = parameter.leaf.removesuffix(BIAS)
-    modules = _MODULES[leaf]
-    rows = [parameter.shape[0] // len(modules)] * len(modules)
-    if leaf == "qkv":
-        rows = [heads * model.head_dim for heads in (model.n_heads, model.n_kv_heads, model.n_kv_heads)]
+    modules = _MODULES.get(leaf) or _expert_modules(leaf, model)
+    rows = parameter.part_rows
     prefix = "" if parameter.layer is None else f"model.layers.{parameter.layer}."
     suffix = "weight" if leaf == parameter.leaf else "bias"
     return {
@@ -46,10 +45,22 @@ def tensor_shapes(parameter: Parameter, model: ModelConfig) -> dict[str, tuple[i
     }
 
 
+def _expert_modules(leaf: str, model: ModelConfig) -> tuple[str, ...]:
+    family = family_of(model)
+    assert family is not None and family.experts is not None
+    module, (gate, up, down) = family.experts.module, family.experts.projections
+    if leaf == "router":
+        return (f"{module}.gate",)
+    projections = {"experts_gate_up": (gate, up), "experts_down": (down,)}[leaf]
+    return tuple(f"{module}.experts.{expert}.{name}" for expert in range(model.n_experts) for name in projections)
+
+
 def beyond_transformers(model: ModelConfig) -> str | None:
     """What this model has that no family of transformers has, if anything."""
     changed = [entry.name for entry in fields(model) if getattr(model, entry.name) != entry.default]
-    unknown = [name for name in changed if name not in (*MODEL_KEYS, *_DECIDE_THE_FAMILY, *_NOT_ARCHITECTURE)]
+    unknown = [
+        name for name in changed if name not in (*MODEL_KEYS, *_ANY_SIZE, *_DECIDE_THE_FAMILY, *_NOT_ARCHITECTURE)
+    ]
     if not unknown and family_of(model) is None:
         unknown = [name for name in changed if name in _DECIDE_THE_FAMILY]
     if unknown:
@@ -96,6 +107,15 @@ def _layers(model: ModelConfig, family: Family) -> dict[str, Any]:
         content["max_window_layers"] = next((layer for layer, kind in enumerate(kinds) if kind.window), len(kinds))
     if family.has_layers_without_rope:
         content["no_rope_layers"] = [int(kind.rope) for kind in kinds]  # 1 means RoPE, despite the name
+    if experts := family.experts:
+        content[experts.count_key] = model.n_experts
+        content[experts.width_key] = model.expert_width
+        content["num_experts_per_tok"] = model.experts_per_token
+        if experts.normalize_key:
+            content[experts.normalize_key] = model.normalize_choices
+        if experts.has_dense_layers:
+            content["decoder_sparse_step"] = 1
+            content["mlp_only_layers"] = [layer for layer, kind in enumerate(kinds) if not kind.experts]
     return content
 
 

@@ -16,6 +16,7 @@ class LayerKind:
     tag: str = ""  # a plugin's own name for a kind
     frozen: tuple[str, ...] = ()  # patterns of the leaves that train.freeze names in this layer
     window: int = 0  # the keys that a query sees, its own included; 0: all
+    experts: bool = False  # in place of one MLP
 
 
 PLAIN = LayerKind()
@@ -23,8 +24,11 @@ PLAIN = LayerKind()
 
 def stock_kinds(model: ModelConfig) -> list[LayerKind]:
     """As without any plugin."""
-    by_layer = zip(cycle(model.rope_layers or [True]), cycle(model.windows or [0]))
-    return [LayerKind(rope, window=window) for rope, window in islice(by_layer, model.n_layers)]
+    patterns = (model.rope_layers or [True], model.windows or [0], model.expert_layers or [True])
+    by_layer = islice(zip(*map(cycle, patterns), strict=False), model.n_layers)
+    return [
+        LayerKind(rope, window=window, experts=experts and model.n_experts > 0) for rope, window, experts in by_layer
+    ]
 
 
 def layer_kinds(model: ModelConfig) -> list[LayerKind]:

@@ -25,14 +25,14 @@ class Part(NamedTuple):
         return f"lora_{self.target}_b"
 
 
-def adapted_matrices(model: ModelConfig) -> dict[str, tuple[Part, ...]]:
-    """By leaf, the matrices that have an adapter on any of their parts."""
-    queries = model.n_heads * model.head_dim
-    keys = model.n_kv_heads * model.head_dim
+def adapted_matrices(model: ModelConfig, tp: int = 1) -> dict[str, tuple[Part, ...]]:
+    """By leaf, the matrices that have an adapter on any of their parts, with the rows that one of `tp` ranks has."""
+    whole = (model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim, model.ffn_hidden)
+    queries, keys, hidden = (-(-size // tp) for size in whole)
     rows = {
         "qkv": {"q": queries, "k": keys, "v": keys},
         "wo": {"o": model.d_model},
-        "gate_up": {"gate": model.ffn_hidden, "up": model.ffn_hidden},
+        "gate_up": {"gate": hidden, "up": hidden},
         "down": {"down": model.d_model},
     }
     targets = model.lora.targets if model.lora.rank else ()

@@ -6,13 +6,13 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from common.config.schema import Group, ModelConfig, OptimConfig
 from common.errors import InputError
-from common.model.layers import PLAIN, LayerKind, layer_kinds
+from common.model.layers import PLAIN, LayerKind, layer_kinds, stock_kinds
 from common.model.lora import adapted_matrices
 from common.plugins import through_plugins
 
@@ -48,6 +48,9 @@ class Parameter:
     parts: tuple[int, ...] = ()  # the rows of each projection that is stacked in it; none: it is one
     std: float | None = field(default=None, compare=False)  # of a normal start; None: INIT_STD
     ends_branch: bool = False  # its output joins the residual stream, so depth scaling applies to it
+    tp_axis: int | None = None  # parallel.tp cuts the rows of each part (0), or the columns (1). None: it stays whole
+    experts: int = 0  # that are stacked in it by rows; parallel.ep deals them out
+    slice: "Slice | None" = None  # where this is only what one rank computes with
 
     def __post_init__(self) -> None:
         usual = _MATRIX if self.is_matrix else _GAIN
@@ -62,6 +65,18 @@ class Parameter:
     @property
     def name(self) -> str:
         return self.leaf if self.layer is None else f"layers.{self.layer}.{self.leaf}"
+
+    @property
+    def whole(self) -> "Parameter":
+        return self.slice.whole if self.slice else self
+
+    @property
+    def slice_number(self) -> int:
+        return self.slice.number if self.slice else 0
+
+    @property
+    def stored_name(self) -> str:
+        return f"{self.name}#{self.slice.number}" if self.slice else self.name
 
     @property
     def slot(self) -> str:
@@ -81,6 +96,15 @@ class Parameter:
         return len(self.shape) > 1
 
 
+class Slice(NamedTuple):
+    """One of `ep` x `tp` equal slices of a parameter. common/model/slices.py makes them."""
+
+    whole: Parameter
+    ep: int
+    tp: int
+    number: int
+
+
 # Elements `start` to `stop` of a flattened parameter, or of one of its moments. Every way to start a run is one of
 # these, so a backend has a single way to load, and a rank reads only what it holds.
 StateReader = Callable[[Kind, Parameter, int, int], np.ndarray]
@@ -95,7 +119,7 @@ def gain(leaf: str, size: int) -> Parameter:
 
 
 def block_parameters(model: ModelConfig, kind: LayerKind = PLAIN) -> list[Parameter]:
-    block = through_plugins("block_parameters", _stock_block(model), model, replace(kind, frozen=()))
+    block = through_plugins("block_parameters", _stock_block(model, kind.experts), model, replace(kind, frozen=()))
     if model.lora.rank:
         block = [replace(entry, trains=False) for entry in block] + _adapters(model, block)
     return [replace(entry, trains=False) if _is_named(entry.leaf, kind.frozen) else entry for entry in block]
@@ -154,16 +178,18 @@ def _adapters(model: ModelConfig, block: list[Parameter]) -> list[Parameter]:
             if part.is_adapted:
                 a = matrix(part.a, rank, entry.shape[1], entry.group)
                 b = matrix(part.b, part.rows, rank, entry.group)
-                rows += [replace(a, init="uniform", cut_by_fsdp=False), replace(b, init="zeros", cut_by_fsdp=False)]
+                # The one that has the axis which parallel.tp cuts in the matrix is cut alike.
+                rows.append(replace(a, init="uniform", cut_by_fsdp=False, tp_axis=1 if entry.tp_axis == 1 else None))
+                rows.append(replace(b, init="zeros", cut_by_fsdp=False, tp_axis=0 if entry.tp_axis == 0 else None))
     return rows
 
 
 def stock_parameters(model: ModelConfig) -> list[Parameter]:
     """As without any plugin."""
-    return _around_blocks(model, [_stock_block(model)] * model.n_layers)
+    return _around_blocks(model, [_stock_block(model, kind.experts) for kind in stock_kinds(model)])
 
 
-def _stock_block(model: ModelConfig) -> list[Parameter]:
+def _stock_block(model: ModelConfig, has_experts: bool = False) -> list[Parameter]:
     """Projections that share an input are stacked into one matrix: q over k over v, and gate over up."""
     width = model.d_model
     queries = model.n_heads * model.head_dim
@@ -171,35 +197,48 @@ def _stock_block(model: ModelConfig) -> list[Parameter]:
     head_norms = [gain("q_norm", model.head_dim), gain("k_norm", model.head_dim)] if model.qk_norm else []
 
     def from_stream(leaf: str, parts: tuple[int, ...], group: Group) -> list[Parameter]:
-        return with_bias(replace(matrix(leaf, sum(parts), width, group), parts=parts))
+        return with_bias(replace(matrix(leaf, sum(parts), width, group), parts=parts, tp_axis=0))
 
     def into_stream(leaf: str, columns: int, group: Group) -> list[Parameter]:
-        return with_bias(replace(matrix(leaf, width, columns, group), ends_branch=True))
+        return with_bias(replace(matrix(leaf, width, columns, group), ends_branch=True, tp_axis=1))
 
     def with_bias(entry: Parameter) -> list[Parameter]:
         bias = replace(gain(entry.leaf + BIAS, entry.shape[0]), init="zeros", parts=entry.parts)
+        bias = replace(bias, tp_axis=0 if entry.tp_axis == 0 else None)
         return [entry, bias] if entry.group in model.biases else [entry]
 
+    mlp = [*from_stream("gate_up", (model.ffn_hidden,) * 2, "mlp"), *into_stream("down", model.ffn_hidden, "mlp")]
     return [
         gain("attn_norm", width),
         *from_stream("qkv", (queries, keys, keys), "qkv"),
         *head_norms,
         *into_stream("wo", queries, "wo"),
         gain("mlp_norm", width),
-        *from_stream("gate_up", (model.ffn_hidden, model.ffn_hidden), "mlp"),
-        *into_stream("down", model.ffn_hidden, "mlp"),
+        *(_experts(model) if has_experts else mlp),
+    ]
+
+
+def _experts(model: ModelConfig) -> list[Parameter]:
+    """Each expert's matrices lie under those of the one before. The router stays in fp32, since it decides."""
+    count, width, hidden = model.n_experts, model.d_model, model.expert_width
+    gate_up = matrix("experts_gate_up", count * 2 * hidden, width, "mlp")
+    down = matrix("experts_down", count * width, hidden, "mlp")
+    return [
+        Parameter("router", (count, width), cut_by_fsdp=False),
+        replace(gate_up, parts=(hidden,) * 2 * count, tp_axis=0, experts=count),
+        replace(down, parts=(width,) * count, tp_axis=1, experts=count, ends_branch=True),
     ]
 
 
 def _around_blocks(model: ModelConfig, blocks: list[list[Parameter]]) -> list[Parameter]:
-    table = [matrix("embed", model.vocab_size, model.d_model)]
+    table = [replace(matrix("embed", model.vocab_size, model.d_model), tp_axis=0)]
     stacked: Counter[str] = Counter()
     for layer, block in enumerate(blocks):
         table += [replace(entry, layer=layer, stack_row=stacked[entry.slot]) for entry in block]
         stacked.update(entry.slot for entry in block)
     table.append(gain("final_norm", model.d_model))
     if not model.tie_embeddings:
-        table.append(matrix("head", model.vocab_size, model.d_model, "head"))
+        table.append(replace(matrix("head", model.vocab_size, model.d_model, "head"), tp_axis=0))
     if model.init_std or model.init_depth_scaling:
         return [replace(entry, std=entry.std or _initial_std(entry, model)) for entry in table]
     return table

@@ -49,6 +49,8 @@ def _layout(found: Estimate, base: Config, card: Card, budget: float) -> dict[st
         "gpus": found.layout.world,
         "dp": found.layout.dp,
         "cp": found.layout.cp,
+        "tp": found.layout.tp,
+        "ep": found.layout.ep,
         "cp_mode": config.parallel.cp_mode,
         "sharding": config.parallel.sharding,
         "recompute": config.speed.recompute,

@@ -22,7 +22,7 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
     verdict = "fits" if found.fits(card) else "DOES NOT FIT"
     offloaded = f"  pinned in a node's host memory: {found.host_bytes / 1e9:.1f} of {card.host_gb:g} GB"
     lines = [
-        f"As configured: dp={layout.dp} x cp={layout.cp}, {config.parallel.cp_mode}, {config.parallel.sharding}, "
+        f"As configured: {layout}, {config.parallel.cp_mode}, {config.parallel.sharding}, "
         f"recompute {config.speed.recompute}",
         f"  memory a card: {memory.total / 1e9:.1f} GB, {verdict}",
         *(f"    {_PARTS.get(name, name):<34}{size / 1e9:>8.1f} GB" for name, size in memory._asdict().items()),

@@ -32,7 +32,7 @@ def make_plan(base: Config, backend: str, card: Card, count: int | None, mfu: fl
     try:
         check_config(config)
         if count % per_replica:
-            raise InputError(f"parallel.cp={base.parallel.cp} must divide --gpus={count}; change one")
+            raise InputError(f"parallel.cp x parallel.tp = {per_replica} must divide --gpus={count}; change one")
         configured = estimate(config, backend, card, mfu)
     except InputError as error:
         if not ranked:

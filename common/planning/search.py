@@ -1,5 +1,6 @@
 """Every layout of a config on a number of cards, the fastest of those that fit first."""
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import product
@@ -17,6 +18,7 @@ from common.planning.timing import DEFAULT_MFU, StepTime, step_time
 _MLP_CHUNK = 4096
 _HOST_SHARE = 0.5  # PyTorch rounds a pinned buffer up to a power of two, and a save needs room too
 _MOST_CARDS = 1024
+_LITTLE_WAIT = 1.05
 _A_TIE = 0.01  # the model cannot tell times this close apart, so the plainer or smaller layout wins
 
 
@@ -48,36 +50,55 @@ def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU)
 
 
 def rank_layouts(config: Config, backend: str, card: Card, count: int, mfu: float = DEFAULT_MFU) -> list[Estimate]:
-    """The best way of each dp x cp to fit. Tokens a step stay the same, so every one computes the same run."""
-    best = []
-    for cp in divisors(count):
-        variants = list(_variants(config, count, cp, card.per_node))
-        # Offload is the last resort, unless the config asks for it.
-        offloading = (replace(one, speed=replace(one.speed, offload=True)) for one in variants)
-        if fitting := _fitting(variants, backend, card, mfu) or _fitting(offloading, backend, card, mfu):
-            fastest = min(found.time.total_s for found in fitting)
-            best.append(next(found for found in fitting if found.time.total_s <= fastest * (1 + _A_TIE)))
+    """The best way of each cp to fit. Tokens a step stay the same, so every one computes the same run."""
+    best = [found for cp in divisors(count) if (found := _best_with(cp, config, backend, card, count, mfu))]
     fastest = min((found.time.total_s for found in best), default=1)
     return sorted(best, key=lambda found: ((found.time.total_s / fastest - 1) // _A_TIE, found.memory.total))
 
 
+def _best_with(cp: int, config: Config, backend: str, card: Card, count: int, mfu: float) -> Estimate | None:
+    """A larger tp is tried only as long as the best so far gives up speed to fit, or waits for its transfers."""
+    fitting: list[Estimate] = []
+    best = None
+    for tp in divisors(math.gcd(count // cp, card.per_node)):
+        variants = list(_variants(config, count, cp, card.per_node, tp))
+        # Offload is the last resort, unless the config asks for it.
+        offloading = (replace(one, speed=replace(one.speed, offload=True)) for one in variants)
+        fitting += _fitting(variants, backend, card, mfu) or _fitting(offloading, backend, card, mfu)
+        if fitting:
+            fastest = min(found.time.total_s for found in fitting)
+            best = next(found for found in fitting if found.time.total_s <= fastest * (1 + _A_TIE))
+            if best.config.speed.recompute == "none" and best.time.total_s <= _LITTLE_WAIT * best.time.compute_s:
+                break
+    return best
+
+
 def _fitting(configs: Iterable[Config], backend: str, card: Card, mfu: float) -> list[Estimate]:
-    return [found for config in configs if (found := estimate(config, backend, card, mfu)).fits(card)]
+    def fits_the_card(config: Config) -> bool:
+        return footprint(config, Layout.of(config, card.per_node), backend).total <= card.usable_bytes
+
+    estimates = (estimate(config, backend, card, mfu) for config in configs if fits_the_card(config))
+    return [found for found in estimates if found.fits(card)]
 
 
-def _variants(config: Config, count: int, cp: int, per_node: int) -> Iterator[Config]:
+def _variants(config: Config, count: int, cp: int, per_node: int, tp: int = 1) -> Iterator[Config]:
     """From the plainest on."""
-    per_replica = replace(config.parallel, cp=cp).ranks_per_replica
     base = settings_of(config) | {
-        "parallel.dp": count // per_replica,
+        "parallel.dp": count // (cp * tp),
         "parallel.cp": cp,
+        "parallel.tp": tp,
         "parallel.all_to_all_size": None,
     }
+    on_a_node = per_node // tp
+    most_ep = math.gcd(config.model.n_experts or 1, count // tp)
+    expert_ranks = sorted({1, math.gcd(most_ep, on_a_node), most_ep})
     savings = [("none", 0), ("selective", 0), ("selective", _MLP_CHUNK), ("full", 0), ("full", _MLP_CHUNK)]
-    shardings = [("zero1", None), *[("fsdp", per_node)] * (count > per_node), *[("fsdp", None)] * (count > 1)]
+    shardings = [("zero1", None), *[("fsdp", on_a_node)] * (count > per_node), *[("fsdp", None)] * (count > 1)]
     modes = ("ring", "hybrid", "ulysses") if cp > 1 else ("ring",)
     sizes = divisors(config.train.micro_batch_size)[::-1]
-    for size, (recompute, chunk), (sharding, shard_size), mode in product(sizes, savings, shardings, modes):
+    for size, (recompute, chunk), (sharding, shard_size), mode, ep in product(
+        sizes, savings, shardings, modes, expert_ranks
+    ):
         changes: Settings = {
             "train.micro_batch_size": size,
             "speed.recompute": recompute,
@@ -85,6 +106,7 @@ def _variants(config: Config, count: int, cp: int, per_node: int) -> Iterator[Co
             "parallel.sharding": sharding,
             "parallel.shard_size": shard_size,
             "parallel.cp_mode": mode,
+            "parallel.ep": ep,
         }
         variant = assemble(base | changes)
         try:

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from common.config.schema import Config
-from common.context.layout import Layout
+from common.context.layout import EP_AXES, OF_EXPERTS, USUAL, Holders, Layout
 from common.context.window import Chain
 from common.model import muon
+from common.model.experts import ROOM, expert_layers
 from common.model.flops import attention_flops_by_window, matmul_flops_per_token
 from common.model.layers import layers_by_window
-from common.model.parameters import parameters, rule_for, trained
+from common.model.parameters import Parameter, rule_for, trained
 from common.model.precision import BYTES, Precision
+from common.model.slices import first_slices
 from common.planning.cards import Card
 from common.planning.memory import offloaded_bytes
 
@@ -63,6 +65,7 @@ def step_time(config: Config, layout: Layout, backend: str, card: Card, mfu: flo
     transfers = [
         *_of_attention(config, layout, card, attention_s),
         _of_windows(config, layout, card, windows_s),
+        *_of_slices(config, layout, backend, card),
         *_of_state(config, layout, backend, card, compute_s),
         _of_offload(config, layout, backend, card, compute_s),
     ]
@@ -90,7 +93,7 @@ def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float
     model, precision, recompute = config.model, Precision.of(config.precision, "cuda"), config.speed.recompute
     narrow, wide = BYTES[precision.attention], BYTES[precision.wide]
     elements_a_head = config.train.global_batch_tokens / layout.world * model.n_layers * model.head_dim
-    kv_heads = 2 * model.n_kv_heads * layout.kv_repeats(model.n_kv_heads)
+    kv_heads = 2 * layout.attention_shapes(config)[1][2] * layout.all_to_all_size * layout.tp
     gathers = config.parallel.cp_mode == "allgather"
     # Keys travel forward and backward, and their gradients once.
     passes = 3 if recompute == "full" else 2
@@ -140,6 +143,8 @@ def _of_offload(config: Config, layout: Layout, backend: str, card: Card, comput
 
 def _of_muon(config: Config, layout: Layout, flops_per_s: float) -> tuple[float, float]:
     """A rank's seconds of compute, and the bytes that it sends."""
+    if config.optim.kind != "muon":
+        return 0, 0
     table = [entry for entry in trained(config.model) if rule_for(entry, config.optim) == "muon"]
     flops = sum(muon.flops(rows, entry.shape[1]) for entry in table for rows in entry.part_rows)
     size = sum(entry.size for entry in table) * BYTES[Precision.of(config.precision, "cuda").muon]
@@ -147,21 +152,49 @@ def _of_muon(config: Config, layout: Layout, flops_per_s: float) -> tuple[float,
     return flops / layout.world / flops_per_s, sent
 
 
+def _of_slices(config: Config, layout: Layout, backend: str, card: Card) -> list[Transfer]:
+    """The exchanges of tp and ep. Nothing hides them."""
+    model = config.model
+    narrow = BYTES[Precision.of(config.precision, "cuda").dtype("mlp")]
+    stream = config.train.global_batch_tokens / (layout.dp * layout.cp) * model.d_model * narrow
+    recomputes = config.speed.recompute != "none"
+    # Each branch gathers and scatters, both ways, and gathers its input again for the weights' gradient.
+    by_tp = model.n_layers * (10 + recomputes) * stream * (1 - 1 / layout.tp)
+    by_ep = expert_layers(config) * (6 if recomputes else 4) * model.experts_per_token * stream * (1 - 1 / layout.ep)
+    by_ep *= ROOM if backend == "jax" else 1
+    return [
+        _transfer("tokens, among the ranks of tp", by_tp, layout.groups_along("tp"), card),
+        _transfer("tokens, to the experts and back", by_ep, layout.groups_over(EP_AXES), card, pools_links=False),
+    ]
+
+
 def _of_state(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> list[Transfer]:
-    precision, table = Precision.of(config.precision, "cuda"), parameters(config.model)
-    weights = sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table)
-    if config.parallel.sharding != "fsdp":  # which gathers frozen weights too
-        weights -= sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table if not entry.trains)
+    table = first_slices(config.model, layout.split)
+    spread = [entry for entry in table if layout.holders(entry) == OF_EXPERTS]
+    usual = [entry for entry in table if layout.holders(entry) != OF_EXPERTS]
+    of_experts = _of_weights(config, layout, spread, OF_EXPERTS, backend, card, compute_s)
+    return _of_weights(config, layout, usual, USUAL, backend, card, compute_s) + [
+        transfer._replace(name=f"experts' {transfer.name}") for transfer in of_experts
+    ]
+
+
+def _of_weights(
+    config: Config, layout: Layout, table: list[Parameter], holders: Holders, backend: str, card: Card, compute_s: float
+) -> list[Transfer]:
+    precision = Precision.of(config.precision, "cuda")
+    is_fsdp = config.parallel.sharding == "fsdp" and holders == USUAL  # which gathers frozen weights too
+    weights = sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table if entry.trains or is_fsdp)
     gradients = sum(entry.size for entry in table if entry.trains) * BYTES[precision.reduce]
-    shards, micro_batches, groups = layout.shard_size, layout.micro_batches(config.train), layout.shard_groups()
-    others, replicas = 1 - 1 / shards, layout.world // shards
+    shards = layout.size_of(holders.shard)
+    groups = layout.groups_over(holders.shard)
+    others = 1 - 1 / shards
+    micro_batches = layout.micro_batches(config.train)
     overlaps = backend == "torch" and config.parallel.overlap_reduce
     last_backward_s = 2 / 3 * compute_s / micro_batches if overlaps else 0
-    across = 2 * gradients / shards * (1 - 1 / replicas)
-    among_replicas = _transfer(
-        "gradients, among replicas", across, layout.replica_groups(), card, last_backward_s if shards == 1 else 0
-    )
-    if config.parallel.sharding == "fsdp":
+    across = 2 * gradients / shards * (1 - 1 / layout.size_of(holders.replica))
+    cover_s = last_backward_s if shards == 1 else 0
+    among_replicas = _transfer("gradients, among replicas", across, layout.groups_over(holders.replica), card, cover_s)
+    if is_fsdp:
         sent = micro_batches * (2 * weights + gradients) * others
         return [_transfer("weights and gradients, by block", sent, groups, card, compute_s), among_replicas]
     return [

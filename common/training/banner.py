@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from common.config.phases import Stretch, planned_tokens, stretches_of
 from common.config.schedule import decay_steps, learning_rate, min_lr
 from common.config.schema import Config, ModelConfig, RopeConfig
-from common.context.layout import Layout
+from common.context.layout import USUAL, Layout, kv_heads_of_rank
 from common.model.buckets import flat_groups, state_bytes_per_element
 from common.model.families import FAMILIES, family_of
-from common.model.flops import attention_flops_per_token, flops_per_token
+from common.model.flops import active_size, attention_flops_per_token, flops_per_token
 from common.model.huggingface import beyond_transformers
 from common.model.layers import layer_kinds
 from common.model.parameters import parameters, rule_for, trained
@@ -65,6 +65,12 @@ def _layers(model: ModelConfig) -> list[str]:
     facts = [f"a window of {window:,} in {_count(count, 'layer', 'layers')}" for window, count in windows.items()]
     if without_rope := sum(not kind.rope for kind in kinds):
         facts.append(f"no RoPE in {_count(without_rope, 'layer', 'layers')}")
+    if layers := sum(kind.experts for kind in kinds):
+        active = sum(active_size(entry, model) for entry in parameters(model))
+        facts.append(
+            f"{model.experts_per_token} of {model.n_experts} experts of width {model.expert_width} in "
+            f"{_count(layers, 'layer', 'layers')}, so {active:,} parameters are active"
+        )
     if model.biases:
         facts.append(f"biases in {', '.join(model.biases)}")
     return ["; ".join(facts)] if facts else []
@@ -84,6 +90,7 @@ def _tuning(config: Config, total: int) -> list[str]:
     lora = config.lora
     learnt = sum(entry.size for entry in trained(config.model))
     adapters = f"LoRA of rank {lora.rank}, scale {lora.scale:g}, on {', '.join(lora.targets)}; " if lora.rank else ""
+    adapters += "experts get no adapter; " if lora.rank and config.model.n_experts else ""
     return [f"{adapters}{learnt:,} parameters train, and {total - learnt:,} are frozen"] if learnt < total else []
 
 
@@ -100,7 +107,7 @@ def describe_rope(rope: RopeConfig, head_dim: int) -> str:
 
 
 def _mesh(config: Config, layout: Layout) -> str:
-    text = f"{_count(layout.world, 'rank', 'ranks')}, dp={layout.dp} x cp={layout.cp}"
+    text = f"{_count(layout.world, 'rank', 'ranks')}, {layout}"
     if layout.cp > 1:
         text += f", {config.parallel.cp_mode} attention"
     if config.parallel.cp_mode == "hybrid":
@@ -113,7 +120,7 @@ def _mesh(config: Config, layout: Layout) -> str:
         text += ", transfers overlapped forward and backward"
     if layout.by_documents and layout.dp > 1:
         text += ", sequences dealt by cost"
-    repeats = layout.kv_repeats(config.model.n_kv_heads)
+    repeats = layout.kv_repeats(kv_heads_of_rank(config.model.n_kv_heads, layout.tp))
     return text + (f", each KV head sent {repeats} times" if repeats > 1 else "")
 
 
@@ -138,6 +145,7 @@ def _phase(phase: Stretch) -> str:
 def _optimizer(config: Config) -> str:
     by_muon = [entry for entry in trained(config.model) if rule_for(entry, config.optim) == "muon"]
     text = f"Muon for {sum(entry.size for entry in by_muon):,} parameters, AdamW for the rest" if by_muon else "AdamW"
+    text += f"; balance loss of weight {config.loss.balance_weight:g}" if config.model.n_experts else ""
     return text + (f"; z-loss of weight {config.loss.z_weight:g}" if config.loss.z_weight else "")
 
 
@@ -176,9 +184,12 @@ def _sharding(config: Config, layout: Layout, precision: Precision, backend: str
     lines = [name if parallel.sharding == "none" else f"{name} over {_count(ranks, 'rank', 'ranks')}"]
     lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
     lines[0] += ", activations offloaded to the host" if config.speed.offload else ""
+    if layout.ep > 1:
+        lines.append(f"each rank has {config.model.n_experts // layout.ep} of a layer's experts, which FSDP never cuts")
     if parallel.sharding == "fsdp":
         return lines
-    for group in flat_groups(trained(config.model), precision, parallel.bucket_mb, ranks):
+    table = [entry for entry in layout.slices_at(0, trained(config.model)) if layout.holders(entry) == USUAL]
+    for group in flat_groups(table, precision, parallel.bucket_mb, ranks):
         # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
         width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
         buckets = _count(len(group.buckets), "bucket", "buckets")

@@ -76,6 +76,8 @@ class Log:
             "target_tokens": target_tokens,
             **result.losses,
         }
+        if result.expert_load is not None:
+            row["expert_load"] = result.expert_load
         if imbalance is not None:
             row["attention_imbalance"] = imbalance
         self._step = step

@@ -118,8 +118,8 @@ def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[
     if parallel.ranks == 1 or not engine.process_per_rank:
         return 1, []
     _refuse_early(origin, config, engine)
-    flags = [f"--parallel.dp={parallel.dp}", f"--parallel.cp={parallel.cp}"]
-    if folder := named_folder(request, engine.name, claim=True):  # under Slurm, those two would make it another run
+    flags = [f"--parallel.{axis}={getattr(parallel, axis)}" for axis in ("dp", "cp", "tp", "ep")]
+    if folder := named_folder(request, engine.name, claim=True):  # under Slurm, those would make it another run
         flags.append(f"--run.dir={folder}")
     return parallel.ranks, flags
 

@@ -62,6 +62,8 @@ def _check(options: argparse.Namespace) -> None:
 def _in_torch(config: Config, rank: int) -> Tally:
     if config.parallel.sharding == "fsdp":
         raise InputError("FSDP2 does not run on meta tensors; count parallel.sharding=fsdp with --backend=jax")
+    if config.model.n_experts:
+        raise InputError("the router's choices need values, which meta tensors lack; count experts with --target h100")
     if config.optim.kind == "muon" and config.parallel.ranks > 1:
         raise InputError("Muon's plan needs the other ranks' shards; count optim.kind=muon with --backend=jax")
     from experiments.counting.in_torch import count
@@ -88,7 +90,7 @@ def _for_target(config: Config, name: str, hlo: Path | None) -> dict[str, Any]:
     from experiments.counting.for_gpu import compile_for
 
     layout, target = Layout.of(config), TARGETS[name]
-    print(f"One step of one rank of dp={layout.dp} x cp={layout.cp}, compiled for an {target.name}.", flush=True)
+    print(f"One step of one rank of {layout}, compiled for an {target.name}.", flush=True)
     compiled = compile_for(config, target)
     print(f"Counted, not timed. A transfer is exposed if no matmul or attention runs beside it.\n{compiled.describe()}")
     if compiled.peak_bytes > USABLE_SHARE * target.memory_gb * 1e9:

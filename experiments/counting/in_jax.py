@@ -20,9 +20,9 @@ from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
+from jax_impl.grouped import TileByTile
 from jax_impl.optimizer import State
 from jax_impl.parallel.mesh import AXES, make_mesh
-from jax_impl.parallel.sharding import STATE_SPEC
 from jax_impl.step import BY_RANK, SAME, Inputs, Programs
 
 _KERNEL = "dot_product_attention"
@@ -37,18 +37,22 @@ class _InHalfFloats(Precision):
 
 
 def trace_step(
-    config: Config, kernel: Kernel, policy: type[Precision] = Precision, devices: Sequence[Any] | None = None
+    config: Config,
+    kernel: Kernel,
+    policy: type[Precision] = Precision,
+    devices: Sequence[Any] | None = None,
+    grouped: TileByTile | None = None,
 ) -> Any:
     """Needs as many devices, virtual or not, as the config has ranks."""
     layout, precision = Layout.of(config), policy.of(config.precision, "cuda")
     mesh, rows = make_mesh(layout, devices), config.train.micro_batch_size
     attention = Attention.of(config.parallel, kernel, Transport(layout, AXES))
-    programs = Programs(config, precision, mesh, attention, "cuda")
+    programs = Programs(config, precision, mesh, attention, "cuda", grouped)
 
     def array(shape: tuple[int, ...], dtype: Any, spec: Any) -> Any:
         return jax.ShapeDtypeStruct(shape, dtype, sharding=NamedSharding(mesh, spec))
 
-    arrays = {name: array(stack.shape, precision.wide, STATE_SPEC) for name, stack in programs.sharding.stacks.items()}
+    arrays = {name: array(stack.shape, precision.wide, stack.spec) for name, stack in programs.sharding.stacks.items()}
     specs = programs.sharding.frozen_specs
     frozen = {name: array(stack.shape, stack.dtype, specs[name]) for name, stack in programs.sharding.frozen.items()}
     micro_batches = layout.world, layout.micro_batches(config.train)
@@ -82,7 +86,7 @@ def count_operations(config: Config) -> Tally:
 def count_memory(config: Config) -> Tally:
     """A rough figure that needs no GPU compiler: of a rolled step, compiled for the CPU with the tiled kernel."""
     rolled = replace(config, speed=replace(config.speed, unroll=False, offload=False))
-    return memory_of(trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats).lower().compile())
+    return memory_of(trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats, grouped=TileByTile()).lower().compile())
 
 
 def memory_of(compiled: Any) -> Tally:

@@ -30,8 +30,9 @@ from torch_impl.attention import op
 from torch_impl.attention.kernels.gpu import AtenFlash
 from torch_impl.attention.kernels.interface import Gradients
 from torch_impl.backend import TorchBackend
+from torch_impl.parallel import tensor
 from torch_impl.parallel.group import Group, Wait
-from torch_impl.parallel.mesh import Mesh
+from torch_impl.parallel.mesh import mesh_of
 
 aten = torch.ops.aten
 _COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat, aten.stack, aten.copy_)
@@ -39,6 +40,8 @@ _OPENED = {
     torch.ops.twinring.attention.default: op.run_forward,
     torch.ops.twinring.attention_backward.default: op.run_backward,
     torch.ops.twinring.all_to_all.default: op.run_all_to_all,
+    torch.ops.twinring.tp_gather.default: tensor.run_gather,
+    torch.ops.twinring.tp_scatter.default: tensor.run_scatter,
 }
 
 
@@ -58,9 +61,9 @@ class CountingGroup(Group):
     def trade(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], name: str, hop: int) -> Wait:
         return self._note(name, sum(x.nbytes for x in outgoing.values())) if outgoing or incoming else lambda: None
 
-    def _post(self, name: str, tensor: Tensor, start: Callable[[], list[Any]], peers: set[int] | None = None) -> Wait:
+    def _post(self, name: str, x: Tensor, start: Callable[[], list[Any]], peers: set[int] | None = None) -> Wait:
         is_a_share = name.startswith(("all-gather", "reduce-scatter"))
-        return self._note(name, tensor.nbytes * (self.size if is_a_share else 1)) if self.size > 1 else lambda: None
+        return self._note(name, x.nbytes * (self.size if is_a_share else 1)) if self.size > 1 else lambda: None
 
     def _note(self, name: str, size: int) -> Wait:
         self.tally.bytes_by_exchange[name] += size
@@ -196,8 +199,7 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
         decompositions=select_decomp_table(),
         keep_inference_input_mutations=True,
     )
-    partitions = (layout.ring_groups(), layout.all_to_all_groups(), layout.shard_groups(), layout.replica_groups())
-    groups = map(group, ("world", "ring", "all-to-all", "shard", "replica"), ([list(range(layout.world))], *partitions))
+    mesh = mesh_of(config, layout, torch.device("meta"), group("world", [list(range(layout.world))]), group)
     compiler = partial(torch.compile, backend=tracer, fullgraph=True, dynamic=False)
     torch.compiler.reset()
 
@@ -211,7 +213,7 @@ def count(config: Config, rank: int, steps: int = 1) -> Tally:
     with counting, patch("torch_impl.offload.host_bytes", on_host):
         backend = TorchBackend(
             Setup(config, layout, Peers(Job()), progress, print),
-            Mesh(torch.device("meta"), *groups),
+            mesh,
             Precision.of(config.precision, "cuda"),
             "aten_flash",
             CountingFlash(tally),

@@ -106,7 +106,9 @@ class Window:
         assert self.documents is not None
         return self._chunks_as_rows(self.documents[self.transport.ring_rank()])
 
-    def _by_slot(self, hop: int, block: Block, visit: Callable[[int, "_Call"], T], nothing: T) -> list[T]:
+    def _by_slot(
+        self, hop: int, block: Block, visit: Callable[[int, "_Call"], T], nothing: tuple[float, ...]
+    ) -> list[T]:
         """`visit` for each of the rank's chunks, but `nothing` for one that has no chunk so far before it."""
         chain = self.chain
         results = []
@@ -170,8 +172,8 @@ class _Call:
     def attend(self, q: Array, k: Array, v: Array) -> Pair:
         """For the block's own queries."""
         block = self.block
-        keys = (self._given(x, block.keys) for x in (k, v))
-        out, lse = self.kernel.forward(self._given(q, block.queries), *keys, self._documents(), causal=block.causal)
+        k, v = (self._given(x, block.keys) for x in (k, v))
+        out, lse = self.kernel.forward(self._given(q, block.queries), k, v, self._documents(), causal=block.causal)
         return self._taken(out), self._taken(lse.swapaxes(1, 2)).swapaxes(1, 2)
 
     def forward(self, q: Array, k: Array, v: Array) -> Pair:

@@ -17,14 +17,14 @@ from common.cluster.launch import too_few_gpus
 from common.cluster.limits import transport_timeout_s
 from common.cluster.preflight import ranks_blind_to
 from common.config.schema import Config
-from common.context.layout import Layout
+from common.context.layout import EP_AXES, OF_EXPERTS, STATE_AXES, UNCUT, USUAL, Layout
 from common.errors import InputError
 from common.model.fp8 import require_fp8
 from jax_impl.parallel.coordinator import start_coordinator
 
-# The state is sharded over one axis and replicated over the other. Together they count the ranks of `Layout`, whose
-# groups give the ring and the all-to-all, so any shard size goes with any dp x cp.
-AXES = ("replica", "shard")
+# The axes say how the state lies. Together they count the ranks of `Layout`, whose groups give the ring and the
+# all-to-all, so any shard size goes with any dp x cp.
+AXES = STATE_AXES
 _CACHE_VISIBLE_WITHIN_S = 3
 
 
@@ -94,7 +94,7 @@ def configure_compiler(config: Config) -> None:
 
 def make_mesh(layout: Layout, devices: Sequence[Any] | None = None) -> Mesh:
     in_order = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    return Mesh(np.array(in_order[: layout.world]).reshape(-1, layout.shard_size), AXES)
+    return Mesh(np.array(in_order[: layout.world]).reshape(*layout.state_axes.values()), AXES)
 
 
 def capability_of(card: Any) -> tuple[int, ...] | None:
@@ -105,7 +105,14 @@ def capability_of(card: Any) -> tuple[int, ...] | None:
 
 def _connect_groups(mesh: Mesh, layout: Layout) -> None:
     """gloo connects a group on first use and waits only 30 s, which a rank that compiles for longer would miss."""
-    groupings = (layout.ring_groups(), layout.all_to_all_groups(), layout.shard_groups(), layout.replica_groups())
+    of_state = (*USUAL, *UNCUT[1:], *OF_EXPERTS[1:], EP_AXES, ("tp", *USUAL.shard), ("tp", *OF_EXPERTS.shard))
+    wanted = (
+        layout.ring_groups(),
+        layout.all_to_all_groups(),
+        layout.sequence_groups(),
+        *map(layout.groups_over, of_state),
+    )
+    groupings = {str(groups): groups for groups in wanted}.values()
 
     def greet() -> jax.Array:
         token = jax.lax.axis_index(AXES)

@@ -1,9 +1,11 @@
 """How weights and optimizer state lie on the mesh.
 
-Each stored array is [layers, elements]: a parameter flattened, padded so that the shard axis divides it, and stacked
-over the blocks. Only master weights are stored. The model's own are gathered from them, so they cannot go stale.
+Each stored array is [layers, elements]: a parameter flattened, padded so that its shards are equal, and stacked over
+the blocks. Under tp or ep a row holds its slices one after another, each padded by itself. Only master weights are
+stored. The model's own are gathered from them, so they cannot go stale.
 """
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple
@@ -15,21 +17,25 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common.config.schema import Config
+from common.context.layout import USUAL, Holders, Layout
 from common.model.layers import PLAIN, LayerKind, layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader, block_parameters, parameters, stack_name
 from common.model.precision import Precision
+from common.model.slices import Split, every_slice, slicing
 from jax_impl.model import Weights
 
-STATE_SPEC = PartitionSpec(None, "shard")
+STATE_SPEC = PartitionSpec(None, (*USUAL.slices, *USUAL.shard))
 
 
 @dataclass(frozen=True)
 class Stack:
     """One stored array. `gather` and `reduce` run inside `shard_map`."""
 
-    members: tuple[Parameter, ...]
+    members: tuple[Parameter, ...]  # the first slice of each, whose shape all have
     shards: int
     precision: Precision
+    holders: Holders = USUAL
+    split: Split = Split()  # noqa: RUF009
 
     @property
     def entry(self) -> Parameter:
@@ -37,7 +43,16 @@ class Stack:
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.members), -(-self.entry.size // self.shards) * self.shards
+        return len(self.members), self.split.of(self.entry).slices * self.padded
+
+    @property
+    def padded(self) -> int:
+        """The elements of one slice."""
+        return -(-self.entry.size // self.shards) * self.shards
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return PartitionSpec(None, (*self.holders.slices, *(self.holders.shard if self.shards > 1 else ())))
 
     @property
     def dtype(self) -> str:
@@ -47,7 +62,7 @@ class Stack:
         """From [..., elements of this rank] to the weights as the model uses them."""
         whole = shard.astype(self.dtype)
         if self.shards > 1:
-            whole = jax.lax.all_gather(whole, "shard", axis=shard.ndim - 1, tiled=True)
+            whole = jax.lax.all_gather(whole, self.holders.shard, axis=shard.ndim - 1, tiled=True)
         return self.shaped(whole)
 
     def reduce(self, gradient: Array) -> Array:
@@ -55,7 +70,7 @@ class Stack:
         flat = self.flat(gradient)
         if self.shards > 1:
             flat = flat.astype(self.precision.reduce)
-            flat = jax.lax.psum_scatter(flat, "shard", scatter_dimension=flat.ndim - 1, tiled=True)
+            flat = jax.lax.psum_scatter(flat, self.holders.shard, scatter_dimension=flat.ndim - 1, tiled=True)
         return flat.astype(self.precision.wide)
 
     def shaped(self, flat: Array) -> Array:
@@ -63,7 +78,7 @@ class Stack:
 
     def flat(self, shaped: Array) -> Array:
         flat = shaped.reshape(*shaped.shape[: -len(self.entry.shape)], -1)
-        return jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, self.shape[1] - self.entry.size)])
+        return jnp.pad(flat, [(0, 0)] * (flat.ndim - 1) + [(0, self.padded - self.entry.size)])
 
 
 class BlockMessage:
@@ -74,7 +89,7 @@ class BlockMessage:
 
     def __init__(self, stacks: dict[str, Stack], precision: Precision) -> None:
         self._stacks, self._precision = stacks, precision
-        self._edges = list(accumulate(stack.shape[1] // stack.shards for stack in stacks.values()))[:-1]
+        self._edges = list(accumulate(stack.padded // stack.shards for stack in stacks.values()))[:-1]
         self.leaves = list(stacks)
 
     def gather(self, shards: Weights) -> Array | None:
@@ -82,7 +97,7 @@ class BlockMessage:
         if not self.leaves:
             return None
         mine = jnp.concatenate([shards[leaf].astype(stack.dtype) for leaf, stack in self._stacks.items()])
-        return jax.lax.all_gather(mine, "shard")
+        return jax.lax.all_gather(mine, USUAL.shard)
 
     def unpack(self, gathered: Array | None) -> Weights:
         if gathered is None:
@@ -99,7 +114,7 @@ class BlockMessage:
     def reduce(self, packed: Array | None) -> Weights:
         if packed is None:
             return {}
-        mine = jax.lax.psum_scatter(packed.astype(self._precision.reduce), "shard").astype(self._precision.wide)
+        mine = jax.lax.psum_scatter(packed.astype(self._precision.reduce), USUAL.shard).astype(self._precision.wide)
         return dict(zip(self.leaves, jnp.split(mine, self._edges), strict=True))
 
 
@@ -113,20 +128,23 @@ class Sharding:
 
     def __init__(self, config: Config, precision: Precision, mesh: Mesh) -> None:
         members: dict[str, list[Parameter]] = {}
-        for entry in parameters(config.model):
+        layout = Layout.of(config)
+        for entry in layout.slices_at(0, parameters(config.model)):
             members.setdefault(stack_name(entry), []).append(entry)
         self._mesh = mesh
         self._precision = precision
-        shards = mesh.shape["shard"]
-        is_fsdp = config.parallel.sharding == "fsdp" and shards > 1
+        is_fsdp = config.parallel.sharding == "fsdp" and self._size_of(USUAL.shard) > 1
         self._lazy = [name for name, (entry, *_) in members.items() if is_fsdp and "." in name and entry.cut_by_fsdp]
         self.stacks: dict[str, Stack] = {}
         self.frozen: dict[str, Stack] = {}  # whole on every rank, but for those that FSDP gathers
         for name, group in members.items():
             is_sharded = group[0].trains or name in self._lazy
             stacks = self.stacks if group[0].trains else self.frozen
-            stacks[name] = Stack(tuple(group), shards if is_sharded else 1, precision)
-        self.frozen_specs = {name: STATE_SPEC if name in self._lazy else PartitionSpec() for name in self.frozen}
+            holders = layout.holders(group[0])
+            shards = self._size_of(holders.shard) if is_sharded else 1
+            stacks[name] = Stack(tuple(group), shards, precision, holders, layout.split)
+        self.specs = {name: stack.spec for name, stack in self.stacks.items()}
+        self.frozen_specs = {name: stack.spec for name, stack in self.frozen.items()}
         self._all = self.stacks | self.frozen
         self.by_block: dict[LayerKind, BlockMessages] = {}
         for kind in dict.fromkeys(layer_kinds(config.model)):
@@ -149,30 +167,39 @@ class Sharding:
 
     def reduce(self, gradients: Weights) -> Weights:
         mine = {name: x if name in self._lazy else self.stacks[name].reduce(x) for name, x in gradients.items()}
-        if self._mesh.shape["replica"] > 1:
-            mine = jax.lax.psum({name: x.astype(self._precision.reduce) for name, x in mine.items()}, "replica")
+        for axes in dict.fromkeys(stack.holders.replica for stack in self.stacks.values()):
+            if self._size_of(axes) > 1:
+                names = [name for name in mine if self.stacks[name].holders.replica == axes]
+                mine |= jax.lax.psum({name: mine[name].astype(self._precision.reduce) for name in names}, axes)
         return {name: jnp.atleast_2d(x).astype(self._precision.wide) for name, x in mine.items()}
+
+    def squares(self, arrays: Weights) -> Weights:
+        """This rank's share of each layer's squared norm. Replicas hold the same values, which must count once."""
+        return {
+            name: jnp.sum(x * x, axis=1) / self._size_of(self.stacks[name].holders.replica)
+            for name, x in arrays.items()
+        }
 
     def load(self, read: StateReader, kind: Kind) -> Weights:
         """Each process reads only what its devices hold."""
-        return {
-            name: self._load(read, kind, stack, STATE_SPEC, self._precision.wide) for name, stack in self.stacks.items()
-        }
+        return {name: self._load(read, kind, stack, self._precision.wide) for name, stack in self.stacks.items()}
 
     def load_frozen(self, read: StateReader) -> Weights:
-        return {
-            name: self._load(read, "weights", stack, self.frozen_specs[name], stack.dtype)
-            for name, stack in self.frozen.items()
-        }
+        return {name: self._load(read, "weights", stack, stack.dtype) for name, stack in self.frozen.items()}
 
-    def _load(self, read: StateReader, kind: Kind, stack: Stack, spec: PartitionSpec, dtype: str) -> Array:
+    def _load(self, read: StateReader, kind: Kind, stack: Stack, dtype: str) -> Array:
         def shard(index: tuple[slice, ...] | None) -> np.ndarray:
             assert index is not None
-            start, stop, _ = index[1].indices(stack.shape[1])
-            values = np.zeros((len(stack.members), stop - start), dtype)
-            if start < (end := min(stop, stack.entry.size)):
+            first, stop, _ = index[1].indices(stack.shape[1])
+            values = np.zeros((len(stack.members), stop - first), dtype)
+            number, start = divmod(first, stack.padded)
+            if start < (end := min(start + stop - first, stack.entry.size)):
                 for row, member in enumerate(stack.members):
-                    values[row, : end - start] = read(kind, member, start, end)
+                    mine = every_slice(member.whole, stack.split)[number]
+                    values[row, : end - start] = slicing(read)(kind, mine, start, end)
             return values
 
-        return jax.make_array_from_callback(stack.shape, NamedSharding(self._mesh, spec), shard)
+        return jax.make_array_from_callback(stack.shape, NamedSharding(self._mesh, stack.spec), shard)
+
+    def _size_of(self, axes: tuple[str, ...]) -> int:
+        return math.prod(self._mesh.shape[axis] for axis in axes)

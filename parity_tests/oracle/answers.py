@@ -100,7 +100,7 @@ class Answers:
 
     def gradients(self) -> Tensors:
         losses, gradients = self._step
-        extra = {name: np.array(value) for name, value in self._model.extra_terms.items() if value}
+        extra = {name: np.array(value) for name, value in self._model.extra_terms.items()}
         return {"loss": losses[self._counted].mean(), **extra, "loss by token": losses, **gradients}
 
     def update(self) -> Tensors:

@@ -98,6 +98,14 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
     return {name: x.transpose(1, 2)[:, heads["kept"]].double().cpu().numpy() for name, x in found.items()}
 
 
+def balance_by_sequence(logits: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """From one router's logits, [rows, tokens, experts]."""
+    experts = logits.shape[-1]
+    chosen = torch.nn.functional.one_hot(logits.topk(settings["model.experts_per_token"]).indices, experts)
+    shares = chosen.to(logits.dtype).mean(dim=(1, 2))
+    return settings["loss.balance_weight"] * experts * (shares * logits.softmax(dim=-1).mean(dim=1)).sum(dim=-1)
+
+
 def muon_step(x: np.ndarray) -> np.ndarray:
     """By another way than the trainers': their iteration is this polynomial, applied to each singular value."""
     left, values, right = np.linalg.svd(x / (np.linalg.norm(x) + 1e-7), full_matrices=False)
@@ -109,6 +117,7 @@ def muon_step(x: np.ndarray) -> np.ndarray:
 def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.ndarray]:
     queries, keys = (settings[f"model.{heads}"] * settings["model.head_dim"] for heads in ("n_heads", "n_kv_heads"))
     edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2}
+    edges |= {"experts_gate_up": 2 * settings["model.n_experts"], "experts_down": settings["model.n_experts"]}
     return np.split(stacked, edges.get(name.rpartition(".")[2], 1))
 
 
@@ -132,7 +141,8 @@ class AdamW:
         self.steps += 1
         for name, weight in self.weights.items():
             gradient = gradients[name] * (min(1, clip / (norm + 1e-6)) if clip else 1)
-            if self._settings["optim.kind"] == "muon" and name.startswith("layers.") and weight.ndim > 1:
+            is_block_matrix = name.startswith("layers.") and weight.ndim > 1 and not name.endswith("router")
+            if self._settings["optim.kind"] == "muon" and is_block_matrix:
                 self.exp_avg[name] = 0.95 * self.exp_avg[name] + gradient
                 parts = _projections(name, gradient + 0.95 * self.exp_avg[name], self._settings)
                 self.weights[name] = weight - lr * (np.concatenate([*map(muon_step, parts)]) + decay * weight)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
-from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
+from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM, Qwen3MoeConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
+from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from parity_tests.oracle.formulas import RoundedProduct, Settings, of_layer, visible
+from parity_tests.oracle.formulas import RoundedProduct, Settings, balance_by_sequence, of_layer, visible
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
@@ -75,6 +76,7 @@ class Llama:
         with InFloat64():
             model = (Qwen3ForCausalLM if settings["model.qk_norm"] else LlamaForCausalLM)(_config(settings))
         _add_biases(model, settings)
+        self._router_logits = _add_experts(model, settings)
         for index, layer in enumerate(model.model.layers):
             layer.self_attn.register_forward_pre_hook(partial(_as_in_layer, index, settings), with_kwargs=True)
         self._adapters = _add_adapters(model, settings)
@@ -91,6 +93,13 @@ class Llama:
         if name in self._adapters:
             return [self._adapters[name].weight]
         _, index, leaf = name.removesuffix("_bias").split(".")
+        of_experts = {
+            "router": "gate.weight",
+            "experts_gate_up": "experts.gate_up_proj",
+            "experts_down": "experts.down_proj",
+        }
+        if leaf in of_experts:
+            return [body.layers[int(index)].mlp.get_parameter(of_experts[leaf])]
         modules = {
             "attn_norm": ["input_layernorm"],
             "qkv": ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"],
@@ -109,8 +118,9 @@ class Llama:
         if missing := [name for name, part in self._model.named_parameters() if id(part) not in given]:
             raise KeyError(f"the trainers have no parameter for {missing[0]}")
         for name, parts in self._parameters.items():
-            for part, values in zip(parts, torch.tensor(weights[name]).split(list(map(len, parts))), strict=True):
-                part.copy_(values)
+            flat = torch.tensor(weights[name]).flatten()
+            for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
+                part.copy_(values.view_as(part))
 
     def _arithmetic(self) -> AbstractContextManager:
         return torch.autocast(self._device, torch.bfloat16) if self._in_bf16 else InFloat64()
@@ -134,6 +144,7 @@ class Llama:
 
     def _losses(self, windows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """By token: the cross-entropy, and the z-loss."""
+        self._router_logits.clear()
         inputs, targets = windows[:, :-1], windows[:, 1:]
         with self._arithmetic():
             logits = self._model(input_ids=inputs, attention_mask=self._mask(inputs)).logits.to(self._dtype)
@@ -151,7 +162,7 @@ class Llama:
     def gradients(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> tuple[np.ndarray, Tensors]:
         """The loss by token, and the gradients of its mean over the counted, for the parameters that train."""
         self._model.zero_grad()
-        self.extra_terms = {"z_loss": 0.0}
+        self.extra_terms = {"z_loss": 0.0, "balance_loss": 0.0}
         losses: list[torch.Tensor] = []
         counted = np.ones(tokens[:, 1:].shape, bool) if counted is None else counted
         for windows in self._in_parts(tokens):
@@ -160,9 +171,14 @@ class Llama:
             entropy, z_loss = (term * counts for term in self._losses(windows))
             losses.append(entropy)
             self.extra_terms["z_loss"] += z_loss.sum().item() / counted.sum()
-            ((entropy + z_loss).sum() / counted.sum()).backward()
+            balance = sum(
+                balance_by_sequence(logits.view(*entropy.shape, -1), self._settings).sum()
+                for logits in self._router_logits
+            ) / max(1, len(self._router_logits) * len(tokens))
+            self.extra_terms["balance_loss"] += float(torch.as_tensor(balance).detach())
+            ((entropy + z_loss).sum() / counted.sum() + balance).backward()
         learning = {name: parts for name, parts in self._parameters.items() if name not in self._settings["frozen"]}
-        gradients: dict[str, Any] = {name: [x.grad for x in parts] for name, parts in learning.items()}
+        gradients: dict[str, Any] = {name: [_as_rows(x.grad) for x in parts] for name, parts in learning.items()}
         return _to_numpy(torch.cat(losses)), {name: _to_numpy(torch.cat(parts)) for name, parts in gradients.items()}
 
 
@@ -170,6 +186,29 @@ def _add_biases(model: Any, settings: Settings) -> None:
     for name, linear in model.named_modules():
         if _GROUPS.get(name.rpartition(".")[2]) in settings["model.biases"]:
             linear.bias = torch.nn.Parameter(torch.zeros(linear.out_features))
+
+
+def _add_experts(model: Any, settings: Settings) -> list[torch.Tensor]:
+    """Qwen3-MoE's, in the place of some MLPs. Each forward pass adds its routers' logits to the returned list."""
+    logits: list[torch.Tensor] = []
+    for index, layer in enumerate(model.model.layers if settings["model.n_experts"] else ()):
+        if of_layer(index, settings["model.expert_layers"], True):
+            config = Qwen3MoeConfig(
+                hidden_size=settings["model.d_model"],
+                moe_intermediate_size=settings["model.expert_hidden"] or settings["model.ffn_hidden"],
+                num_experts=settings["model.n_experts"],
+                num_experts_per_tok=settings["model.experts_per_token"],
+                norm_topk_prob=settings["model.normalize_choices"],
+            )
+            config._experts_implementation = "eager"
+            layer.mlp = Qwen3MoeSparseMoeBlock(config)
+            layer.mlp.gate.register_forward_hook(lambda _module, _inputs, outputs: logits.append(outputs[0]))
+    return logits
+
+
+def _as_rows(gradient: torch.Tensor | None) -> torch.Tensor:
+    assert gradient is not None
+    return gradient.flatten(0, 1) if gradient.ndim == 3 else gradient
 
 
 def _as_in_layer(layer: int, settings: Settings, _module: Any, args: Any, kwargs: Any) -> Any:

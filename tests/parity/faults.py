@@ -277,9 +277,30 @@ def muon_orthogonalises_shards(patch):
     wrap(patch, "common.model.muon:orthogonalised", by_halves)
 
 
-@fault("common", "window_over_chunks", "ring", lowest="ring", backends=("torch",), tensor="out")
+@fault("common", "window_over_chunks", "ring", lowest="ring", backends=("torch",), says="with a window")
 def window_is_one_key_too_wide(patch):
     patch.setattr("common.context.window.Chain.reach", property(lambda chain: chain.window))
+
+
+@fault("torch", "tp3_muon_biases", "gradients", lowest="gradients", tensor="final_norm")
+def gains_are_not_summed_over_tp(patch):
+    def start_reduction(real, zero, bucket):
+        return None if any(entry.leaf == "final_norm" for entry in bucket.members) else real(zero, bucket)
+
+    wrap(patch, "torch_impl.parallel.zero1:Zero1._start_reduction", start_reduction)
+
+
+@fault("torch", "experts_ep4_muon", "gradients", lowest="gradients", tensor="balance_loss")
+def balance_counts_only_a_ranks_own_tokens(patch):
+    def all_reduce(real, group, values, name):
+        return (lambda: values.mul_(group.size)) if name == "the experts' counts" else real(group, values, name)
+
+    wrap(patch, "torch_impl.parallel.group:Group.all_reduce", all_reduce)
+
+
+@fault("jax", "experts_ep4_muon", "loss", lowest="loss", tensor="loss by token")
+def tokens_past_a_messages_room_are_dropped(patch):
+    patch.setattr("jax_impl.experts._further_rounds", lambda *_: 0)
 
 
 # In the JAX backend.

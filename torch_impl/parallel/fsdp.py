@@ -1,6 +1,6 @@
 """FSDP2: each block's matrices exist whole only while the block runs."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from common.config.schema import ParallelConfig
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.model import Llama
-from torch_impl.optimizer import Piece
+from torch_impl.optimizer import Piece, Sharding
 from torch_impl.parallel.frozen import set_frozen
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.watched import watch_collectives
@@ -23,8 +23,15 @@ class Fsdp:
     """FSDP gathers a unit in one type. Norm gains must stay fp32; they and adapters are tiny, so ZeRO-1 keeps them."""
 
     def __init__(
-        self, model: Llama, table: Sequence[Parameter], mesh: Mesh, precision: Precision, config: ParallelConfig
+        self,
+        model: Llama,
+        table: Sequence[Parameter],
+        mesh: Mesh,
+        precision: Precision,
+        config: ParallelConfig,
+        zero1: Callable[[Sequence[Parameter]], Sharding] | None = None,
     ) -> None:
+        """`zero1` shards what FSDP leaves."""
         # The outermost unit stays whole anyway, so sharding its frozen weights would only add a gather.
         matrices = [entry for entry in table if entry.cut_by_fsdp and (entry.trains or entry.layer is not None)]
         sharded = set(matrices)
@@ -62,7 +69,7 @@ class Fsdp:
         self._root = shard(model, None)
         model.register_forward_hook(lambda _model, _inputs, outputs: (outputs[0], outputs[1]()))
         model.to_empty(device=mesh.device)
-        self._gains = Zero1(model, gains, mesh, precision, config)
+        self._gains = zero1(gains) if zero1 else Zero1(model, gains, mesh, precision, config)
         self._all_weights: list[Any] = [model.get_parameter(entry.name) for entry in matrices]
         self._weights: list[Any] = []
         self.pieces = list(self._gains.pieces)
@@ -95,6 +102,6 @@ def _device_mesh(mesh: Mesh) -> DeviceMesh:
     kind = "cuda" if mesh.device.type == "cuda" else "cpu"
     if mesh.replica.size == 1:
         return DeviceMesh.from_group(mesh.shard.handle, kind)
-    ranks = torch.arange(mesh.world.size).view(mesh.replica.size, mesh.shard.size)
+    ranks = torch.arange(mesh.world.size).view(mesh.replica.size, mesh.shard.size, -1)[..., mesh.tp.index]
     groups = [mesh.replica.handle, mesh.shard.handle]
     return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replica", "shard"))

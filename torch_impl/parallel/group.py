@@ -117,6 +117,9 @@ class Group:
         return wait
 
 
+ALONE = Group("alone", [0], 0, None, Progress())
+
+
 def _reached(on_gpu: bool) -> Callable[[], bool]:
     """Tells whether the device has done all that has been asked of it so far."""
     return torch.cuda.current_stream().record_event().query if on_gpu else lambda: True

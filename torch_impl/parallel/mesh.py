@@ -1,7 +1,8 @@
 """Joins the job: picks this rank's device and makes its process groups."""
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 
 import torch
@@ -12,8 +13,10 @@ from common.backend.interface import Setup
 from common.cluster.hub import listener
 from common.cluster.launch import too_few_gpus
 from common.cluster.limits import transport_timeout_s
+from common.config.schema import Config
+from common.context.layout import EP_AXES, OF_EXPERTS, UNCUT, Holders, Layout
 from common.model.fp8 import require_fp8
-from torch_impl.parallel.group import Group
+from torch_impl.parallel.group import ALONE, Group
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,15 @@ class Mesh:
     all_to_all: Group
     shard: Group
     replica: Group
+    tp: Group = ALONE
+    ep: Group = ALONE
+    sequence: Group = ALONE  # the ranks of cp, where the model has experts
+    other_holders: Mapping[Holders, tuple[Group, Group]] = field(default_factory=dict)
+
+    def of(self, holders: Holders) -> "Mesh":
+        """With the shard and replica groups of the parameters that have these holders."""
+        shard, replica = self.other_holders.get(holders, (self.shard, self.replica))
+        return replace(self, shard=shard, replica=replica)
 
 
 def join(setup: Setup) -> Mesh:
@@ -49,14 +61,32 @@ def make_mesh(setup: Setup, device: torch.device, rank: int) -> Mesh:
         return Group(name, ranks, ranks.index(rank), handle, setup.progress)
 
     everyone = Group("world", list(range(layout.world)), rank, dist.group.WORLD, setup.progress)
-    return Mesh(
+    return mesh_of(setup.config, layout, device, everyone, group)
+
+
+def mesh_of(
+    config: Config, layout: Layout, device: torch.device, world: Group, group: Callable[[str, list[list[int]]], Group]
+) -> Mesh:
+    """`group` makes this rank's, from a name and all the groups of that kind."""
+    mesh = Mesh(
         device,
-        everyone,
+        world,
         group("ring", layout.ring_groups()),
         group("all-to-all", layout.all_to_all_groups()),
         group("shard", layout.shard_groups()),
         group("replica", layout.replica_groups()),
     )
+    others = {}
+    if layout.tp > 1:
+        mesh = replace(mesh, tp=group("tp", layout.groups_along("tp")))
+        others[UNCUT] = mesh.shard, group("replica of what tp leaves whole", layout.groups_over(UNCUT.replica))
+    if layout.ep > 1:
+        mesh = replace(mesh, ep=group("ep", layout.groups_over(EP_AXES)))
+        shard = group("shard of experts", layout.groups_over(OF_EXPERTS.shard))
+        others[OF_EXPERTS] = shard, group("replica of experts", layout.groups_over(OF_EXPERTS.replica))
+    if config.model.n_experts:
+        mesh = replace(mesh, sequence=group("sequence", layout.sequence_groups()))
+    return replace(mesh, other_holders=others)
 
 
 def _pick_device(setup: Setup) -> torch.device:

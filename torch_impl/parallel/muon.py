@@ -19,13 +19,23 @@ from common.model.parameters import Parameter
 from torch_impl.loss import widen
 from torch_impl.parallel.group import Group
 
-Held = Sequence[tuple[str, int, int]]  # a rank's runs: the parameter's name, and its first and last element plus one
+Held = Sequence[tuple[str, int, int, int]]  # a rank's runs: the parameter's name, the slice's number, start and stop
 
 
 class _Matrix(NamedTuple):
-    start: int  # in its flattened parameter
+    """Its owner gets it as tp's slices, one after another. Their padding of zeros stays zeros."""
+
     rows: int
     columns: int
+    slices: tuple[int, int, int]  # their number and their shape
+    by_columns: bool
+
+    def orthogonalised(self, flat: Tensor) -> Tensor:
+        slices = widen(flat).view(self.slices)
+        # The order of the rows is of no account, and nor is a transposition.
+        stacked = slices.mT if self.by_columns else slices
+        result = muon.orthogonalised(stacked.flatten(0, 1), lambda x: x.to(flat.dtype)).reshape(stacked.shape)
+        return (result.mT if self.by_columns else result).flatten()
 
 
 class _Overlap(NamedTuple):
@@ -48,7 +58,7 @@ class WholeMatrices:
         self._world = world
         self._like = like
         self._matrices, overlaps = _overlaps(table, held)
-        owners = muon.deal([muon.flops(rows, columns) for _, rows, columns in self._matrices], world.size)
+        owners = muon.deal([muon.flops(matrix.rows, matrix.columns) for matrix in self._matrices], world.size)
 
         # Replicas hold the same run. All get the result, and the one nearest to the owner sends it.
         copies = defaultdict(list)
@@ -77,13 +87,10 @@ class WholeMatrices:
         by_matrix = defaultdict(list)
         for one, values in sorted(arrived, key=lambda pair: pair[0].in_matrix.start):
             by_matrix[one.matrix].append(values)
-        results = {}
-        for index, parts in by_matrix.items():
-            whole = widen(torch.cat(parts)).view(self._matrices[index][1:])
-            results[index] = muon.orthogonalised(whole, lambda x: x.to(self._like)).flatten()
+        results = {index: self._matrices[index].orthogonalised(torch.cat(parts)) for index, parts in by_matrix.items()}
         back = [results[one.matrix][one.in_matrix] for one in _all(self._homeward[0])]
         return [
-            (one.run, one.in_run, values, muon.step_size(*self._matrices[one.matrix][1:]))
+            (one.run, one.in_run, values, muon.step_size(*self._matrices[one.matrix][:2]))
             for one, values in self._exchange(*self._homeward, back)
         ]
 
@@ -100,19 +107,25 @@ class WholeMatrices:
 
 def _overlaps(table: Sequence[Parameter], held: Sequence[Held]) -> tuple[list[_Matrix], list[_Overlap]]:
     matrices: list[_Matrix] = []
-    edges_of = {}
+    found = {}
     for entry in table:
-        columns = entry.shape[1]
-        edges = [rows * columns for rows in accumulate(entry.part_rows, initial=0)]
-        edges_of[entry.name] = len(matrices), edges
-        matrices += [_Matrix(start, rows, columns) for start, rows in zip(edges, entry.part_rows, strict=False)]
+        _, ep, tp, _ = entry.slice or (entry, 1, 1, 0)
+        found[entry.name] = (
+            len(matrices),
+            tp,
+            [rows * entry.shape[1] for rows in accumulate(entry.part_rows, initial=0)],
+        )
+        for rows, in_slice in zip(entry.whole.part_rows, entry.part_rows * ep, strict=True):
+            matrices.append(_Matrix(rows, entry.whole.shape[1], (tp, in_slice, entry.shape[1]), entry.tp_axis == 1))
     overlaps = []
     for holder, runs in enumerate(held):
-        for run, (name, start, stop) in enumerate(runs):
-            first_matrix, edges = edges_of[name]
+        for run, (name, number, start, stop) in enumerate(runs):
+            first_matrix, tp, edges = found[name]
+            first_matrix += number // tp * (len(edges) - 1)
             for part in range(bisect_right(edges, start) - 1, bisect_right(edges, stop - 1)):
                 a, b = max(start, edges[part]), min(stop, edges[part + 1])
-                in_matrix = slice(a - edges[part], b - edges[part])
+                shift = number % tp * (edges[part + 1] - edges[part]) - edges[part]
+                in_matrix = slice(a + shift, b + shift)
                 overlaps.append(_Overlap(first_matrix + part, in_matrix, holder, run, slice(a - start, b - start)))
     return matrices, overlaps
 

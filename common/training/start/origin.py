@@ -19,7 +19,8 @@ from common.files import user_path
 from common.plugins import is_file, load_plugins
 from common.training.start.start_copy import find_start_copy
 
-_MESH = ("parallel.dp", "parallel.cp", "parallel.all_to_all_size", "parallel.shard_size")
+_AXES = ("parallel.dp", "parallel.cp", "parallel.tp", "parallel.ep")
+_MESH = (*_AXES, "parallel.all_to_all_size", "parallel.shard_size")
 _THIS_START_ONLY = ("run.dir", "run.plugins", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
 _SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
 _FREE_OF_THE_WEIGHTS = ("model.norm_eps", "model.windows", "model.family", "model.init_std", "model.init_depth_scaling")
@@ -171,8 +172,8 @@ def _with_absolute_paths(settings: Settings) -> Settings:
 
 def _keeps_mesh(stored: Stored, asked: Settings, job_size: int | None) -> bool:
     assert stored.manifest is not None
-    before = stored.manifest.config
-    unchanged = all(asked.get(name, before[name]) == before[name] for name in ("parallel.dp", "parallel.cp"))
+    before = settings_of(stored.manifest.saved_config())
+    unchanged = all(asked.get(name, before[name]) == before[name] for name in _AXES)
     return unchanged and job_size in (None, stored.manifest.saved_config().parallel.ranks)
 
 

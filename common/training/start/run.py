@@ -18,7 +18,7 @@ from common.cluster.launch import ranks_of_task
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks, load_agreed_plugins, prove_shared_folder
 from common.cluster.progress import Progress
-from common.config.checks import check_config, divisors
+from common.config.checks import check_config, divisors, mesh_keys
 from common.config.schema import Config
 from common.config.sources import Request
 from common.context.layout import Layout
@@ -87,7 +87,7 @@ def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], in
     elif job_size % per_replica or dp not in (None, job_size // per_replica):
         meshes = " or ".join(f"{job_size // size} x {size}" for size in divisors(job_size))
         raise InputError(
-            f"the job has {job_size} ranks, but parallel.dp x parallel.cp is {dp or 'auto'} x {per_replica}; "
+            f"the job has {job_size} ranks, but {mesh_keys(config.parallel)} is {dp or 'auto'} x {per_replica}; "
             f"try {meshes}"
         )
     else:
@@ -137,6 +137,8 @@ def prepare_run(
         path, run_id = hold.take()
         origin = _with_start_copy(origin, path, peers)
     layout = Layout.of(config, peers.ranks_per_node)
+    if peers.world > 1 and (peers.ranks_per_node or layout.tp) % layout.tp:
+        warnings.append(f"parallel.tp={layout.tp} reaches across nodes, which is slow; use one that divides a node")
     base = base_of(origin, config, digests)
     return Run(
         config,
@@ -256,5 +258,7 @@ def share_of_node(config: Config, dp: int | None, task: Job, engine: Engine) -> 
     """How many ranks this task must start, once it is clear that the node can hold them."""
     count_gpus = engine.count_gpus if config.run.device != "cpu" else lambda: 0
     ranks = ranks_of_task(task, dp, config.parallel.ranks_per_replica, count_gpus)
-    require_local_ranks(replace(config, parallel=replace(config.parallel, dp=ranks, cp=1)), True, count_gpus)
+    require_local_ranks(
+        replace(config, parallel=replace(config.parallel, dp=ranks, cp=1, tp=1, ep=1)), True, count_gpus
+    )
     return ranks

@@ -38,7 +38,8 @@ class Kernel(ABC):
         """One row of documents, each causal within itself. Neighbours of one length make a batch."""
         outs, lses = [], []
         for tokens, count in _alike(bounds):
-            out, lse = self.forward(*(_as_batch(x[:, tokens], count) for x in (q, k, v)), True)
+            queries, keys, values = (_as_batch(x[:, tokens], count) for x in (q, k, v))
+            out, lse = self.forward(queries, keys, values, True)
             outs.append(out.reshape(1, -1, *out.shape[2:]))
             lses.append(lse.transpose(0, 1).flatten(1)[None])
         return joined(outs, 1), joined(lses, 2)
@@ -48,9 +49,9 @@ class Kernel(ABC):
     ) -> Gradients:
         parts = []
         for tokens, count in _alike(bounds):
-            *inputs, douts = (_as_batch(x[:, tokens], count) for x in (q, k, v, out, dout))
+            queries, keys, values, outs, douts = (_as_batch(x[:, tokens], count) for x in (q, k, v, out, dout))
             lses = lse[0, :, tokens].unflatten(1, (count, -1)).transpose(0, 1)
-            gradients = self.backward(*inputs, lses, douts, True)  # type: ignore[call-arg]
+            gradients = self.backward(queries, keys, values, outs, lses, douts, True)
             parts.append([x.reshape(1, -1, *x.shape[2:]) for x in gradients])
         dq, dk, dv = (joined(column, 1) for column in zip(*parts, strict=True))
         return dq, dk, dv

@@ -1,0 +1,165 @@
+"""A grouped matmul: each run of rows meets its own expert's matrix.
+
+For a GPU, XLA expands `jax.lax.ragged_dot` into a dense product with every expert, which is that many times the work.
+So here each expert's rows are padded to whole tiles, and a tile meets one matrix (Gale et al. 2022). The waste is under
+one tile for each expert. Tiles past the last expert's are not computed, and give zeros.
+
+M is rows, E experts, I inputs and O outputs.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from common.context.kernel_check import TOLERANCES
+from jax_impl.loss import widen
+
+_SMALLEST_BLOCK = 16  # of a product on tensor cores
+
+
+@dataclass(frozen=True)
+class TileByTile:
+    """A loop of plain products, for any device and type. `ends` counts the tiles up to each expert's last."""
+
+    tile: int = 128
+
+    def forward(self, rows_MI: Array, weights_EOI: Array, ends_E: Array, transposed: bool = False) -> Array:
+        """With `transposed`, it goes from O to I."""
+        tiles = rows_MI.reshape(-1, self.tile, rows_MI.shape[1])
+        experts = _expert_of_tile(ends_E, len(tiles))
+
+        def one_tile(index: Array, results: Array) -> Array:
+            weight = weights_EOI[experts[index]]
+            return results.at[index].set(tiles[index] @ (weight if transposed else weight.T))
+
+        zeros = jnp.zeros((*tiles.shape[:2], weights_EOI.shape[2 if transposed else 1]), rows_MI.dtype)
+        return jax.lax.fori_loop(0, ends_E[-1], one_tile, zeros).reshape(len(rows_MI), -1)
+
+    def weight_gradients(self, dy_MO: Array, rows_MI: Array, ends_E: Array) -> Array:
+        dys, tiles = (x.reshape(-1, self.tile, x.shape[1]) for x in (dy_MO, rows_MI))
+        experts = _expert_of_tile(ends_E, len(tiles))
+        zeros = widen(jnp.zeros((len(ends_E), dy_MO.shape[1], rows_MI.shape[1]), rows_MI.dtype))
+
+        def one_tile(index: Array, sums: Array) -> Array:
+            return sums.at[experts[index]].add(jnp.dot(dys[index].T, tiles[index], preferred_element_type=sums.dtype))
+
+        return jax.lax.fori_loop(0, ends_E[-1], one_tile, zeros).astype(rows_MI.dtype)
+
+
+@dataclass(frozen=True)
+class Triton(TileByTile):
+    """One GPU kernel for all tiles, written in Pallas. Each program computes one block of the result, in fp32."""
+
+    interpret: bool = False  # run it with plain operations, on any device
+
+    def forward(self, rows_MI: Array, weights_EOI: Array, ends_E: Array, transposed: bool = False) -> Array:
+        from jax.experimental import pallas as pl
+
+        inputs, outputs = rows_MI.shape[1], weights_EOI.shape[2 if transposed else 1]
+        depth, width = math.gcd(inputs, 64), math.gcd(outputs, 128)
+        tiles = len(rows_MI) // self.tile
+
+        def program(rows: Any, weights: Any, experts: Any, ends: Any, result: Any) -> None:
+            tile = pl.program_id(0) // (outputs // width)
+            columns = pl.ds(pl.program_id(0) % (outputs // width) * width, width)
+            mine = pl.ds(tile * self.tile, self.tile)
+            expert = experts[tile]
+
+            def add(step: Array, total: Array) -> Array:
+                inner = pl.ds(step * depth, depth)
+                weight = weights[expert, inner, columns] if transposed else weights[expert, columns, inner].T
+                return total + _product(rows[mine, inner], weight)
+
+            steps = jnp.where(tile < ends[len(ends_E) - 1], inputs // depth, 0)
+            total = jax.lax.fori_loop(0, steps, add, jnp.zeros((self.tile, width), jnp.float32))
+            result[mine, columns] = total.astype(result.dtype)
+
+        call = self._call(program, tiles * (outputs // width), (len(rows_MI), outputs), rows_MI.dtype)
+        return call(rows_MI, weights_EOI, _expert_of_tile(ends_E, tiles), ends_E)
+
+    def weight_gradients(self, dy_MO: Array, rows_MI: Array, ends_E: Array) -> Array:
+        from jax.experimental import pallas as pl
+
+        outputs, inputs = dy_MO.shape[1], rows_MI.shape[1]
+        height, width, depth = math.gcd(outputs, 128), math.gcd(inputs, 128), math.gcd(self.tile, 64)
+        blocks = (outputs // height) * (inputs // width)
+
+        def program(dys: Any, rows: Any, edges: Any, result: Any) -> None:
+            expert, block = pl.program_id(0) // blocks, pl.program_id(0) % blocks
+            of_outputs = pl.ds(block // (inputs // width) * height, height)
+            of_inputs = pl.ds(block % (inputs // width) * width, width)
+
+            def add(step: Array, total: Array) -> Array:
+                some = pl.ds(step * depth, depth)
+                return total + _product(dys[some, of_outputs].T, rows[some, of_inputs])
+
+            total = jax.lax.fori_loop(edges[expert], edges[expert + 1], add, jnp.zeros((height, width), jnp.float32))
+            result[expert, of_outputs, of_inputs] = total.astype(result.dtype)
+
+        call = self._call(program, len(ends_E) * blocks, (len(ends_E), outputs, inputs), rows_MI.dtype)
+        return call(dy_MO, rows_MI, jnp.pad(ends_E, (1, 0)) * (self.tile // depth))
+
+    def _call(self, program: Callable[..., None], count: int, shape: tuple[int, ...], dtype: Any) -> Any:
+        from jax.experimental import pallas as pl
+        from jax.experimental.pallas import triton
+
+        return pl.pallas_call(
+            program,
+            jax.ShapeDtypeStruct(shape, dtype),
+            grid=(count,),
+            compiler_params=triton.CompilerParams(num_warps=8, num_stages=3),
+            interpret=self.interpret,
+            name="grouped_matmul",
+        )
+
+
+@partial(jax.custom_vjp, nondiff_argnums=(0,))
+def grouped_linear(kernel: TileByTile, rows_MI: Array, weights_EOI: Array, ends_E: Array) -> Array:
+    return kernel.forward(rows_MI, weights_EOI, ends_E)
+
+
+def _backward(kernel: TileByTile, saved: Any, dy_MO: Array) -> tuple[Array | None, ...]:
+    rows_MI, weights_EOI, ends_E = saved
+    return kernel.forward(dy_MO, weights_EOI, ends_E, True), kernel.weight_gradients(dy_MO, rows_MI, ends_E), None
+
+
+grouped_linear.defvjp(lambda kernel, *inputs: (kernel.forward(*inputs), inputs), _backward)
+
+
+def triton_serves(dtype: str, sizes: tuple[int, ...]) -> bool:
+    return dtype == "bfloat16" and all(size % _SMALLEST_BLOCK == 0 for size in sizes)
+
+
+def check_kernel(kernel: TileByTile, inputs: int, outputs: int) -> None:
+    """Against NumPy, with an expert of two tiles, an empty one, and a spare tile. Raises if it is wrong."""
+    generator = np.random.default_rng(0)
+    shapes = ((4 * kernel.tile, inputs), (3, outputs, inputs), (4 * kernel.tile, outputs))
+    given = [generator.standard_normal(shape, np.float32).astype(jnp.bfloat16) for shape in shapes]
+
+    def run(rows: Array, weights: Array, dy: Array) -> list[Array]:
+        y, backward = jax.vjp(
+            lambda *x: grouped_linear(kernel, x[0], x[1], jnp.array([2, 2, 3], jnp.int32)), rows, weights
+        )
+        return [y, *backward(dy)]
+
+    rows, weights, dy = (x.astype(np.float32) for x in given)
+    chosen = (np.repeat([0, 0, 2, -1], kernel.tile) == np.arange(3)[:, None])[..., None]  # [experts, rows, 1]
+    expected = [(chosen * rows @ weights.mT).sum(axis=0), (chosen * dy @ weights).sum(axis=0), (chosen * dy).mT @ rows]
+    for found, plain in zip(jax.device_get(jax.jit(run)(*given)), expected, strict=True):
+        if not (error := np.linalg.norm(found - plain) / np.linalg.norm(plain)) <= TOLERANCES["bfloat16"]:
+            raise ArithmeticError(f"against the plain formula it is off by {error:.2g}")
+
+
+def _product(a: Array, b: Array) -> Array:
+    return jnp.dot(a, b, precision=jax.lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
+
+
+def _expert_of_tile(ends_E: Array, tiles: int) -> Array:
+    return (jnp.arange(tiles)[:, None] >= ends_E[:-1]).sum(axis=1, dtype=jnp.int32)
