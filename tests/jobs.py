@@ -30,7 +30,7 @@ def under_srun(rank, world, port):
 @contextmanager
 def job(backend, run, settings, module="train", sabotage=None, variables=torchrun_variables):
     """`sabotage` maps a rank to the name of a function in tests/saboteur.py."""
-    world, port = settings["parallel.dp"] * settings["parallel.cp"], free_port()
+    world, port = settings["parallel.dp"] * settings["parallel.cp"] * settings.get("parallel.tp", 1), free_port()
     arguments = [
         f"{package(backend)}.{module}",
         *flags(settings | ({"run.dir": run} if module == "train" or run else {})),

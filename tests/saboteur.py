@@ -1,7 +1,9 @@
 """`python -m tests.saboteur FAULT MODULE ARGUMENTS` runs a real command with one fault put into it."""
 
 import importlib
+import os
 import runpy
+import signal
 import sys
 import threading
 import time
@@ -76,6 +78,18 @@ def stuck_with_a_send_posted():
         return original(trainer)
 
     wrap(Trainer, "_step", step)
+
+
+def frozen_in_an_exchange_of_tp_or_ep():
+    """The process stops dead as it is about to post one."""
+    from torch_impl.parallel.group import Group
+
+    def post(original, group, *arguments):
+        if group.name in ("tp", "ep") and group.progress.step == STEP:
+            os.kill(os.getpid(), signal.SIGSTOP)
+        return original(group, *arguments)
+
+    wrap(Group, "_post", post)
 
 
 def other_collective():

@@ -104,6 +104,8 @@ def _nbytes(result_type: str) -> int:
 def _library_kernel(operation: Operation) -> str | None:
     if operation.kind == "fusion":
         return "Triton's matmul" if "gemm" in operation.attributes else None
+    if "grouped_matmul" in operation.attributes and operation.kind == "custom-call":
+        return "the experts' grouped matmul"
     target = re.search(r'custom_call_target="__((?:cublas|cudnn)[^"]*)"', operation.attributes)
     return target[1] if target else None
 

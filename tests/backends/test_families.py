@@ -19,6 +19,8 @@ MODELS = {
     "Mistral": {"sliding_window": 9},
     "Ministral": {"sliding_window": 9, "layer_types": MIXED},
     "SmolLM3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3},
+    "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "mlp_only_layers": [0]},
+    "Mixtral": {"num_local_experts": 3, "sliding_window": 9},
 }
 
 
@@ -44,11 +46,12 @@ def test_a_family_gives_transformers_loss_and_exports_as_itself(family, tmp_path
     np.testing.assert_allclose(token_losses(exported, windows), expected, rtol=1e-5)
 
 
+@pytest.mark.parametrize("family", ["Ministral", "Mixtral"])
 @pytest.mark.parametrize("backend", ["torch", "jax"])
-def test_text_from_a_cache_that_keeps_only_the_window_is_that_of_transformers(backend, tmp_path):
+def test_text_from_a_cache_that_keeps_only_the_window_is_that_of_transformers(backend, family, tmp_path):
     import torch
 
-    model = save_llama(tmp_path, "Ministral", **MODELS["Ministral"], max_position_embeddings=1024)
+    model = save_llama(tmp_path, family, **MODELS[family], max_position_embeddings=1024)
     prompt = "A window slides over the keys, one at a time. " * 12  # the cache wraps twice
     ids = torch.tensor([list(prompt.encode())])
     tokens = model.generate(ids, max_new_tokens=30, do_sample=False, suppress_tokens=list(range(256, 272)))

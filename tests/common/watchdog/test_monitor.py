@@ -64,6 +64,22 @@ def test_a_rank_that_is_alive_is_named_with_its_fault(backend, fault, kind, word
     assert words in log
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("mesh", "exchange"),
+    [
+        ({"parallel.cp": 1, "parallel.tp": 2}, "reduce-scatter of tp's tokens"),
+        ({"model.n_experts": 4, "parallel.ep": 2}, "all-to-all of the experts' counts"),
+    ],
+    ids=["tp", "ep"],
+)
+def test_a_rank_that_freezes_in_an_exchange_of_tp_or_ep_is_named_with_it(mesh, exchange, tmp_path):
+    with job("torch", tmp_path, PAIR | QUICK | mesh, sabotage={1: "frozen_in_an_exchange_of_tp_or_ep"}) as ranks:
+        assert set(ranks.statuses(but=1)) == {1}, ranks.log()
+        assert exchange in ranks.log()
+    assert verdict(tmp_path) == ("frozen", [1]) and exchange in (tmp_path / "hang_report.json").read_text()
+
+
 def test_ranks_that_wait_in_fsdps_own_collectives_are_not_taken_for_stuck(tmp_path):
     log = finish("torch", tmp_path, PAIR | QUICK | {"parallel.sharding": "fsdp"}, 1, sabotage={1: "stuck_compute"})
     assert verdict(tmp_path) == ("stuck", [1]), log
