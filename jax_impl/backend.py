@@ -1,8 +1,9 @@
 """The JAX backend: one process for all local devices, or one for each rank of a launched job."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,8 +12,9 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.backend.greedy import layout_for, request_of, up_to_the_end
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
-from common.context.layout import EP_AXES
+from common.context.layout import EP_AXES, Layout
 from common.context.plan import ring_documents
 from common.data.batch import Batch
 from common.model.experts import fullest_load
@@ -27,11 +29,14 @@ from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
 from jax_impl.checkpoint import start_save
+from jax_impl.greedy import decoder
 from jax_impl.model import Weights
 from jax_impl.optimizer import State
 from jax_impl.parallel.mesh import AXES, join
 from jax_impl.step import BY_RANK, SAME, Inputs, Programs
 from jax_impl.tracing import start_trace
+
+_NEW_TOKENS_STEP = 128  # answers of up to this length share one compiled program
 
 
 def start(setup: Setup) -> "JaxBackend":
@@ -66,6 +71,7 @@ class JaxBackend:
         tables = [rope_tables(config.rope, config.model.head_dim, positions) for positions in reachable]
         self._rope = self._by_rank(np.array(tables, self._wide))
         self._replicate = jax.jit(lambda x, row: x[row], out_shardings=NamedSharding(mesh, SAME))
+        self._decoders: dict[Layout, Any] = {}
         self._fp8_unchecked = bool(precision.fp8_groups)
         device_name = cpu_name() if device == "cpu" else jax.local_devices()[0].device_kind
         self.platform = Platform("jax", device, device_name, kernel_name, {"jax": jax.__version__})
@@ -117,6 +123,20 @@ class JaxBackend:
                 self._programs.score(self._state.weights | self._state.frozen, self._share(batch), self._rope)
             )
         return Scores(*(self._layout.join(values, batch.documents) for values in by_rank))
+
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
+    ) -> list[list[int]]:
+        layout = layout_for(self._config, self._layout, length)
+        room = -(-most // _NEW_TOKENS_STEP) * _NEW_TOKENS_STEP
+        requests = [vars(request_of(self._config, layout, rank, prompts, room)) for rank in self._ranks]
+        fields = jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *requests)
+        if layout not in self._decoders:
+            self._decoders[layout] = decoder(self._programs, self._mesh, layout)
+        weights = self._state.weights | self._state.frozen
+        with self._progress.exchange("the decoding program", self._processes, "device"):
+            found = jax.device_get(self._decoders[layout](weights, fields, most, np.array(list(ends), np.int32)))
+        return up_to_the_end(found[:, :most], ends)
 
     def _note_hop(self, name: str, rank: Array, hop: Array, _witness: Array) -> None:
         ring = next(ring for ring in self._layout.ring_groups() if int(rank) in ring)

@@ -88,9 +88,9 @@ class Programs:
         grouped: TileByTile | None = None,
         trace: Trace | None = None,
     ) -> None:
-        self._config = config
+        self.config = config
         self._precision = precision
-        self._attention = attention
+        self.attention = attention
         self._tp = TensorParallel(config.parallel.tp, trace)
         self._experts = Experts(config.parallel.ep, grouped or kernel_for(config, device), trace)
         self._logit_gradients: LogitGradients = partial(logit_gradients, z_weight=config.loss.z_weight)
@@ -120,7 +120,7 @@ class Programs:
         self.changes = jax.jit(on_mesh(self._changes, in_specs=(specs, specs), out_specs=SAME))
 
     def _step(self, state: State, inputs: Inputs, rope: Array, lr: Array) -> tuple[State, Any]:
-        optim = self._config.optim
+        optim = self.config.optim
         (losses, counts), gradients = self._accumulate(
             self.sharding.gather(state.weights | state.frozen), _mine(inputs), rope[0]
         )
@@ -140,16 +140,16 @@ class Programs:
 
     def _accumulate(self, weights: Weights, inputs: Inputs, rope: Array) -> tuple[Any, Weights]:
         """Returns this rank's share of the loss terms and of the tokens that each expert got, and its gradients."""
-        config = self._config
+        config = self.config
         outer = {name: x for name, x in weights.items() if "." not in name}
-        stacked = self._llama(weights).layers.get_value()
+        stacked = self.llama(weights).layers.get_value()
         step_tokens = inputs.targets.size * jax.lax.axis_size(AXES) // self._tp.size
         policy = _kept_for_backward(config.speed, self._tp.size)
         sharding = self.sharding.by_block
         layers = Layers(config.model, self._run_on_stream, policy, stacked, sharding, self._loop, config.speed.offload)
 
         def embed(inputs: Inputs, outer: Weights) -> Stream:
-            x = self._llama(outer).before_blocks(inputs.tokens)
+            x = self.llama(outer).before_blocks(inputs.tokens)
             shape = (expert_layers(config), 2, len(x), config.model.n_experts)
             return Stream(x, jnp.zeros(shape, x.dtype) if config.model.n_experts else None)
 
@@ -159,7 +159,7 @@ class Programs:
             with jax.named_scope("forward"):
                 stream, back_to_embedding = jax.vjp(partial(embed, inputs), outer)
                 carried, (x, routing) = layers.forward(carried, stream, where)
-                (hidden, head), back_from_head = jax.vjp(lambda outer, x: self._llama(outer).after_blocks(x), outer, x)
+                (hidden, head), back_from_head = jax.vjp(lambda outer, x: self.llama(outer).after_blocks(x), outer, x)
             with jax.named_scope("loss"):
                 sums, dhidden, dhead = self._head_loss(hidden, head, inputs, step_tokens)
                 counts = drouting = None
@@ -195,29 +195,30 @@ class Programs:
         if inputs.scale is None:
             sums, drows, dhead = head_loss(*arguments)
         else:
-            sums, drows, dhead = counted_head_loss(*arguments, head_trains(self._config.model))
+            sums, drows, dhead = counted_head_loss(*arguments, head_trains(self.config.model))
         return sums, drows.reshape(hidden.shape), dhead
 
     def _balance(self, routing: Array, step_rows: int) -> tuple[Array, Array]:
         """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""
-        counts = jax.lax.psum(routing[:, 0], AXES, axis_index_groups=self._attention.transport.layout.sequence_groups())
-        gradient = jnp.stack([jnp.zeros_like(counts), balance_factor(self._config, step_rows) * counts], axis=1)
+        counts = jax.lax.psum(routing[:, 0], AXES, axis_index_groups=self.attention.transport.layout.sequence_groups())
+        gradient = jnp.stack([jnp.zeros_like(counts), balance_factor(self.config, step_rows) * counts], axis=1)
         return (gradient * routing).sum(), gradient
 
     def _score(self, masters: Weights, inputs: Inputs, rope: Array) -> tuple[Array, ...]:
         inputs = _mine(_mine(inputs))
         hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
-        mine = score_tokens(
-            hidden, head, inputs.targets.ravel(), self._chunk_tokens, self._head_in_fp8, self._logit_scores
-        )
+        mine = self.scores(hidden, head, inputs.targets.ravel())
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
+
+    def scores(self, hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
+        return score_tokens(hidden, head, targets, self._chunk_tokens, self._head_in_fp8, self._logit_scores)
 
     def _finite_outputs(self, masters: Weights, inputs: Inputs, rope: Array) -> Array:
         """Of the embedding and of each block, on all ranks."""
-        model = self._config.model
+        model = self.config.model
         inputs = _mine(_mine(inputs))
         where = Where.of(inputs, rope[0])
-        llama = self._llama(self.sharding.gather(masters))
+        llama = self.llama(self.sharding.gather(masters))
 
         def run_block(kind: LayerKind, layer: Array, weights: Weights, state: Any) -> Any:
             x = self._run_block(kind, self.sharding.gather_block(weights, kind), state[0], where)[0]
@@ -233,7 +234,7 @@ class Programs:
         def run_block(kind: LayerKind, _layer: Array, weights: Weights, x: Array) -> Array:
             return self._run_block(kind, self.sharding.gather_block(weights, kind), x, where)[0]
 
-        hidden, head = self._llama(weights).by_kind(inputs.tokens, run_block)
+        hidden, head = self.llama(weights).by_kind(inputs.tokens, run_block)
         return hidden.reshape(-1, hidden.shape[-1]), head
 
     def _changes(self, before: Weights, after: Weights) -> tuple[Weights, Weights]:
@@ -241,8 +242,8 @@ class Programs:
         changes = jax.tree.map(jnp.subtract, after, before)
         return jax.lax.psum((self.sharding.squares(before), self.sharding.squares(changes)), AXES)
 
-    def _llama(self, weights: Weights) -> Llama:
-        llama = Llama(self._config.model, self._precision, weights)
+    def llama(self, weights: Weights) -> Llama:
+        llama = Llama(self.config.model, self._precision, weights)
         llama.tp = self._tp
         return llama
 
@@ -262,14 +263,18 @@ class Programs:
         after_attention: Callable[[Array], Array] = lambda out: out,
     ) -> tuple[Array, Array | None]:
         def attend(q: Array, k: Array, v: Array) -> Array:
-            return after_attention(self._attention.with_window(kind.window)(q, k, v, where.documents))
+            return after_attention(self.attention.with_window(kind.window)(q, k, v, where.documents))
 
+        return self.call_block(kind, weights, x, Context(where.rope[0], where.rope[1], attend))
+
+    def call_block(self, kind: LayerKind, weights: Weights, x: Array, context: Context) -> tuple[Array, Array | None]:
+        """Its output, and its routing if it has experts."""
         with jax.named_scope("layer"):
-            config = self._config
+            config = self.config
             block = block_class()(config.model, self._precision, weights, config.speed.mlp_chunk_tokens, kind)
             block.tp = self._tp
             block.mixture = self._experts
-            result = block(x, Context(where.rope[0], where.rope[1], attend))
+            result = block(x, context)
             return result if kind.experts else (result, None)
 
 

@@ -3,7 +3,7 @@
 import os
 import socket
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,8 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
+from common.backend.greedy import layout_for, request_of, up_to_the_end
 from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
-from common.context.layout import kv_heads_of_rank
+from common.context.layout import Layout, kv_heads_of_rank
 from common.context.plan import ring_plan
 from common.context.window import Chain, window_plan
 from common.data.batch import IGNORED, Batch
@@ -36,6 +37,7 @@ from torch_impl.attention.sums import Sums
 from torch_impl.attention.window import Window
 from torch_impl.checkpoint import Saver
 from torch_impl.devices import name_of, peak_memory
+from torch_impl.greedy import decode
 from torch_impl.parallel.mesh import Mesh, join
 from torch_impl.step import Inputs, Outcome, Programs
 from torch_impl.tracing import start_trace
@@ -144,6 +146,15 @@ class TorchBackend:
         by_rank = self._programs.score(inputs, (self._cos, self._sin))
         return Scores(*(self._layout.join(values.cpu().numpy(), batch.documents) for values in by_rank))
 
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
+    ) -> list[list[int]]:
+        layout = layout_for(self._config, self._layout, length)
+        request = request_of(self._config, layout, self._mesh.world.index, prompts, most)
+        with torch.compiler.set_stance("force_eager"):  # or each length would be a new program
+            found = decode(self._programs, self._mesh, self._attention(None, layout), request, ends, layout.dp)
+        return up_to_the_end(found.numpy(), ends)
+
     def _share(self, batch: Batch) -> list[Inputs]:
         """One copy takes all of this rank's micro-batches to the device."""
         layout = self._layout
@@ -163,8 +174,9 @@ class TorchBackend:
             micro_batches.append(Inputs(tokens, targets, attention, moving, counts[index]))
         return micro_batches
 
-    def _attention(self, documents: np.ndarray | None) -> Attention:
-        layout, mesh = self._layout, self._mesh
+    def _attention(self, documents: np.ndarray | None, layout: Layout | None = None) -> Attention:
+        layout = layout or self._layout
+        mesh = self._mesh
         plan = ring_plan(layout, mesh.ring.index, documents)
         exchange: Ring | AllGather = Ring(self._kernel, self._inboxes, plan, self._sums, self._outbox)
         if self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1:

@@ -1,9 +1,11 @@
 """`evaluate`, `export` and `plan`."""
 
+import csv
+import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +20,6 @@ from common.planning.cards import CARDS
 from common.planning.plan import make_plan
 from common.planning.timing import DEFAULT_MFU
 from common.plugins import load_plugins
-from common.runs.tables import read_rows
 from twinring._process import run_command
 
 Place = str | os.PathLike[str]
@@ -31,6 +32,7 @@ class Evaluation:
     loss: float | None  # None without validation data
     by_position: Rows  # first, last, loss
     passkey: Rows  # length, depth, accuracy, answer_loss
+    tasks: list[dict[str, Any]] = field(default_factory=list)  # task, length, score, low, high, trials
 
 
 def evaluate(
@@ -46,19 +48,27 @@ def evaluate(
     trials: int | None = None,
     tokenizer: Place | None = None,
     quiet: bool = False,
+    tasks: Sequence[str] | str | None = None,
+    haystack: Place | None = None,
+    chat: bool = False,
 ) -> Evaluation:
     """Scores a run, a checkpoint or a Hugging Face model. The keywords are the flags of `twinring evaluate`."""
     settings = parse_settings(dict(overrides or {}))
     refuse_patches(settings.get("run.plugins", ()))
-    options = {"out": out, "windows": windows, "trials": trials, "tokenizer": tokenizer}
-    lists = {"lengths": lengths, "depths": depths}
+    options = {"out": out, "windows": windows, "trials": trials, "tokenizer": tokenizer, "haystack": haystack}
+    lists = {"lengths": lengths, "depths": depths, "tasks": [tasks] if isinstance(tasks, str) else tasks}
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: ",".join(map(str, values)) for name, values in lists.items() if values is not None}
-    arguments = [f"--{name}={show(value)}" for name, value in (settings | given).items()] + ["--passkey"] * passkey
+    arguments = [f"--{name}={show(value)}" for name, value in (settings | given).items()]
+    arguments += ["--passkey"] * passkey + ["--chat"] * chat
     told = run_command(f"{backend_named(backend)}_impl.evaluate", [os.fspath(source), *arguments], None, quiet)
     folder = Path(told["out"])
     losses, by_position, cells = (_numbers(folder / f"{name}.csv") for name in ("eval", "loss_by_position", "passkey"))
-    return Evaluation(folder, losses[0]["val_loss"] if losses else None, by_position, cells)
+    scores = [
+        {name: value if name == "task" else json.loads(value) for name, value in row.items()}
+        for row in _rows(folder / "tasks.csv")
+    ]
+    return Evaluation(folder, losses[0]["val_loss"] if losses else None, by_position, cells, scores)
 
 
 def export(
@@ -112,4 +122,8 @@ def plan(
 
 
 def _numbers(table: Path) -> Rows:
-    return [{name: float(value) for name, value in row.items() if value} for row in read_rows(table)]
+    return [{name: float(value) for name, value in row.items() if value} for row in _rows(table)]
+
+
+def _rows(table: Path) -> list[dict[str, str]]:
+    return list(csv.DictReader(table.read_text(encoding="utf-8").splitlines())) if table.exists() else []

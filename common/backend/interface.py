@@ -1,6 +1,6 @@
 """What the loop needs from a framework. The loop never sees a tensor."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, Protocol
@@ -86,6 +86,14 @@ class Backend(Protocol):
 
     def score(self, batch: Batch) -> Scores:
         """One micro-batch for each data-parallel rank: dp x micro_batch_size rows."""
+
+    def greedy(
+        self, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
+    ) -> list[list[int]]:
+        """Up to `most` new tokens for each prompt, to the first of `ends`. Rows are as for `score`.
+
+        `length` covers any prompt with its new tokens, and need not be `data.seq_len`.
+        """
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         """One whole master weight or moment, gathered from the ranks."""

@@ -1,11 +1,13 @@
 """A stored model as those who only run it need it: its weights, its tokenizer and the length that it knows."""
 
+import hashlib
+import json
 from dataclasses import dataclass, replace
 from typing import Any
 
 from common.checkpoints.catalog import manifest_only, verifier
 from common.checkpoints.manifest import Damaged
-from common.checkpoints.stored import Stored, open_weights
+from common.checkpoints.stored import Stored, digests_of, open_weights
 from common.checkpoints.tokens import described, tokenizer_name
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks
@@ -55,6 +57,13 @@ class Trained:
             raise AgreedError(f"{self.stored.path} lacks {new[0].name}, which a plugin adds; drop run.plugins")
         peers.agree("the base", lambda: self.stored.require_same_base(peers.rank, peers.world))
         return peers.agree("the weights", self.stored.plain_reader)
+
+    def identity(self) -> str:
+        """Differs for another model. A checkpoint has checksums; of a Hugging Face folder, a few weights stand in."""
+        if manifest := self.stored.manifest:
+            return hashlib.sha256(json.dumps(manifest.files, sort_keys=True).encode()).hexdigest()
+        sample = [entry for entry in self.stored.table if entry.name in ("final_norm", "layers.0.qkv", "layers.0.wo")]
+        return "".join(digests_of(self.stored.plain_reader(), sample).values())
 
     def described(self, file: str) -> dict[str, Any]:
         """config.json or generation_config.json of the Hugging Face model that this is, or started from."""

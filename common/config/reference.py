@@ -21,7 +21,7 @@ def help_text(usage: str) -> str:
     lines = [usage, "", f"presets: {', '.join(preset_names())}"]
     for section, keys in _sections().items():
         lines += ["", f"{section}:"]
-        lines += [f"  {f'--{key.name}={show(key.default)}':<40} {_meaning(key)}" for key in keys]
+        lines += [f"  {f'--{key.name}={_default(key)}':<40} {_meaning(key)}" for key in keys]
     return "\n".join(lines)
 
 
@@ -29,8 +29,14 @@ def reference_page() -> str:
     lines = [_PAGE_HEAD, f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."]
     for section, keys in _sections().items():
         lines += ["", f"## {section}", "", "| key | default | meaning |", "|---|---|---|"]
-        lines += [f"| `{key.name}` | `{show(key.default)}` | {_meaning(key)} |" for key in keys]
+        lines += [f"| `{key.name}` | `{_default(key)}` | {_meaning(key)} |" for key in keys]
     return "\n".join(lines)
+
+
+def _default(key: Key) -> str:
+    """An unset key shows as `auto` only if its help says what is then chosen."""
+    is_off = key.default is None and "auto" not in key.doc
+    return "none" if is_off or key.default == () else show(key.default)
 
 
 def _meaning(key: Key) -> str:

@@ -105,7 +105,7 @@ class DataConfig:
     seq_len: int = key(2048, "tokens in a training sequence", at_least=1, at_most=2**26)
     shuffle: bool = key(True, "visit the windows in an order set by the seed and the epoch")
     document_mask: bool = key(False, "a token attends only within its document; conversations switch it on")
-    eod_id: int | None = key(None, "the token that ends a document", at_least=0)
+    eod_id: int | None = key(None, "the token that ends a document; auto: that of shards from `prepare`", at_least=0)
     restart: bool = key(False, "on a resume, start the data at its beginning, once")
     boundaries: Literal["auto", "token", "index"] = key(
         "auto", "documents end at eod_id, or where the .idx file says; auto: token, unless that token begins them too"
@@ -209,7 +209,9 @@ class SpeedConfig:
     attention: str = key("auto", "a kernel's name; auto times those that pass their check and takes the fastest")
     deterministic: bool = key(False, "on GPUs, use only kernels that repeat bit for bit; slower")
     compile: bool | None = key(None, "PyTorch: compile each block; auto: on GPUs. JAX always compiles")
-    compile_cache: str | None = key(None, "folder that keeps compiled programs; auto: ~/.cache/twinring; off: none")
+    compile_cache: str | None = key(
+        None, "folder that keeps compiled programs; auto: ~/.cache/twinring; off keeps none"
+    )
     recompute: Literal["none", "selective", "full"] = key(
         "none", "selective keeps a block's input and attention's output; full keeps the input only"
     )
@@ -227,6 +229,11 @@ class EvalConfig:
     batches: int = key(4, "global batches of data.val to score", at_least=1)
     position_bins: int = key(16, "spans of the sequence in loss_by_position.csv; 0: none", at_least=0, at_most=4096)
     tokens: int | None = key(None, "tokens of data.val to score at any batch size; auto: by batches", at_least=1)
+    tasks: tuple[str, ...] = key((), "long-context tasks to score at each validation, as for `evaluate --tasks`")
+    task_lengths: tuple[int, ...] = key((), "their lengths, up to data.seq_len; none: that one", at_least=1)
+    task_trials: int = key(8, "questions for each task and length", at_least=1, at_most=10_000)
+    haystack: str | None = key(None, "a text file to hide needles in")
+    chat: bool = key(False, "put the tasks through the chat template")
 
 
 @dataclass(frozen=True)
@@ -254,7 +261,7 @@ class CheckpointConfig:
 @dataclass(frozen=True)
 class GuardConfig:
     max_skipped: int = key(3, "non-finite steps in a row that cause a rollback", at_least=1)
-    spike_ratio: float | None = key(None, "roll back at a loss this many times the recent median; auto: never", above=1)
+    spike_ratio: float | None = key(None, "roll back at a loss this many times the recent median", above=1)
     spike_window: int = key(20, "steps in that median", at_least=1, at_most=10_000)
     max_rollbacks: int = key(3, "rollbacks after which the run gives up", at_least=0)
 

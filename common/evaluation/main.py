@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from common.errors import Fault
 from common.evaluation.passkey import retrieve, shares_rows
 from common.evaluation.request import KEYS_THAT_APPLY, Evaluation, parse_evaluation
 from common.evaluation.results import save_loss, save_passkey
+from common.evaluation.tasks import open_folder, run_tasks, save_tasks
 from common.files import write_json
 from common.process import program_name
 from common.runs.run_folder import CONFIG, STATUS
@@ -45,11 +47,24 @@ def evaluate(engine: Engine, arguments: list[str]) -> int:
 
 
 def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
+    with ExitStack() as held:
+        _evaluate(engine, asked, setup, held)
+
+
+def _folder(asked: Evaluation, setup: Setup, held: ExitStack) -> Path:
+    if not asked.tasks:
+        return results_folder(asked.out, "evaluate")
+    out, lock = open_folder(asked.out, asked.tasks.identity, setup.warn)
+    held.callback(lock.release)
+    return out
+
+
+def _evaluate(engine: Engine, asked: Evaluation, setup: Setup, held: ExitStack) -> None:
     config, peers, stored, passkey = setup.config, setup.peers, asked.trained.stored, asked.passkey
     say, rows = Console(speaks=peers.rank == 0).say, setup.layout.dp * config.train.micro_batch_size
     step = stored.manifest.step if stored.manifest else 0
     read = asked.trained.weights(peers)
-    out = Path(peers.from_first("the results folder", lambda: str(results_folder(asked.out, "evaluate"))))
+    out = Path(peers.from_first("the results folder", lambda: str(_folder(asked, setup, held))))
     backend = engine.start(replace(setup, config=_for_backend(asked, config, rows)))
     peers.agree("the load", lambda: backend.load(read, 0))
     say(_heading(asked, setup, backend.platform))
@@ -71,6 +86,9 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             retrieve(passkey.prompts, passkey.lengths, passkey.depths, passkey.keys, (rows, config.data.seq_len), score)
         )
         show_on_first(lambda: save_passkey(out, cells))
+    if asked.tasks:
+        scores = run_tasks(backend, peers, asked.tasks, rows, out, say)
+        show_on_first(lambda: save_tasks(out, scores, asked.trained.context))
     if peers.rank == 0:
         _describe(
             out,
@@ -84,10 +102,14 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
 
 
 def _for_backend(asked: Evaluation, config: Config, rows: int) -> Config:
-    """A step of one micro-batch, and a kernel that serves documents if passkey prompts will share rows."""
+    """A step of one micro-batch, and a kernel that serves documents if passkey prompts will share rows.
+
+    Every weight is frozen, so the backend keeps no master copy, gradient or moment.
+    """
     packs = asked.passkey is not None and shares_rows(asked.passkey.lengths, config.data.seq_len)
     return replace(
         config,
+        model=replace(config.model, freeze=("*",)),
         train=replace(config.train, global_batch_tokens=rows * config.data.seq_len),
         data=replace(config.data, document_mask=config.data.document_mask or packs),
     )

@@ -1,21 +1,26 @@
 """What the command line of `evaluate` asks for, settled and checked before any rank starts."""
 
 import argparse
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.checkpoints.tokens import bind_tokenizer
+from common.checkpoints.tokens import as_ids, bind_tokenizer, special_tokens
 from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.config.build import assemble
-from common.config.keys import Settings
+from common.config.keys import Settings, settings_of
 from common.config.schema import Config, DataConfig
 from common.config.sources import overlay
 from common.config.tool_flags import ToolParser
 from common.data.corpus import Corpus, holds_conversations, open_validation
 from common.data.validation import window_budget
 from common.errors import InputError
-from common.evaluation.passkey import Prompts, draw_keys
+from common.evaluation.passkey import Prompts as PasskeyPrompts
+from common.evaluation.passkey import draw_keys
+from common.evaluation.tasks import Tasks
+from common.ruler.prompts import Prompts, chosen_tasks, read_haystack
+from common.ruler.tasks import TASKS
 
 KEYS_THAT_APPLY = (
     "run.device",
@@ -61,13 +66,15 @@ _FROM_THE_RUN = (
     "precision.bf16_layers",
     "precision.fp8_layers",
 )
-_ABOUT = """Score a stored model: loss, perplexity and loss by position on data.val, and passkey retrieval.
+_USUAL_TRIALS = 50
+_DECIDE_AN_ANSWER = ("model.", "rope.", "precision.", "run.seed")
+_ABOUT = """Score a stored model: loss and loss by position on data.val, long-context tasks, and passkey retrieval.
 A checkpoint brings its own data, length, RoPE and precision; flags override them."""
 
 
 @dataclass(frozen=True)
 class Passkey:
-    prompts: Prompts
+    prompts: PasskeyPrompts
     lengths: list[int]
     depths: list[float]
     keys: list[int]
@@ -81,21 +88,32 @@ class Evaluation:
     windows: int
     passkey: Passkey | None
     out: Path | None
+    tasks: Tasks | None = None
 
 
 def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     options, asked = _parser(program).parse(arguments)
     trained = Trained.open(options.source, asked.get("checkpoint.base"))
     config = assemble(overlay(_inherited(trained, asked, options.lengths), trained.settings(asked)))
-    corpus = _open_data(trained, config) if config.data.val or config.data.val_fraction else None
-    wants_passkey = options.passkey or any(x is not None for x in (options.lengths, options.depths, options.trials))
+    is_sized = options.lengths is not None or options.trials is not None
+    wants_passkey = options.passkey or options.depths is not None or (is_sized and not options.tasks)
+    has_data = config.data.val or config.data.val_fraction
+    if options.tasks and not {"data.val", "data.val_fraction"} & asked.keys():
+        has_data = False
+    corpus = _open_data(trained, config) if has_data else None
     passkey = _passkey(trained, config, options) if wants_passkey else None
-    if not (corpus or passkey):
-        raise InputError(f"there is nothing to score {options.source} on; give --data.val=SHARDS, or --passkey")
+    tasks = _tasks(trained, config, options) if options.tasks else None
+    if not (corpus or passkey or tasks):
+        raise InputError(f"there is nothing to score {options.source} on; give --data.val=SHARDS, --tasks or --passkey")
+    if not tasks and (options.chat or options.haystack):
+        raise InputError("--chat and --haystack apply to --tasks; add --tasks=all")
+    if not (corpus or passkey):  # the tasks pad each length as the mesh needs
+        length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.ranks_per_replica)
+        config = replace(config, data=replace(config.data, seq_len=length, document_mask=False))
     windows = options.windows or window_budget(config)
     # No step is taken, so no mesh is refused for the size of one.
     config = replace(config, train=replace(config.train, global_batch_tokens=0))
-    return Evaluation(trained, config, corpus, windows, passkey, options.out)
+    return Evaluation(trained, config, corpus, windows, passkey, options.out, tasks)
 
 
 def _parser(program: str) -> ToolParser:
@@ -103,10 +121,19 @@ def _parser(program: str) -> ToolParser:
     parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
     parser.flag("--out", Path, help="a new folder; by default the next number under results/evaluate")
     parser.flag("--windows", int, help="of data.val; by default, as in training", at_least=1)
-    parser.flag("--passkey", bool, help="also test retrieval; each of the next three implies it")
+    parser.flag("--tasks", help=f"all, or some of {','.join(TASKS)}. The same command goes on where it stopped")
+    parser.flag("--haystack", help="a text file to hide needles in, which five of the tasks need", metavar="FILE")
+    parser.flag("--chat", bool, help="put the tasks through the chat template")
+    parser.flag("--passkey", bool, help="test retrieval; without --tasks, each of the next three implies it")
     parser.flag("--lengths", int, help="such as 1024,4096", is_list=True, at_least=1, at_most=2**26)
     parser.flag("--depths", float, help="0,0.25,0.5,0.75,1", is_list=True, at_least=0, at_most=1)
-    parser.flag("--trials", int, help="keys for each length and depth", at_least=1, at_most=10_000)
+    parser.flag(
+        "--trials",
+        int,
+        help=f"for each task and length ({_USUAL_TRIALS}); passkeys for each length and depth (4)",
+        at_least=1,
+        at_most=10_000,
+    )
     parser.flag("--tokenizer", help=TOKENIZER_HELP)
     return parser
 
@@ -136,7 +163,7 @@ def _open_data(trained: Trained, config: Config) -> Corpus:
 
 
 def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> Passkey:
-    prompts, seq_len = Prompts(trained.tokenizer(options.tokenizer)), config.data.seq_len
+    prompts, seq_len = PasskeyPrompts(trained.tokenizer(options.tokenizer)), config.data.seq_len
     keys = draw_keys(config.run.seed, options.trials or 4)
     shortest = max(map(prompts.shortest, keys))
     lengths = sorted(
@@ -150,3 +177,21 @@ def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> P
     if lengths[-1] > seq_len:
         raise InputError(f"--lengths has {lengths[-1]}, which is past data.seq_len={seq_len}; drop that key")
     return Passkey(prompts, lengths, sorted(set(options.depths or (0.0, 0.25, 0.5, 0.75, 1.0))), keys)
+
+
+def _tasks(trained: Trained, config: Config, options: argparse.Namespace) -> Tasks:
+    names = chosen_tasks([options.tasks], options.haystack is not None, "--tasks", "--haystack")
+    tokenizer = trained.tokenizer(options.tokenizer)
+    prompts = Prompts(tokenizer, config.run.seed, read_haystack(options.haystack), options.chat)
+    lengths = sorted(set(options.lengths or [config.data.seq_len]))
+    prompts.check(names, lengths[0], config.model.vocab_size)
+    ends = as_ids(special_tokens(trained.stored, tokenizer, lambda _: None)[1].get("eos_token_id"))
+    ends += as_ids(prompts.template.turn_end_id) if options.chat else []
+    identity = {
+        "model": trained.identity(),
+        "tokenizer": tokenizer.digest,
+        "--haystack": hashlib.sha256(prompts.haystack.encode()).hexdigest(),
+        "--chat": options.chat,
+        **{name: value for name, value in settings_of(config).items() if name.startswith(_DECIDE_AN_ANSWER)},
+    }
+    return Tasks(prompts, names, lengths, options.trials or _USUAL_TRIALS, ends, identity)

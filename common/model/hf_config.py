@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from common.config.keys import Settings, parse_settings
@@ -203,7 +204,7 @@ def _rope(given: Content) -> dict[str, Any]:
     values |= {"scaling": scaling, "theta": rope.get("rope_theta") or given["rope_theta"] or _DEFAULTS["rope_theta"]}
     # A factor that is the usual one anyway is left to follow a later change of rope.factor.
     if scaling == "yarn" and values["factor"] >= 1:
-        usual = magnitude(RopeConfig(**values | {"attention_factor": None}))
+        usual = magnitude(replace(RopeConfig(**values), attention_factor=None))
         if abs(values.get("attention_factor", usual) - usual) < 1e-6:
             values.pop("attention_factor", None)
     return {f"rope.{name}": value for name, value in values.items()}

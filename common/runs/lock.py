@@ -31,8 +31,10 @@ _HOLDER = re.compile(r"(?P<beats>live )?process (?P<pid>\d{1,9}) on (?P<host>.*)
 
 
 class RunLock:
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
-        self._path, self._released = folder / LOCK, threading.Event()
+    def __init__(self, folder: Path, warn: Callable[[str], None], named_by: str = "run.dir") -> None:
+        self._path = folder / LOCK
+        self._named_by = named_by
+        self._released = threading.Event()
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             self._acquire(warn)
@@ -59,8 +61,8 @@ class RunLock:
         text = os.pread(self._descriptor, 300, 0).decode(errors="replace")
         holder = _HOLDER.fullmatch(text)
         in_use = InputError(
-            f"run.dir={self._path.parent} is in use by another job ({text.removeprefix('live ')}); stop it, or give "
-            f"another. If that job is gone for sure, delete {self._path}"
+            f"{self._named_by}={self._path.parent} is in use by another job ({text.removeprefix('live ')}); "
+            f"stop it, or give another. If that job is gone for sure, delete {self._path}"
         )
         is_elsewhere = bool(holder and holder["host"] != socket.gethostname())
         if taken is False:

@@ -12,7 +12,12 @@ from typing import Any
 from common.errors import InputError
 from common.files import encoding_of, unused_name, write_atomically
 
-METRICS, EVAL, POSITIONS, LAYERS = TABLES = "metrics.csv", "eval.csv", "loss_by_position.csv", "layers.csv"
+METRICS = "metrics.csv"
+EVAL = "eval.csv"
+POSITIONS = "loss_by_position.csv"
+LAYERS = "layers.csv"
+TASKS = "tasks.csv"
+TABLES = (METRICS, EVAL, POSITIONS, LAYERS, TASKS)
 _TAIL_BYTES = 2**16
 _STEP = re.compile(rb"\d{1,18}(?=,)")
 

@@ -16,7 +16,7 @@ from common.config.schema import Config
 from common.model.flops import Lengths, flops_per_token, peak_tflops
 from common.runs.data_order import DataOrder
 from common.runs.run_folder import RunFolder
-from common.runs.tables import EVAL, LAYERS, METRICS, POSITIONS, TABLES, Table, read_rows
+from common.runs.tables import EVAL, LAYERS, METRICS, POSITIONS, TABLES, TASKS, Table, read_rows
 from common.training.console import Console
 from common.training.trackers import Trackers
 from common.training.validation import perplexity, position_rows
@@ -128,6 +128,17 @@ class Log:
         self._track_validation(step, row, spans)
         self.console.say(f"validation after {step} steps: loss {loss:.4f}, perplexity {row['val_ppl']:.2f}")
 
+    def tasks(self, step: int, rows: list[dict[str, Any]]) -> None:
+        if not self._folder:
+            return
+        with self._writing():
+            self._tables[TASKS].drop_from(step)
+            for row in rows:
+                self._tables[TASKS].append({"step": step, **row})
+        scores = {f"{row['task']}@{row['length']}": row["score"] for row in rows}
+        self._trackers.write(step, "tasks", scores)
+        self.console.say(f"tasks after {step} steps: " + ", ".join(f"{name} {x:.0%}" for name, x in scores.items()))
+
     def event(self, kind: str, step: int, text: str, warning: bool = False) -> None:
         (self.console.warn if warning else self.console.say)(text)
         if self._folder:
@@ -149,7 +160,8 @@ class Log:
         if self._folder:
             self._step = step
             with self._writing():
-                for name, first in ((METRICS, step), (LAYERS, step), (EVAL, step + 1), (POSITIONS, step + 1)):
+                for name in TABLES:
+                    first = step if name in (METRICS, LAYERS) else step + 1  # the others count finished updates
                     if keep_as:
                         self._tables[name].copy_from(first, f"{keep_as}_{name}")
                     self._tables[name].drop_from(first)

@@ -150,9 +150,12 @@ class Trainer:
         config = self._config
         state = self.state
         corpus = self._run.corpus
+        rows = self._run.layout.dp * config.train.micro_batch_size
+        if tasks := self._run.tasks:
+            self._progress.enter("validation")
+            self._log.tasks(state.step, tasks.score(self._backend, rows, lambda: self._progress.enter("validation")))
         if not corpus.val:
             return
-        rows = self._run.layout.dp * config.train.micro_batch_size
         counts = windows_by_source(corpus, config.data, window_budget(config))
         batches = batches_of(corpus, config.data, counts, rows)
         agreed = iter(lambda: self._read("the validation batch", lambda: next(batches, None)), None)

@@ -1,5 +1,6 @@
 """Attention as one `custom_vjp` around the whole exchange. Autodiff through a merge would be silently wrong."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -37,13 +38,17 @@ class Attention:
 
     def __call__(self, q: Array, k: Array, v: Array, documents: Array | None) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
+        return self.by_heads(lambda q, k, v: _attention(self, q, k, v, documents), q, k, v)
+
+    def by_heads(self, attend: Callable[[Array, Array, Array], Array], q: Array, k: Array, v: Array) -> Array:
+        """`attend`, between the all-to-alls, if there are any."""
         layout, all_to_all = self.transport.layout, self.transport.all_to_all
         if layout.all_to_all_size == 1:
-            return _attention(self, q, k, v, documents)
+            return attend(q, k, v)
         # Ulysses: a share of the tokens with all heads becomes all of the group's tokens with a share of the heads.
         k, v = (jnp.repeat(x, layout.kv_repeats(x.shape[2]), axis=2) for x in (k, v))
         q, k, v = (checkpoint_name(all_to_all(x, split_axis=2, concat_axis=1), "exchanged") for x in (q, k, v))
-        out = _attention(self, q, k, v, documents)
+        out = attend(q, k, v)
         return checkpoint_name(all_to_all(out, split_axis=1, concat_axis=2), "exchanged")
 
     def exchange(self, documents: Array | None) -> Ring | AllGather | Window:

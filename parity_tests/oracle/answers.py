@@ -129,7 +129,8 @@ class Answers:
             losses, gradients = self._model.gradients(tokens)
             norm = optimizer.update(gradients, lr)
             weights = {name: digest(values) for name, values in optimizer.weights.items()}
-            steps.append({"lr": lr, "loss": losses.mean(), "grad_norm": np.array(norm), **weights})
+            extra = {name: np.array(value) for name, value in self._model.extra_terms.items()}
+            steps.append({"lr": lr, "loss": losses.mean(), "grad_norm": np.array(norm), **extra, **weights})
         return stacked(steps)
 
     def training(self) -> Tensors:

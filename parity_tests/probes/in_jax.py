@@ -29,7 +29,7 @@ class Probe:
 
     def __init__(self, backend: JaxBackend, setup: Setup) -> None:
         self._backend, self._config, self._layout = backend, setup.config, setup.layout
-        self._attention, self._sharding = backend._programs._attention, backend._programs.sharding
+        self._attention, self._sharding = backend._programs.attention, backend._programs.sharding
         self._precision = Precision.of(setup.config.precision, backend.platform.device)
 
     def _on_every_rank(self, rank_main: Callable[..., Any], *by_rank: Any, masters: Any = None) -> Any:

@@ -163,3 +163,36 @@ def test_activations_fall_with_cp_and_grow_linearly_with_the_length():
 def test_short_documents_cost_a_small_part_of_one_long_one():
     masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
     assert masked["attention_flops"] / 2 < 0.1 * ATTENTION_FLOPS * 2 / 36
+
+
+LONG_RING = {"model__n_layers": 1, "parallel__cp": 8, "data__seq_len": 131072, "train__global_batch_tokens": 131072}
+
+
+def test_a_window_of_4k_at_128k_computes_little_but_its_pairs_and_sends_under_a_third(in_jax):
+    def ring_bytes(tally):
+        return sum(size for name, size in tally["bytes_by_exchange"].items() if "key" in name or name == "ppermute")
+
+    pairs = 4096 * 131072 - 4096 * 4095 / 2
+    needed = 12 * 12 * 128 * pairs / 8  # on the mean rank
+    full_bytes = KEY_ELEMENTS / 36 / 2 * 7 * (2 + 2 + 4)
+    settings = [f"--{name.replace('__', '.')}={value}" for name, value in LONG_RING.items()]
+    tallies = [in_torch(rank, model__windows=4096, speed__compile=False, **LONG_RING) for rank in (0, 3, 7)]
+    for tally in (*tallies, in_jax(*settings, "--model.windows=4096", "--no_memory")):
+        assert 0.8 * needed < tally["attention_flops"] <= 1.3 * needed
+        assert 0 < ring_bytes(tally) < full_bytes / 3
+
+
+def test_muon_adds_under_2_percent_to_the_reference_step(in_jax):
+    added = in_jax("--optim.kind=muon", "--no_memory")["matmul_flops"] - MATMUL_FLOPS
+    assert 0.002 < added / (8 * (MATMUL_FLOPS + ATTENTION_FLOPS)) < 0.02  # the preset has 8 times the micro-batches
+
+
+def test_offload_frees_12_gb_of_pytorchs_step_at_1m():
+    from experiments.counting.in_torch import count
+
+    configs = [
+        load_config("llama_1b_1m", {"parallel.dp": 1, "train.global_batch_tokens": 2**20} | more)
+        for more in ({}, {"speed.offload": True})
+    ]
+    kept, offloaded = (count(config, 0) for config in configs)
+    assert kept.peak_bytes - offloaded.peak_bytes >= 12e9 and offloaded.host_bytes >= 12e9

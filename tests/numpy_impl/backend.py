@@ -10,6 +10,7 @@ import zipfile
 import numpy as np
 
 from common.backend.devices import host_memory
+from common.backend.greedy import up_to_the_end
 from common.backend.interface import Platform, Scores, StepResult
 from common.model.parameters import KINDS, parameters, read_whole
 
@@ -60,6 +61,14 @@ class NumpyBackend:
             spread = np.sqrt(second / (1 - optim.beta2**self._steps)) + optim.eps
             weights[name] -= lr * first / (1 - optim.beta1**self._steps) / spread
         return StepResult({"loss": loss}, norm, True)
+
+    def greedy(self, prompts, length, most, ends):
+        weights = self._state["weights"]
+        following = (weights["embed"] @ weights[self._head].T).argmax(axis=-1)
+        tokens = [np.array([ids[-1] for ids in prompts])]
+        for _ in range(most):
+            tokens.append(following[tokens[-1]])
+        return up_to_the_end(np.transpose(tokens[1:]), ends)
 
     def finite_outputs(self, batch):
         """It has no blocks."""

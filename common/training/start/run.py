@@ -29,6 +29,7 @@ from common.model.families import check_family
 from common.model.parameters import Kind, Parameter, StateReader, check_frozen, initial_state
 from common.planning.limits import require_local_ranks, require_room
 from common.runs.run_folder import RunFolder, recorded_settings
+from common.training.run_tasks import RunTasks, tasks_of
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import base_of, frozen_digests
 from common.training.start.origin import Origin, find_origin
@@ -59,6 +60,7 @@ class Run:
     warnings: list[str]
     carried: Carried = Carried({}, {})  # noqa: RUF009  on rank 0
     base: Base | None = None
+    tasks: RunTasks | None = None
 
     @property
     def parent(self) -> str | None:
@@ -126,6 +128,8 @@ def prepare_run(
         compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
         state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
 
+        tasks = peers.agree("the tasks", lambda: tasks_of(config, corpus, origin.stored))
+
         read = peers.agree("the starting weights", lambda: _start_reader(origin, config, warnings.append))
         digests = frozen_digests(origin, config, read, peers)
         carried = peers.agree(
@@ -155,6 +159,7 @@ def prepare_run(
         warnings,
         carried,
         base,
+        tasks,
     )
 
 

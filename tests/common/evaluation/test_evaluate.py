@@ -106,11 +106,17 @@ def test_a_model_whose_loss_is_not_finite_is_a_fault(llama, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "give --data.val=SHARDS, or --passkey"),
+        ([], "give --data.val=SHARDS, --tasks or --passkey"),
         (["--passkey"], "a length of 32 is too short; try --lengths=256"),
         (["--lengths=512", "--data.seq_len=256"], "past data.seq_len=256"),
         (["--lengths="], "--lengths is empty"),
         (["--depths=50"], "--depths=50 must be at most 1"),
+        (["--tasks=niah"], "--tasks has 'niah'; use all, or some of niah_single_1"),
+        (["--tasks=niah_single_2", "--lengths=1024"], "give a text file as --haystack"),
+        (["--tasks=vt", "--lengths=1024", "--haystack=nowhere.txt"], "nowhere.txt"),
+        (["--tasks=vt"], "a length of 32 is too short"),
+        (["--tasks=vt", "--lengths=1024", "--chat"], "has no chat template"),
+        (["--passkey", "--lengths=256", "--chat"], "add --tasks=all"),
         (["--windows=0"], "--windows=0 must be at least 1"),
         (["--rope.factor=4"], "add --rope.scaling=yarn"),
         (["--rope.thetta=4"], "did you mean rope.theta"),
