@@ -140,10 +140,10 @@ def _weighted(results_MD: Array, weights_NC: Array) -> Array:
 
 def _places_in_groups(groups_M: Array, count: int) -> tuple[Array, Array]:
     """Each member's place among those of its group, and the groups' sizes."""
-    order = jnp.argsort(groups_M, stable=True)
-    sizes = (groups_M[:, None] == jnp.arange(count)).sum(axis=0, dtype=jnp.int32)
-    in_order = jnp.arange(len(order), dtype=jnp.int32) - (sizes.cumsum(dtype=jnp.int32) - sizes)[groups_M[order]]
-    return checkpoint_name(jnp.zeros_like(in_order).at[order].set(in_order, unique_indices=True), CHOICES), sizes
+    is_member_MG = groups_M[:, None] == jnp.arange(count)
+    so_far_MG = is_member_MG.cumsum(axis=0, dtype=jnp.int32)  # a sort would take XLA minutes to compile for a GPU
+    places_M = jnp.where(is_member_MG, so_far_MG - 1, 0).sum(axis=1, dtype=jnp.int32)
+    return checkpoint_name(places_M, CHOICES), so_far_MG[-1]
 
 
 def _holders(slots_M: Array, size: int) -> Array:

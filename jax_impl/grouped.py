@@ -77,7 +77,8 @@ class Triton(TileByTile):
                 weight = weights[expert, inner, columns] if transposed else weights[expert, columns, inner].T
                 return total + _product(rows[mine, inner], weight)
 
-            steps = jnp.where(tile < ends[len(ends_E) - 1], inputs // depth, 0)
+            is_used = tile < ends[len(ends_E) - 1]
+            steps = is_used.astype(jnp.int32) * (inputs // depth)  # Pallas lowers a `where` of two constants wrongly
             total = jax.lax.fori_loop(0, steps, add, jnp.zeros((self.tile, width), jnp.float32))
             result[mine, columns] = total.astype(result.dtype)
 

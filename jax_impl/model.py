@@ -4,6 +4,7 @@ Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head siz
 Under `parallel.tp` the same code runs on slices of the matrices; parallel/tensor.py has what crosses ranks.
 """
 
+import math
 from collections.abc import Callable
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -113,10 +114,13 @@ class Block(Layer):
         qkv = self.from_stream(rms_norm(x_BTD, self.attn_norm[...], model.norm_eps), "qkv", "qkv")
         tokens = qkv.shape[:2]
         keys = share(model.n_kv_heads * model.head_dim, self.tp.size)
-        q, k, v = jnp.split(qkv, [qkv.shape[-1] - 2 * keys, qkv.shape[-1] - keys], axis=-1)
+        unit = math.gcd(keys, model.head_dim)  # a head, unless tp cuts one. XLA fuses more if it is split by heads
+        qkv = qkv.reshape(*tokens, -1, unit)
+        first_value = qkv.shape[2] - keys // unit
+        q, k, v = jnp.split(qkv, [first_value - keys // unit, first_value], axis=2)
         q = q.reshape(*tokens, -1, model.head_dim)
-        k = self.tp.whole_heads(k, model)
-        v = self.tp.whole_heads(v, model)
+        k = self.tp.whole_heads(k.reshape(*tokens, -1), model)
+        v = self.tp.whole_heads(v.reshape(*tokens, -1), model)
         if model.qk_norm:
             q = rms_norm(q, self.q_norm[...], model.norm_eps)
             k = rms_norm(k, self.k_norm[...], model.norm_eps)

@@ -127,7 +127,7 @@ def main(arguments: list[str]) -> int:
     report, started = Report(), time.monotonic()
     cases = choose_cases(options, overrides, report)
     if options.list:
-        print("\n".join(f"{case.name:<24}{case.precision}  {', '.join(case.rungs)}" for case in cases))
+        print("\n".join(f"{case.name:<30}{case.precision:<6}{', '.join(case.rungs)}" for case in cases))
         return 0
     if missing := [name for name in (*BACKENDS, "transformers") if importlib.util.find_spec(name) is None]:
         raise InputError(f"parity needs {', '.join(missing)}; in Twinring's checkout run: pip install '.[parity]'")

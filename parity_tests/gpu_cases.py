@@ -7,8 +7,10 @@ from parity_tests.cases import (
     ALLGATHER,
     BY_DOCUMENTS,
     DOCUMENTS,
+    EXPERTS,
     FP8,
     FSDP,
+    MUON,
     SELECTIVE,
     STEP,
     ULYSSES,
@@ -41,6 +43,9 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
     middling = long | {"data.seq_len": longest // 8}
     compiled = {"speed.compile": device == "cuda"}
     attention = ("kernel", "ring")
+    window = {"model.windows": (longest // 8,)}
+    experts = EXPERTS | {"model.expert_hidden": longest // 256}
+    offload = {"speed.offload": True}
     return [
         Case("gpu_run_bf16", settings("bf16", base, compiled), (*_MODEL_STEP, *WHOLE_RUN)),
         Case("gpu_32k_ring8", settings("bf16", long), ("rope", *attention), loopback=8, smaller_ring="gpu_32k_ring2"),
@@ -49,6 +54,9 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_32k_balanced", settings("bf16", long, BY_DOCUMENTS), ("ring",), loopback=4),
         Case("gpu_fp8", settings("bf16", base, FP8, compiled), ("linear", *_MODEL_STEP)),
         Case("gpu_deterministic", settings("bf16", base, {"speed.deterministic": True}), ("gradients",)),
+        Case("gpu_window", settings("bf16", long, DOCUMENTS, window), attention, loopback=4),
+        Case("gpu_experts", settings("bf16", base, experts, compiled), ("gradients",)),
+        Case("gpu_muon_offload", settings("bf16", base, MUON, offload, compiled), ("gradients", "update")),
         Case("gpu_fp32", settings("fp32", middling, DOCUMENTS), between("rope", "update"), loopback=4),
         Case("gpu_fp64", settings("fp64", base, micro_batches=2), ("gradients", "update")),
         *(
@@ -58,6 +66,8 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("nccl_ring", settings("bf16", base, BY_DOCUMENTS, cp=2, micro_batches=2), STEP),
         Case("nccl_ulysses_fsdp", settings("bf16", base, ULYSSES, FSDP, cp=2), ("ring", "gradients", "update")),
         Case("nccl_allgather", settings("fp32", base, ALLGATHER, cp=2), ("ring", "gradients")),
+        Case("nccl_tp2", settings("bf16", base, {"parallel.tp": 2}), ("gradients",)),
+        Case("nccl_ep2", settings("fp32", base, experts, {"parallel.ep": 2}, cp=2), ("gradients",)),
         Case("nccl_dp2_cp2", settings("fp32", base, dp=2, cp=2), ("ring", "gradients", "update")),
     ]
 

@@ -11,7 +11,7 @@ from common.process import guard_streams, heeded, leave_at_interrupt, output_err
 # Each is a module of both backends.
 ON_A_BACKEND = {
     "train": "train a model, or go on with a run",
-    "evaluate": "score a stored model: loss, loss by position and retrieval",
+    "evaluate": "score a stored model: loss, loss by position and long-context tasks",
     "generate": "continue a prompt with a stored model",
     "doctor": "check devices, kernels, links and disks before a run",
 }
@@ -26,8 +26,9 @@ COMMANDS = {
     "diagnose": "name the rank at fault after a hang",
     "report": "chart one run, or several overlaid, as an HTML page and PNGs",
     "sweep": "train a grid of configs, here or as a Slurm array, and compare them",
+    "sbatch": "print the Slurm batch script",
 }
-_ONLY_PRINT = ("plan", "inspect", "batch", "diagnose")
+_ONLY_PRINT = ("plan", "inspect", "batch", "diagnose", "sbatch")
 
 
 def main() -> None:

@@ -26,7 +26,7 @@ def warnings_of_short_grace(needed_s: float) -> Iterator[str]:
     if (grace_s := torchrun_grace_s()) is not None and needed_s > grace_s:
         yield (
             f"torchrun kills its ranks {grace_s:g} s after a SIGTERM, but stopping takes {needed_s:.0f} s; stop with "
-            "the file STOP, or start as configs/slurm/train.sbatch does"
+            "the file STOP, or start as the script from `twinring sbatch` does"
         )
 
 

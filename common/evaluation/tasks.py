@@ -92,7 +92,7 @@ def save_tasks(out: Path, scores: dict[Trial, float], context: int | None) -> st
     )
     return (
         f"{grid}\n\neffective length, by a mean over {BAR:.1%} on these tasks: {verdict}\n"
-        f"In brackets are 95% intervals from {rows[0]['trials']} trials. The scores follow RULER's method, with other "
+        f"In brackets are 95% intervals for --trials={rows[0]['trials']}. The scores follow RULER's method, with other "
         "prompts, and are not its official ones."
     )
 

@@ -82,11 +82,13 @@ def loss_chunk_tokens(config: Config, device: str) -> int:
 def unrolls(config: Config, device: str) -> bool:
     """Whether JAX compiles every block apart. That spares a copy of each activation that is kept, and takes longer.
 
-    In a rolled loop FSDP's transfers hide better, and LoRA's frozen weights need no second copy. It runs one block's
-    code, so it serves only layers of one kind, and cannot overlap one block's offload with the next.
+    In a rolled loop FSDP's transfers hide better, and LoRA's frozen weights need no second copy. Blocks of experts take
+    too long to compile one by one. A rolled loop runs one block's code, so it serves only layers of one kind, and
+    cannot overlap one block's offload with the next.
     """
     if not all_alike(config.model) or config.speed.offload:
         return True
     if config.speed.unroll is not None:
         return config.speed.unroll
-    return device != "cpu" and config.parallel.sharding != "fsdp" and not config.lora.rank
+    is_better_rolled = config.parallel.sharding == "fsdp" or config.lora.rank or config.model.n_experts
+    return device != "cpu" and not is_better_rolled

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Trains on NVIDIA or AMD nodes, saves before the time limit, and requeues itself until the run has finished.
 #
-#   sbatch --nodes=2 configs/slurm/train.sbatch torch|jax|torchrun RUN_DIR [the trainer's flags]
+#   sbatch --nodes=2 train.sbatch torch|jax|torchrun RUN_DIR [the trainer's flags]
 #
 # Submit from an environment in which `python` has Twinring. Ask for one task for each GPU, whatever the launcher.
 # In an array, %a in RUN_DIR stands for the task's number.
