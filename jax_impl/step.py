@@ -143,7 +143,7 @@ class Programs:
         config = self.config
         outer = {name: x for name, x in weights.items() if "." not in name}
         stacked = self.llama(weights).layers.get_value()
-        step_tokens = inputs.targets.size * jax.lax.axis_size(AXES) // self._tp.size
+        step_tokens = inputs.targets.size * self.attention.transport.layout.world // self._tp.size
         policy = _kept_for_backward(config.speed, self._tp.size)
         sharding = self.sharding.by_block
         layers = Layers(config.model, self._run_on_stream, policy, stacked, sharding, self._loop, config.speed.offload)

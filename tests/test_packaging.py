@@ -1,5 +1,6 @@
-"""A built wheel, away from the checkout. Its dependencies are this environment's, so nothing is downloaded."""
+"""A built wheel, away from the checkout, and the manual's guides on it. Its dependencies are this environment's."""
 
+import json
 import os
 import re
 import shutil
@@ -9,10 +10,11 @@ import sys
 import numpy as np
 import pytest
 
+from common.hub import MODEL_FILES, NotServed, download
 from experiments.helpers.harness import flags
 from tests.support import ROOT, TINY, column
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("packaging")]
+pytestmark = pytest.mark.slow
 PACKAGES = ("_twinring", "twinring", "common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
 LEFT_OUT = {"torch": ("jax", "flax", "optax", "orbax", "transformers"), "jax": ("torch", "transformers")}
 
@@ -48,17 +50,57 @@ def test_either_backend_trains_without_the_other(installed, tmp_path, backend, o
     assert f"{other} is not installed" in printed
 
 
+def follow(guide, folder, installed):
+    """Runs the page's commands, as far as they need no GPU. Returns what they printed."""
+    page = (ROOT / "docs" / guide).read_text().partition("## On GPUs")[0]
+    return shell("\n".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)), folder, installed)
+
+
 @pytest.mark.thorough
-def test_the_walk_works_in_an_empty_folder(installed, tmp_path):
+def test_the_guide_to_pre_training(installed, tmp_path):
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     words = np.random.default_rng(0).choice(["the", "ring", "turns", "twice", "and", "agrees"], (600, 60))
     (tmp_path / "fineweb").mkdir()
     pq.write_table(pa.table({"text": [" ".join(row) for row in words]}), tmp_path / "fineweb/000_00000.parquet")
-    page = (ROOT / "docs/walk.md").read_text()
-    on_a_cpu = page[page.index("## 1.") : page.index("## On GPUs")]
-    printed = shell("\n".join(re.findall(r"```sh\n(.*?)```", on_a_cpu, re.DOTALL)), tmp_path, installed)
+    printed = follow("pre-training.md", tmp_path, installed)
     losses = column(tmp_path / "runs/short") + column(tmp_path / "runs/long")
     assert len(losses) == 60 and losses[-1] < losses[0] / 2
     assert (tmp_path / "model/model.safetensors").exists() and "warning" not in printed.replace("warning: data", "")
+
+
+@pytest.mark.thorough
+def test_the_guide_to_a_longer_context(installed, tmp_path):
+    follow("longer-context.md", tmp_path, installed)
+    before, after = (column(tmp_path / name, "loss", "loss_by_position.csv") for name in ("before", "after"))
+    assert before[-1] > before[0] + 0.1 and after[-1] < after[0] + 0.05 and after[-1] < before[-1] - 0.1
+    exported = json.loads((tmp_path / "model/config.json").read_text())
+    assert exported["max_position_embeddings"] == 256 and exported["rope_scaling"]["rope_type"] == "yarn"
+
+
+@pytest.mark.thorough
+def test_the_guide_to_comparing_the_backends(installed, tmp_path):
+    follow("comparing.md", tmp_path, installed)
+    assert json.loads((tmp_path / "parity/parity.json").read_text())["status"] == 0
+    assert list((tmp_path / "compared").glob("*.png")) and len(column(tmp_path / "runs/both")) == 20
+
+
+@pytest.mark.thorough
+def test_the_recipes(installed, tmp_path):
+    printed = follow("recipes.md", tmp_path, installed)
+    assert printed.count("--parallel.dp=") > 1 and (tmp_path / "report/layers.png").exists()
+    assert min(column(tmp_path / "runs/z", "z_loss")) > 0 and column(tmp_path / "runs/muon")[-1] < 4
+
+
+@pytest.mark.thorough
+def test_the_guide_to_fine_tuning(installed, tmp_path):
+    page = (ROOT / "docs/fine-tuning.md").read_text()
+    try:
+        download(re.search(r"twinring fetch (\S+)", page)[1], MODEL_FILES)
+    except NotServed as reason:
+        pytest.skip(f"the model cannot be had here: {reason}")
+    printed = follow("fine-tuning.md", tmp_path, installed)
+    assert "assistant\n\u27e6I am Ringo, a ring.<|im_end|>\u27e7" in printed and "\nI am Ringo, a ring.\n" in printed
+    (tmp_path / "chat.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert shell("python chat.py", tmp_path, installed).startswith("I am Ringo, a ring.\n")

@@ -8,7 +8,8 @@ import numpy as np
 
 from common.config.schema import Config, Group, ModelConfig
 from common.model.layers import all_alike, layers_by_window
-from common.model.parameters import Parameter, parameters
+from common.model.parameters import Parameter
+from common.model.slices import Split, first_slices
 
 Lengths = float | np.ndarray  # of the sequence, or of each document in a batch
 
@@ -29,7 +30,7 @@ _PEAK_TFLOPS = {
 
 def matmul_flops_per_token(model: ModelConfig, groups: Collection[Group] = get_args(Group)) -> float:
     """Forward, and backward to the input. A weight that trains has a third product, for its gradient."""
-    table = parameters(model)
+    table = first_slices(model, Split())
     linears = [entry for entry in table if entry.group in groups]
     if model.tie_embeddings and "head" in groups:
         linears.append(table[0])

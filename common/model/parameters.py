@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -87,7 +88,7 @@ class Parameter:
     def is_adapter(self) -> bool:
         return self.leaf.startswith("lora_")
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -11,6 +11,7 @@ Where tp does not divide a size, the last slices end in zeros. Those get no grad
 
 import math
 from dataclasses import replace
+from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ import numpy as np
 
 from common.config.schema import ModelConfig
 from common.model.parameters import Kind, Parameter, Slice, StateReader, parameters
+from common.plugins import Plugin, loaded_plugins
 
 _PADDING = -1
 
@@ -57,6 +59,11 @@ def slice_of(entry: Parameter, split: Split, ep_rank: int = 0, tp_rank: int = 0)
 
 def first_slices(model: ModelConfig, split: Split) -> list[Parameter]:
     """The table of one rank. All ranks have the same shapes."""
+    return list(_first_slices(model, split, tuple(loaded_plugins())))
+
+
+@lru_cache(maxsize=32)  # the planner asks thousands of times
+def _first_slices(model: ModelConfig, split: Split, _plugins: tuple[Plugin, ...]) -> list[Parameter]:
     return [slice_of(entry, split) for entry in parameters(model)]
 
 

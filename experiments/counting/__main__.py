@@ -97,7 +97,8 @@ def _for_target(config: Config, name: str, hlo: Path | None) -> dict[str, Any]:
         print("That DOES NOT FIT the card, and XLA may have exposed transfers to save memory; try `twinring plan`.")
     if hlo:
         hlo.write_text(compiled.text)
-    return vars(compiled.schedule) | {"peak_bytes": compiled.peak_bytes, "state_bytes": compiled.state_bytes}
+    memory = {name: getattr(compiled, name) for name in ("peak_bytes", "state_bytes", "host_bytes")}
+    return vars(compiled.schedule) | memory
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ _PURPOSES = {
     "reduce-scatter": "reduce-scatters",
     "all-reduce": "all-reduces",
     "all-to-all": "all-to-alls",
+    "copy": "to and from the host",
 }
 
 

@@ -1,6 +1,7 @@
 """A Slurm of the tests' own, on two hosts that reach nothing else."""
 
 import os
+import re
 import secrets
 import subprocess
 import sys
@@ -144,3 +145,14 @@ def test_a_command_typed_in_a_shell_of_srun_is_a_plain_start_and_its_own_srun_is
     shell = ["srun", *BOTH_NODES, "--pty", "bash", "--norc"]
     said = slurm(*in_a_terminal, *shell, cwd=tmp_path, typed="\n".join(["; ".join(typed[:3]), ""]))
     assert steps_done(tmp_path / "plain") == steps_done(tmp_path / "job") == 6, said[-3000:]
+
+
+def test_the_guide(slurm, tmp_path):
+    """With these nodes and a small model in place of its own."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/slurm.md").read_text(), re.DOTALL)
+    for block in blocks:
+        block = re.sub(r"--nodes=2( --ntasks-per-node=8 --gpus-per-node=8)?", " ".join(BOTH_NODES), block)
+        block = block.replace("--config llama_1b_32k --data.train=data/web", " ".join(flags(PAIR)))
+        said = slurm("bash", "-ec", block, cwd=tmp_path)
+        slurm.wait_for_all_jobs(tmp_path)
+    assert "finished" in said and steps_done(tmp_path / "runs/a") == 6 and (tmp_path / "report/report.html").exists()

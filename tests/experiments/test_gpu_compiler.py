@@ -1,6 +1,7 @@
 """The speed goals that show without a card: the JAX trainer's step, as XLA compiles it for one."""
 
 import json
+import re
 
 import pytest
 
@@ -38,7 +39,7 @@ def exposed_share(counts, kind):
 
 @pytest.mark.parametrize(
     ("settings", "most_moved"),
-    [({}, 3.8e12), (BALANCED, 3.9e12), ({"speed.recompute": "selective"}, 3.95e12)],
+    [({}, 3.55e12), (BALANCED, 3.9e12), ({"speed.recompute": "selective"}, 3.95e12)],
     ids=["plain", "documents", "selective"],
 )
 def test_the_reference_step_hides_its_ring_moves_little_and_takes_the_memory_planned(compiled, settings, most_moved):
@@ -90,3 +91,27 @@ def test_fp8_is_refused_for_a_card_without_it():
         "experiments.counting", "--config=demo", "--target=a100", "--precision.fp8_layers=wo", status=2
     )
     assert "this is NVIDIA A100" in printed
+
+
+@pytest.mark.parametrize("preset", ["llama_70b_128k", "moe_30b_32k"])
+def test_the_large_presets_fit_80_gb_as_planned(compiled, preset):
+    counts = compiled(preset, {})
+    assert counts["peak_bytes"] < 72e9 and counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
+
+
+def test_the_experts_run_in_the_grouped_kernel_with_little_padding(compiled, tmp_path):
+    """On one rank, where each expert has the fewest rows."""
+    one_rank = {f"parallel.{axis}": 1 for axis in ("dp", "cp", "ep")} | {"parallel.sharding": "zero1"}
+    one_pass = {"model.n_layers": 1, "train.global_batch_tokens": 32768, "speed.recompute": "none"}
+    assert compiled("moe_30b_32k", one_rank | one_pass)["kernels"]["the experts' grouped matmul"] == 2 * 3
+    lines = [line for line in (tmp_path / "step.hlo").read_text().splitlines() if "grouped_matmul" in line]
+    rows = {int(found[1]) for line in lines if (found := re.search(r"= bf16\[(\d+),\d+\]\S* custom-call", line))}
+    assert len(rows) == 1 and 32768 * 8 <= rows.pop() <= 1.15 * 32768 * 8
+
+
+def test_offload_keeps_the_blocks_activations_on_the_host_and_hides_the_copies(compiled):
+    settings = {"model.n_layers": 6, "parallel.cp": 2, "data.seq_len": 131072, "train.global_batch_tokens": 131072}
+    counts = compiled("llama_1b_1m", settings | {"speed.offload": True})
+    a_block = 65536 * (1536 * 4 + 1536 * 2)  # its input and attention's output, as at 1M on sixteen ranks
+    assert counts["host_bytes"] >= 4 * a_block and exposed_share(counts, "copy") <= 0.02
+    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)

@@ -161,8 +161,9 @@ def kernel_groups_heads_in_the_wrong_order(patch):
 
 @fault("torch", "ulysses3_fsdp", "ring", lowest="kernel", tensor="out")
 def kv_heads_replicated_in_the_wrong_order(patch):
-    def attend(real, q, k, v, route):
-        return real(q, *(x.repeat(1, 1, route.kv_repeats, 1) for x in (k, v)), route._replace(kv_repeats=1))
+    def attend(real, q, k, v, route, *window):
+        k, v = (x.repeat(1, 1, route.kv_repeats, 1) for x in (k, v))
+        return real(q, k, v, route._replace(kv_repeats=1), *window)
 
     wrap(patch, "torch_impl.attention.op:attend", attend)
 
@@ -359,8 +360,11 @@ def another_clip_epsilon(patch):
 
 @fault("jax", "dp2_zero_gradients", "update", lowest="gradients", tensor="change of layers.0.attn_norm")
 def stacked_gains_decay(patch):
-    def update(real, config, table, *args):
-        return real(config, {name: replace(entry, decays=True) for name, entry in table.items()}, *args)
+    def update(real, config, stacks, *args):
+        def decaying(stack):
+            return replace(stack, members=tuple(replace(entry, decays=True) for entry in stack.members))
+
+        return real(config, {name: decaying(stack) for name, stack in stacks.items()}, *args)
 
     wrap(patch, "jax_impl.step:update", update)
 

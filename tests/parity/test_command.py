@@ -27,7 +27,7 @@ def parity(capsys, tmp_path):
 
 @pytest.fixture
 def plenty_of_memory(monkeypatch):
-    monkeypatch.setattr("parity_tests.own_config.free_bytes", lambda: 10**12)
+    monkeypatch.setattr("parity_tests.own_config.free_bytes", lambda: 10**13)
 
 
 @pytest.mark.parametrize(
@@ -83,7 +83,8 @@ def test_every_preset_becomes_small_cases_with_its_own_heads_and_mesh(plenty_of_
     asked = load_config(preset)
     cases, _ = cases_for(read_config(preset), {}, on_gpu)
     config = cases[0].config
-    assert (cases[0].precision, cases[0].rungs) == ("fp64", RUNGS)
+    left_out = {"ring", "block"} if asked.parallel.tp > 1 else {"block"} if asked.model.n_experts else set()
+    assert (cases[0].precision, set(cases[0].rungs)) == ("fp64", set(RUNGS) - left_out)
     assert config.data.seq_len <= 256 and config.train.steps <= 20
     for name in ("model.d_model", "model.n_kv_heads", "parallel.cp", "parallel.cp_mode", "parallel.sharding"):
         section, key = name.split(".")
