@@ -23,12 +23,12 @@ class Case:
     sharpness: float = 1.0  # multiplies the q, k and v projections
     huge_scores: bool = False  # attention scores of 1e4
     zero_gradients: bool = False
-    few_targets: bool = False  # as in conversations: most do not count, and some ranks have none
     loopback: int = 0  # the ring rung runs every kernel in a ring of this size on one device, in place of the mesh
     jax_processes: bool = False  # JAX trains with a process for each rank, as under a launcher
     takeover: Settings = field(default_factory=dict)  # what changes when the other backend takes the run over
     smaller_ring: str | None = None  # bf16: the case with the same inputs whose error this one may not outgrow
     fp64_twin: str | None = None  # bf16: the case with the same inputs that stands in where the oracle cannot
+    few_targets: bool = False  # as in conversations: most do not count, and some ranks have none
 
     @cached_property
     def config(self) -> Config:

@@ -13,6 +13,7 @@ from common.display import new_figure
 from common.report.drawing import MOST_NAMED, Legend, add_legend, as_png, colour_of, curve_style, literal
 from common.report.layers import LAYERS, draw_layers, read_layers
 from common.report.records import Columns, Record
+from common.ruler.scoring import mean_by_length
 
 _MARKS = {"resume": (":", "^"), "rollback": ("--", "X")}  # a line's style, and its marker on the axis
 _MOST_POINTS = 500
@@ -24,6 +25,7 @@ CHARTS = {
     "loss": ("Training loss", "loss"),
     "validation": ("Validation loss", "val_loss"),
     "loss_by_position": ("Loss by position, at the last validation", None),
+    "tasks": ("Mean score on the tasks that all runs have", None),
     "learning_rate": ("Learning rate", "lr"),
     "gradient_norm": ("Gradient norm, before clipping", "grad_norm"),
     "throughput": ("Tokens a second", "tokens_per_s"),
@@ -72,7 +74,8 @@ def _charts_of_all_runs(records: Sequence[Record], x: str) -> Iterator[Chart]:
         if column:
             legend = draw_curves(records, x, column, axes, is_validation)
         else:
-            legend = _phases(records, axes) if name == "phases" else _positions(records, axes)
+            draw = {"phases": _phases, "loss_by_position": _positions, "tasks": _tasks}[name]
+            legend = draw(records, axes)
         if legend:
             axes.set_title(literal(title, 48))
             axes.spines[["top", "right"]].set_visible(False)
@@ -168,6 +171,23 @@ def _positions(records: Sequence[Record], axes: Any) -> Legend:
     for index, record in enumerate(records):
         if spans := record.last_spans():
             legend[record.label] = draw_positions(axes, spans, **_style(records, index, len(spans)))
+    return legend
+
+
+def _tasks(records: Sequence[Record], axes: Any) -> Legend:
+    scores = [record.last_scores() for record in records]
+    asked = [{row["task"] for row in rows} for rows in scores if rows]
+    legend = {}
+    lengths: set[int] = set()
+    for index, (record, rows) in enumerate(zip(records, scores, strict=True)):
+        if means := mean_by_length([row for row in rows if all(row["task"] in tasks for tasks in asked)]):
+            style = _style(records, index, len(means))
+            (legend[record.label],) = axes.plot(list(means), list(means.values()), **style)
+            lengths |= means.keys()
+    axes.set_xscale("log", base=2)
+    axes.set_xticks(sorted(lengths), [f"{length:,}" for length in sorted(lengths)])
+    axes.set(xlabel="length in tokens", ylim=(-0.04, 1.04))
+    axes.grid(alpha=0.25)
     return legend
 
 

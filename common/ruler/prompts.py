@@ -106,6 +106,8 @@ def read_haystack(name: str | None) -> str:
     if name is None:
         return ""
     text = read_text(user_path(name), MAX_HAYSTACK_MB).strip()
-    if not text or "\0" in text:
+    if "\0" in text:
+        raise InputError(f"{name} holds a NUL character, as binary files do; give a plain text file, such as a book")
+    if not text:
         raise InputError(f"{name} holds no text to hide needles in; give a plain text file, such as a book")
     return text + "\n"

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 from common.backend.interface import BACKENDS
+from common.report.records import read_records
 from common.runs.lock import RunLock
 from common.runs.tables import read_rows
 from tests.stored_models import save_llama
@@ -111,6 +112,14 @@ def test_a_run_scores_tasks_once_at_each_validation_and_trains_as_without(backen
     assert "tasks after 4 steps: vt@600 0%" in train(backend, tmp_path / "run", settings | ASKED)
     assert [row["step"] for row in read_rows(tmp_path / "run/tasks.csv")] == ["2", "4"]
     assert column(tmp_path / "run") == column(tmp_path / "plain")
+
+
+def test_a_report_overlays_the_scores_of_a_run_and_of_an_evaluation(evaluated, tmp_path):
+    run = shutil.copytree(evaluated[0] / "out", tmp_path / "run")
+    (run / "tasks.csv").write_text("step,task,length,score\n2,vt,600,0.25\n4,vt,600,0.5\n4,cwe,600,1\n6,v")
+    assert [row["score"] for row in read_records([run])[0].last_scores()] == [0.5, 1]
+    run_forked("common", "report", run, evaluated[0] / "out", "--out", tmp_path / "report")
+    assert (tmp_path / "report/tasks.png").read_bytes()[1:4] == b"PNG"
 
 
 def test_a_run_refuses_tasks_that_it_could_not_ask_before_it_trains(tmp_path):
