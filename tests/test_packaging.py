@@ -82,7 +82,7 @@ def test_the_guide_to_a_longer_context(installed, tmp_path):
 @pytest.mark.thorough
 def test_the_guide_to_comparing_the_backends(installed, tmp_path):
     follow("comparing.md", tmp_path, installed)
-    assert json.loads((tmp_path / "parity/parity.json").read_text())["status"] == 0
+    assert json.loads((tmp_path / "parity/parity.json").read_text())["status"] == "passed"
     assert list((tmp_path / "compared").glob("*.png")) and len(column(tmp_path / "runs/both")) == 20
 
 
