@@ -136,7 +136,7 @@ def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
         lengths = sorted({*lengths, config.data.seq_len})
     lines = [
         f"model   {asked.trained.stored.path}" + (f", trained up to a length of {context:,}" if context else ""),
-        f"length  {' and '.join(f'{length:,}' for length in lengths)}; RoPE base {rope.theta:g}{stretch}",
+        f"length  {' / '.join(f'{length:,}' for length in lengths)}; RoPE base {rope.theta:g}{stretch}",
         f"device  {platform.backend} on {platform.device_name}, {str(setup.layout).replace('=', ' ')}",
     ]
     if asked.corpus:

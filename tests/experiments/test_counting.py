@@ -170,7 +170,7 @@ LONG_RING = {"model__n_layers": 1, "parallel__cp": 8, "data__seq_len": 131072, "
 
 def test_a_window_of_4k_at_128k_computes_little_but_its_pairs_and_sends_under_a_third(in_jax):
     def ring_bytes(tally):
-        return sum(size for name, size in tally["bytes_by_exchange"].items() if "key" in name or name == "ppermute")
+        return sum(size for name, size in tally["bytes_by_exchange"].items() if "edge" in name or name == "ppermute")
 
     pairs = 4096 * 131072 - 4096 * 4095 / 2
     needed = 12 * 12 * 128 * pairs / 8  # on the mean rank

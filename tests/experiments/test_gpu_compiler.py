@@ -109,9 +109,9 @@ def test_the_experts_run_in_the_grouped_kernel_with_little_padding(compiled, tmp
     assert len(rows) == 1 and 32768 * 8 <= rows.pop() <= 1.15 * 32768 * 8
 
 
-def test_offload_keeps_the_blocks_activations_on_the_host_and_hides_the_copies(compiled):
-    settings = {"model.n_layers": 6, "parallel.cp": 2, "data.seq_len": 131072, "train.global_batch_tokens": 131072}
-    counts = compiled("llama_1b_1m", settings | {"speed.offload": True})
-    a_block = 65536 * (1536 * 4 + 1536 * 2)  # its input and attention's output, as at 1M on sixteen ranks
-    assert counts["host_bytes"] >= 4 * a_block and exposed_share(counts, "copy") <= 0.02
+def test_offload_frees_12_gb_at_1m_and_hides_the_copies(compiled):
+    counts = compiled("llama_1b_1m", {"speed.offload": True})
+    plain = load_config("llama_1b_1m")
+    assert counts["peak_bytes"] + 12e9 <= footprint(plain, Layout.of(plain), "jax").total
+    assert counts["host_bytes"] >= 12e9 and exposed_share(counts, "copy") <= 0.02
     assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)

@@ -59,6 +59,7 @@ def page_of(*folders):
 def test_a_resumed_run_gives_every_chart_in_one_page_that_needs_no_other_file(tmp_path):
     for stop in (3, None):
         train("torch", tmp_path / "run", {"data.val": "builtin:stdlib-val", "eval.every": 2, "train.stop_at": stop})
+    (tmp_path / "run/tasks.csv").write_text("step,task,length,score\n6,vt,32,0.5\n")
     run([str(tmp_path / "run"), "--out", str(tmp_path / "out")])
     page = Page((tmp_path / "out/report.html").read_text())
     pictures = [(tmp_path / "out" / f"{name}.png").read_bytes() for name in CHARTS]
