@@ -180,6 +180,7 @@ def _recipe_cases() -> list[Case]:
     return [
         Case("muon_z_loss_ring3", settings("fp64", MUON, z_loss, scaled, cp=3), ("start", *BACKWARD), few_targets=True),
         Case("muon_offload_fsdp", settings("fp64", MUON, offload, FSDP, IN_PAIRS, dp=2, cp=2), BACKWARD),
+        Case("muon_bf16", settings("bf16", MUON), ("update",)),
         Case("run_muon", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
     ]
 

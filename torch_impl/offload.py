@@ -64,7 +64,7 @@ class Offload:
 
     def _pack(self, block: _Block, staying: list[Any], x: Tensor) -> Tensor | _Saved:
         storage = x.untyped_storage()
-        if x.device.type != self._device.type or any(storage is other for other in staying):
+        if x.device.type != self._device.type or not x.numel() or any(storage is other for other in staying):
             return x.detach()
         index = next((i for i, other in enumerate(block.on_device) if other.untyped_storage() is storage), None)
         if index is None:

@@ -105,7 +105,7 @@ class Answers:
 
     def update(self) -> Tensors:
         before, state = self._learning(self._loaded()), self._records.inputs("optimizer")
-        optimizer = formulas.AdamW(dict(before), self._settings)
+        optimizer = formulas.AdamW(dict(before), self._settings, self._in_bf16)
         optimizer.steps = int(state["steps"])
         optimizer.exp_avg = {name: state[f"exp_avg.{name}"].astype(np.float64) for name in before}
         optimizer.exp_avg_sq = {name: state[f"exp_avg_sq.{name}"].astype(np.float64) for name in before}
@@ -122,7 +122,7 @@ class Answers:
         length, step_tokens = self._settings["data.seq_len"], self._settings["train.global_batch_tokens"]
         windows = np.lib.stride_tricks.sliding_window_view(np.load(self._records.stream), length + 1)[::length]
         initial = self._loaded("initial")
-        optimizer, steps = formulas.AdamW(self._learning(initial), self._settings), []
+        optimizer, steps = formulas.AdamW(self._learning(initial), self._settings, self._in_bf16), []
         batches = windows.reshape(-1, step_tokens // length, length + 1)
         for tokens, lr in zip(batches, formulas.learning_rates(self._settings), strict=True):
             self._model.load(initial | optimizer.weights)

@@ -114,6 +114,16 @@ def muon_step(x: np.ndarray) -> np.ndarray:
     return 0.2 * math.sqrt(max(x.shape)) * (left * values) @ right
 
 
+def muon_step_in_bf16(x: np.ndarray) -> np.ndarray:
+    """The iteration as it was published, in bf16. Its error is the plain one, against which the trainers' is held."""
+    is_tall = x.shape[0] > x.shape[1]
+    y = torch.tensor((x.T if is_tall else x) / (np.linalg.norm(x) + 1e-7)).bfloat16()
+    for _ in range(5):
+        gram = y @ y.T
+        y = 3.4445 * y + (-4.775 * gram + 2.0315 * gram @ gram) @ y
+    return 0.2 * math.sqrt(max(x.shape)) * (y.T if is_tall else y).double().numpy()
+
+
 def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.ndarray]:
     queries, keys = (settings[f"model.{heads}"] * settings["model.head_dim"] for heads in ("n_heads", "n_kv_heads"))
     edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2}
@@ -127,8 +137,9 @@ class AdamW:
     Under `optim.kind=muon`, the blocks' matrices take Muon's step instead.
     """
 
-    def __init__(self, weights: Tensors, settings: Settings) -> None:
+    def __init__(self, weights: Tensors, settings: Settings, in_bf16: bool = False) -> None:
         self.weights, self._settings, self.steps = weights, settings, 0
+        self._muon_step = muon_step_in_bf16 if in_bf16 else muon_step
         self.exp_avg = {name: np.zeros(values.shape) for name, values in weights.items()}
         self.exp_avg_sq = dict(self.exp_avg)
 
@@ -145,7 +156,7 @@ class AdamW:
             if self._settings["optim.kind"] == "muon" and is_block_matrix:
                 self.exp_avg[name] = 0.95 * self.exp_avg[name] + gradient
                 parts = _projections(name, gradient + 0.95 * self.exp_avg[name], self._settings)
-                self.weights[name] = weight - lr * (np.concatenate([*map(muon_step, parts)]) + decay * weight)
+                self.weights[name] = weight - lr * (np.concatenate([*map(self._muon_step, parts)]) + decay * weight)
                 continue
             self.exp_avg[name] = beta1 * self.exp_avg[name] + (1 - beta1) * gradient
             self.exp_avg_sq[name] = beta2 * self.exp_avg_sq[name] + (1 - beta2) * gradient**2

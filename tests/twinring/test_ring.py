@@ -112,8 +112,9 @@ def test_jaxs_ring_with_cudnn_keeps_shard_maps_types_on_a_mesh_with_another_axis
 
     monkeypatch.setattr(twinring.jax, "_kernel", lambda *_: Cudnn(packs=packs))
     spec = jax.sharding.PartitionSpec("data", "ring")
+    mesh = jax.sharding.AbstractMesh((2, cp), ("data", "ring"), axis_types=(jax.sharding.AxisType.Auto,) * 2)
 
-    @jax.shard_map(mesh=jax.sharding.AbstractMesh((2, cp), ("data", "ring")), in_specs=spec, out_specs=spec)
+    @jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec)
     def ring(q, documents):
         return twinring.jax.ring_attention(q, q, q, "ring", documents=documents if masked else None)
 

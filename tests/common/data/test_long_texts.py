@@ -1,5 +1,6 @@
 import argparse
 import inspect
+import json
 
 import pytest
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
@@ -31,6 +32,9 @@ def trained(kind):
     if kind == "one long word with a prefix":
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     tokenizer.train_from_iterator([*PROSE[:20_000].splitlines(True), *["1234567 0000000"] * 50], trainer)
+    if kind == "unigram":  # scores whose sums are exact, so that rounding breaks no tie between two equal splits
+        vocabulary = json.loads(tokenizer.to_str())["model"]["vocab"]
+        tokenizer.model = models.Unigram([(token, round(score * 1024) / 1024) for token, score in vocabulary], 0)
     return tokenizer
 
 
