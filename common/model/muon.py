@@ -21,11 +21,14 @@ _ADAMW_RMS = 0.2  # of a typical AdamW step. That of an orthogonal matrix is 1 /
 def orthogonalised(x: Any, to_narrow: Callable[[Any], Any]) -> Any:
     """[..., rows, columns] in fp32 or wider. The products, and the result, have the type that `to_narrow` gives."""
     is_tall = x.shape[-2] > x.shape[-1]
-    x = to_narrow(x / ((x * x).sum(axis=(-2, -1), keepdims=True) ** 0.5 + _EPSILON))
+    norm = (x * x).sum(axis=(-2, -1), keepdims=True) ** 0.5
+    # As wide arrays. JAX would round a plain number to bf16 before it multiplies, which moves the step by 7%.
+    a, b, c = (coefficient * norm**0 for coefficient in (_A, _B, _C))
+    x = to_narrow(x / (norm + _EPSILON))
     x = x.mT if is_tall else x  # so that the Gram matrix is the small one
     for _ in range(_ROUNDS):
         gram = x @ x.mT
-        x = _A * x + (_B * gram + _C * (gram @ gram)) @ x
+        x = to_narrow(a * x + to_narrow(b * gram + c * (gram @ gram)) @ x)
     return x.mT if is_tall else x
 
 
