@@ -1,6 +1,5 @@
 """`evaluate`, `export` and `plan`."""
 
-import csv
 import json
 import os
 import warnings
@@ -20,6 +19,7 @@ from common.planning.cards import CARDS
 from common.planning.plan import make_plan
 from common.planning.timing import DEFAULT_MFU
 from common.plugins import load_plugins
+from common.runs.tables import TASKS, read_results
 from twinring._process import run_command
 
 Place = str | os.PathLike[str]
@@ -66,7 +66,7 @@ def evaluate(
     losses, by_position, cells = (_numbers(folder / f"{name}.csv") for name in ("eval", "loss_by_position", "passkey"))
     scores = [
         {name: value if name == "task" else json.loads(value) for name, value in row.items()}
-        for row in _rows(folder / "tasks.csv")
+        for row in read_results(folder / TASKS)
     ]
     return Evaluation(folder, losses[0]["val_loss"] if losses else None, by_position, cells, scores)
 
@@ -122,8 +122,4 @@ def plan(
 
 
 def _numbers(table: Path) -> Rows:
-    return [{name: float(value) for name, value in row.items() if value} for row in _rows(table)]
-
-
-def _rows(table: Path) -> list[dict[str, str]]:
-    return list(csv.DictReader(table.read_text(encoding="utf-8").splitlines())) if table.exists() else []
+    return [{name: float(value) for name, value in row.items() if value} for row in read_results(table)]

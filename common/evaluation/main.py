@@ -131,12 +131,12 @@ def _score_text(
 def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
     config, rope, context = setup.config, setup.config.rope, asked.trained.context
     stretch = "" if rope.scaling == "none" else f", {rope.scaling} x {rope.factor:g}"
-    lengths = asked.tasks.lengths if asked.tasks else []
+    lengths = {trial.length for trial in asked.tasks.trials} if asked.tasks else set()
     if asked.corpus or asked.passkey:
-        lengths = sorted({*lengths, config.data.seq_len})
+        lengths.add(config.data.seq_len)
     lines = [
         f"model   {asked.trained.stored.path}" + (f", trained up to a length of {context:,}" if context else ""),
-        f"length  {' / '.join(f'{length:,}' for length in lengths)}; RoPE base {rope.theta:g}{stretch}",
+        f"length  {' / '.join(f'{length:,}' for length in sorted(lengths))}; RoPE base {rope.theta:g}{stretch}",
         f"device  {platform.backend} on {platform.device_name}, {str(setup.layout).replace('=', ' ')}",
     ]
     if asked.corpus:

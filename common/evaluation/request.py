@@ -19,7 +19,7 @@ from common.errors import InputError
 from common.evaluation.passkey import Prompts as PasskeyPrompts
 from common.evaluation.passkey import draw_keys
 from common.evaluation.tasks import Tasks
-from common.ruler.prompts import Prompts, chosen_tasks, read_haystack
+from common.ruler.prompts import Prompts, chosen_tasks, read_haystack, trials_of
 from common.ruler.tasks import TASKS
 
 KEYS_THAT_APPLY = (
@@ -194,4 +194,4 @@ def _tasks(trained: Trained, config: Config, options: argparse.Namespace) -> Tas
         "--chat": options.chat,
         **{name: value for name, value in settings_of(config).items() if name.startswith(_DECIDE_AN_ANSWER)},
     }
-    return Tasks(prompts, names, lengths, options.trials or _USUAL_TRIALS, ends, identity)
+    return Tasks(prompts, trials_of(names, lengths, options.trials or _USUAL_TRIALS), ends, identity)

@@ -4,7 +4,6 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -26,16 +25,9 @@ _PROGRESS_EVERY_S = 10
 @dataclass(frozen=True)
 class Tasks:
     prompts: Prompts
-    names: list[str]
-    lengths: list[int]
-    count: int  # of trials for each task and length
+    trials: list[Trial]
     ends: list[int]
     identity: dict[str, Any]  # all else that decides an answer
-
-    @property
-    def trials(self) -> list[Trial]:
-        """The short ones first."""
-        return [Trial(name, length, n) for length, name, n in product(self.lengths, self.names, range(self.count))]
 
 
 def open_folder(out: Path | None, identity: dict[str, Any], warn: Callable[[str], None]) -> tuple[Path, RunLock]:

@@ -1,6 +1,5 @@
 """What a run folder says, read without its lock, so that the run may be in progress."""
 
-import csv
 import math
 import os
 from array import array
@@ -16,13 +15,12 @@ import numpy as np
 from common.config.keys import KEYS, Settings, show
 from common.config.sources import read_config
 from common.errors import InputError
-from common.files import natural_key, read_text
+from common.files import natural_key
 from common.report.names import differing_keys, names_by_settings, value_order
 from common.runs.run_folder import CONFIG, STATUS, current_status, read_events
-from common.runs.tables import EVAL, METRICS, POSITIONS, TASKS, first_row, stream_rows
+from common.runs.tables import EVAL, METRICS, POSITIONS, TASKS, first_row, read_results, stream_rows
 
 _CELLS_AT_ONCE = 2**13
-_MAX_TASKS_MB = 64
 _LEVELS = 2  # of folders that are searched for runs: enough for runs/, a sweep in it, and its runs
 
 
@@ -98,10 +96,7 @@ class Record:
     def last_scores(self) -> list[dict[str, Any]]:
         """The task, length and score of each row of tasks.csv; in a run, at its newest validation."""
         path = self.folder / TASKS
-        if not path.is_file():
-            return []
-        text = read_text(path, _MAX_TASKS_MB)
-        rows = list(csv.DictReader(text[: text.rfind("\n")].splitlines()))  # the last line may be half written
+        rows = read_results(path)
         try:
             return [
                 {"task": row["task"], "length": int(row["length"]), "score": float(row["score"])}

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,11 @@ class Trial(NamedTuple):
     task: str
     length: int  # of the prompt and the new tokens together
     number: int
+
+
+def trials_of(tasks: Sequence[str], lengths: Sequence[int], count: int) -> list[Trial]:
+    """`count` for each task and length, one length after another."""
+    return [Trial(task, length, number) for length, task, number in product(lengths, tasks, range(count))]
 
 
 class Prompt(NamedTuple):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
-from common.files import encoding_of, unused_name, write_atomically
+from common.files import encoding_of, read_text, unused_name, write_atomically
 
 METRICS = "metrics.csv"
 EVAL = "eval.csv"
@@ -19,6 +19,7 @@ LAYERS = "layers.csv"
 TASKS = "tasks.csv"
 TABLES = (METRICS, EVAL, POSITIONS, LAYERS, TASKS)
 _TAIL_BYTES = 2**16
+_MAX_RESULTS_MB = 64
 _STEP = re.compile(rb"\d{1,18}(?=,)")
 
 
@@ -26,6 +27,14 @@ def read_rows(path: Path) -> list[dict[str, str]]:
     """The whole rows; a last line that a kill or a writer has left unfinished is not one."""
     names = first_row(path)
     return [dict(zip(names, cells, strict=True)) for cells in stream_rows(path)]
+
+
+def read_results(path: Path) -> list[dict[str, str]]:
+    """The whole rows of a small table that need have no steps, as those of `evaluate` do not."""
+    if not path.is_file():
+        return []
+    text = read_text(path, _MAX_RESULTS_MB)
+    return list(csv.DictReader(text[: text.rfind("\n")].splitlines()))  # the last line may be half written
 
 
 def stream_rows(path: Path) -> Iterator[list[str]]:

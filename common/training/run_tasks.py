@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import product
 from typing import Any
 
 from common.backend.interface import Backend
@@ -12,7 +11,7 @@ from common.checkpoints.trained import Trained
 from common.config.schema import Config
 from common.data.corpus import Corpus
 from common.errors import InputError
-from common.ruler.prompts import Prompts, Trial, chosen_tasks, read_haystack
+from common.ruler.prompts import Prompts, Trial, chosen_tasks, read_haystack, trials_of
 from common.ruler.scoring import attempt, cells
 
 
@@ -48,5 +47,4 @@ def tasks_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunTasks 
     prompts = Prompts(tokenizer, config.run.seed, read_haystack(asked.haystack), asked.chat)
     prompts.check(names, lengths[0], config.model.vocab_size)
     ends = as_ids([corpus.eod_id, corpus.turn_end_id, prompts.template.turn_end_id if asked.chat else None])
-    trials = [Trial(name, length, n) for length, name, n in product(lengths, names, range(asked.task_trials))]
-    return RunTasks(prompts, trials, ends)
+    return RunTasks(prompts, trials_of(names, lengths, asked.task_trials), ends)
