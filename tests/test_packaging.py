@@ -103,4 +103,4 @@ def test_the_guide_to_fine_tuning(installed, tmp_path):
     printed = follow("fine-tuning.md", tmp_path, installed)
     assert "assistant\n\u27e6I am Ringo, a ring.<|im_end|>\u27e7" in printed and "\nI am Ringo, a ring.\n" in printed
     (tmp_path / "chat.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
-    assert shell("python chat.py", tmp_path, installed).startswith("I am Ringo, a ring.\n")
+    assert shell("python chat.py 2> chat.log", tmp_path, installed).strip() == "I am Ringo, a ring."

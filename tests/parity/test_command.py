@@ -84,7 +84,7 @@ def test_every_preset_becomes_small_cases_with_its_own_heads_and_mesh(plenty_of_
     cases, _ = cases_for(read_config(preset), {}, on_gpu)
     config = cases[0].config
     left_out = {"ring", "block"} if asked.parallel.tp > 1 else {"block"} if asked.model.n_experts else set()
-    assert (cases[0].precision, set(cases[0].rungs)) == ("fp64", set(RUNGS) - left_out)
+    assert (cases[0].precision, cases[0].rungs) == ("fp64", tuple(rung for rung in RUNGS if rung not in left_out))
     assert config.data.seq_len <= 256 and config.train.steps <= 20
     for name in ("model.d_model", "model.n_kv_heads", "parallel.cp", "parallel.cp_mode", "parallel.sharding"):
         section, key = name.split(".")
