@@ -4,12 +4,13 @@ BIN := $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
-APART := thorough or gpu_compiler or rehearsal or cluster
+APART := thorough or gpu_compiler or mock_cuda or rehearsal or cluster or fresh_install or oldest_install
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
-.PHONY: setup demo lint test gpu-compiler gpu-check docs
-.PHONY: test-quick test-thorough test-gpu-compiler test-rehearsals test-cluster test-other-versions test-frameworks
+.PHONY: setup demo lint test gpu-compiler mock-cuda gpu-check docs
+.PHONY: test-quick test-thorough test-gpu-compiler test-mock-cuda test-rehearsals test-cluster
+.PHONY: test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
 
@@ -44,6 +45,9 @@ test-thorough: setup
 test-gpu-compiler: gpu-compiler
 	$(PYTEST) -m gpu_compiler
 
+test-mock-cuda: mock-cuda
+	$(PYTEST) -m mock_cuda
+
 test-rehearsals: setup
 	$(PYTEST) -m rehearsal
 
@@ -71,6 +75,17 @@ $(VENV)/gpu-compiler/.installed: $(VENV)/.installed
 	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("jaxlib"))') && \
 	$(INSTALL) --no-deps --target $(@D) jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm
 	touch $@
+
+# PyTorch's CUDA build, at the installed torch's version: 4.5 GB. It stays off the path too.
+# Only another version of torch installs it again. `===` passes over a +cpu build.
+TORCH_CUDA := $(VENV)/torch-cuda
+mock-cuda: setup
+	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch").partition("+")[0])') && \
+	if ! test -e $(TORCH_CUDA)/.installed -a -d $(TORCH_CUDA)/torch-$$version.dist-info; then \
+		rm -rf $(TORCH_CUDA) && \
+		$(INSTALL) --target $(TORCH_CUDA) torch===$$version && \
+		touch $(TORCH_CUDA)/.installed; \
+	fi
 
 # `make gpu-check PY=python` uses an environment that is already there, and installs nothing.
 gpu-check: $(if $(PY),,setup)
