@@ -9,6 +9,7 @@ import numpy as np
 
 from common.config.schema import Config, ModelConfig
 from common.context.layout import Layout
+from common.context.miniature import Miniature, miniatures
 from common.model.layers import narrow_windows
 
 # Relative L2 error. Rounding gives about 0.003 in bf16 and 3e-7 in fp32; a wrong mask, scale or layout gives over 0.1.
@@ -35,6 +36,11 @@ class Case:
     dout: np.ndarray
     documents: np.ndarray | None  # [batch, tokens]
     window: int = 0
+    layout: Layout | None = None  # the ring that gives it the blocks that it is meant to try; None: any
+
+    def layout_for(self, cp: int, headtail: bool, by_documents: bool) -> Layout:
+        asked = Layout(self.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents and not self.window)
+        return self.layout or asked
 
     def inputs(self) -> tuple[np.ndarray, ...]:
         return self.q, self.k, self.v, self.dout
@@ -57,23 +63,27 @@ class Case:
         return tuple(np.concatenate(axis) for axis in zip(*by_rank, strict=True))
 
 
-# Runs a case through a backend's ring of two on one device, with the named kernel. That covers causal and plain
-# blocks, the merge, and the backward pass from a merged result.
+# Runs a case through a backend's ring on one device, with the named kernel. That covers causal and plain blocks, the
+# merge, and the backward pass from a merged result.
 RunCase = Callable[[str, Case], Attended]
 
 
 def make_case(model: ModelConfig, masked: bool, length: int = _LENGTH) -> Case:
-    """Inputs that bf16 holds exactly, with the model's head size and grouping."""
-    generator = np.random.default_rng(0)
-    kv_heads = min(2, model.n_kv_heads)
-    heads = kv_heads * model.n_heads // model.n_kv_heads
-    q, k, v, dout = (
-        generator.standard_normal((2, length, count, model.head_dim)).astype(ml_dtypes.bfloat16).astype(np.float64)
-        for count in (heads, kv_heads, kv_heads, heads)
-    )
+    q, k, v, dout = _random_inputs(model, 2, length)
     edges = ([1, length // 4, length * 7 // 8], [length // 3])
     documents = np.stack([np.searchsorted(row, np.arange(length), "right") for row in edges]).astype(np.int32)
     return Case(q, k, v, dout, documents if masked else None)
+
+
+def _random_inputs(model: ModelConfig, rows: int, length: int) -> list[np.ndarray]:
+    """q, k, v and dout, which bf16 holds exactly, with the model's head size and grouping."""
+    generator = np.random.default_rng(0)
+    kv_heads = min(2, model.n_kv_heads)
+    heads = kv_heads * model.n_heads // model.n_kv_heads
+    return [
+        generator.standard_normal((rows, length, count, model.head_dim)).astype(ml_dtypes.bfloat16).astype(np.float64)
+        for count in (heads, kv_heads, kv_heads, heads)
+    ]
 
 
 def cases_for(config: Config) -> list[Case]:
@@ -82,6 +92,20 @@ def cases_for(config: Config) -> list[Case]:
     if not narrow_windows(config.model, config.data.seq_len):
         return [case]
     return [case, replace(case, window=_WINDOW)]
+
+
+def own_cases(config: Config, layout: Layout) -> list[Case]:
+    """The run's own smallest and oddest blocks, with its heads as tp and any all-to-all leave them."""
+    (_, _, heads, _), (_, _, kv_heads, _) = layout.attention_shapes(config)
+    model = replace(config.model, n_heads=heads, n_kv_heads=kv_heads)
+    masked = config.data.document_mask
+
+    def case_of(small: Miniature) -> Case:
+        documents = small.documents() if masked else None
+        q, k, v, dout = _random_inputs(model, 2 if documents is None else len(documents), small.layout.seq_len)
+        return Case(q, k, v, dout, documents, small.window, small.layout)
+
+    return [case_of(small) for small in miniatures(layout, masked)]
 
 
 def plain_attention(case: Case) -> Attended:
@@ -109,7 +133,12 @@ def plain_attention(case: Case) -> Attended:
 
 def errors(found: Attended, expected: Attended) -> dict[str, float]:
     pairs = zip(Attended._fields, found, expected, strict=True)
-    return {name: float(np.linalg.norm(ours - plain) / np.linalg.norm(plain)) for name, ours, plain in pairs}
+    return {name: float(np.linalg.norm(ours - plain) / _scale_of(plain)) for name, ours, plain in pairs}
+
+
+def _scale_of(plain: np.ndarray) -> float:
+    """Where every query sees one key, dQ and dK are zero. Their errors are then relative to the inputs, of size 1."""
+    return plain.size**0.5 if np.allclose(plain, 0, atol=1e-12) else float(np.linalg.norm(plain))
 
 
 def check_kernel(run: RunCase, name: str, case: Case, dtype: str) -> dict[str, float]:

@@ -8,18 +8,24 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
 from common.backend.kernel_choice import Unavailable
+from common.config.build import load_config
 from common.config.schema import ModelConfig
-from common.context.kernel_check import Case, errors, make_case, plain_attention
+from common.context.kernel_check import Case, errors, make_case, own_cases, plain_attention
 from common.context.layout import Layout
+from common.context.limits import CUDNN, Limits
 from common.context.plan import ring_plan
 from jax_impl.attention.kernels import cudnn
 from jax_impl.attention.kernels.choice import loopback_ring, make_kernel, run_case
+from tests.plans import small_cases
 
 pytestmark = pytest.mark.slow
 MODEL = ModelConfig(n_heads=4, n_kv_heads=2, head_dim=16)
 FORWARD, BACKWARD = (getattr(cudnn.fused, f"_dot_product_attention_{way}_p") for way in ("fwd", "bwd"))
+GRID = SimpleNamespace(axis=65535)  # the most blocks along the axis of a CUDA grid that holds the sequences
 
 
 def sequences(q, k, q_lengths, k_lengths, q_offsets, k_offsets):
@@ -65,11 +71,18 @@ def compute(results, causal, scale, *arrays):
     return results
 
 
+def require_shapes(q, k):
+    assert (q.shape[1], k.shape[1]) != (1, 1), "s_q = s_kv = 1 is not supported"
+    assert k.shape[1] > 1, "torch keeps a single key from cuDNN"
+    assert len(q) <= GRID.axis and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
+
+
 def stand_in(primitive):
     def bind(*arrays, **settings):
         results = jax.eval_shape(partial(primitive.bind, **settings), *arrays)  # JAX's own rule gives the shapes
         mask = settings["mask_type"].name
         assert ("PADDING" in mask) == bool(arrays[4].size) and arrays[0].dtype == jnp.bfloat16
+        require_shapes(*arrays[:2])
         return jax.pure_callback(partial(compute, results, "CAUSAL" in mask, settings["scale"]), results, *arrays)
 
     return SimpleNamespace(bind=bind)
@@ -108,6 +121,50 @@ def test_a_window_keeps_cudnns_contract(masked, packs, strict_cudnn):
     case = replace(make_case(MODEL, masked, 64), window=6)
     found = run_case(cudnn.Cudnn(documents_per_call=2, packs=packs), case, "bfloat16")
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def trace_ring(kernel, layout, window, masked, heads=(4, 2)):
+    q, k = (jax.ShapeDtypeStruct((layout.cp, 1, layout.ring_length, count, 128), jnp.bfloat16) for count in heads)
+    documents = jax.ShapeDtypeStruct(q.shape[:3], jnp.int32) if masked else None
+    return loopback_ring(kernel, layout, window).trace(documents, q, k, k, q)
+
+
+def with_grid(monkeypatch, axis):
+    """A grid of two or three stands for the real one, which only a very long row would fill."""
+    monkeypatch.setattr(GRID, "axis", axis)
+    return replace(CUDNN, most_sequences=axis)
+
+
+@settings(max_examples=12, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(case=small_cases(MODEL), packs=st.booleans(), most_sequences=st.sampled_from([3, 65535]))
+def test_no_plan_gives_cudnn_a_shape_that_it_refuses(case, packs, most_sequences, strict_cudnn, monkeypatch):
+    """The stand-in sees the shapes while the ring is traced, so nothing is compiled."""
+    kernel = cudnn.Cudnn(packs=packs, limits=with_grid(monkeypatch, most_sequences))
+    out, *_ = trace_ring(kernel, case.layout, case.window, case.documents is not None).out_info
+    assert out.shape[2] == case.layout.ring_length
+
+
+@pytest.mark.parametrize("masked", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_the_start_up_check_of_mistrals_window_passes_only_within_the_limits(masked, strict_cudnn):
+    flags = {"model.windows": "4096", "data.seq_len": 16384, "parallel.cp": 2, "data.document_mask": masked}
+    config = load_config("demo", flags | {"train.global_batch_tokens": 2**20})
+    case = own_cases(config, Layout.of(config))[-1]
+    assert max(errors(run_case(cudnn.Cudnn(), case, "bfloat16"), plain_attention(case)).values()) < 1e-2
+    with pytest.raises(AssertionError, match=r"s_q = s_kv = 1|a single key"):
+        run_case(cudnn.Cudnn(limits=Limits()), case, "bfloat16")
+
+
+def test_a_batch_that_is_too_large_goes_in_parts(strict_cudnn, monkeypatch):
+    case = replace(make_case(MODEL, False, 8), window=3)
+    found = run_case(cudnn.Cudnn(limits=with_grid(monkeypatch, 3)), case, "bfloat16", cp=1)
+    assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+def test_a_row_whose_offsets_would_overflow_is_not_packed(monkeypatch):
+    monkeypatch.delattr(cudnn._Pack, "extent_with")
+    trace_ring(cudnn.Cudnn(), Layout(2**19), 0, True, heads=(32, 8))
+    with pytest.raises(AttributeError, match="extent_with"):
+        trace_ring(cudnn.Cudnn(), Layout(2**19 - 1), 0, True, heads=(32, 8))
 
 
 def test_a_pack_is_what_jaxs_own_wrapper_would_give_cudnn():

@@ -15,20 +15,33 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
 
-from common.backend.kernel_choice import Unavailable
+from common.backend.interface import Setup
+from common.backend.kernel_choice import KernelAbsent, Unavailable
+from common.cluster.job import Job
+from common.cluster.peers import Peers
+from common.cluster.progress import Progress
+from common.config.build import load_config
 from common.config.schema import ModelConfig
 from common.context.balance import pairs_by_rank
-from common.context.kernel_check import errors, make_case, plain_attention
+from common.context.kernel_check import TOLERANCES, errors, make_case, plain_attention
 from common.context.layout import Layout
+from common.context.limits import Limits
 from common.context.plan import ring_plan
+from common.errors import InputError
+from tests.plans import small_cases
 from torch_impl.attention.blocks import Forward
 from torch_impl.attention.kernels import gpu as gpu_kernels
-from torch_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
+from torch_impl.attention.kernels.choice import KERNELS, make_kernel, pick_kernel, run_case
+from torch_impl.attention.kernels.cudnn_documents import CudnnForDocuments
 
 MODEL = ModelConfig(n_heads=6, n_kv_heads=2, head_dim=16)
 CPU = torch.device("cpu")
 SEED, OFFSET = torch.zeros((), dtype=torch.int64), torch.ones((), dtype=torch.int64)
+GRID = SimpleNamespace(axis=65535)  # the most blocks along the axis of a CUDA grid that holds the sequences
+GPU_KERNELS = ["cudnn", "aten_flash", "flash2", "flash3", "flash4"]
 
 
 def weigh(q, k, causal, scale):
@@ -36,6 +49,7 @@ def weigh(q, k, causal, scale):
     assert q.dtype == k.dtype == torch.bfloat16 and q.stride(-1) == k.stride(-1) == 1
     assert not causal or q.shape[2] == k.shape[2], "the libraries disagree on a causal rectangle"
     assert q.shape[2] and k.shape[2]
+    assert len(q) <= GRID.axis and q.shape[-1] % 8 == 0 and q.shape[-1] <= 256
     scores = q.float() @ repeat(k, q).mT * (scale or q.shape[-1] ** -0.5)
     return scores.masked_fill(~torch.ones_like(scores, dtype=torch.bool).tril(), -torch.inf) if causal else scores
 
@@ -60,6 +74,7 @@ def dense_backward(dout, q, k, v, out, lse, causal, scale):
 def documents(q, edges, edges_of_keys, longest, longest_of_keys):
     assert edges.dtype == torch.int32 and torch.equal(edges, edges_of_keys) and q.ndim == 3
     assert (edges[0], edges[-1]) == (0, len(q)) and longest == longest_of_keys >= edges.diff().max()
+    assert len(edges) - 1 <= GRID.axis
     return [slice(*pair) for pair in pairwise(edges.tolist())]
 
 
@@ -110,12 +125,14 @@ class Aten:
     @staticmethod
     def run_scaled_dot_product_cudnn_attention(a):
         assert a.compute_log_sumexp and a.attn_bias is None
+        assert a.key.shape[2] > 1, "cudnn SDPA does not support key/value sequence length 1"
         out, lse = dense_forward(a.query, a.key, a.value, a.is_causal, None)
         return out, lse[..., None], None, None, 0, 0, SEED, OFFSET, None
 
     @staticmethod
     def run_scaled_dot_product_cudnn_attention_backward(a):
         assert all(x.transpose(1, 2).is_contiguous() for x in (a.out, a.grad_out)) and a.logsumexp.is_contiguous()
+        assert (a.max_q, a.max_k) != (1, 1), "s_q = s_kv = 1 is not supported"
         assert a.philox_seed is SEED and a.philox_offset is OFFSET
         assert (a.max_q, a.max_k) == (a.query.shape[2], a.key.shape[2])
         return dense_backward(a.grad_out, a.query, a.key, a.value, a.out, a.logsumexp.squeeze(3), a.is_causal, None)
@@ -179,13 +196,17 @@ LIBRARIES = {
 }
 
 
-@pytest.mark.parametrize("cp", [1, 4])
-@pytest.mark.parametrize("documents", [None, "headtail", "balanced"])
-@pytest.mark.parametrize("name", ["cudnn", "aten_flash", "flash2", "flash3", "flash4"])
-def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp, monkeypatch):
+@pytest.fixture
+def strict_libraries(monkeypatch):
     monkeypatch.setattr(gpu_kernels, "aten", Aten())
     for module, functions in LIBRARIES.items():
         monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
+
+
+@pytest.mark.parametrize("cp", [1, 4])
+@pytest.mark.parametrize("documents", [None, "headtail", "balanced"])
+@pytest.mark.parametrize("name", GPU_KERNELS)
+def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp, strict_libraries):
     case = make_case(MODEL, bool(documents), length=64)
     kernel = make_kernel(name, torch.device("cuda"), torch.bfloat16, bool(documents))
     found = run_case(kernel, case, CPU, torch.bfloat16, cp, by_documents=documents == "balanced")
@@ -193,14 +214,63 @@ def test_an_adapter_keeps_its_librarys_contract_round_a_ring(name, documents, cp
 
 
 @pytest.mark.parametrize("masked", [False, True])
-@pytest.mark.parametrize("name", ["cudnn", "aten_flash", "flash2", "flash3", "flash4"])
-def test_an_adapter_keeps_its_librarys_contract_under_a_window(name, masked, monkeypatch):
-    monkeypatch.setattr(gpu_kernels, "aten", Aten())
-    for module, functions in LIBRARIES.items():
-        monkeypatch.setitem(sys.modules, module, SimpleNamespace(**functions))
+@pytest.mark.parametrize("name", GPU_KERNELS)
+def test_an_adapter_keeps_its_librarys_contract_under_a_window(name, masked, strict_libraries):
     case = replace(make_case(MODEL, masked), window=11)
     found = run_case(make_kernel(name, torch.device("cuda"), torch.bfloat16, masked), case, CPU, torch.bfloat16)
     assert max(errors(found, plain_attention(case)).values()) < 1e-2
+
+
+@pytest.mark.parametrize("name", GPU_KERNELS)
+@settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(case=small_cases(MODEL), most_sequences=st.sampled_from([2, 3, 65535]))
+def test_no_plan_gives_a_library_a_call_that_it_refuses(name, case, most_sequences, strict_libraries, monkeypatch):
+    """A grid of two or three stands for the real one, which only a very long row would fill."""
+    monkeypatch.setattr(GRID, "axis", most_sequences)
+    for kind in (gpu_kernels.Cudnn, gpu_kernels.Flash):
+        monkeypatch.setattr(kind, "limits", replace(kind.limits, most_sequences=most_sequences))
+    kernel = make_kernel(name, torch.device("cuda"), torch.bfloat16, case.documents is not None)
+    found = run_case(kernel.for_check(case.layout.ring_length), case, CPU, torch.bfloat16)
+    assert max(errors(found, plain_attention(case)).values()) < TOLERANCES["bfloat16"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "onednn", "tiled"])
+@settings(max_examples=30)
+@given(case=small_cases(MODEL))
+def test_the_cpu_kernels_take_every_block_of_every_plan(name, case):
+    found = run_case(KERNELS[name](), case, CPU, torch.float32)
+    assert max(errors(found, plain_attention(case)).values()) < TOLERANCES["float32"]
+
+
+def test_flash_can_begin_with_a_backward_pass(strict_libraries):
+    """The first rank's one block is large enough for cuDNN, and the halves of its backward pass are not."""
+    case = replace(make_case(MODEL, False, length=8), layout=Layout(8, cp=2, headtail=False))
+    kernel = CudnnForDocuments(gpu_kernels.Cudnn(), gpu_kernels.AtenFlash(), unit=1)
+    assert max(errors(run_case(kernel, case, CPU, torch.bfloat16), plain_attention(case)).values()) < 1e-2
+
+
+def pick(monkeypatch, name, **flags):
+    """As a run on a GPU picks, but with its tensors on the CPU."""
+    monkeypatch.setattr(KERNELS[name], "device", None)
+    config = load_config("demo", {"speed.attention": name, "train.global_batch_tokens": 2**20} | flags)
+    return pick_kernel(Setup(config, Layout.of(config), Peers(Job()), Progress(), print), CPU, "bfloat16")[0]
+
+
+@pytest.mark.parametrize(("seq_len", "cp"), [(16384, 2), (32768, 4)])
+def test_the_start_up_check_meets_the_single_key_that_mistrals_window_leaves(
+    seq_len, cp, strict_libraries, monkeypatch
+):
+    flags = {"model.windows": "4096", "data.seq_len": seq_len, "parallel.cp": cp}
+    assert pick(monkeypatch, "cudnn", **flags) == "cudnn"
+    monkeypatch.setattr(gpu_kernels.Cudnn, "limits", Limits())
+    with pytest.raises(InputError, match=r"failed its check .* sequence length 1"):
+        pick(monkeypatch, "cudnn", **flags)
+
+
+@pytest.mark.parametrize(("size", "words"), [(20, "a multiple of 8, and it is 20"), (264, "at most 256")])
+def test_a_kernel_that_cannot_take_the_heads_says_so(size, words, monkeypatch):
+    with pytest.raises(KernelAbsent, match=f"needs model.head_dim to be {words}"):
+        pick(monkeypatch, "aten_flash", **{"model.head_dim": size})
 
 
 def requiring(names, function):

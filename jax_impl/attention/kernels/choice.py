@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import jax
@@ -14,6 +13,7 @@ from common.backend.interface import Setup
 from common.backend.kernel_choice import Unavailable, choose_kernel
 from common.context.kernel_check import Attended, Case
 from common.context.layout import Layout
+from common.context.limits import CUDNN
 from common.context.plan import ring_documents
 from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
@@ -79,17 +79,19 @@ def loopback_ring(kernel: Kernel, layout: Layout, window: int = 0) -> Any:
 def run_case(
     kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True, by_documents: bool = False
 ) -> Attended:
-    """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents and not case.window)
+    """The case through a ring on one device, put back in order. A case with a layout of its own keeps it."""
+    layout = case.layout_for(cp, headtail, by_documents)
     documents = None if case.documents is None else ring_documents(layout, case.documents)
     by_rank = loopback_ring(kernel, layout, case.window)(documents, *(x.astype(dtype) for x in case.split(layout)))
     return case.join(layout, [np.asarray(x, np.float64) for x in by_rank])
 
 
 def pick_kernel(setup: Setup, dtype: str) -> tuple[str, Kernel]:
-    make = partial(
-        make_kernel, device=jax.local_devices()[0], dtype=dtype, deterministic=setup.config.speed.deterministic
-    )
+    def make(name: str) -> Kernel:
+        kernel = make_kernel(name, jax.local_devices()[0], dtype, setup.config.speed.deterministic)
+        if name == "cudnn" and (reason := CUDNN.refusal(setup.layout.attention_shapes(setup.config)[0])):
+            raise Unavailable(reason)
+        return kernel
 
     def run(name: str, case: Case) -> Attended:
         # The tiled kernel leans on no private contract, and a ring of it takes seconds more to compile.

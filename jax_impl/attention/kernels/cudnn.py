@@ -2,7 +2,7 @@
 file, alone in the project, binds JAX's private primitives."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,10 +11,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax._src.cudnn import fused_attention_stablehlo as fused
 
+from common.context.limits import CUDNN, Limits
 from common.context.workspace import MOST_DOCUMENTS, documents_per_backward_call
 from jax_impl.attention.kernels.interface import Documents, Gradients, MirroredDocuments, SpreadDocuments
+from jax_impl.attention.kernels.tiled import Tiled
 
 PACKS_FROM = (9, 0)  # the compute capability that cuDNN's packed form needs
+_LARGEST_OFFSET = 2**31 - 1  # the packed form counts a row's elements in int32
 
 
 class Extent(NamedTuple):
@@ -28,12 +31,19 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Cudnn:
+    """The tiled kernel takes the blocks that are too thin for cuDNN, each as one tile."""
+
     documents_per_call: int = MOST_DOCUMENTS  # at most; the backward pass takes fewer, to bound its workspace
     packs: bool = True  # False: each document is rolled to the front of its row, and the rest counts as padding
+    limits: Limits = CUDNN
 
     def forward(
         self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
     ) -> tuple[Array, Array]:
+        if self.limits.too_thin(q.shape[1], k.shape[1]):
+            return _one_tile(q, k).forward(q, k, v, documents, causal=causal)
+        if len(q) > self.limits.most_sequences:
+            return _by_rows(self.limits.most_sequences, partial(self.forward, causal=causal), q, k, v, documents)
         if documents is None:
             return _forward(q, k, v, causal)
         if isinstance(documents, MirroredDocuments):
@@ -41,7 +51,7 @@ class Cudnn:
             out, lse = _forward(q, k, v, True, extent)
             return _only(queries, out), jnp.where(queries[:, None], lse, -jnp.inf)
         if causal or isinstance(documents, SpreadDocuments):
-            return _each_row(partial(self._forward_packed, causal), q, k, v, *documents)
+            return _by_rows(1, partial(self._for_row_of(q)._forward_packed, causal), q, k, v, *documents)
         shared = _SharedDocument(documents)
         out, lse = _forward(q, shared.to_front(k), shared.to_front(v), False, shared.extent)
         return _only(shared.queries, out), jnp.where(shared.queries[:, None], lse, -jnp.inf)
@@ -58,6 +68,11 @@ class Cudnn:
         *,
         causal: bool,
     ) -> Gradients:
+        tensors = (q, k, v, out, lse, dout)
+        if self.limits.too_thin(q.shape[1], k.shape[1]):
+            return _one_tile(q, k).backward(*tensors, documents, causal=causal)
+        if len(q) > self.limits.most_sequences:
+            return _by_rows(self.limits.most_sequences, partial(self.backward, causal=causal), *tensors, documents)
         if documents is None:
             return _backward(q, k, v, out, lse, dout, causal)
         if isinstance(documents, MirroredDocuments):
@@ -67,10 +82,13 @@ class Cudnn:
             dq, dk, dv = _backward(q, k, v, out, jnp.where(queries[:, None], lse, 0), dout, True, extent)
             return _only(queries, dq), _only(keys, dk), _only(keys, dv)
         if causal or isinstance(documents, SpreadDocuments):
-            return _each_row(partial(self._backward_packed, causal), q, k, v, out, lse, dout, *documents)
+            return _by_rows(1, partial(self._for_row_of(q)._backward_packed, causal), *tensors, *documents)
         shared = _SharedDocument(documents)
         dq, dk, dv = _backward(q, shared.to_front(k), shared.to_front(v), out, lse, dout, False, shared.extent)
         return _only(shared.queries, dq), _only(shared.keys, shared.to_back(dk)), _only(shared.keys, shared.to_back(dv))
+
+    def _for_row_of(self, q: Array) -> "Cudnn":
+        return self if q.size // len(q) <= _LARGEST_OFFSET else replace(self, packs=False)
 
     def _forward_packed(
         self, causal: bool, q: Array, k: Array, v: Array, q_ids: Array, k_ids: Array
@@ -216,8 +234,17 @@ def _only(tokens: Array, x: Array, elsewhere: Array | float = 0) -> Array:
     return jnp.where(tokens[:, :, None, None], x, elsewhere)
 
 
-def _each_row(function: Callable[..., tuple[Array, ...]], *arrays: Array) -> Any:
-    results = [function(*(x[row : row + 1] for x in arrays)) for row in range(len(arrays[0]))]
+def _one_tile(q: Array, k: Array) -> Tiled:
+    return Tiled(max(q.shape[1], k.shape[1]))
+
+
+def _by_rows(count: int, function: Callable[..., tuple[Array, ...]], *inputs: Any) -> Any:
+    """`function` on `count` rows at a time."""
+
+    def rows_from(first: int) -> Any:
+        return jax.tree.map(lambda x: x[first : first + count], inputs)
+
+    results = [function(*rows_from(first)) for first in range(0, len(inputs[0]), count)]
     return tuple(jnp.concatenate(parts) for parts in zip(*results, strict=True))
 
 

@@ -2,6 +2,7 @@
 
 Heads are [batch, tokens, heads, head_dim], with unrepeated KV heads. The log-sum-exp is [batch, heads, tokens], in
 fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Causal blocks are square.
+A kernel takes a block of any size, whatever the limits of the library behind it.
 Documents are traced values, so new ones compile nothing; a query that they leave without keys
 gets a zero output and a log-sum-exp of minus infinity.
 """

@@ -141,6 +141,8 @@ class _Grid:
 
     def sweep(self, i: Array, visit: Callable[..., Any], state: Any) -> Any:
         """Visit each tile of keys that strip `i` can see."""
+        if self.keys.count == 1:  # a loop whose length the documents decide would make the host wait for a GPU
+            return visit(0, state, masked=self.causal or self.documents is not None)
         stop = i + 1 if self.causal else self.keys.count
         if self.documents:
             of_queries, of_keys = self.documents.of_queries[i], self.documents.of_keys
@@ -148,6 +150,5 @@ class _Grid:
             too_late = (of_keys[:, :, 0] > of_queries[:, -1]).all(axis=1).sum()
             stop = jnp.minimum(stop, self.keys.count - too_late)
             return jax.lax.fori_loop(too_early, stop, partial(visit, masked=True), state)
-        if self.keys.count > 1:
-            state = jax.lax.fori_loop(0, stop - 1, partial(visit, masked=False), state)
+        state = jax.lax.fori_loop(0, stop - 1, partial(visit, masked=False), state)
         return visit(stop - 1, state, masked=self.causal or self.keys.padding > 0)

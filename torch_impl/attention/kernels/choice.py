@@ -8,7 +8,6 @@ from torch import Tensor
 from common.backend.interface import Setup
 from common.backend.kernel_choice import Unavailable, choose_kernel
 from common.context.kernel_check import Attended, Case
-from common.context.layout import Layout
 from common.context.plan import ring_plan
 from common.context.window import Chain, window_plan
 from torch_impl.attention.kernels.cpu import FusedCpu
@@ -56,9 +55,11 @@ def run_case(
     headtail: bool = True,
     by_documents: bool = False,
 ) -> Attended:
-    """The case through a ring on one device, put back in order."""
-    layout = Layout(case.q.shape[1], cp=cp, headtail=headtail, by_documents=by_documents and not case.window)
-    kernel, inputs = kernel.for_check(layout.ring_length), case.split(layout)
+    """The case through a ring on one device, put back in order. A case with a layout of its own keeps it."""
+    layout = case.layout_for(cp, headtail, by_documents)
+    inputs = case.split(layout)
+    if not case.layout:  # a run's own small blocks must go where they go in the run
+        kernel = kernel.for_check(layout.ring_length)
 
     def rank_main(rank: int, transport: Loopback) -> list[Tensor]:
         q, k, v, dout = (torch.tensor(x[rank]).to(device, dtype).contiguous() for x in inputs)
@@ -68,7 +69,7 @@ def run_case(
         out, lse = ring.forward(q, k, v)
         return [out, lse.transpose(1, 2), *ring.backward(q, k, v, out, lse, dout)]
 
-    by_rank = run_loopback(cp, device, rank_main)
+    by_rank = run_loopback(layout.cp, device, rank_main)
     return case.join(layout, [torch.stack(x).double().cpu().numpy() for x in zip(*by_rank, strict=True)])
 
 
@@ -90,7 +91,10 @@ def pick_kernel(setup: Setup, device: torch.device, dtype_name: str) -> tuple[st
     config, layout, dtype = setup.config, setup.layout, getattr(torch, dtype_name)
 
     def make(name: str) -> Kernel:
-        return make_kernel(name, device, dtype, config.data.document_mask)
+        kernel = make_kernel(name, device, dtype, config.data.document_mask)
+        if reason := KERNELS[name].limits.refusal(layout.attention_shapes(config)[0]):
+            raise Unavailable(reason)
+        return kernel
 
     def at_real_shape(name: str) -> float:
         q, k = (torch.randn(shape, device=device, dtype=dtype) for shape in layout.attention_shapes(config))

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from abc import abstractmethod
+from collections.abc import Iterator
 from functools import lru_cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -11,18 +12,25 @@ import torch
 from torch import Tensor
 
 from common.backend.kernel_choice import Unavailable
-from torch_impl.attention.kernels.interface import Gradients, Kernel, aten, heads_first
+from common.context.limits import CUDNN, FLASH
+from torch_impl.attention.kernels.interface import Gradients, Kernel, aten, heads_first, joined
 
 
 class Cudnn(Kernel):
+    """aten's flash kernel takes the blocks that are too thin for cuDNN."""
+
     serves_documents = False  # not as it is: see cudnn_documents.py
     can_repeat = False
+    limits = CUDNN
 
     def __init__(self) -> None:
         if torch.version.hip:
             raise Unavailable("is NVIDIA's")
+        self._flash = AtenFlash()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]:
+        if self.limits.too_thin(q.shape[1], k.shape[1]):
+            return self._flash.forward(q, k, v, causal)
         results = aten._scaled_dot_product_cudnn_attention(*self._inputs(q, k, v), None, True, 0.0, causal, False)
         self._random_state = results[6:8]  # unused without dropout, but the backward wants them
         return results[0].transpose(1, 2), results[1].flatten(2)
@@ -30,6 +38,8 @@ class Cudnn(Kernel):
     def backward(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, causal: bool
     ) -> Gradients:
+        if self.limits.too_thin(q.shape[1], k.shape[1]):
+            return self._flash.backward(q, k, v, out, lse, dout, causal)
         gradients = aten._scaled_dot_product_cudnn_attention_backward(
             *self._inputs(dout, q, k, v, out),
             lse.contiguous()[..., None],
@@ -63,12 +73,15 @@ class Packing(NamedTuple):
 @lru_cache(maxsize=64)
 def _packing(bounds: tuple[int, ...], device: torch.device) -> Packing:
     """Every layer asks for the same edges; they cross to the device once, without a wait."""
-    edges = torch.tensor(bounds, dtype=torch.int32, pin_memory=device.type == "cuda")
+    from_zero = [edge - bounds[0] for edge in bounds]
+    edges = torch.tensor(from_zero, dtype=torch.int32, pin_memory=device.type == "cuda")
     return Packing(edges.to(device, non_blocking=True), max(b - a for a, b in pairwise(bounds)))
 
 
 class Flash(Kernel):
     """The flash family takes our layout, or, for packed documents, the same without the batch."""
+
+    limits = FLASH
 
     @abstractmethod
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, packing: Packing | None) -> Any: ...
@@ -87,24 +100,43 @@ class Flash(Kernel):
         return self._backward({"dout": dout, "q": q, "k": k, "v": v, "out": out}, lse.contiguous(), causal, None)
 
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        out, lse = self._forward(q[0], k[0], v[0], True, _packing(bounds, q.device))[:2]
-        return out[None], lse[None]
+        outs, lses = [], []
+        for tokens, packing in self._packs(bounds, q.device):
+            out, lse = self._forward(q[0, tokens], k[0, tokens], v[0, tokens], True, packing)[:2]
+            outs.append(out[None])
+            lses.append(lse[None])
+        return joined(outs, 1), joined(lses, 2)
 
     def backward_packed(
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, bounds: tuple[int, ...]
     ) -> Gradients:
-        tensors = {"dout": dout[0], "q": q[0], "k": k[0], "v": v[0], "out": out[0]}
-        dq, dk, dv = self._backward(tensors, lse[0].contiguous(), True, _packing(bounds, q.device))
-        return dq[None], dk[None], dv[None]
+        row = {"dout": dout[0], "q": q[0], "k": k[0], "v": v[0], "out": out[0]}
+        parts = []
+        for tokens, packing in self._packs(bounds, q.device):
+            tensors = {name: x[tokens] for name, x in row.items()}
+            parts.append(self._backward(tensors, lse[0, :, tokens].contiguous(), True, packing))
+        dq, dk, dv = (joined(column, 0)[None] for column in zip(*parts, strict=True))
+        return dq, dk, dv
+
+    def _packs(self, bounds: tuple[int, ...], device: torch.device) -> Iterator[tuple[slice, Packing]]:
+        """The tokens and the documents of each call. Nearly always there is one."""
+        most = self.limits.most_sequences
+        for first in range(0, len(bounds) - 1, most):
+            edges = bounds[first : first + most + 1]
+            yield slice(edges[0], edges[-1]), _packing(edges, device)
 
 
 class AtenFlash(Flash):
+    _random_state: tuple[Tensor, ...] = ()
+
     def _forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool, packing: Packing | None) -> Any:
         results = aten._flash_attention_forward(q, k, v, *self._lengths(q, k, packing), 0.0, causal, False)
         self._random_state = results[2:4]  # unused without dropout; CUDA and ROCm shape them differently
         return results
 
     def _backward(self, tensors: dict[str, Tensor], lse: Tensor, causal: bool, packing: Packing | None) -> Gradients:
+        if not self._random_state:  # the backward pass cuts its blocks smaller, so cuDNN may have had all until now
+            self._forward(tensors["q"], tensors["k"], tensors["v"], causal, packing)
         lengths = self._lengths(tensors["q"], tensors["k"], packing)
         return aten._flash_attention_backward(*tensors.values(), lse, *lengths, 0.0, causal, *self._random_state)
 

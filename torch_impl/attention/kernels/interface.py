@@ -2,6 +2,7 @@
 
 Heads are [batch, tokens, heads, head_dim], with unrepeated KV heads. The log-sum-exp is [batch, heads, tokens], in
 fp32 or wider. `backward` is given the output and log-sum-exp merged over the whole ring. Causal blocks are square.
+A kernel takes a block of any size, whatever the `limits` of the library behind it.
 """
 
 from abc import ABC, abstractmethod
@@ -11,9 +12,10 @@ from itertools import groupby, pairwise
 import torch
 from torch import Tensor
 
+from common.context.limits import Limits
+
 Gradients = tuple[Tensor, Tensor, Tensor]
 aten = torch.ops.aten
-_LARGEST_BATCH = 2**15  # a CUDA grid has fewer than 2**16 blocks along its second and third axes
 
 
 class Kernel(ABC):
@@ -21,6 +23,7 @@ class Kernel(ABC):
     dtypes: tuple[torch.dtype, ...] = (torch.bfloat16,)
     serves_documents = True
     can_repeat = True  # bit for bit, when torch is asked for deterministic algorithms
+    limits = Limits()
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, causal: bool) -> tuple[Tensor, Tensor]: ...
@@ -37,7 +40,7 @@ class Kernel(ABC):
     def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
         """One row of documents, each causal within itself. Neighbours of one length make a batch."""
         outs, lses = [], []
-        for tokens, count in _alike(bounds):
+        for tokens, count in _alike(bounds, self.limits.most_sequences):
             queries, keys, values = (_as_batch(x[:, tokens], count) for x in (q, k, v))
             out, lse = self.forward(queries, keys, values, True)
             outs.append(out.reshape(1, -1, *out.shape[2:]))
@@ -48,7 +51,7 @@ class Kernel(ABC):
         self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor, bounds: tuple[int, ...]
     ) -> Gradients:
         parts = []
-        for tokens, count in _alike(bounds):
+        for tokens, count in _alike(bounds, self.limits.most_sequences):
             queries, keys, values, outs, douts = (_as_batch(x[:, tokens], count) for x in (q, k, v, out, dout))
             lses = lse[0, :, tokens].unflatten(1, (count, -1)).transpose(0, 1)
             gradients = self.backward(queries, keys, values, outs, lses, douts, True)
@@ -57,12 +60,12 @@ class Kernel(ABC):
         return dq, dk, dv
 
 
-def _alike(bounds: tuple[int, ...]) -> Iterator[tuple[slice, int]]:
+def _alike(bounds: tuple[int, ...], most: int) -> Iterator[tuple[slice, int]]:
     """The tokens of each run of documents of one length, and their number."""
     for _, run in groupby(pairwise(bounds), lambda span: span[1] - span[0]):
         spans = list(run)
-        for first in range(0, len(spans), _LARGEST_BATCH):
-            some = spans[first : first + _LARGEST_BATCH]
+        for first in range(0, len(spans), most):
+            some = spans[first : first + most]
             yield slice(some[0][0], some[-1][1]), len(some)
 
 
