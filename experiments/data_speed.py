@@ -17,6 +17,7 @@ import numpy as np
 import psutil
 
 from common.cluster.cores import granted_cores
+from common.cluster.launch import python_with_same_path
 from common.config.schema import DataConfig
 from common.config.tool_flags import ToolParser
 from common.data.corpus import open_corpus
@@ -54,7 +55,7 @@ def main() -> None:
             compare_preparation(folder, write_corpus(folder, flags.corpus, megabytes), cores, flags.repeats)
         if flags.only in (None, "memory"):
             for size in (megabytes / 10, megabytes):
-                peak = peak_memory(prepare_command(folder, write_corpus(folder, flags.corpus, size), cores))
+                peak = peak_memory(prepare_arguments(folder, write_corpus(folder, flags.corpus, size), cores))
                 print(f"prepare, {size:g} MB of text: peak {peak / 2**20:.0f} MiB over all its processes")
         if flags.only in (None, "loader"):
             measure_loader(folder, flags.repeats)
@@ -85,9 +86,15 @@ def write_corpus(folder: Path, source: Path | None, megabytes: float) -> Path:
     return path
 
 
-def prepare_command(folder: Path, corpus: Path, cores: int) -> list[str]:
+def prepare_arguments(folder: Path, corpus: Path, cores: int) -> list[str]:
     flags = [f"--out={folder / 'out'}", f"--tokenizer={folder / 'tokenizer'}", f"--workers={cores}", "--overwrite"]
-    return [sys.executable, "-m", "common", "prepare", str(corpus), *flags]
+    return ["-m", "common", "prepare", str(corpus), *flags]
+
+
+def start_quietly(arguments: list[str], start_new_session: bool = False) -> psutil.Popen:
+    command, environment = python_with_same_path(arguments)
+    quiet = subprocess.DEVNULL
+    return psutil.Popen(command, env=environment, stdout=quiet, stderr=quiet, start_new_session=start_new_session)
 
 
 def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) -> None:
@@ -106,7 +113,8 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
         return tokens, time.perf_counter() - started
 
     bare()  # its threads and caches are ready before it is timed
-    command_s, bare_rates = np.array([in_turns(prepare_command(folder, corpus, cores), bare) for _ in range(repeats)]).T
+    arguments = prepare_arguments(folder, corpus, cores)
+    command_s, bare_rates = np.array([in_turns(arguments, bare) for _ in range(repeats)]).T
     tokens = read_json(folder / "out.twinring.json")["tokens"]
     rates = tokens / command_s
     print(f"{len(texts):,} documents, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
@@ -114,11 +122,11 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
     print(f"twinring prepare: {spread(rates / 1e6)} M tokens/s, {spread(rates / bare_rates)} of bare")
 
 
-def in_turns(command: list[str], bare: Callable[[], tuple[int, float]]) -> tuple[float, float]:
+def in_turns(arguments: list[str], bare: Callable[[], tuple[int, float]]) -> tuple[float, float]:
     """The command's seconds, and the rate of `bare`, for which it is paused every second so that both meet the same
     machine: a shared one's speed drifts by far more than the gap between the two."""
     command_s, bare_turns = 0.0, []
-    process = psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+    process = start_quietly(arguments, start_new_session=True)
     try:
         while process.returncode is None:
             os.killpg(process.pid, signal.SIGCONT)
@@ -132,21 +140,21 @@ def in_turns(command: list[str], bare: Callable[[], tuple[int, float]]) -> tuple
     finally:
         end_family(process)
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
+        raise subprocess.CalledProcessError(process.returncode, process.args)
     tokens, bare_s = np.sum(bare_turns, axis=0)
     return command_s, tokens / bare_s
 
 
-def peak_memory(command: list[str]) -> int:
+def peak_memory(arguments: list[str]) -> int:
     """Resident bytes of a command and its children, sampled twenty times a second."""
     peak = 0
-    with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
+    with start_quietly(arguments) as process:
         while process.poll() is None:
             with suppress(psutil.Error):  # one of them has just left
                 peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
             time.sleep(0.05)
     if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, command)
+        raise subprocess.CalledProcessError(process.returncode, process.args)
     return peak
 
 

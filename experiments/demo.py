@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from common.backend.interface import BACKENDS
+from common.cluster.launch import python_with_same_path
 from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import exit_status
@@ -23,8 +24,9 @@ def main() -> int:
     folder, seconds = claim_numbered_folder(), {}
     for backend in BACKENDS:
         started = time.monotonic()
-        command = [sys.executable, "-m", f"{backend}_impl.train", "--config=demo", "--precision.compute=fp32"]
-        trainer = subprocess.run([*command, "--run.device=cpu", f"--run.dir={folder / backend}", *extra], check=False)
+        job = ["--config=demo", "--precision.compute=fp32", "--run.device=cpu", f"--run.dir={folder / backend}"]
+        command, environment = python_with_same_path(["-m", f"{backend}_impl.train", *job, *extra])
+        trainer = subprocess.run(command, env=environment, check=False)
         if trainer.returncode:
             return trainer.returncode
         seconds[backend] = time.monotonic() - started

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from common.backend.interface import BACKENDS
+from common.cluster.launch import python_with_same_path
 from common.config.tool_flags import ToolParser
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
@@ -55,7 +56,8 @@ def find_cards() -> list[tuple[str, float]]:
         "import json, torch; cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count())); "
         "print(json.dumps([(card.name, card.total_memory / 1e9) for card in cards]))"
     )
-    answer = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
+    command, environment = python_with_same_path(["-c", program])
+    answer = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if answer.returncode or not (cards := json.loads(answer.stdout.splitlines()[-1])):
         raise InputError(
             "torch finds no GPU here; see docs/install.md, or try the small CPU mode: make gpu-check ARGS=--cpu"

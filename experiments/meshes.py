@@ -15,6 +15,7 @@ import numpy as np
 
 from common.backend.interface import BACKENDS
 from common.cluster.job import free_port, torchrun_variables
+from common.cluster.launch import python_with_same_path
 from common.config.keys import Settings
 from common.config.tool_flags import ToolParser
 from common.errors import Fault, exit_status
@@ -71,7 +72,7 @@ def start_ranks(ranks: Ranks, backend: str, settings: Settings, dp: int, cp: int
     arguments, port = flags(settings | {"parallel.dp": dp, "parallel.cp": cp}), free_port()
     for rank in range(dp * cp):
         environment = os.environ | rank_variables(rank, dp * cp, port, cards)
-        ranks.start([sys.executable, "-m", f"{backend}_impl.train", *arguments], environment)
+        ranks.start(*python_with_same_path(["-m", f"{backend}_impl.train", *arguments], environment))
 
 
 def train(backend: str, settings: Settings, dp: int, cp: int, cards: int, timeout_s: float) -> np.ndarray:

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 from common.backend.interface import BACKENDS
+from common.cluster.launch import python_with_same_path
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.errors import FAULT, InputError, exit_status, printable
@@ -77,10 +78,15 @@ def choose_cases(options: argparse.Namespace, overrides: list[str], report: Repo
 
 
 def count_gpus() -> dict[str, int]:
-    """In other processes, so that this one imports neither framework."""
-    program = "from parity_tests.probes import engine_of; print(engine_of('{}').count_gpus())"
-    answers = (subprocess.run([sys.executable, "-c", program.format(name)], capture_output=True) for name in BACKENDS)
-    return {name: 0 if a.returncode else int(a.stdout.split()[-1]) for name, a in zip(BACKENDS, answers, strict=True)}
+    return {backend: _gpus_seen_by(backend) for backend in BACKENDS}
+
+
+def _gpus_seen_by(backend: str) -> int:
+    """In another process, so that this one imports neither framework."""
+    program = f"from parity_tests.probes import engine_of; print(engine_of({backend!r}).count_gpus())"
+    command, environment = python_with_same_path(["-c", program])
+    answer = subprocess.run(command, env=environment, capture_output=True)
+    return 0 if answer.returncode else int(answer.stdout.split()[-1])
 
 
 def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) -> None:

@@ -3,12 +3,14 @@
 import csv
 import functools
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 from common.imports import import_for_good
 from experiments.helpers import fork_server
@@ -17,6 +19,8 @@ from experiments.helpers.harness import flags
 from experiments.helpers.spawner import SLOW_IMPORTS
 
 ROOT = Path(__file__).parents[1]
+PACKAGES = ("_twinring", "twinring", "common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
+_PATH_AT_START = list(sys.path)
 # Tests that keep these shapes share JAX's compiled programs.
 TINY = {
     "config": "demo",
@@ -36,8 +40,21 @@ TINY = {
 }
 
 
+def copy_source(folder):
+    """What a wheel is built from. A build in the checkout would take in what earlier builds left there."""
+    for name in PACKAGES:
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+
+
+def python_path(*folders):
+    """These folders first, and then the user's own."""
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
 def environment(**extra):
-    return os.environ | {"PYTHONPATH": str(ROOT)} | {name: str(value) for name, value in extra.items()}
+    return os.environ | {"PYTHONPATH": python_path(ROOT)} | {name: str(value) for name, value in extra.items()}
 
 
 def run_module(module, *arguments, status=0, cwd=None, timeout=300, **extra_environment):
@@ -57,7 +74,8 @@ def preload():
 
 @functools.cache
 def server():
-    return ForkServer(preload)
+    with mock.patch.object(sys, "path", _PATH_AT_START):  # it outlives the test that asks first, which may have its own
+        return ForkServer(preload)
 
 
 def run_forked(module, *arguments, status=0, before=None, timeout=300):

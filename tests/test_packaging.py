@@ -1,9 +1,11 @@
-"""A built wheel, away from the checkout, and the manual's guides on it. Its dependencies are this environment's."""
+"""A built wheel, away from the checkout, and the manual's guides on it.
+
+Its dependencies are this environment's. tests/test_fresh_install.py installs those too.
+"""
 
 import json
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -12,28 +14,24 @@ import pytest
 
 from common.hub import MODEL_FILES, NotServed, download
 from experiments.helpers.harness import flags
-from tests.support import ROOT, TINY, column
+from tests.support import ROOT, TINY, column, copy_source, python_path
 
 pytestmark = pytest.mark.slow
-PACKAGES = ("_twinring", "twinring", "common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
 LEFT_OUT = {"torch": ("jax", "flax", "optax", "orbax", "transformers"), "jax": ("torch", "transformers")}
 
 
 @pytest.fixture(scope="module")
 def installed(tmp_path_factory):
     source, site = tmp_path_factory.mktemp("source"), tmp_path_factory.mktemp("site")
-    for name in PACKAGES:
-        shutil.copytree(ROOT / name, source / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+    copy_source(source)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--no-build-isolation"]
     subprocess.run([*pip, "--no-compile", f"--target={site}", source], check=True)
     return site
 
 
-def shell(script, folder, *python_path, status=0):
-    programs = os.pathsep.join([str(python_path[-1] / "bin"), sys.executable.rpartition("/")[0], os.environ["PATH"]])
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, python_path)), "PATH": programs}
+def shell(script, folder, *libraries, status=0):
+    programs = os.pathsep.join([str(libraries[-1] / "bin"), sys.executable.rpartition("/")[0], os.environ["PATH"]])
+    environment = os.environ | {"PYTHONPATH": python_path(*libraries), "PATH": programs}
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=environment, text=True, capture_output=True)
     assert done.returncode == status, done.stdout + done.stderr
     return done.stdout + done.stderr

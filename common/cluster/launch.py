@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 import psutil
@@ -27,10 +27,16 @@ def own_command() -> list[str]:
     return sys.orig_argv[1:]
 
 
-def python_with_same_path(arguments: Sequence[str], environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """A command and its environment. Left to itself, `python -m` would look in the working directory first."""
+def python_with_same_path(
+    arguments: Sequence[str], environment: Mapping[str, str] = os.environ
+) -> tuple[list[str], dict[str, str]]:
+    """The command `python ARGUMENTS` and its environment, for a child that finds the same libraries as this process.
+
+    They may come from PYTHONPATH, as a cluster's modules do, or from a notebook's changes to `sys.path`.
+    Without -P, the child would look in the working directory first.
+    """
     path = os.pathsep.join(str(Path(folder).absolute()) for folder in sys.path)
-    return [sys.executable, "-P", *arguments], environment | {"PYTHONPATH": path}
+    return [sys.executable, "-P", *arguments], {**environment, "PYTHONPATH": path}
 
 
 def rank_environment(rank: int, world: int, port: int, task: Job | None = None) -> dict[str, str]:

@@ -66,7 +66,7 @@ def _command(folder: Path, limits: Sequence[str], batch_script: Path | None) -> 
     flags = [*point.arguments(folder), *limits]
     if batch_script:
         return ["bash", str(batch_script), point.backend, str(folder), *flags], dict(os.environ)
-    return python_with_same_path(["-m", f"{point.backend}_impl.train", f"--run.dir={folder}", *flags], dict(os.environ))
+    return python_with_same_path(["-m", f"{point.backend}_impl.train", f"--run.dir={folder}", *flags])
 
 
 def _run(command: list[str], environment: dict[str, str], heard: list[int]) -> tuple[int, str | None]:

@@ -40,6 +40,7 @@ fi
 
 # Slurm must not end the other ranks when one fails, since they give the verdict. --wait ends a frozen one.
 step=(srun --kill-on-bad-exit=0 --wait=90)
+step+=(--export=ALL) # or after `sbatch --export=NONE` the ranks would lose the modules and settings above
 if [[ $launcher == torchrun ]]; then
   ranks=$SLURM_NTASKS_PER_NODE
   first_host=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)

@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from common.cluster.entry import leave_now
+from common.cluster.launch import python_with_same_path
 from common.errors import FAULT
 
 Work = Callable[[], object]  # it is pickled, so a module's function or a `partial` of one
@@ -30,8 +31,8 @@ class ForkServer:
     """Use as a context. `setup` runs once, in the server, and `variables` are added to its environment."""
 
     def __init__(self, setup: Work, **variables: str) -> None:
-        environment = os.environ | variables | {"PYTHONPATH": str(Path(__file__).parents[2])}
-        command = [sys.executable, "-P", "-m", __name__, pickle.dumps(setup).hex()]
+        arguments = ["-m", __name__, pickle.dumps(setup).hex()]
+        command, environment = python_with_same_path(arguments, os.environ | variables)
         self._server = subprocess.Popen(command, env=environment, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         self._lock = threading.Lock()
 

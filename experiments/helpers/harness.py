@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
@@ -14,6 +13,7 @@ from typing import Any
 
 import psutil
 
+from common.cluster.launch import python_with_same_path
 from common.config.keys import show
 from common.errors import BAD_INPUT
 from common.planning.advice import says_out_of_memory
@@ -49,8 +49,9 @@ def run_logged(
 ) -> str | None:
     """`python -m MODULE ARGUMENTS`, with its output in `log`. Returns what went wrong, if anything."""
     cap = cap_gb * 1e9 if cap_gb else 0.8 * psutil.virtual_memory().available
+    command, environment = python_with_same_path(["-m", module, *arguments])
     with log.open("w") as file:
-        job = psutil.Popen([sys.executable, "-m", module, *arguments], stdout=file, stderr=file)
+        job = psutil.Popen(command, env=environment, stdout=file, stderr=file)
     try:
         problem = _supervise(job, time.monotonic() + timeout_s, cap)
     finally:

@@ -63,6 +63,11 @@ def test_flags_reach_the_trainer_as_they_were_typed(submit):
     assert called[-4:] == ["-m", "jax_impl.train", "--run.dir=my run", "--data.train=a b/*.bin"]
 
 
+@pytest.mark.parametrize("launcher", ["torch", "jax", "torchrun"])
+def test_the_ranks_get_the_scripts_environment_whatever_sbatch_was_told_to_export(submit, launcher):
+    assert "--export=ALL" in submit("true", launcher, EXPORT_ENV="NONE")[2]
+
+
 def test_torchrun_gets_one_task_a_node_and_the_restarts(submit):
     _, requeued, called = submit(HUNG, "torchrun")
     assert {"--ntasks=2", "--nproc-per-node=4", "--max-restarts=2", "--rdzv-endpoint=node1:29007"} <= set(called)

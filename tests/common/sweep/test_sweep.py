@@ -20,7 +20,7 @@ from common.runs.run_folder import read_events
 from common.sweep.chart import draw_sweep
 from common.sweep.results import Result
 from experiments.helpers.harness import flags
-from tests.support import ROOT, TINY, column, environment
+from tests.support import ROOT, TINY, column, environment, python_path
 
 pytestmark = pytest.mark.slow
 OUT = "it's $(touch hacked); a sweep"
@@ -96,7 +96,7 @@ def test_a_failed_run_stops_no_other_and_a_grown_grid_trains_only_what_is_missin
 
 def test_ctrl_c_saves_and_starts_no_more_and_the_same_command_resumes(capsys):
     words = ["--train.steps=100000", "--vary", "run.seed", "0", "1", *RATES, "0.01"]
-    variables = environment(PYTHONPATH=f"{Path('stand_in').absolute()}:{ROOT}")
+    variables = environment(PYTHONPATH=python_path(Path("stand_in").absolute(), ROOT))
     command = [sys.executable, "-m", "twinring", "sweep", *arguments(*words)]
     with Path("log").open("w") as log:
         process = subprocess.Popen(command, env=variables, stdout=log, stderr=log, process_group=0)
@@ -121,7 +121,8 @@ def test_an_array_task_trains_its_own_point_with_lists_and_commas_as_typed(capsy
         Path("stand_in", name).write_text(f"#!/bin/sh\n{body}\n")
         Path("stand_in", name).chmod(0o755)
     ours = Path("stand_in").absolute()
-    variables = environment(PYTHONPATH=f"{ours}:{ROOT}", PATH=f"{ours}:{Path(sys.executable).parent}:{os.defpath}")
+    programs = f"{ours}:{Path(sys.executable).parent}:{os.defpath}"
+    variables = environment(PYTHONPATH=python_path(ours, ROOT), PATH=programs)
     variables |= {"SLURM_JOB_ID": "8", "SLURM_ARRAY_JOB_ID": "7", "SLURM_ARRAY_TASK_ID": "1"}
     subprocess.run(["bash", script], env=variables, check=True, timeout=120)
 
