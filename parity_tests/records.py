@@ -31,9 +31,9 @@ class Records:
     def run_folder(self, backend: str, stage: str) -> Path:
         return self.folder / f"{backend}.{stage}.run"
 
-    def save(self, party: str, name: str, tensors: Tensors) -> None:
+    def save(self, party: str, name: str, tensors: dict[str, Any]) -> None:
         draft = self.folder / f"{party}.{name}.draft.npz"
-        np.savez(draft, allow_pickle=False, **tensors)
+        np.savez(draft, **tensors)
         draft.replace(self.folder / f"{party}.{name}.npz")
 
     def has(self, party: str, name: str) -> bool:

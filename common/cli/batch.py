@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -35,8 +36,9 @@ def run(arguments: list[str]) -> None:
     print(f"step {options.step}: {len(inputs)} x {inputs.shape[1]:,} tokens, {batch.target_count:,} counted targets")
     if options.out:
         arrays = {"inputs": inputs, "targets": batch.tokens[:, 1:], "counted": counted, "documents": documents}
+        chosen: dict[str, Any] = {name: values[rows] for name, values in arrays.items()}
         with options.out.open("wb") as file:
-            np.savez(file, allow_pickle=False, **{name: values[rows] for name, values in arrays.items()})
+            np.savez(file, **chosen)
         return print(printable(f"wrote {options.out}"))
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else corpus.own_tokenizer()
     print(LEGEND + ("" if tokenizer else "; the shards name no tokenizer, so give --tokenizer for text"))
