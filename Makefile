@@ -10,7 +10,7 @@ EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
 .PHONY: setup demo lint test gpu-compiler mock-cuda gpu-check docs
 .PHONY: test-quick test-thorough test-gpu-compiler test-mock-cuda test-rehearsals test-cluster
-.PHONY: test-other-versions test-frameworks
+.PHONY: test-fresh-install test-oldest test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
 
@@ -54,6 +54,19 @@ test-rehearsals: setup
 # One at a time: the jobs' timeouts assume that they have the machine.
 test-cluster: setup
 	$(BIN)/python -m pytest -m cluster
+
+# The wheel in new environments, one for each backend, with whatever pip resolves today.
+test-fresh-install: setup
+	$(PYTEST) -m fresh_install
+
+# The oldest versions that pyproject.toml allows together, in an environment of their own: several GB with torch's CUDA
+# build. Libraries hold each other back there, so the wheel is then installed with each backend's oldest alone.
+OLDEST := .venv-oldest
+test-oldest: setup
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
+	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable '.[dev]'
+	$(MAKE) VENV=$(OLDEST) --assume-old=setup test-quick
+	$(PYTEST) -m oldest_install
 
 # torch 2.11 and jax 0.11, in an environment of their own. That needs Python 3.12, and several GB for torch's CUDA build.
 PYTHON_3_12 ?= python3.12

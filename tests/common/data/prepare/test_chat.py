@@ -65,6 +65,7 @@ def test_the_ids_are_those_of_transformers_and_only_answers_count(prepare, templ
 
 def test_every_form_of_record_and_file_gives_the_same_shard(prepare, tmp_path, capsys):
     import pyarrow as pa
+    import pyarrow.json
     import pyarrow.parquet as pq
 
     records = [{"id": 1, "messages": TWO}, {"id": 2, "messages": WITH_TOOL}]
@@ -78,7 +79,8 @@ def test_every_form_of_record_and_file_gives_the_same_shard(prepare, tmp_path, c
     ]
     (tmp_path / "a.json").write_text(json.dumps([{"conversations": one} for one in shared], indent=1), "utf-16")
     (tmp_path / "b.jsonl.gz").write_bytes(gzip.compress((tmp_path / "chats.jsonl").read_bytes()))
-    pq.write_table(table := pa.Table.from_pylist(records), tmp_path / "c.parquet")
+    table = pyarrow.json.read_json(tmp_path / "chats.jsonl")  # an older `from_pylist` would sort a tool call's keys
+    pq.write_table(table, tmp_path / "c.parquet")
     with pa.ipc.new_stream(tmp_path / "d.arrow", table.schema) as file:
         file.write_table(table)
     for name in ("a.json", "b.jsonl.gz", "c.parquet", "d.arrow"):
