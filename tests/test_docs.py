@@ -9,7 +9,8 @@ from common.config.reference import reference_page
 from common.config.sources import preset_names
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+DOCS = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *DOCS]
 SECTIONS = "|".join({name.partition(".")[0] for name in KEYS})
 FILES = r"\.(py|json|jsonl|toml|csv|png|safetensors|sbatch)$"
 
@@ -36,7 +37,7 @@ def test_a_pages_links_keys_presets_and_files_exist(page):
 
 
 def test_the_readme_leads_to_every_page():
-    assert [page.name for page in PAGES[2:] if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
+    assert [page.name for page in DOCS if f"(docs/{page.name}" not in PAGES[0].read_text()] == []
 
 
 def test_a_default_that_means_off_does_not_show_as_auto():
