@@ -21,11 +21,12 @@ from tests.support import ROOT, TINY, column, copy_source
 WORDS = ["the", "ring", "turns", "twice", "and", "agrees"]
 TEXTS = [" ".join(row) for row in np.random.default_rng(0).choice(WORDS, (200, 40))]
 JOB = TINY | {"model.vocab_size": 320, "train.steps": 20, "schedule.max_lr": 0.01, "data.document_mask": True}
+# The first two would hide what the wheel fails to ask for. The tests' XLA flags suit only this environment's jax.
+LEFT_OUT = ("PYTHONPATH", "PIP_CONSTRAINT", "XLA_FLAGS")
 
 
 def run(*command, cwd=None):
-    """Nothing of this environment's may stand in for what the wheel fails to ask for."""
-    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PIP_CONSTRAINT")}
+    variables = {name: value for name, value in os.environ.items() if name not in LEFT_OUT}
     done = subprocess.run(command, cwd=cwd, env=variables, text=True, capture_output=True, timeout=1800)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
