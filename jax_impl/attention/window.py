@@ -11,6 +11,7 @@ from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from common.context.plan import Block
@@ -93,8 +94,8 @@ class Window:
         """Numbers that rise where a document or a stretch begins."""
         if self.documents is None:
             return None
-        ends = jnp.array(self.chain.stretches(self.chain.tokens_of(0)))
-        stretch = jnp.zeros(self.chain.chunk_length, self.documents.dtype).at[ends[:-1].astype(int)].set(1).cumsum()
+        tokens = self.chain.tokens_of(0)
+        stretch = np.searchsorted(self.chain.stretches(tokens), tokens, "right")  # XLA would be slow to fold this
         numbers = self._own_documents() + stretch.astype(self.documents.dtype)
         return Documents(numbers, numbers)
 
