@@ -31,7 +31,10 @@ COUNTED: dict[str, tuple[str, Settings]] = {
     "cp=2, documents": ("llama_1b_32k", {"data.document_mask": True, "parallel.load_balance": "documents"}),
     "cp=2, FP8": ("llama_1b_32k", {"precision.fp8_layers": ("qkv", "wo", "mlp")}),
     "1B at 1M, cp=16": ("llama_1b_1m", {}),
+    "the same with offload": ("llama_1b_1m", {"speed.offload": True}),
     "8B at 128K, cp=8, FSDP": ("llama_8b_128k", {}),
+    "70B at 128K, on 64 GPUs": ("llama_70b_128k", {}),
+    "30B of experts, on 16 GPUs": ("moe_30b_32k", {}),
 }
 _MANY_TOKENS = {"train.micro_batch_size": 32, "train.global_batch_tokens": 16384}
 _WIDE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 3072, "model.n_layers": 8}
@@ -47,15 +50,14 @@ _NEXT_TO_NOTHING |= {"data.seq_len": 16, "train.micro_batch_size": 1, "train.glo
 
 
 def counted(backend: str) -> Iterator[Row]:
-    target = {"target": "h100"} if backend == "jax" else {}
     for name, (preset, changes) in COUNTED.items():
-        length = changes.get("data.seq_len") or load_config(preset).data.seq_len
+        base = load_config(preset)
+        dp = base.parallel.dp or 1
+        length = changes.get("data.seq_len") or base.data.seq_len
         # The peak is the same for any number of micro-batches above one.
-        settings = changes | {"parallel.dp": 1, "train.global_batch_tokens": 2 * length}
+        settings = changes | {"parallel.dp": dp, "train.global_batch_tokens": 2 * dp * length}
         config = load_config(preset, settings)
-        if backend == "torch" and config.parallel.sharding == "fsdp":  # which does not run on meta tensors
-            continue
-        tally = _run("experiments.counting", {"backend": backend, "config": preset} | target | settings)
+        tally = _run("experiments.counting", {"backend": backend, "target": "h100", "config": preset} | settings)
         planned = footprint(config, Layout.of(config), backend)
         yield _row(name, backend, "counted", tally["peak_bytes"], planned)
 

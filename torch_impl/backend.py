@@ -36,7 +36,7 @@ from torch_impl.attention.ring import Ring
 from torch_impl.attention.sums import Sums
 from torch_impl.attention.window import Window
 from torch_impl.checkpoint import Saver
-from torch_impl.devices import name_of, peak_memory
+from torch_impl.devices import name_of, peak_memory, use_expandable_segments
 from torch_impl.greedy import decode
 from torch_impl.parallel.mesh import Mesh, join
 from torch_impl.step import Inputs, Outcome, Programs
@@ -51,6 +51,8 @@ def start(setup: Setup) -> "TorchBackend":
     mesh = join(setup)
     if mesh.device.type == "cpu":
         keep_freed_memory()
+    elif not setup.config.parallel.symmetric_memory:  # whose pools cannot grow
+        use_expandable_segments()
     torch.set_float32_matmul_precision("highest")  # fp32 means fp32, not TF32
     precision = Precision.of(setup.config.precision, mesh.device.type)
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)
@@ -75,6 +77,12 @@ def _use_cache(setting: str | None) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / socket.gethostname())
     else:
         torch.compiler.config.force_disable_caches = True
+
+
+def _to_host(tensors: list[Tensor]) -> list[Tensor]:
+    """In one copy, which is the step's one wait."""
+    flat = torch.cat([x.flatten() for x in tensors]).cpu()
+    return [part.view(x.shape) for part, x in zip(flat.split([x.numel() for x in tensors]), tensors, strict=True)]
 
 
 class TorchBackend:
@@ -116,10 +124,6 @@ class TorchBackend:
     def measured_step(self, batch: Batch, lr: float) -> StepResult:
         return self._finish(self._launch(batch, lr, measured=True))
 
-    def launch_step(self, batch: Batch, lr: float) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-        """Queues a whole step on the device. Returns the loss terms, the gradient norm, and whether all is finite."""
-        return self._launch(batch, lr, measured=False)[:3]
-
     def _launch(self, batch: Batch, lr: float, measured: bool) -> Outcome:
         # A tensor, since the compiler would build a number into its code.
         scale = torch.full((), 1 / batch.target_count, dtype=self._wide, device=self._mesh.device)
@@ -127,15 +131,15 @@ class TorchBackend:
 
     def _finish(self, outcome: Outcome) -> StepResult:
         scalars = torch.stack([*outcome.losses.values(), outcome.grad_norm, outcome.finite])
-        values = torch.cat([scalars, outcome.norms.flatten()]).cpu()  # the step's one wait
-        *terms, grad_norm, updated = values[: len(scalars)].tolist()
+        by_expert = [] if outcome.expert_counts is None else [outcome.expert_counts]
+        scalars, norms, *by_expert = _to_host([scalars, outcome.norms, *by_expert])
+        *terms, grad_norm, updated = scalars.tolist()
         self._optimizer.steps += int(updated)
         names = [entry.name for entry in self._programs.table]
-        norms = [dict(zip(names, row, strict=True)) for row in values[len(scalars) :].view(-1, len(names)).tolist()]
+        by_name = [dict(zip(names, row, strict=True)) for row in norms.tolist()]
         losses = dict(zip(outcome.losses, terms, strict=True))
-        result = StepResult(losses, grad_norm, bool(updated), self._programs.timer.collect(), *norms)  # type: ignore[arg-type]
-        counts = outcome.expert_counts
-        return result if counts is None else replace(result, expert_load=fullest_load(counts.cpu()))
+        result = StepResult(losses, grad_norm, bool(updated), self._programs.timer.collect(), *by_name)  # type: ignore[arg-type]
+        return replace(result, expert_load=fullest_load(*by_expert)) if by_expert else result
 
     def finite_outputs(self, batch: Batch) -> np.ndarray:
         (inputs,) = self._share(batch)

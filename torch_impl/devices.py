@@ -1,9 +1,18 @@
-"""What a run reports of its device."""
+"""The device's allocator, and what a run reports of the device."""
+
+import os
 
 import torch
 
 from common.backend.devices import cpu_name, host_memory
 from common.backend.interface import Memory
+
+
+def use_expandable_segments() -> None:
+    """Freed neighbours then merge. Among fixed segments, tensors of many sizes leave gaps of a third of the peak."""
+    is_users_choice = any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
+    if not is_users_choice and not torch.version.hip:
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
 
 
 def name_of(device: torch.device) -> str:

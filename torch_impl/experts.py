@@ -52,7 +52,7 @@ def mix(
 def _on_their_ranks(rows_MD: Tensor, ends_E: Tensor, gate_up_EFD: Tensor, down_EDF: Tensor, ep: Group) -> Tensor:
     leaving_RE = ends_E.diff(prepend=ends_E.new_zeros(1)).view(ep.size, -1)
     coming_RE = ep.all_to_all(leaving_RE, "the experts' counts")
-    leaving, coming = torch.stack([leaving_RE, coming_RE]).sum(dim=2).tolist()  # NCCL needs the sizes on the host
+    leaving, coming = rows_by_rank(torch.stack([leaving_RE, coming_RE]))
     arrived_MD = _Exchanged.apply(rows_MD, ep, leaving, coming)
 
     # They arrive by rank, and within a rank by expert.
@@ -60,6 +60,12 @@ def _on_their_ranks(rows_MD: Tensor, ends_E: Tensor, gate_up_EFD: Tensor, down_E
     experts_M, order = own_experts.repeat_interleave(coming_RE.flatten(), output_size=sum(coming)).sort(stable=True)
     results_MD = _swiglu(_Reordered.apply(arrived_MD, order, 1), _ends(experts_M, len(down_EDF)), gate_up_EFD, down_EDF)
     return _Exchanged.apply(_Reordered.apply(results_MD, order.argsort(), 1), ep, coming, leaving)
+
+
+def rows_by_rank(counts_2RE: Tensor) -> tuple[list[int], list[int]]:
+    """The rows that leave for each rank, and those that come. NCCL needs them on the host, which therefore waits."""
+    leaving, coming = counts_2RE.sum(dim=2).tolist()
+    return leaving, coming
 
 
 def _swiglu(rows_MD: Tensor, ends_E: Tensor, gate_up_EFD: Tensor, down_EDF: Tensor) -> Tensor:
@@ -70,7 +76,9 @@ def _swiglu(rows_MD: Tensor, ends_E: Tensor, gate_up_EFD: Tensor, down_EDF: Tens
 def grouped_linear(rows_MI: Tensor, weights_EOI: Tensor, ends_E: Tensor) -> Tensor:
     """The rows up to each end meet that expert's matrix. What the grouped kernel cannot take goes expert by expert."""
     is_aligned = all(size * rows_MI.itemsize % _STRIDE_BYTES == 0 for size in weights_EOI.shape[1:])
-    if is_aligned and len(rows_MI) and rows_MI.dtype != torch.float64:
+    if not len(rows_MI):
+        return rows_MI @ weights_EOI[0].T  # every expert's gradient is then zero
+    if is_aligned and rows_MI.dtype != torch.float64:
         return _Grouped.apply(rows_MI, weights_EOI, ends_E)
     groups = rows_MI.tensor_split(ends_E[:-1].tolist())
     return torch.cat([rows @ weight.T for rows, weight in zip(groups, weights_EOI.unbind(), strict=True)])

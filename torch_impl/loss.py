@@ -5,7 +5,7 @@ N is tokens, D width and V vocabulary.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -66,9 +66,10 @@ def head_loss(
     not train gets an empty gradient.
     """
     hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
-    needed = len(targets_N) if counted is None else max(1, -(-counted // chunk_tokens)) * chunk_tokens
-    if needed < len(targets_N):
-        kept = (targets_N == IGNORED).argsort(stable=True)[:needed]
+    # Only whole chunks are left out, and one stays: every call then meets the same sizes, which the first compiled.
+    spare_chunks = 0 if counted is None else (len(targets_N) - max(counted, chunk_tokens)) // chunk_tokens
+    if spare_chunks > 0:
+        kept = (targets_N == IGNORED).argsort(stable=True)[: -spare_chunks * chunk_tokens]
         arguments = (scale, chunk_tokens, gradients, products, None, head_trains)
         totals, dkept, dhead_VD = head_loss(hidden_ND[kept], head_VD, targets_N[kept], *arguments)
         return totals, torch.zeros_like(hidden_ND).index_copy_(0, kept, dkept), dhead_VD
@@ -92,7 +93,29 @@ def head_loss(
             if head_trains:
                 _add_product(dhead_VD, dlogits_NV.T, hidden)
         totals = add_terms(totals, sums)
+        del dlogits_NV  # or it would lie beside the next chunk's
     return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
+
+
+def with_gradients(pairs: list[tuple[Tensor, Tensor]]) -> Tensor:
+    """A scalar whose backward pass gives each value its gradient. It holds no value, and no gradient once it is used.
+
+    `torch.autograd.backward` would hold both until the whole pass is over, and the head is as large as a few blocks.
+    """
+    trained = [(value, gradient) for value, gradient in pairs if value.requires_grad]
+    return _Known.apply([gradient for _, gradient in trained], *(value for value, _ in trained))
+
+
+class _Known(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradients: list[Tensor], *values: Tensor) -> Tensor:
+        ctx.gradients = gradients
+        return values[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        return None, *gradients
 
 
 def logit_scores(logits_NV: Tensor, targets_N: Tensor) -> tuple[Tensor, Tensor]:

@@ -22,7 +22,7 @@ from common.model.parameters import rule_for, trained
 from common.model.precision import Precision
 from torch_impl import fp8
 from torch_impl.attention.op import Attention
-from torch_impl.loss import Products, add_terms, head_loss, logit_gradients, logit_scores, score_tokens
+from torch_impl.loss import Products, add_terms, head_loss, logit_gradients, logit_scores, score_tokens, with_gradients
 from torch_impl.model import Context, Llama
 from torch_impl.optimizer import Optimizer
 from torch_impl.parallel.apply import parallelize
@@ -32,6 +32,7 @@ from torch_impl.parallel.tensor import SplitVocabulary
 from torch_impl.timer import PhaseTimer
 
 Rope = tuple[Tensor, Tensor]  # cosines and sines
+MUON_SHARDS = "Muon's shards"  # the topic on which the ranks tell each other what they hold
 
 
 class Inputs(NamedTuple):
@@ -89,7 +90,9 @@ class Programs:
         self, micro_batches: list[Inputs], rope: Rope, scale: Tensor, lr: float, measured: bool = False
     ) -> Outcome:
         """`scale` is one over the step's counted targets, so that a sum over tokens and ranks is the mean."""
-        losses, counts = self._accumulate(micro_batches, rope, scale)
+        # A rank has one device. Autograd's own thread for it would only free tensors later, and hide from a stack dump.
+        with torch.autograd.set_multithreading_enabled(False):
+            losses, counts = self._accumulate(micro_batches, rope, scale)
         with self.timer("reduce"):
             gradients = self.sharding.gradients()
         with self.timer("clip"):
@@ -125,7 +128,7 @@ class Programs:
             return None
         pieces = [piece for piece in self.sharding.pieces if rule_for(piece.parameter, optim) == "muon"]
         mine = [(one.parameter.name, one.parameter.slice_number, one.start, one.stop) for one in pieces]
-        held = setup.peers.gather("Muon's shards", mine)
+        held = setup.peers.gather(MUON_SHARDS, mine)
         like = torch.empty(0, dtype=getattr(torch, precision.muon), device=self._mesh.device)
         return WholeMatrices(table, held, self._mesh.world, like)
 
@@ -136,33 +139,42 @@ class Programs:
         losses: dict[str, Tensor] = {}
         counts = []
         for index, inputs in enumerate(micro_batches):
-            with self.timer("forward"):
-                hidden, head = self.model(inputs.tokens, inputs.context(rope))
-            with self.timer("loss"):
-                sums, dhidden, dhead = head_loss(
-                    hidden.flatten(0, 1),
-                    head,
-                    inputs.targets.flatten(),
-                    scale,
-                    self._chunk_tokens,
-                    self._logit_gradients,
-                    self._head_in_fp8,
-                    counted=inputs.counted,
-                    head_trains=head.requires_grad,
-                )
-                pairs = [(x, dx.view_as(x)) for x, dx in ((hidden, dhidden), (head, dhead)) if x.requires_grad]
-                if self.model.routing:
-                    routing = torch.stack(self.model.routing)
-                    self.model.routing.clear()
-                    sums["balance_loss"], drouting = self._balance(routing.detach(), len(micro_batches))
-                    pairs += [(routing, drouting)] * routing.requires_grad
-                    counts.append(routing.detach()[:, 0].sum(dim=1).double())
-                losses = add_terms(losses, sums)
+            known, sums, routing = self._forward(inputs, rope, scale, len(micro_batches))
+            losses = add_terms(losses, sums)
+            if routing is not None:
+                counts.append(routing[:, 0].sum(dim=1).double())
             with self.timer("backward"):
                 self.sharding.before_backward(first=index == 0, last=index == len(micro_batches) - 1)
-                torch.autograd.backward([x for x, _ in pairs], [dx for _, dx in pairs])
-            del hidden, head, dhidden, dhead, pairs  # or they would sit through the next forward pass
+                known.backward()
         return losses, torch.stack(counts).sum(dim=0) if counts else None
+
+    def _forward(
+        self, inputs: Inputs, rope: Rope, scale: Tensor, micro_batches: int
+    ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+        """Returns where the backward pass starts, the loss terms, and the experts' routing."""
+        with self.timer("forward"):
+            hidden, head = self.model(inputs.tokens, inputs.context(rope))
+        with self.timer("loss"):
+            sums, dhidden, dhead = head_loss(
+                hidden.flatten(0, 1),
+                head,
+                inputs.targets.flatten(),
+                scale,
+                self._chunk_tokens,
+                self._logit_gradients,
+                self._head_in_fp8,
+                counted=inputs.counted,
+                head_trains=head.requires_grad,
+            )
+            pairs = [(hidden, dhidden.view_as(hidden)), (head, dhead)]
+            routing = None
+            if self.model.routing:
+                routing = torch.stack(self.model.routing)
+                self.model.routing.clear()
+                sums["balance_loss"], drouting = self._balance(routing.detach(), micro_batches)
+                pairs.append((routing, drouting))
+                routing = routing.detach()
+            return with_gradients(pairs), sums, routing
 
     def _balance(self, routing: Tensor, micro_batches: int) -> tuple[Tensor, Tensor]:
         """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""

@@ -232,14 +232,15 @@ def _experts(model: ModelConfig) -> list[Parameter]:
 
 
 def _around_blocks(model: ModelConfig, blocks: list[list[Parameter]]) -> list[Parameter]:
-    table = [replace(matrix("embed", model.vocab_size, model.d_model), tp_axis=0)]
+    # The embedding and the head serve at both ends of every pass, so FSDP could never let go of them.
+    table = [replace(matrix("embed", model.vocab_size, model.d_model), tp_axis=0, cut_by_fsdp=False)]
     stacked: Counter[str] = Counter()
     for layer, block in enumerate(blocks):
         table += [replace(entry, layer=layer, stack_row=stacked[entry.slot]) for entry in block]
         stacked.update(entry.slot for entry in block)
     table.append(gain("final_norm", model.d_model))
     if not model.tie_embeddings:
-        table.append(replace(matrix("head", model.vocab_size, model.d_model, "head"), tp_axis=0))
+        table.append(replace(matrix("head", model.vocab_size, model.d_model, "head"), tp_axis=0, cut_by_fsdp=False))
     if model.init_std or model.init_depth_scaling:
         return [replace(entry, std=entry.std or _initial_std(entry, model)) for entry in table]
     return table

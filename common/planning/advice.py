@@ -44,10 +44,10 @@ def advice(config: Config, layout: Layout, backend: str, device: str, capacity: 
         )
         config = replace(config, precision=precision, speed=speed)
     needed = footprint(config, layout, backend)
-    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed._asdict().items())
+    parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed.parts.items())
     text = f"This layout needs an estimated {needed.total / 1e9:.1f} GB a device ({parts}), of {capacity / 1e9:.0f} GB."
     card = replace(CARDS["h100"], memory_gb=capacity / 1e9)
-    if needed.total <= card.usable_bytes:
+    if card.holds(needed):
         text += " That should fit, so check that no other process is using the device."
         card = replace(card, memory_gb=needed.total / 1e9)  # whatever is offered must need less than this did
     if layouts := rank_layouts(config, backend, card, layout.world):

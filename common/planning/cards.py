@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from common.model.flops import peak_tflops
+from common.planning.memory import Footprint
 
-USABLE_SHARE = 0.9  # the rest goes to the driver, NCCL's buffers and the allocator's gaps
+RESERVABLE_SHARE = 0.97  # of a card's memory; the rest goes to the driver and to NCCL's buffers
+USABLE_SHARE = 0.9  # for live tensors, whatever the allocator's gaps
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class Card:
     @property
     def usable_bytes(self) -> float:
         return USABLE_SHARE * self.memory_gb * 1e9
+
+    def holds(self, needed: Footprint) -> bool:
+        return needed.total <= self.usable_bytes and needed.reserved <= RESERVABLE_SHARE * self.memory_gb * 1e9
 
 
 CARDS = {

@@ -25,7 +25,8 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
         f"As configured: {layout}, {config.parallel.cp_mode}, {config.parallel.sharding}, "
         f"recompute {config.speed.recompute}",
         f"  memory a card: {memory.total / 1e9:.1f} GB, {verdict}",
-        *(f"    {_PARTS.get(name, name):<34}{size / 1e9:>8.1f} GB" for name, size in memory._asdict().items()),
+        *(f"    {_PARTS.get(name, name):<34}{size / 1e9:>8.1f} GB" for name, size in memory.parts.items()),
+        *([f"  with the allocator's gaps: {memory.reserved / 1e9:.1f} GB"] if memory.gaps else []),
         *([offloaded] if config.speed.offload else []),
         f"  sent by each card in a step:{'' if found.time.transfers else ' nothing'}",
         *map(_transfer, found.time.transfers),

@@ -31,7 +31,7 @@ class Estimate:
     host_bytes: float = 0  # offloaded by the ranks of one node
 
     def fits(self, card: Card) -> bool:
-        return self.memory.total <= card.usable_bytes and self.host_bytes <= _HOST_SHARE * card.host_gb * 1e9
+        return card.holds(self.memory) and self.host_bytes <= _HOST_SHARE * card.host_gb * 1e9
 
     def flags(self, base: Config) -> str:
         """Those that turn `base` into this layout."""
@@ -75,7 +75,7 @@ def _best_with(cp: int, config: Config, backend: str, card: Card, count: int, mf
 
 def _fitting(configs: Iterable[Config], backend: str, card: Card, mfu: float) -> list[Estimate]:
     def fits_the_card(config: Config) -> bool:
-        return footprint(config, Layout.of(config, card.per_node), backend).total <= card.usable_bytes
+        return card.holds(footprint(config, Layout.of(config, card.per_node), backend))
 
     estimates = (estimate(config, backend, card, mfu) for config in configs if fits_the_card(config))
     return [found for found in estimates if found.fits(card)]

@@ -182,23 +182,28 @@ def _of_weights(
     config: Config, layout: Layout, table: list[Parameter], holders: Holders, backend: str, card: Card, compute_s: float
 ) -> list[Transfer]:
     precision = Precision.of(config.precision, "cuda")
-    is_fsdp = config.parallel.sharding == "fsdp" and holders == USUAL  # which gathers frozen weights too
-    weights = sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in table if entry.trains or is_fsdp)
-    gradients = sum(entry.size for entry in table if entry.trains) * BYTES[precision.reduce]
+    is_fsdp = config.parallel.sharding == "fsdp" and holders == USUAL
+    by_block = [entry for entry in table if is_fsdp and entry.cut_by_fsdp]  # frozen weights are gathered too
+    by_step = [entry for entry in table if entry.trains and not (is_fsdp and entry.cut_by_fsdp)]
+
+    def weights(entries: list[Parameter]) -> int:
+        return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
+
+    def gradients(entries: list[Parameter]) -> int:
+        return sum(entry.size for entry in entries if entry.trains) * BYTES[precision.reduce]
+
     shards = layout.size_of(holders.shard)
     groups = layout.groups_over(holders.shard)
     others = 1 - 1 / shards
     micro_batches = layout.micro_batches(config.train)
     overlaps = backend == "torch" and config.parallel.overlap_reduce
     last_backward_s = 2 / 3 * compute_s / micro_batches if overlaps else 0
-    across = 2 * gradients / shards * (1 - 1 / layout.size_of(holders.replica))
+    across = 2 * gradients(table) / shards * (1 - 1 / layout.size_of(holders.replica))
     cover_s = last_backward_s if shards == 1 else 0
-    among_replicas = _transfer("gradients, among replicas", across, layout.groups_over(holders.replica), card, cover_s)
-    if is_fsdp:
-        sent = micro_batches * (2 * weights + gradients) * others
-        return [_transfer("weights and gradients, by block", sent, groups, card, compute_s), among_replicas]
+    for_blocks = micro_batches * (2 * weights(by_block) + gradients(by_block)) * others
     return [
-        _transfer("gradients, reduce-scatter", gradients * others, groups, card, last_backward_s),
-        among_replicas,
-        _transfer("weights, all-gather", weights * others, groups, card),
+        _transfer("weights and gradients, by block", for_blocks, groups, card, compute_s),
+        _transfer("gradients, reduce-scatter", gradients(by_step) * others, groups, card, last_backward_s),
+        _transfer("gradients, among replicas", across, layout.groups_over(holders.replica), card, cover_s),
+        _transfer("weights, all-gather", weights(by_step) * others, groups, card),
     ]

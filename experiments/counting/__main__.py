@@ -1,11 +1,14 @@
-"""Count one rank's step for a config: peak memory, FLOPs and bytes exchanged. Other flags are the trainer's.
+"""Count one rank's step for a config, on a card that need not be there. Other flags are the trainer's.
 
-With --target, compile the JAX step for that card, which need not be there, and read XLA's schedule: the transfers that
-nothing hides, the bytes that move outside matmuls and attention, and the peak memory.
+PyTorch's step runs on its CUDA build, over a mock runtime: that gives every refusal, wait, allocation and NCCL call.
+JAX's is compiled for --target, and XLA's schedule gives the transfers that nothing hides, the bytes that move outside
+matmuls and attention, and the peak memory. With no --target, JAX's FLOPs and exchanges are read from its trace.
 """
 
 import argparse
 import json
+import os
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +19,17 @@ from common.config.schema import Config
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.context.layout import Layout
-from common.errors import InputError
+from common.errors import Fault, InputError
 from common.imports import require
-from common.planning.cards import USABLE_SHARE
+from common.planning.cards import RESERVABLE_SHARE, USABLE_SHARE
+from common.planning.memory import footprint
+from common.planning.torch_memory import PLANNED_EXPERT_LOAD
 from common.training.console import Console
 from common.training.start.origin import settings_to_plan
 from common.training.start.run import fit_to_job
+from experiments.counting.mock_cuda import runtime
+from experiments.counting.mock_cuda.environment import mock_environment
+from experiments.counting.mock_cuda.nccl import first_mismatch
 from experiments.counting.tally import Tally
 from experiments.counting.targets import TARGETS, find_compiler
 
@@ -30,18 +38,26 @@ def main() -> None:
     parser = ToolParser("python -m experiments.counting", __doc__)
     parser.flag("--out", Path, help="write JSON here")
     parser.flag("--backend", BACKENDS, help="jax with --target")
-    parser.flag("--rank", int, 0)
+    parser.flag("--target", TARGETS, help="the card; h100 for PyTorch")
+    parser.flag("--rank", int, 0, "PyTorch: the rank to count", at_least=0)
+    parser.flag("--all_ranks", bool, help="PyTorch: run every rank in turn, and check that their NCCL calls match")
+    parser.flag("--mean_document", int, 6000, "PyTorch: in tokens, under data.document_mask", at_least=1)
+    fullest = "PyTorch: the rows that the fullest rank of parallel.ep gets, over the mean; at 2 the last gets none"
+    parser.flag("--expert_load", float, PLANNED_EXPERT_LOAD, fullest, at_least=1, at_most=2)
     parser.flag("--no_memory", bool, help="JAX: skip the compilation that gives the memory")
-    parser.flag("--target", TARGETS, help="JAX: compile for this card")
-    parser.flag("--hlo", Path, help="with --target: write the compiled text here", metavar="FILE")
+    parser.flag("--hlo", Path, help="JAX, with --target: write the compiled text here", metavar="FILE")
     options, rest = parser.parse_known()
     _check(options)
+    if options.backend == "torch" and not runtime.is_loaded():
+        os.execve(sys.executable, sys.orig_argv, mock_environment(TARGETS[options.target or "h100"]))
     settings = settings_to_plan(parse_request(rest), options.backend or "jax", Console(speaks=True).warn)
     config = fit_to_job(assemble(settings), None, lambda: 0)
-    if options.target:
+    if options.backend == "torch":
+        counts = _in_torch(config, options)
+    elif options.target:
         counts = _for_target(config, options.target, options.hlo)
     else:
-        counts = vars(_in_torch(config, options.rank) if options.backend == "torch" else _in_jax(config, options))
+        counts = vars(_in_jax(config, options))
         print(json.dumps({name: value for name, value in counts.items() if name != "order"}, indent=1))
     if options.out:
         options.out.write_text(json.dumps(counts))
@@ -50,25 +66,38 @@ def main() -> None:
 def _check(options: argparse.Namespace) -> None:
     if not options.backend and not options.target:
         raise InputError("give --backend torch, --backend jax, or --target h100")
-    if options.target and options.backend == "torch":
-        raise InputError("--target compiles the JAX step; drop it, or use --backend jax")
+    if options.hlo and options.backend == "torch":
+        raise InputError("--hlo writes the step as XLA compiles it; drop it, or use --backend jax")
     if options.hlo and not options.target:
         raise InputError("--hlo writes the step as compiled for a card; add --target h100")
+    if options.all_ranks and options.backend != "torch":
+        raise InputError("JAX's ranks all run one program; drop --all_ranks, or use --backend torch")
     for flag, path in (("--out", options.out), ("--hlo", options.hlo)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"{flag}={path} cannot be written; name a file in a folder that exists")
 
 
-def _in_torch(config: Config, rank: int) -> Tally:
-    if config.parallel.sharding == "fsdp":
-        raise InputError("FSDP2 does not run on meta tensors; count parallel.sharding=fsdp with --backend=jax")
-    if config.model.n_experts:
-        raise InputError("the router's choices need values, which meta tensors lack; count experts with --target h100")
-    if config.optim.kind == "muon" and config.parallel.ranks > 1:
-        raise InputError("Muon's plan needs the other ranks' shards; count optim.kind=muon with --backend=jax")
-    from experiments.counting.in_torch import count
+def _in_torch(config: Config, options: argparse.Namespace) -> dict[str, Any]:
+    layout, target = Layout.of(config), TARGETS[options.target or "h100"]
+    if options.rank >= layout.world:
+        raise InputError(f"--rank={options.rank} is not a rank of {layout}; give one from 0 to {layout.world - 1}")
+    print(f"The second step of rank {options.rank} of {layout}, on a mock {target.name}.", flush=True)
+    require("torch", extra="torch")
+    from experiments.counting.in_torch import Workload, count
 
-    return count(config, rank)
+    ranks = list(range(layout.world)) if options.all_ranks else [options.rank]
+    steps = count(config, ranks, Workload(options.mean_document, options.expert_load))
+    step = steps[ranks.index(options.rank)]
+    planned_gb = footprint(config, layout, "torch").total / 1e9
+    print(f"Counted, not timed: no kernel has run.\n{step.describe(planned_gb)}")
+    if step.reserved_gb > RESERVABLE_SHARE * target.memory_gb:
+        print("That DOES NOT FIT the card; try `twinring plan`.")
+    if options.all_ranks:
+        if mismatch := first_mismatch([one.nccl_log for one in steps]):
+            raise Fault(f"the ranks' NCCL calls do not match, and the job could hang: {mismatch}")
+        print(f"The NCCL calls of all {layout.world} ranks match.")
+    counts = [one.counts() for one in steps]
+    return step.counts() | {"planned_gb": planned_gb} | ({"ranks": counts} if options.all_ranks else {})
 
 
 def _in_jax(config: Config, options: argparse.Namespace) -> Tally:

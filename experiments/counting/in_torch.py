@@ -1,225 +1,228 @@
-"""The PyTorch backend's own step on meta tensors, which have shapes and no values: a wait for one would fail."""
+"""One rank's first two steps on PyTorch's CUDA build, over the mock runtime. The first compiles; the second counts."""
 
-import weakref
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import multiprocessing
+import traceback
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import partial
-from itertools import pairwise
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
 from unittest.mock import patch
 
+import numpy as np
 import torch
-from torch import Tensor
-from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
-from torch._inductor.decomposition import select_decomp_table
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
+import torch._dynamo
+import torch._inductor.config
+import torch.distributed as dist
+import torch.distributed.fsdp  # once, and not in each rank's process
 
 from common.backend.interface import Setup
+from common.backend.kernel_choice import LAST_RESORT, Unavailable
 from common.cluster.job import Job
 from common.cluster.peers import Peers
 from common.cluster.progress import Progress
 from common.config.schema import Config
-from common.context.layout import Layout
-from common.model.precision import Precision
+from common.context.layout import EP_AXES, Layout
+from common.errors import InputError
+from common.training.workload import dealt_by_cost
+from experiments.counting.mock_cuda import runtime
 from experiments.counting.tally import Tally
+from experiments.counting.torch_tally import CountedKernel, tallied
 from experiments.measure import random_batch
-from torch_impl.attention import op
-from torch_impl.attention.kernels.gpu import AtenFlash
-from torch_impl.attention.kernels.interface import Gradients
-from torch_impl.backend import TorchBackend
-from torch_impl.parallel import tensor
-from torch_impl.parallel.group import Group, Wait
-from torch_impl.parallel.mesh import mesh_of
+from torch_impl import backend as torch_backend
+from torch_impl import experts
+from torch_impl.attention.kernels.choice import KERNELS, make_kernel
+from torch_impl.attention.kernels.interface import Kernel
+from torch_impl.parallel import mesh
+from torch_impl.step import MUON_SHARDS
 
-aten = torch.ops.aten
-_COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat, aten.stack, aten.copy_)
-_OPENED = {
-    torch.ops.twinring.attention.default: op.run_forward,
-    torch.ops.twinring.attention_backward.default: op.run_backward,
-    torch.ops.twinring.all_to_all.default: op.run_all_to_all,
-    torch.ops.twinring.tp_gather.default: tensor.run_gather,
-    torch.ops.twinring.tp_scatter.default: tensor.run_scatter,
-}
+T = TypeVar("T")
+_SOURCE = Path(torch_backend.__file__).parent
+
+
+class Workload(NamedTuple):
+    """What a real run takes from its data and its router."""
+
+    mean_document: int
+    expert_load: float  # the rows that the fullest rank of `parallel.ep` gets, over the mean
 
 
 @dataclass(frozen=True)
-class CountingGroup(Group):
-    """Stands in for the other ranks."""
-
+class Step:
+    kernel: str
+    peak_gb: float
+    reserved_gb: float
+    launches: int
+    host_waits: int
+    waits_by_line: Counter[str]  # those that PyTorch reports, under our innermost line
+    compilations: int
     tally: Tally
+    nccl_log: str  # from the start of the process
 
-    def shift(
-        self, tensors: Sequence[Tensor], name: str, hop: int, into: list[Tensor] | None = None
-    ) -> Callable[[], list[Tensor]]:
-        received = into or [torch.empty_like(x) for x in tensors]
-        done = self._note(name, sum(x.nbytes for x in tensors))
-        return lambda: (done(), tensors, received)[2]  # what is being sent stays alive until then
+    def counts(self) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name not in ("tally", "nccl_log")}
+        return own | vars(self.tally)
 
-    def trade(self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], name: str, hop: int) -> Wait:
-        return self._note(name, sum(x.nbytes for x in outgoing.values())) if outgoing or incoming else lambda: None
-
-    def _post(self, name: str, x: Tensor, start: Callable[[], list[Any]], peers: set[int] | None = None) -> Wait:
-        is_a_share = name.startswith(("all-gather", "reduce-scatter"))
-        return self._note(name, x.nbytes * (self.size if is_a_share else 1)) if self.size > 1 else lambda: None
-
-    def _note(self, name: str, size: int) -> Wait:
-        self.tally.bytes_by_exchange[name] += size
-        self.tally.order.append(f"post {name}")
-        return lambda: self.tally.order.append(f"wait {name}")
-
-
-class CountingFlash(AtenFlash):
-    """A packed call's cost depends on its edges, which a meta tensor does not hold."""
-
-    def __init__(self, tally: Tally) -> None:
-        self._tally = tally
-
-    def forward_packed(self, q: Tensor, k: Tensor, v: Tensor, bounds: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-        self._count(q, bounds, backward=False)
-        return super().forward_packed(q, k, v, bounds)
-
-    def backward_packed(self, *inputs: Any) -> Gradients:
-        self._count(inputs[0], inputs[-1], backward=True)
-        return super().backward_packed(*inputs)
-
-    def _count(self, q: Tensor, bounds: tuple[int, ...], backward: bool) -> None:
-        for first, last in pairwise(bounds):
-            self._tally.add_attention(q[:, first:last].shape, last - first, True, backward)
+    def describe(self, planned_gb: float) -> str:
+        tally = self.tally
+        waits = ", ".join(f"{count:,} in {line}" for line, count in self.waits_by_line.items())
+        rows = [
+            ("attention", f"{tally.attention_flops / 1e12:,.1f} TFLOP in {self.kernel}"),
+            ("matmuls", f"{tally.matmul_flops / 1e12:,.1f} TFLOP in {tally.matmuls:,} calls"),
+            ("other launches", f"{self.launches:,}"),
+            ("the host's waits", f"{self.host_waits:,}: {waits}"),
+            ("graphs compiled", f"{self.compilations}, of {tally.graphs} in both steps"),
+            *((name, f"{size / 1e9:,.2f} GB") for name, size in tally.bytes_by_exchange.items() if size >= 5e6),
+            ("peak memory", f"{self.peak_gb:.1f} GB, planned {planned_gb:.1f}; {self.reserved_gb:.1f} reserved"),
+            ("pinned host memory", f"{tally.host_bytes / 1e9:.1f} GB"),
+        ]
+        return "\n".join(f"{label:<40}{text}" for label, text in rows)
 
 
-class Counting(TorchDispatchMode):
-    def __init__(self, tally: Tally) -> None:
-        super().__init__()
-        self.live = 0
-        self._tally, self._seen = tally, weakref.WeakSet[Any]()
-        self.fusing = self.in_attention = False
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in _OPENED:
-            fusing, self.fusing, self.in_attention = self.fusing, False, True
-            with self:
-                result = _OPENED[func](*args)  # type: ignore[operator]
-            self.fusing, self.in_attention = fusing, False
-            return result
-        if func.overloadpacket is aten._fused_adamw_:  # in place, and without a meta kernel in some releases
-            return None
-        result = func(*args, **(kwargs or {}))
-        is_product = func.overloadpacket in (aten.mm, aten.addmm, aten.addmm_, aten._scaled_mm)
-        if is_product:
-            summed = args[1 if func.overloadpacket is aten._scaled_mm else -1].shape[0]
-            self._tally.matmuls += 1
-            self._tally.matmul_flops += 2 * result.numel() * summed
-        elif func.overloadpacket in (aten._flash_attention_forward, aten._flash_attention_backward):
-            self._count_kernel(func, args)
-        elif self.in_attention and not self.fusing:
-            self._count_traffic(func, args, kwargs or {}, result)
-        if is_product:
-            self.hold(args)
-        if is_product or not self.fusing:
-            self.hold(result)
-        return result
-
-    def _count_traffic(self, func: Any, args: Any, kwargs: dict[str, Any], result: Any) -> None:
-        """An eager operation is one pass: it reads its inputs and writes its result."""
-        is_new = isinstance(result, Tensor) and result.untyped_storage() not in self._seen
-        if func.is_view or not (is_new or func._schema.is_mutable) or "empty" in func.name():
-            return
-        inputs = args[1:] if func.overloadpacket in (aten.copy_, aten.zero_) or "new_" in func.name() else args
-        self._tally.bytes_moved_in_attention += sum(
-            x.nbytes for x in tree_leaves((inputs, result)) if isinstance(x, Tensor)
-        )
-        if func.overloadpacket in _COPIES:
-            self._tally.elements_copied_in_attention += result.numel()
-
-    def _count_kernel(self, func: Any, args: Any) -> None:
-        named = {entry.name: value for entry, value in zip(func._schema.arguments, args, strict=False)}
-        q, backward = named["query"], "grad_out" in named
-        if q.ndim == 4:
-            self._tally.add_attention(q.shape, named["key"].shape[1], named["is_causal"], backward)
-        self._tally.order.append("kernel")
-
-    def hold(self, tensors: Any) -> None:
-        for storage in (x.untyped_storage() for x in tree_leaves(tensors) if isinstance(x, Tensor) and x.is_meta):
-            if storage not in self._seen:
-                self._seen.add(storage)
-                self.live += storage.nbytes()
-                weakref.finalize(storage, self._release, storage.nbytes())
-        self._tally.peak_bytes = max(self._tally.peak_bytes, self.live)
-
-    def overlook(self, x: Tensor) -> None:
-        self._seen.add(x.untyped_storage())
-
-    def _release(self, size: int) -> None:
-        self.live -= size
+def count(config: Config, ranks: list[int], workload: Workload) -> list[Step]:
+    config = replace(config, run=replace(config.run, device="cuda"), speed=replace(config.speed, compile_cache=None))
+    answers = {}
+    if config.optim.kind == "muon":
+        everyone = range(Layout.of(config).world)
+        answers[MUON_SHARDS] = [_in_new_process(_muon_shards, config, rank) for rank in everyone]
+    return [_in_new_process(_second_step, config, rank, answers, workload) for rank in ranks]
 
 
-def _traffic_of(graph: Any, inputs: Sequence[Any]) -> int:
-    """Of a pointwise graph that works in place, as one kernel: each input is read once, written once, or both."""
-    total = 0
-    for node, x in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-        uses = {user.target in (aten.copy.default, aten.copy_.default) and user.args[0] is node for user in node.users}
-        total += len(uses) * x.nbytes if isinstance(x, Tensor) else 0
-    return total
+def _in_new_process(work: Callable[..., T], *arguments: Any) -> T:
+    """A rank needs an allocator and NCCL's communicators of its own. A fork spares it the imports."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(work, *arguments).result()
 
 
-def count(config: Config, rank: int, steps: int = 1) -> Tally:
-    """Blocks are traced and split as torch.compile does it. Within a graph, the inputs and outputs of matmuls and of
-    attention count as memory; the pointwise temporaries between them, which the compiler fuses away, do not."""
-    tally, layout, progress = Tally(), Layout.of(config), Progress()
-    counting = Counting(tally)
+def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workload: Workload) -> Step:
+    layout = Layout.of(config)
+    tally = Tally()
+    backend = _start(config, _AbsentPeers(rank, layout.world, answers), tally)
+    tally.state_bytes = torch.cuda.memory_allocated()
 
-    def group(name: str, partition: list[list[int]]) -> Group:
-        ranks = next(members for members in partition if rank in members)
-        return CountingGroup(name, ranks, ranks.index(rank), None, progress, tally)
+    def train(step: int) -> None:
+        batch = random_batch(config, step, workload.mean_document)
+        backend.train_step(dealt_by_cost(batch, layout, config.train.micro_batch_size), lr=1e-3)
 
-    def as_if_fused(graph: Any, _examples: Any) -> Any:
-        tally.graphs += 1
-
-        def run(*inputs: Any) -> Any:
-            if counting.in_attention:
-                tally.bytes_moved_in_attention += _traffic_of(graph, inputs)
-            counting.fusing = True
-            outputs = graph(*inputs)
-            counting.fusing = False
-            counting.hold(outputs)
-            return outputs
-
-        return make_boxed_func(run)
-
-    tracer = aot_autograd(
-        fw_compiler=as_if_fused,
-        partition_fn=min_cut_rematerialization_partition,
-        decompositions=select_decomp_table(),
-        keep_inference_input_mutations=True,
+    with _made_up_routing(config, rank, workload.expert_load):
+        train(0)
+        torch.cuda.reset_peak_memory_stats()
+        before = _counters()
+        with tallied(tally), _lines_that_wait() as lines:
+            train(1)
+    counts = _counters() - before
+    tally.matmuls += counts["matmuls"]
+    tally.matmul_flops += counts["matmul_flops"]
+    tally.graphs = _counters()["graphs"]
+    tally.peak_bytes = torch.cuda.max_memory_allocated()
+    tally.host_bytes = runtime.counter("pinned_bytes")
+    return Step(
+        kernel=backend.platform.kernel,
+        peak_gb=tally.peak_bytes / 1e9,
+        reserved_gb=torch.cuda.max_memory_reserved() / 1e9,
+        launches=counts["launches"],
+        host_waits=counts["host_waits"],
+        waits_by_line=lines,
+        compilations=counts["graphs"],
+        tally=tally,
+        nccl_log=runtime.nccl_log(),
     )
-    mesh = mesh_of(config, layout, torch.device("meta"), group("world", [list(range(layout.world))]), group)
-    compiler = partial(torch.compile, backend=tracer, fullgraph=True, dynamic=False)
-    torch.compiler.reset()
 
-    def on_host(size: int, device: torch.device) -> Tensor:
-        with _disable_current_modes():
-            buffer = torch.empty(size, dtype=torch.uint8, device=device)
-        counting.overlook(buffer)
-        tally.host_bytes += size
-        return buffer
 
-    with counting, patch("torch_impl.offload.host_bytes", on_host):
-        backend = TorchBackend(
-            Setup(config, layout, Peers(Job()), progress, print),
-            mesh,
-            Precision.of(config.precision, "cuda"),
-            "aten_flash",
-            CountingFlash(tally),
-            (lambda function: function) if config.speed.compile is False else compiler,
-        )
-        tally.state_bytes = counting.live
-        for step in range(steps):
-            backend.launch_step(random_batch(config, step, 1000), 1e-3)
-    return tally
+def _counters() -> Counter[str]:
+    counts = Counter({name: runtime.counter(name) for name in ("launches", "host_waits", "matmuls", "matmul_flops")})
+    counts["graphs"] = torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    return counts
+
+
+def _start(config: Config, peers: Peers, tally: Tally) -> torch_backend.TorchBackend:
+    torch._inductor.config.triton.autotune_pointwise = False  # every candidate would take the same time
+    with (
+        patch.object(mesh, "_start_process_group", _start_process_group_alone),
+        patch.object(torch_backend, "pick_kernel", partial(_unchecked_kernel, tally)),
+    ):
+        return torch_backend.start(Setup(config, Layout.of(config), peers, Progress(), print))
+
+
+class _AbsentPeers(Peers):
+    """The other ranks say what this one says, unless there are `answers` on the topic."""
+
+    def __init__(self, rank: int, world: int, answers: dict[str, list[Any]]) -> None:
+        super().__init__(Job(rank=rank, world=world))
+        self._answers = answers
+
+    def gather(self, topic: str, value: Any, note_late: Any = None) -> list[Any]:
+        return self._answers.get(topic, [value] * self.world)
+
+
+def _muon_shards(config: Config, rank: int) -> Any:
+    """What this rank tells the others that it holds."""
+    with patch("torch_impl.step.WholeMatrices") as planned:
+        _start(config, _AbsentPeers(rank, Layout.of(config).world, {}), Tally())
+    _, held, *_ = planned.call_args.args
+    return held[rank]
+
+
+def _start_process_group_alone(setup: Setup, device: torch.device) -> None:
+    store = dist.HashStore()
+    store.set_timeout(timedelta(seconds=5))
+    for key in ("default_pg/0//cuda//0", "0//cuda//0"):
+        store.set(key, bytes(128))  # type: ignore[arg-type]  # NCCL's id, which rank 0 would publish
+    dist.init_process_group("nccl", store=store, rank=setup.peers.rank, world_size=setup.peers.world, device_id=device)
+
+
+def _unchecked_kernel(tally: Tally, setup: Setup, device: torch.device, dtype: str) -> tuple[str, Kernel]:
+    """The check at the start compares values, and `auto` times; here `auto` is the first of torch's own that serves."""
+    asked = setup.config.speed.attention
+    if asked not in ("auto", *KERNELS):
+        raise InputError(f"speed.attention={asked} is not a kernel of this backend; use auto, {', '.join(KERNELS)}")
+    for name in ("cudnn", "aten_flash", LAST_RESORT) if asked == "auto" else [asked]:
+        try:
+            kernel = make_kernel(name, device, getattr(torch, dtype), setup.config.data.document_mask)
+            return name, CountedKernel(kernel, tally)
+        except Unavailable as reason:
+            problem = f"speed.attention={name} {reason}; use speed.attention=auto"
+    raise InputError(problem)
+
+
+@contextmanager
+def _made_up_routing(config: Config, rank: int, load: float) -> Iterator[None]:
+    """The first rank of `parallel.ep` gets `load` times the mean number of rows, and each of the others fewer."""
+    layout = Layout.of(config)
+    rows = config.train.micro_batch_size * layout.local_length * config.model.experts_per_token
+    ends = np.linspace(load, 2 - load, layout.ep).cumsum() * rows / layout.ep
+    leaving = np.diff(ends.round(), prepend=0).astype(int).tolist()
+    place = next(ranks.index(rank) for ranks in layout.groups_over(EP_AXES) if rank in ranks)
+    read = experts.rows_by_rank
+
+    def rows_by_rank(counts_2RE: torch.Tensor) -> tuple[list[int], list[int]]:
+        read(counts_2RE)  # the host waits as it would
+        return leaving, [leaving[place]] * layout.ep
+
+    with patch.object(experts, "rows_by_rank", rows_by_rank):
+        yield
+
+
+@contextmanager
+def _lines_that_wait() -> Iterator[Counter[str]]:
+    lines: Counter[str] = Counter()
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *where: Any) -> None:
+        if "called a synchronizing CUDA operation" not in str(message):
+            return show(message, *where)
+        frames = [frame for frame in traceback.extract_stack() if Path(frame.filename).is_relative_to(_SOURCE)]
+        lines[f"{Path(frames[-1].filename).relative_to(_SOURCE.parent)}:{frames[-1].name}"] += 1
+
+    with warnings.catch_warnings():
+        warnings.filterwarnings("always", "called a synchronizing CUDA operation")
+        warnings.filterwarnings("ignore", "Synchronization debug mode is a prototype")
+        warnings.showwarning = note  # type: ignore[assignment]
+        torch.cuda.set_sync_debug_mode("warn")
+        yield lines
+        torch.cuda.set_sync_debug_mode("default")

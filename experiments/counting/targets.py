@@ -1,4 +1,4 @@
-"""The cards that XLA can compile for without having one, and the compiler that does it."""
+"""The cards that a step can be counted for without having one, and XLA's compiler for them."""
 
 import importlib.util
 import os
@@ -21,10 +21,14 @@ class Target(NamedTuple):
     bandwidth_tb_s: float
     l2_mib: float
 
+    @property
+    def shared_kib(self) -> int:
+        """Of one core."""
+        return 164 if self.generation == 8 else 228
+
     def description(self) -> str:
         """A `GpuTargetConfigProto` as text."""
         is_ampere = self.generation == 8
-        shared_kib = 164 if is_ampere else 228
         fields = {
             "core_count": self.cores,
             "fpus_per_core": 64 if is_ampere else 128,
@@ -32,8 +36,8 @@ class Target(NamedTuple):
             "device_memory_size": int(self.memory_gb * 1e9),
             "memory_bandwidth": int(self.bandwidth_tb_s * 1e12),
             "l2_cache_size": int(self.l2_mib * 2**20),
-            "shared_memory_per_core": shared_kib * 2**10,
-            "shared_memory_per_block_optin": (shared_kib - 1) * 2**10,
+            "shared_memory_per_core": self.shared_kib * 2**10,
+            "shared_memory_per_block_optin": (self.shared_kib - 1) * 2**10,
             "shared_memory_per_block": 48 * 2**10,
             "registers_per_core_limit": 2**16,
             "registers_per_block_limit": 2**16,

@@ -13,9 +13,10 @@ from common.planning.cards import CARDS
 from common.planning.memory import footprint
 from common.planning.timing import step_time
 from experiments.helpers.harness import flags
+from tests.mock_cuda import on_mock
 from tests.support import run_forked
 
-pytestmark = [pytest.mark.thorough, pytest.mark.slow, pytest.mark.xdist_group("counting")]
+pytestmark = [pytest.mark.mock_cuda, pytest.mark.xdist_group("counting")]
 
 TWO_MICRO_BATCHES = {"parallel.dp": 1, "train.global_batch_tokens": 65536}
 CONFIG = load_config("llama_1b_32k", TWO_MICRO_BATCHES)
@@ -26,11 +27,13 @@ GRADIENT_BYTES, WEIGHT_BYTES = 4 * 1_060_624_896, 2 * 983_236_608 + 4 * 77_388_2
 
 
 @cache
-def in_torch(rank=0, steps=1, **changes):
-    from experiments.counting.in_torch import count
-
+def in_torch(*options, **changes):
     settings = {name.replace("__", "."): value for name, value in changes.items()}
-    return vars(count(load_config("llama_1b_32k", TWO_MICRO_BATCHES | settings), rank, steps))
+    return on_mock("llama_1b_32k", TWO_MICRO_BATCHES | settings, *options)
+
+
+def ring_of_four():
+    return in_torch("--all_ranks", model__n_layers=1, parallel__cp=4, speed__compile=False)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +81,7 @@ def test_a_step_has_one_reduction_and_one_gather_and_the_ring_sends_what_the_for
 
 def test_a_longer_ring_sends_its_sums_in_fp32_as_the_planner_says(in_jax):
     config = load_config("llama_1b_32k", TWO_MICRO_BATCHES | {"parallel.cp": 4, "model.n_layers": 1})
-    sent = in_torch(0, model__n_layers=1, parallel__cp=4, speed__compile=False)["bytes_by_exchange"]
+    sent = ring_of_four()["bytes_by_exchange"]
     found = {
         "torch": sum(size for name, size in sent.items() if "key" in name),
         "jax": in_jax("--parallel.cp=4", "--no_memory")["bytes_by_exchange"]["ppermute"] / 36,
@@ -95,12 +98,12 @@ def test_projections_that_share_an_input_are_one_matmul(counted):
 
 
 def test_every_rank_does_the_same_work():
-    tallies = [in_torch(rank, model__n_layers=1, parallel__cp=4, speed__compile=False) for rank in range(4)]
+    tallies = ring_of_four()["ranks"]
     assert len({(tally["matmul_flops"], tally["attention_flops"]) for tally in tallies}) == 1
 
 
 def test_pytorch_runs_a_kernel_between_posting_each_transfer_and_waiting_for_it():
-    order = in_torch(0, model__n_layers=1, parallel__cp=4, speed__compile=False)["order"]
+    order = ring_of_four()["order"]
     hops = {"forward keys": 3, "backward keys": 2, "backward keys and their gradients": 1, "key gradients": 2}
     for name, count in hops.items():
         posts, waits = ([i for i, event in enumerate(order) if event == f"{verb} {name}"] for verb in ("post", "wait"))
@@ -115,12 +118,10 @@ def test_jax_has_a_kernel_that_is_independent_of_each_transfer_and_never_calls_t
     assert "post ppermute" in order and "exposed ppermute" not in order and "host callback" not in order
 
 
-def test_pytorch_compiles_six_whole_graphs_whatever_the_depth_the_step_or_the_documents():
-    """A block's forward, its backward, the loss, and the ring's merge and two sums. Meta tensors have no values, so the
-    host waited for none."""
-    masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
-    balanced = in_torch(steps=2, model__n_layers=2, data__document_mask=True, parallel__load_balance="documents")
-    assert in_torch()["graphs"] == masked["graphs"] == balanced["graphs"] == 6
+def test_pytorch_compiles_five_whole_graphs_whatever_the_depth_or_the_documents():
+    """A block, the loss, and the ring's merge and two sums."""
+    masked = in_torch("--mean_document=1000", model__n_layers=2, data__document_mask=True)
+    assert in_torch()["graphs"] == masked["graphs"] == 5
 
 
 def test_the_ring_copies_nothing_but_its_messages_and_lone_terms():
@@ -131,13 +132,13 @@ def test_the_ring_copies_nothing_but_its_messages_and_lone_terms():
 @pytest.mark.parametrize("rank", [0, 1])
 def test_the_ring_moves_under_25_gb_a_micro_batch_outside_its_kernels(rank):
     at_least = 36 * 3 * TOKENS / 2 * 12 * 128 * 2  # dQ's two parts, read, and their sum, written
-    assert at_least < (in_torch(rank) if rank else in_torch())["bytes_moved_in_attention"] / 2 <= 25e9
+    assert at_least < (in_torch("--rank=1") if rank else in_torch())["bytes_moved_in_attention"] / 2 <= 25e9
 
 
 def test_fp8_does_the_same_products():
-    """On meta tensors, which check Hopper's layouts and sizes."""
     plain, narrow = (
-        in_torch(model__n_layers=1, precision__fp8_layers=groups) for groups in ("none", "qkv,wo,mlp,head")
+        in_torch(model__n_layers=1, speed__compile=False, precision__fp8_layers=groups)
+        for groups in ("none", "qkv,wo,mlp,head")
     )
     assert (narrow["matmuls"], narrow["matmul_flops"]) == (plain["matmuls"], plain["matmul_flops"])
 
@@ -161,22 +162,25 @@ def test_activations_fall_with_cp_and_grow_linearly_with_the_length():
 
 
 def test_short_documents_cost_a_small_part_of_one_long_one():
-    masked = in_torch(steps=2, model__n_layers=2, data__document_mask=True)
-    assert masked["attention_flops"] / 2 < 0.1 * ATTENTION_FLOPS * 2 / 36
+    masked = in_torch("--mean_document=1000", model__n_layers=2, data__document_mask=True)
+    assert masked["attention_flops"] < 0.1 * ATTENTION_FLOPS * 2 / 36
 
 
 LONG_RING = {"model__n_layers": 1, "parallel__cp": 8, "data__seq_len": 131072, "train__global_batch_tokens": 131072}
 
 
 def test_a_window_of_4k_at_128k_computes_little_but_its_pairs_and_sends_under_a_third(in_jax):
+    def is_of_attention(name):
+        return "edge" in name or "key" in name or name == "ppermute"
+
     def ring_bytes(tally):
-        return sum(size for name, size in tally["bytes_by_exchange"].items() if "edge" in name or name == "ppermute")
+        return sum(size for name, size in tally["bytes_by_exchange"].items() if is_of_attention(name))
 
     pairs = 4096 * 131072 - 4096 * 4095 / 2
     needed = 12 * 12 * 128 * pairs / 8  # on the mean rank
     full_bytes = KEY_ELEMENTS / 36 / 2 * 7 * (2 + 2 + 4)
     settings = [f"--{name.replace('__', '.')}={value}" for name, value in LONG_RING.items()]
-    tallies = [in_torch(rank, model__windows=4096, speed__compile=False, **LONG_RING) for rank in (0, 3, 7)]
+    tallies = in_torch("--all_ranks", model__windows=4096, speed__compile=False, **LONG_RING)["ranks"]
     for tally in (*tallies, in_jax(*settings, "--model.windows=4096", "--no_memory")):
         assert 0.8 * needed < tally["attention_flops"] <= 1.3 * needed
         assert 0 < ring_bytes(tally) < full_bytes / 3
@@ -188,11 +192,6 @@ def test_muon_adds_under_2_percent_to_the_reference_step(in_jax):
 
 
 def test_offload_frees_12_gb_of_pytorchs_step_at_1m():
-    from experiments.counting.in_torch import count
-
-    configs = [
-        load_config("llama_1b_1m", {"parallel.dp": 1, "train.global_batch_tokens": 2**20} | more)
-        for more in ({}, {"speed.offload": True})
-    ]
-    kept, offloaded = (count(config, 0) for config in configs)
-    assert kept.peak_bytes - offloaded.peak_bytes >= 12e9 and offloaded.host_bytes >= 12e9
+    one_sequence = {"parallel.dp": 1, "train.global_batch_tokens": 2**20}
+    kept, offloaded = (on_mock("llama_1b_1m", one_sequence | more) for more in ({}, {"speed.offload": True}))
+    assert kept["peak_bytes"] - offloaded["peak_bytes"] >= 12e9 and offloaded["host_bytes"] >= 12e9

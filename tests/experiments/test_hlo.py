@@ -48,7 +48,8 @@ def test_a_schedule_counts_exposed_transfers_kernels_and_traffic():
     ("arguments", "remedy"),
     [
         ([], "give --backend"),
-        (["--backend=torch", "--target=h100"], "use --backend jax"),
+        (["--backend=torch", "--hlo=step.hlo"], "use --backend jax"),
+        (["--target=h100", "--all_ranks"], "use --backend torch"),
         (["--backend=jax", "--hlo=step.hlo"], "add --target h100"),
         (["--target=h100", "--hlo=no/such/folder/step.hlo"], "a folder that exists"),
     ],

@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,9 +16,14 @@ from torch_impl.attention.window import Window
 from torch_impl.parallel.group import Group
 
 
-class Route(NamedTuple):
-    # An op takes only tensors and numbers, and a number would be compiled in. So it takes a CPU tensor that names
-    # the micro-batch's `Attention`, and new documents cause no recompilation.
+@dataclass(frozen=True)
+class Route:
+    """An op takes only tensors and numbers, and a number would be compiled in. So it takes a CPU tensor that names the
+    micro-batch's `Attention`, and new documents cause no recompilation.
+
+    This is no tuple, because FSDP moves a tuple's tensors to the GPU, and the host would wait to read that one back.
+    """
+
     ticket: Tensor
     all_to_all_size: int
     kv_repeats: int

@@ -47,9 +47,7 @@ class Sums:
     """`keeps_wide` says whether any sum is kept in fp32 from hop to hop."""
 
     def __init__(self, compiler: Callable | None = None, keeps_wide: bool = True) -> None:
-        self._merge, self._add_two, self._add_three = (
-            _for_any_length(f, compiler) for f in (_merge, _add_two, _add_three)
-        )
+        self._compiled = {f: compiler(f) for f in (_merge, _add_two, _add_three)} if compiler else {}
         self._keeps_wide = keeps_wide
         self._ready = compiler is None
 
@@ -57,7 +55,7 @@ class Sums:
         """Into `out` and `lse`: attention over two sets of keys is the mean of the two, weighted by their mass."""
         leads = (new_lse - lse).transpose(1, 2)[..., None].contiguous()
         for row, lead in enumerate(leads):
-            self._merge(out[row], new_out[row], lead)
+            self._run(_merge, out[row], new_out[row], lead)
         torch.logaddexp(lse, new_lse, out=lse)
 
     def add_up(self, target: Tensor, parts: Sequence[Part]) -> Tensor:
@@ -77,6 +75,8 @@ class Sums:
         self._ready = True
         narrow = torch.empty_like(like[0])
         kinds = [narrow, widen(narrow)] if self._keeps_wide else [narrow]
+        for out in kinds:
+            self._run(_merge, torch.empty_like(out), narrow, widen(narrow[..., :1]).contiguous())
         for target, first, others in product(kinds, kinds, range(1, MOST_ADDENDS)):
             self._add(torch.empty_like(target), [first, *(torch.empty_like(narrow) for _ in range(others))])
 
@@ -86,24 +86,21 @@ class Sums:
         elif len(addends) == 1:
             target.copy_(addends[0])
         elif len(addends) == 2:
-            self._add_two(target, *addends)
+            self._run(_add_two, target, *addends)
         else:
-            self._add_three(target, *addends)
+            self._run(_add_three, target, *addends)
 
+    def is_fused(self, *tensors: Tensor) -> bool:
+        """The compiler would make a new program for one token, and for other strides."""
+        return bool(self._compiled) and len(tensors[0]) > 1 and all(x.is_contiguous() for x in tensors)
 
-def _for_any_length(function: Callable[..., None], compiler: Callable | None) -> Callable[..., None]:
-    """For tensors [tokens, heads, size], the first of which is written."""
-    if compiler is None:
-        return function
-    compiled = compiler(function)
-
-    def run(*tensors: Tensor) -> None:
-        # The compiler would make a new program for one token, and for other strides.
-        if len(tensors[0]) == 1 or not all(x.is_contiguous() for x in tensors):
+    def _run(self, function: Callable[..., None], *tensors: Tensor) -> None:
+        """For tensors [tokens, heads, size], the first of which is written."""
+        if not self.is_fused(*tensors):
             return function(*tensors)
         rows = [x.flatten(0, 1).detach() for x in tensors]
         for x in rows:
             torch._dynamo.mark_dynamic(x, 0)
-        return compiled(*rows)
-
-    return run
+        # It would also make one for each state of the dispatcher, which depends on who called the attention op.
+        with torch.no_grad(), torch._C._AutoDispatchBelowADInplaceOrView():
+            return self._compiled[function](*rows)

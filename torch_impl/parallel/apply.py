@@ -51,7 +51,7 @@ def parallelize(
     if config.parallel.sharding == "fsdp" and mesh.shard.size > 1:
         from torch_impl.parallel.fsdp import Fsdp  # slow to import
 
-        return Fsdp(model, table, mesh, precision, config.parallel, zero1)
+        return Fsdp(model, table, mesh, precision, zero1)
     return zero1(table)
 
 

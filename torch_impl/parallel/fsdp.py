@@ -1,14 +1,14 @@
 """FSDP2: each block's matrices exist whole only while the block runs."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-from common.config.schema import ParallelConfig
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.model import Llama
@@ -16,11 +16,11 @@ from torch_impl.optimizer import Piece, Sharding
 from torch_impl.parallel.frozen import set_frozen
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.watched import watch_collectives
-from torch_impl.parallel.zero1 import Zero1
 
 
 class Fsdp:
-    """FSDP gathers a unit in one type. Norm gains must stay fp32; they and adapters are tiny, so ZeRO-1 keeps them."""
+    """ZeRO-1 keeps the rest: the embedding and the head, which would be whole throughout anyway, and the norm gains and
+    adapters, which are tiny. FSDP gathers a block in one type, and the gains must stay fp32."""
 
     def __init__(
         self,
@@ -28,52 +28,40 @@ class Fsdp:
         table: Sequence[Parameter],
         mesh: Mesh,
         precision: Precision,
-        config: ParallelConfig,
-        zero1: Callable[[Sequence[Parameter]], Sharding] | None = None,
+        zero1: Callable[[Sequence[Parameter]], Sharding],
     ) -> None:
-        """`zero1` shards what FSDP leaves."""
-        # The outermost unit stays whole anyway, so sharding its frozen weights would only add a gather.
-        matrices = [entry for entry in table if entry.cut_by_fsdp and (entry.trains or entry.layer is not None)]
+        matrices = [entry for entry in table if entry.cut_by_fsdp and entry.layer is not None]
         sharded = set(matrices)
-        gains = [entry for entry in table if entry not in sharded]
-        ignored = {model.get_parameter(entry.name) for entry in gains}
+        rest = [entry for entry in table if entry not in sharded]
+        ignored = {model.get_parameter(entry.name) for entry in rest}
         device_mesh = _device_mesh(mesh)
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # which nothing changes in place
 
-        def shard(module: nn.Module, layer: int | None) -> FSDPModule:
-            dtypes = {precision.dtype(entry.group) for entry in matrices if entry.layer == layer}
-            gathered = dtypes.pop() if len(dtypes) == 1 else precision.wide
-            for entry in matrices:
-                if entry.layer == layer and not entry.trains:
-                    set_frozen(model, entry, torch.empty(entry.shape, dtype=getattr(torch, gathered), device="meta"))
-            policy = MixedPrecisionPolicy(
-                getattr(torch, gathered), getattr(torch, precision.reduce), cast_forward_inputs=False
-            )
-            # The loss uses the head after the model's forward has returned, so the outermost unit stays whole.
+        for layer, block in enumerate(model.layers):
+            of_block = [entry for entry in matrices if entry.layer == layer]
+            dtypes = {precision.dtype(entry.group) for entry in of_block}
+            gathered = getattr(torch, dtypes.pop() if len(dtypes) == 1 else precision.wide)
+            for entry in of_block:
+                if not entry.trains:
+                    set_frozen(model, entry, torch.empty(entry.shape, dtype=gathered, device="meta"))
+            policy = MixedPrecisionPolicy(gathered, getattr(torch, precision.reduce), cast_forward_inputs=False)
             unit = fully_shard(
-                module,
-                mesh=device_mesh,
-                mp_policy=policy,
-                ignored_params=ignored,
-                reshard_after_forward=layer is not None,
+                block, mesh=device_mesh, mp_policy=policy, ignored_params=ignored, reshard_after_forward=True
             )
             unit.set_gradient_divide_factor(1.0)  # the loss is already over the whole step's tokens
             unit.set_force_sum_reduction_for_comms(True)
             watch_collectives(unit, mesh.shard)
-            return unit
-
-        for layer, block in enumerate(model.layers):
-            shard(block, layer)
         # FSDP puts a hook on each tensor that a unit returns. A head that needs no cast is the same tensor every time,
         # so its hooks would pile up. It passes FSDP inside a function; the hidden states' hook is enough.
         model.register_forward_hook(lambda _model, _inputs, outputs: (outputs[0], lambda: outputs[1]))
-        self._root = shard(model, None)
+        self._root = fully_shard(model, mesh=device_mesh, ignored_params=ignored)
         model.register_forward_hook(lambda _model, _inputs, outputs: (outputs[0], outputs[1]()))
         model.to_empty(device=mesh.device)
-        self._gains = zero1(gains) if zero1 else Zero1(model, gains, mesh, precision, config)
+        self._rest = zero1(rest)
         self._all_weights: list[Any] = [model.get_parameter(entry.name) for entry in matrices]
         self._weights: list[Any] = []
-        self.pieces = list(self._gains.pieces)
-        self.frozen = list(self._gains.frozen)
+        self.pieces = list(self._rest.pieces)
+        self.frozen = list(self._rest.frozen)
         for entry, weight in zip(matrices, self._all_weights, strict=True):
             if (local := weight.detach().to_local()).numel():
                 first_row = -(-entry.shape[0] // mesh.shard.size) * mesh.shard.index
@@ -85,15 +73,14 @@ class Fsdp:
         if first:
             for weight in self._all_weights:
                 weight.grad = None
-        self._gains.before_backward(first, last)
+        self._rest.before_backward(first, last)
         self._root.set_requires_all_reduce(last)  # across replicas once a step; within the shard group every time
 
     def gradients(self) -> list[Tensor]:
-        return [*self._gains.gradients(), *(weight.grad.to_local().view(-1) for weight in self._weights)]
+        return [*self._rest.gradients(), *(weight.grad.to_local().view(-1) for weight in self._weights)]
 
     def publish(self) -> None:
-        self._gains.publish()
-        self._root.reshard()  # a validation leaves it gathered, and that copy is now stale
+        self._rest.publish()
 
 
 def _device_mesh(mesh: Mesh) -> DeviceMesh:

@@ -19,6 +19,8 @@ def buffer_allocator(mesh: Mesh, symmetric: bool) -> Callable[[int, str], Tensor
         return zeros
     mesh.shard.all_reduce(zeros(1, "float32"), "nothing, to bring the communicator up")()
     nccl = mesh.shard.handle._get_backend(mesh.device)
+    if not nccl.supports_tensor_alloc(mesh.device):
+        raise AgreedError("parallel.symmetric_memory needs GPUs with NVLink multicast, from Hopper on; switch it off")
     pools = []  # a pool must outlive its tensors, so the returned function holds them
 
     def registered_zeros(size: int, dtype: str) -> Tensor:

@@ -1,0 +1,91 @@
+"""The memory of JAX's step, as XLA lays it out. The formulas are fitted to its figures for an H100."""
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.context.workspace import attention_workspace_bytes
+from common.model.flops import unrolls
+from common.model.precision import BYTES, Precision
+from common.planning.tensors import (
+    Tensors,
+    as_computed,
+    cut_by_fsdp,
+    elements,
+    frozen_bytes,
+    largest_block,
+    of_rank,
+    sharded,
+)
+
+_BLOCKS_ON_THE_DEVICE = 3  # under offload: the one that runs, one on its way, and one of slack
+
+
+class JaxMemory:
+    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str) -> None:
+        self._config = config
+        self._layout = layout
+        self._precision = precision
+        self._device = device
+        self._wide = BYTES[precision.wide]
+        self._tensors = x = Tensors.of(config, layout, precision, device)
+        exchanged = (layout.all_to_all_size > 1) * (x.rotated + x.queries)
+        of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched
+        whole_block = x.stream + x.projected + exchanged + x.attended + x.from_wo + of_mlp
+        self.kept = x.kept(config.speed.recompute, whole_block)
+
+    def state(self) -> tuple[float, float, float]:
+        """The weights, the gradients, and the masters with their moments."""
+        layout, precision = self._layout, self._precision
+        table = of_rank(self._config, layout)
+        cut, whole = cut_by_fsdp(table, self._config)
+        copied = [entry for entry in whole if layout.shard_size > 1 or precision.dtype(entry.group) != precision.wide]
+        # Under FSDP the running block and the next are whole, as are the gradients of the block that ran last.
+        block = largest_block(cut)
+        weights = as_computed(copied, precision) + 2 * as_computed(block, precision) + self._frozen()
+        gradients = self._wide * (elements(whole) + sharded(cut, layout) + elements(block))
+        return weights, gradients, 3 * self._wide * sharded(table, layout)
+
+    def in_a_step(self) -> tuple[float, float, float]:
+        """The activations, the working space, and no gaps: XLA's figure includes them."""
+        layers = self._config.model.n_layers
+        working = max(self._in_block(), self._in_loss()) + self._beside_them(layers * self.kept)
+        if self._device == "cpu":
+            working += self.state()[1]  # measured: the peak is about one set of gradients higher
+        elif self._config.speed.offload:
+            layers = min(layers, _BLOCKS_ON_THE_DEVICE)
+        return layers * self.kept, working, 0
+
+    def _frozen(self) -> float:
+        config, layout, precision = self._config, self._layout, self._precision
+        cut, _ = cut_by_fsdp(of_rank(config, layout, trains=False), config)
+        running = 2 * as_computed(largest_block(cut), precision) if layout.shard_size > 1 else 0
+        return frozen_bytes(config, layout, precision) + running
+
+    def _in_block(self) -> float:
+        """XLA reserves one region for a block: about each of its tensors and their gradients."""
+        x, layout = self._tensors, self._layout
+        of_attention = x.stream + x.into_qkv + self._config.model.qk_norm * x.projected + x.rotated + x.attended
+        of_attention += (layout.all_to_all_size > 1) * x.queries
+        of_mlp = x.from_wo + x.into_mlp + 3 * x.hidden
+        if x.dispatched:
+            of_mlp = 2 * x.stream + x.into_mlp + 4 * x.hidden + 2 * x.dispatched
+        of_tp = 4 * layout.tp * x.into_mlp if layout.tp > 1 else 0  # a branch's input and output, and their gradients
+        return 2 * (of_attention + x.chunked * of_mlp) + of_tp + self._wide * x.trained_head
+
+    def _in_loss(self) -> float:
+        x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]
+        a_logit = 3 * wide if self._device == "cpu" else 2 * narrow  # XLA fuses less for a CPU
+        head = x.trained_head * (wide + (narrow if narrow < wide else 0))
+        return x.logits * a_logit + head + self._layout.tp * (x.stream + 2 * x.into_head)
+
+    def _beside_them(self, activations: float) -> float:
+        """What is taken beside the block or the loss that runs."""
+        config, precision, speed = self._config, self._precision, self._config.speed
+        total = 0.0
+        if unrolls(config, self._device):
+            total += self._frozen()  # each block's are copied out of their stack
+            if speed.recompute == "none" and not (speed.mlp_chunk_tokens or speed.offload):
+                # XLA puts off some of the weights' gradients and keeps their inputs, which FP8 halves.
+                total += activations / (6 if "mlp" in precision.fp8_groups else 3)
+        if self._device == "cuda" and precision.attention == "bfloat16" and speed.attention != "tiled":
+            total += attention_workspace_bytes(config, self._layout)
+        return total

@@ -1,0 +1,112 @@
+"""The sizes from which both backends' memory is added up: of a block's tensors, and of sets of parameters."""
+
+from dataclasses import dataclass
+from itertools import groupby
+
+from common.config.schema import Config
+from common.context.layout import OF_EXPERTS, Layout, kv_heads_of_rank
+from common.model.experts import expert_layers
+from common.model.flops import loss_chunk_tokens
+from common.model.parameters import Parameter, head_trains
+from common.model.precision import BYTES, Precision
+from common.model.slices import first_slices
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The bytes of each tensor of a block, for one rank's share of a micro-batch."""
+
+    tokens: int  # tp splits the tokens of the residual stream, and the width of all else
+    stream: float  # the residual stream
+    into_qkv: float
+    queries: float
+    keys: float  # as the projection gives them; the values are the same
+    sent_keys: float  # with the copies that an all-to-all needs
+    attended: float  # attention's output and log-sum-exp
+    from_wo: float
+    into_mlp: float
+    hidden: float  # each of the gate, the up projection and their product
+    dispatched: float  # the copies that go to the experts; their results are as large
+    into_head: float
+    widening: float  # from attention's type to the residual stream's
+    chunked: float  # the share of the tokens that the MLP takes at a time
+    logits: float  # the elements of a chunk of the loss
+    trained_head: float  # elements
+
+    @classmethod
+    def of(cls, config: Config, layout: Layout, precision: Precision, device: str) -> "Tensors":
+        model, rows = config.model, config.train.micro_batch_size
+        tokens = rows * layout.local_length // layout.tp
+        wide = tokens * BYTES[precision.wide]
+        qkv, wo, mlp, head = (tokens * BYTES[precision.dtype(group)] for group in ("qkv", "wo", "mlp", "head"))
+        queries, keys = (heads * model.head_dim * qkv for heads in (model.n_heads, model.n_kv_heads))
+        kv_heads = kv_heads_of_rank(model.n_kv_heads, layout.tp)
+        with_experts = expert_layers(config) / model.n_layers  # the mean block stands for both kinds
+        copies = with_experts * model.experts_per_token
+        return cls(
+            tokens=tokens,
+            stream=model.d_model * wide,
+            into_qkv=model.d_model * qkv,
+            queries=queries,
+            keys=keys,
+            sent_keys=keys * layout.kv_repeats(kv_heads) * kv_heads * layout.tp / model.n_kv_heads,
+            attended=queries + model.n_heads * wide,
+            from_wo=model.d_model * wo,
+            into_mlp=model.d_model * mlp,
+            hidden=((1 - with_experts) * model.ffn_hidden + copies * model.expert_width) * mlp,
+            dispatched=copies * model.d_model * mlp * layout.tp,
+            into_head=model.d_model * head,
+            widening=BYTES[precision.wide] / BYTES[precision.dtype("qkv")],
+            chunked=min(1, rows * config.speed.mlp_chunk_tokens / max(1, tokens)) or 1,
+            logits=min(tokens * layout.tp, loss_chunk_tokens(config, device)) * model.vocab_size / layout.tp,
+            trained_head=head_trains(model) * model.vocab_size * model.d_model / layout.tp,
+        )
+
+    @property
+    def projected(self) -> float:
+        return self.queries + 2 * self.keys
+
+    @property
+    def rotated(self) -> float:
+        """The queries, keys and values as the kernel gets them."""
+        return self.queries + 2 * self.sent_keys
+
+    def kept(self, recompute: str, whole_block: float) -> float:
+        """What a block holds on to until the backward pass."""
+        return {"none": whole_block, "selective": self.stream + self.attended, "full": self.stream}[recompute]
+
+
+def of_rank(config: Config, layout: Layout, trains: bool = True) -> list[Parameter]:
+    return [entry for entry in first_slices(config.model, layout.split) if entry.trains == trains]
+
+
+def cut_by_fsdp(entries: list[Parameter], config: Config) -> tuple[list[Parameter], list[Parameter]]:
+    """Those that FSDP cuts, and those that stay whole."""
+    is_fsdp = config.parallel.sharding == "fsdp"
+    cut = [entry for entry in entries if is_fsdp and entry.cut_by_fsdp]
+    return cut, [entry for entry in entries if not (is_fsdp and entry.cut_by_fsdp)]
+
+
+def sharded(entries: list[Parameter], layout: Layout) -> float:
+    """The elements whose state one rank keeps."""
+    of_experts = elements([entry for entry in entries if entry.experts]) if layout.ep > 1 else 0
+    return (elements(entries) - of_experts) / layout.shard_size + of_experts / layout.size_of(OF_EXPERTS.shard)
+
+
+def largest_block(entries: list[Parameter]) -> list[Parameter]:
+    by_layer = [list(block) for layer, block in groupby(entries, lambda entry: entry.layer) if layer is not None]
+    return max(by_layer, key=elements, default=[])
+
+
+def elements(entries: list[Parameter]) -> int:
+    return sum(entry.size for entry in entries)
+
+
+def as_computed(entries: list[Parameter], precision: Precision) -> int:
+    return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
+
+
+def frozen_bytes(config: Config, layout: Layout, precision: Precision) -> float:
+    """In the type that they compute in, and nothing more."""
+    cut, whole = cut_by_fsdp(of_rank(config, layout, trains=False), config)
+    return as_computed(whole, precision) + as_computed(cut, precision) / layout.shard_size

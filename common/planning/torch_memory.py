@@ -1,0 +1,185 @@
+"""The memory of PyTorch's step. Its allocator frees a tensor at once, so the peak is the fullest of a few moments:
+
+    the loss                 every block's activations, a chunk of logits, and the head's gradient
+    a block's backward pass  in its MLP or in its attention, with whatever was recomputed for it
+    the reduction            of a block under FSDP, or of all gradients through gloo
+    Muon's update            the matrices on their way between ranks
+
+The tensors of each moment are read from the allocator's trace over the mock CUDA runtime.
+"""
+
+from common.config.schema import Config
+from common.context.layout import Layout
+from common.context.window import Chain
+from common.model.layers import layer_kinds
+from common.model.parameters import rule_for
+from common.model.precision import BYTES, Precision
+from common.planning.tensors import (
+    Tensors,
+    as_computed,
+    cut_by_fsdp,
+    elements,
+    frozen_bytes,
+    largest_block,
+    of_rank,
+    sharded,
+)
+
+PLANNED_EXPERT_LOAD = 1.25  # the rows that the fullest rank of `parallel.ep` gets, over the mean
+_CUBLAS_WORKSPACE = 2**25
+_PAGES = 2**27  # a segment grows by 20 MiB at a time, and there is one for each stream and size class
+
+
+class TorchMemory:
+    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str) -> None:
+        self._config = config
+        self._layout = layout
+        self._precision = precision
+        self._on_gpu = device == "cuda"
+        self._compiled = self._on_gpu if config.speed.compile is None else config.speed.compile
+        self._wide = BYTES[precision.wide]
+        self._load = PLANNED_EXPERT_LOAD if layout.ep > 1 else 1
+        self._tensors = x = Tensors.of(config, layout, precision, device)
+        self._trained = of_rank(config, layout)
+        self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
+        self._whole_block = self._of_attention() + (x.stream if config.speed.mlp_chunk_tokens else self._of_mlp())
+        self.kept = x.kept(config.speed.recompute, self._whole_block)
+
+    def state(self) -> tuple[float, float, float]:
+        """The weights, the gradients, and the masters with their moments."""
+        layout, precision, wide = self._layout, self._precision, self._wide
+        cut, whole = self._cut, self._whole
+        narrow = [entry for entry in whole if precision.dtype(entry.group) != precision.wide]
+        wire = BYTES[precision.reduce] if precision.reduce != precision.wide and layout.world > 1 else 0
+        weights = as_computed(whole, precision) + frozen_bytes(self._config, layout, precision)
+        gradients = (wide + wire) * elements(whole) + wide * sharded(cut, layout)
+        return (
+            weights,
+            gradients,
+            wide * (2 * sharded(whole, layout) + sharded(narrow, layout) + 3 * sharded(cut, layout)),
+        )
+
+    def in_a_step(self) -> tuple[float, float, float]:
+        """The activations, the working space, and the allocator's gaps."""
+        layers = self._config.model.n_layers
+        offloads = self._config.speed.offload and self._on_gpu
+        # Under offload the last block stays for the loss, and each fetches the one before it.
+        at_loss, at_block = (1, min(2, layers)) if offloads else (layers, layers)
+        in_block = max(self._in_mlp(), self._in_attention())
+        peak = max(
+            at_loss * self.kept + self._in_loss(),
+            (at_block - 1) * self.kept + self._with_fsdp(in_block, at_block < layers),
+            self._in_reduction(),
+            self._in_muon(),
+        )
+        activations = min(peak, at_block * self.kept)
+        working = peak - activations + self._throughout()
+        return activations, working, self._gaps(max(in_block, self._in_loss())) if self._on_gpu else 0
+
+    def _of_attention(self) -> float:
+        """What the first half of a block keeps, the block's input included."""
+        x, has_norms = self._tensors, self._config.model.qk_norm
+        exchanged = (self._layout.all_to_all_size > 1) * x.queries  # the output, once by heads and once by tokens
+        total = x.stream + x.into_qkv + x.rotated + x.attended + exchanged
+        if self._compiled:
+            return total + has_norms * x.projected
+        widened = x.widening * (x.queries + x.keys)
+        if self._on_gpu:
+            return total + has_norms * widened
+        return total + x.stream + has_norms * (2 * widened + x.keys)  # a CPU's norm keeps its result too
+
+    def _of_mlp(self) -> float:
+        x = self._tensors
+        if self._compiled and not x.dispatched:
+            return x.from_wo + x.into_mlp + 3 * x.hidden
+        streams = 1 if self._on_gpu and not x.dispatched else 2
+        return streams * x.stream + x.into_mlp + 4 * self._load * x.hidden + (1 + self._load) * x.dispatched
+
+    def _in_loss(self) -> float:
+        x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]
+        model, tp = self._config.model, self._layout.tp
+        cast = narrow if narrow < wide else 0
+        a_logit = 2 * narrow if self._compiled else narrow + 3 * wide + cast
+        if not self._compiled and self._config.loss.z_weight:
+            a_logit = narrow + 6 * wide
+        in_chunk = max(x.logits * a_logit, x.logits * narrow + x.trained_head * cast)
+        tied_head = model.tie_embeddings * cast * model.vocab_size * model.d_model / tp
+        return x.stream + 2 * tp * x.into_head + tied_head + wide * x.trained_head + in_chunk
+
+    def _in_mlp(self) -> float:
+        x, tp = self._tensors, self._layout.tp
+        block = self._whole_block + x.stream + self._block_gradients() / 3
+        if x.dispatched:  # the copies as they leave and arrive, and their results before and after they are sorted
+            return block + (1 + 3 * self._load if self._layout.ep > 1 else 2) * x.dispatched
+        gathered = 2 * tp * x.into_mlp - x.hidden if tp > 1 else 0
+        if self._config.speed.mlp_chunk_tokens:
+            return block + x.stream + x.chunked * (self._of_mlp() + 2 * x.hidden + gathered)
+        if self._compiled and self._config.speed.recompute != "none":  # it recomputes attention's inputs later
+            block -= self._of_attention() - x.stream - x.attended
+        return block + 2 * x.hidden + gathered
+
+    def _in_attention(self) -> float:
+        x, layout = self._tensors, self._layout
+        gradients = x.rotated
+        if layout.ring_size > 1:
+            gradients += x.queries + (2 * x.widening * x.queries if layout.sums_over_hops else 4 * x.sent_keys)
+        if self._config.parallel.cp_mode == "allgather":
+            gradients += layout.ring_size * 2 * x.sent_keys * (1 + x.widening)
+        gathered = layout.tp * x.into_qkv if layout.tp > 1 else 0
+        of_stream = x.stream + (3 * x.into_qkv if self._compiled else 0)
+        return self._of_attention() + of_stream + x.queries + gradients + gathered + self._block_gradients()
+
+    def _block_gradients(self) -> float:
+        return as_computed(largest_block(self._trained), self._precision)
+
+    def _with_fsdp(self, in_block: float, is_offloaded: bool) -> float:
+        """The running block's weights and the next one's are whole, and the gradients of the one before are leaving."""
+        gathered, leaving = self._fsdp_block()
+        in_last = in_block + 2 * gathered
+        if self._config.model.n_layers == 1:
+            return in_last
+        in_second_last = in_last + leaving - (0 if is_offloaded else self.kept)
+        return max(in_last, in_second_last - (gathered if self._config.model.n_layers == 2 else 0))
+
+    def _fsdp_block(self) -> tuple[float, float]:
+        """A block's gathered weights, and its gradients as they are reduced."""
+        config, layout = self._config, self._layout
+        frozen, _ = cut_by_fsdp(of_rank(config, layout, trains=False), config) if layout.shard_size > 1 else ([], [])
+        trained = largest_block(self._cut)
+        gathered = as_computed(trained + largest_block(frozen), self._precision)
+        return gathered, BYTES[self._precision.reduce] * elements(trained)
+
+    def _in_reduction(self) -> float:
+        """gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass."""
+        gathered, leaving = self._fsdp_block()
+        uses_gloo = not self._on_gpu and self._layout.shard_size > 1
+        copies = uses_gloo * BYTES[self._precision.reduce] * elements(self._whole)
+        return max(copies, (self._config.model.n_layers - 1) * self.kept + 2 * gathered + 2 * leaving)
+
+    def _in_muon(self) -> float:
+        """A rank's share, twice on the way out and twice on the way back; and the matrix that it is working on."""
+        matrices = [entry for entry in self._trained if rule_for(entry, self._config.optim) == "muon"]
+        largest = max((max(entry.part_rows) * entry.shape[1] for entry in matrices), default=0)
+        return 4 * BYTES[self._precision.muon] * sharded(matrices, self._layout) + 3 * self._wide * largest
+
+    def _throughout(self) -> float:
+        """cuBLAS's workspace, the RoPE tables, and the buffers that the ring and the windows keep."""
+        config, layout, x = self._config, self._layout, self._tensors
+        positions = layout.seq_len if layout.moves_with_documents else layout.local_length
+        total = self._on_gpu * _CUBLAS_WORKSPACE + positions * config.model.head_dim * self._wide
+        if layout.ring_size == 1:
+            return total
+        keys_and_values = 2 * x.sent_keys
+        has_ring = any(kind.window not in layout.windows for kind in layer_kinds(config.model))
+        if has_ring and config.parallel.cp_mode != "allgather":  # in a longer ring the sums travel with the keys
+            total += 3 * keys_and_values * {2: 1, 3: x.widening}.get(layout.ring_size, 1 + x.widening)
+        for window in layout.windows:
+            chain = Chain(layout, window)
+            edges = sum(map(chain.edge_length, chain.hops)) / layout.ring_length
+            total += 3 * chain.slots * keys_and_values * edges
+        return total
+
+    def _gaps(self, passing: float) -> float:
+        """Tensors that come and go leave holes, and FSDP's streams each reuse only their own."""
+        gathered, leaving = self._fsdp_block()
+        return _PAGES + passing / 2 + 2 * gathered + leaving / self._layout.shard_size

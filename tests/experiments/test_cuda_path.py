@@ -1,0 +1,128 @@
+"""PyTorch's CUDA path, over the mock runtime: every preset with a few layers, and every feature, compiled and eager."""
+
+from pathlib import Path
+
+import pytest
+
+import configs
+from common.config.build import load_config
+from common.context.layout import Layout
+from common.planning.memory import footprint
+from tests.mock_cuda import on_mock
+
+pytestmark = pytest.mark.mock_cuda
+
+REFERENCE = "llama_1b_32k"
+BALANCED = {"data.document_mask": True, "parallel.load_balance": "documents"}
+PLUGIN = """
+def torch_loss_terms(terms, logits, targets):
+    return terms | {"spread_loss": 1e-4 * logits.square().mean(dim=-1)}
+"""
+FEATURES = {
+    "documents": BALANCED | {"parallel.cp": 4, "speed.recompute": "selective", "loss.z_weight": 1e-4},
+    "a window as long as a chunk, with documents": {
+        "model.windows": (4096, 0),
+        "data.document_mask": True,
+        "parallel.cp": 4,
+        "model.biases": ("qkv",),
+    },
+    "FP8, Ulysses and offload": {
+        "model.n_layers": 4,
+        "precision.fp8_layers": ("qkv", "wo", "mlp", "head"),
+        "parallel.cp": 4,
+        "parallel.cp_mode": "ulysses",
+        "speed.offload": True,
+    },
+    "LoRA under FSDP with replicas": {
+        "lora.rank": 8,
+        "parallel.dp": 2,
+        "parallel.sharding": "fsdp",
+        "parallel.shard_size": 2,
+    },
+    "Muon, all-gather and chunks": {
+        "optim.kind": "muon",
+        "parallel.cp": 4,
+        "parallel.cp_mode": "allgather",
+        "speed.mlp_chunk_tokens": 2048,
+        "precision.reduce": "bf16",
+    },
+    "tp, hybrid and determinism": {
+        "parallel.tp": 2,
+        "parallel.cp": 4,
+        "parallel.cp_mode": "hybrid",
+        "parallel.symmetric_memory": True,
+        "model.tie_embeddings": True,
+        "speed.deterministic": True,
+        "speed.recompute": "full",
+    },
+}
+CASES = {path.stem: (path.stem, {}) for path in sorted(Path(configs.__file__).parent.glob("*.toml"))}
+CASES |= {name: (REFERENCE, settings) for name, settings in FEATURES.items()}
+
+
+def shallow(preset, settings):
+    """Two micro-batches, since the second meets what the first has left, through one period of the layers."""
+    config = load_config(preset, {"parallel.dp": load_config(preset).parallel.dp or 1} | settings)
+    tokens = 2 * config.parallel.dp * config.train.micro_batch_size * config.data.seq_len
+    layers = max(2, len(config.model.windows))
+    return {"parallel.dp": config.parallel.dp, "train.global_batch_tokens": tokens, "model.n_layers": layers} | settings
+
+
+def assert_a_card_would_take_it(counts, preset, settings):
+    config = load_config(preset, settings)
+    planned = footprint(config, Layout.of(config), "torch")
+    for rank in counts.get("ranks", [counts]):
+        split_sizes = rank["waits_by_line"].get("torch_impl/experts.py:rows_by_rank", 0)
+        assert (rank["host_waits"] - split_sizes, rank["compilations"]) == (1, 0)
+        assert rank["launches"] > 50
+    fullest = max(counts.get("ranks", [counts]), key=lambda rank: rank["peak_gb"])
+    assert planned.total / 1e9 == pytest.approx(fullest["peak_gb"], rel=0.05)
+    assert fullest["reserved_gb"] <= planned.reserved / 1e9
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_compiled_the_host_waits_once_nothing_compiles_again_and_the_plan_holds(case):
+    preset, settings = CASES[case]
+    settings = shallow(preset, settings) | {"speed.compile": True}
+    counts = on_mock(preset, settings)
+    assert counts["graphs"] >= 2
+    assert_a_card_would_take_it(counts, preset, settings)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_eager_the_same_holds_on_every_rank_and_their_nccl_calls_match(case):
+    preset, settings = CASES[case]
+    settings = shallow(preset, settings) | {"speed.compile": False}
+    counts = on_mock(preset, settings, "--all_ranks")
+    assert len(counts["ranks"]) == load_config(preset, settings).parallel.ranks
+    assert_a_card_would_take_it(counts, preset, settings)
+
+
+def test_compiled_ranks_match_too_and_a_plugin_compiles_with_them(tmp_path):
+    (tmp_path / "spread.py").write_text(PLUGIN)
+    settings = shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)})
+    ranks = on_mock(REFERENCE, settings, "--all_ranks")["ranks"]
+    assert [(rank["host_waits"], rank["compilations"]) for rank in ranks] == [(1, 0)] * 2
+
+
+def test_a_rank_whose_experts_get_no_token_makes_every_call_and_waits_only_for_sizes():
+    mesh = {"parallel.dp": 1, "parallel.cp": 4, "parallel.ep": 4, "speed.compile": False, "speed.recompute": "none"}
+    first, *_, last = on_mock("moe_30b_32k", shallow("moe_30b_32k", mesh), "--all_ranks", "--expert_load=2")["ranks"]
+    assert first["host_waits"] == last["host_waits"] == 1 + 2 * 2  # for each layer and micro-batch
+    assert first["peak_gb"] > last["peak_gb"] + 1
+
+
+@pytest.mark.parametrize(("target", "kernel"), [("a100", "aten_flash"), ("h200", "cudnn"), ("b200", "cudnn")])
+def test_the_other_cards_take_the_step(target, kernel):
+    settings = shallow(REFERENCE, BALANCED | {"speed.compile": False, "speed.attention": kernel})
+    counts = on_mock(REFERENCE, settings, f"--target={target}")
+    assert counts["kernel"] == kernel
+    assert_a_card_would_take_it(counts, REFERENCE, settings)
+
+
+@pytest.mark.parametrize("preset", ["llama_1b_32k", "llama_1b_1m", "llama_8b_128k", "llama_70b_128k", "moe_30b_32k"])
+def test_at_full_depth_the_plan_holds_and_the_allocator_reserves_little_more(preset):
+    settings = shallow(preset, {"model.n_layers": load_config(preset).model.n_layers})
+    counts = on_mock(preset, settings)
+    assert_a_card_would_take_it(counts, preset, settings)
+    assert counts["reserved_gb"] <= min(1.2 * counts["peak_gb"], 72)
