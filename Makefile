@@ -8,7 +8,7 @@ APART := thorough or gpu_compiler or mock_cuda or rehearsal or cluster or fresh_
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
-.PHONY: setup demo lint test gpu-compiler mock-cuda gpu-check docs
+.PHONY: setup demo lint test gpu-compiler gpu-check docs
 .PHONY: test-quick test-thorough test-gpu-compiler test-mock-cuda test-rehearsals test-cluster
 .PHONY: test-fresh-install test-oldest test-other-versions test-frameworks
 
@@ -45,7 +45,8 @@ test-thorough: setup
 test-gpu-compiler: gpu-compiler
 	$(PYTEST) -m gpu_compiler
 
-test-mock-cuda: mock-cuda
+# The first use installs PyTorch's CUDA build under ~/.cache/twinring: 4.5 GB.
+test-mock-cuda: setup
 	$(PYTEST) -m mock_cuda
 
 test-rehearsals: setup
@@ -88,17 +89,6 @@ $(VENV)/gpu-compiler/.installed: $(VENV)/.installed
 	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("jaxlib"))') && \
 	$(INSTALL) --no-deps --target $(@D) jax-cuda13-pjrt==$$version jax-cuda13-plugin==$$version nvidia-cuda-nvcc nvidia-nvvm
 	touch $@
-
-# PyTorch's CUDA build, at the installed torch's version: 4.5 GB. It stays off the path too.
-# Only another version of torch installs it again. `===` passes over a +cpu build.
-TORCH_CUDA := $(VENV)/torch-cuda
-mock-cuda: setup
-	version=$$($(BIN)/python -c 'from importlib.metadata import version; print(version("torch").partition("+")[0])') && \
-	if ! test -e $(TORCH_CUDA)/.installed -a -d $(TORCH_CUDA)/torch-$$version.dist-info; then \
-		rm -rf $(TORCH_CUDA) && \
-		$(INSTALL) --target $(TORCH_CUDA) torch===$$version && \
-		touch $(TORCH_CUDA)/.installed; \
-	fi
 
 # `make gpu-check PY=python` uses an environment that is already there, and installs nothing.
 gpu-check: $(if $(PY),,setup)

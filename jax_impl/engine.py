@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 from common.backend.interface import Backend, Engine, Setup
+from common.cluster.launch import python_with_same_path
 from common.doctor.rig import Rig
 from common.imports import require
 
@@ -15,8 +16,10 @@ def _count_gpus() -> int:
     if importlib.util.find_spec("jax_plugins") is None:
         return 0
     program = "import jax; print(sum(device.platform != 'cpu' for device in jax.local_devices()))"
-    environment = os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    answer = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=False)
+    command, environment = python_with_same_path(
+        ["-c", program], os.environ | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    )
+    answer = subprocess.run(command, env=environment, capture_output=True, check=False)
     return int(answer.stdout.split()[-1]) if answer.returncode == 0 else 0
 
 

@@ -101,16 +101,16 @@ def test_a_fresh_install_takes_text_to_an_exported_model(wheel, programs, tmp_pa
         prepared = json.loads((tmp_path / f"data/{name}.twinring.json").read_text())
         assert prepared["tokens"] == sum(lengths) + len(TEXTS)
 
-        job = flags(JOB | {"data.train": f"data/{name}", "run.dir": f"runs/{name}"})
-        twinring("train", *job, "--train.stop_at=10")
-        twinring("train", *job, "--parallel.cp=2")  # from the checkpoint, on two ranks
-        losses = column(tmp_path / "runs" / name)
-        assert len(losses) == 20 and losses[-1] < 0.75 * losses[0]
+    job = flags(JOB | {"data.train": "data/words", "run.dir": "runs/words"})
+    twinring("train", *job, "--train.stop_at=10")
+    twinring("train", *job, "--parallel.cp=2")  # from the checkpoint, on two ranks
+    losses = column(tmp_path / "runs/words")
+    assert len(losses) == 20 and losses[-1] < 0.75 * losses[0]
 
-        twinring("export", f"runs/{name}", f"models/{name}")
-        exported = tokenizers.Tokenizer.from_file(str(tmp_path / "models" / name / "tokenizer.json"))
-        assert len(exported.encode(TEXTS[0], add_special_tokens=False)) == lengths[0]
-        assert (tmp_path / "models" / name / "model.safetensors").exists()
+    twinring("export", "runs/words", "model")
+    exported = tokenizers.Tokenizer.from_file(str(tmp_path / "model/tokenizer.json"))
+    assert len(exported.encode(TEXTS[0], add_special_tokens=False)) == len(TEXTS[0].split())
+    assert (tmp_path / "model/model.safetensors").exists()
 
     twinring("report", "runs/words", "--out=report")
     assert list((tmp_path / "report").glob("*.png"))

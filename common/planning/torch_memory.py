@@ -8,6 +8,8 @@
 The tensors of each moment are read from the allocator's trace over the mock CUDA runtime.
 """
 
+import math
+
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.context.window import Chain
@@ -27,6 +29,7 @@ from common.planning.tensors import (
 
 PLANNED_EXPERT_LOAD = 1.25  # the rows that the fullest rank of `parallel.ep` gets, over the mean
 _CUBLAS_WORKSPACE = 2**25
+_CORES = 132  # of an H100
 _PAGES = 2**27  # a segment grows by 20 MiB at a time, and there is one for each stream and size class
 
 
@@ -66,6 +69,8 @@ class TorchMemory:
         # Under offload the last block stays for the loss, and each fetches the one before it.
         at_loss, at_block = (1, min(2, layers)) if offloads else (layers, layers)
         in_block = max(self._in_mlp(), self._in_attention())
+        if self._config.model.tie_embeddings:  # the head's gradient waits for the embedding's
+            in_block += self._wide * self._tensors.trained_head
         peak = max(
             at_loss * self.kept + self._in_loss(),
             (at_block - 1) * self.kept + self._with_fsdp(in_block, at_block < layers),
@@ -100,7 +105,9 @@ class TorchMemory:
         model, tp = self._config.model, self._layout.tp
         cast = narrow if narrow < wide else 0
         a_logit = 2 * narrow if self._compiled else narrow + 3 * wide + cast
-        if not self._compiled and self._config.loss.z_weight:
+        if not self._compiled and tp > 1:
+            a_logit = narrow + 4 * wide + 1
+        elif not self._compiled and self._config.loss.z_weight:
             a_logit = narrow + 6 * wide
         in_chunk = max(x.logits * a_logit, x.logits * narrow + x.trained_head * cast)
         tied_head = model.tie_embeddings * cast * model.vocab_size * model.d_model / tp
@@ -111,7 +118,7 @@ class TorchMemory:
         block = self._whole_block + x.stream + self._block_gradients() / 3
         if x.dispatched:  # the copies as they leave and arrive, and their results before and after they are sorted
             return block + (1 + 3 * self._load if self._layout.ep > 1 else 2) * x.dispatched
-        gathered = 2 * tp * x.into_mlp - x.hidden if tp > 1 else 0
+        gathered = (1 + self._compiled) * tp * x.into_mlp - x.hidden if tp > 1 else 0
         if self._config.speed.mlp_chunk_tokens:
             return block + x.stream + x.chunked * (self._of_mlp() + 2 * x.hidden + gathered)
         if self._compiled and self._config.speed.recompute != "none":  # it recomputes attention's inputs later
@@ -125,7 +132,10 @@ class TorchMemory:
             gradients += x.queries + (2 * x.widening * x.queries if layout.sums_over_hops else 4 * x.sent_keys)
         if self._config.parallel.cp_mode == "allgather":
             gradients += layout.ring_size * 2 * x.sent_keys * (1 + x.widening)
-        gathered = layout.tp * x.into_qkv if layout.tp > 1 else 0
+        if self._on_gpu and self._config.speed.deterministic:  # flash sums dQ apart for each group of cores
+            rows, _, heads, _ = layout.attention_shapes(self._config)[0]
+            gradients += math.ceil(_CORES / (rows * heads)) * x.widening * x.queries
+        gathered = layout.tp * x.into_qkv if layout.tp > 1 and self._compiled else 0
         of_stream = x.stream + (3 * x.into_qkv if self._compiled else 0)
         return self._of_attention() + of_stream + x.queries + gradients + gathered + self._block_gradients()
 
@@ -182,4 +192,5 @@ class TorchMemory:
     def _gaps(self, passing: float) -> float:
         """Tensors that come and go leave holes, and FSDP's streams each reuse only their own."""
         gathered, leaving = self._fsdp_block()
-        return _PAGES + passing / 2 + 2 * gathered + leaving / self._layout.shard_size
+        holes = passing * (1 if self._config.parallel.symmetric_memory else 0.6)  # whose segments cannot grow
+        return _PAGES + holes + 2 * gathered + leaving / self._layout.shard_size

@@ -12,14 +12,18 @@ import time
 
 import psutil
 
+from common.cluster.launch import python_with_same_path
+
 _LINGER_S = 60
 
 
 def start_coordinator(address: str, world: int, timeout_s: int) -> bool:
     """Returns whether it listens. It ends by itself once this process and the other ranks have gone."""
-    command = [sys.executable, "-P", __file__, address, str(world), str(timeout_s), str(os.getpid())]
+    command, environment = python_with_same_path([__file__, address, str(world), str(timeout_s), str(os.getpid())])
     quiet = subprocess.DEVNULL
-    process = subprocess.Popen(command, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True)
+    process = subprocess.Popen(
+        command, env=environment, stdin=quiet, stdout=subprocess.PIPE, stderr=quiet, start_new_session=True
+    )
     assert process.stdout is not None
     with process.stdout:
         return process.stdout.readline() == b"listening\n"

@@ -84,7 +84,9 @@ def assert_a_card_would_take_it(counts, preset, settings):
 def test_compiled_the_host_waits_once_nothing_compiles_again_and_the_plan_holds(case):
     preset, settings = CASES[case]
     settings = shallow(preset, settings) | {"speed.compile": True}
-    counts = on_mock(preset, settings)
+    config = load_config(preset, settings)
+    fullest = 0 if config.model.n_experts else config.parallel.ranks - 1
+    counts = on_mock(preset, settings, f"--rank={fullest}")
     assert counts["graphs"] >= 2
     assert_a_card_would_take_it(counts, preset, settings)
 
