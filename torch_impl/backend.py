@@ -2,6 +2,7 @@
 
 import os
 import socket
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
@@ -54,6 +55,7 @@ def start(setup: Setup) -> "TorchBackend":
     elif not setup.config.parallel.symmetric_memory:  # whose pools cannot grow
         use_expandable_segments()
     torch.set_float32_matmul_precision("highest")  # fp32 means fp32, not TF32
+    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # which Inductor would recommend
     precision = Precision.of(setup.config.precision, mesh.device.type)
     name, kernel = pick_kernel(setup, mesh.device, precision.attention)
     compiled = mesh.device.type == "cuda" if speed.compile is None else speed.compile
