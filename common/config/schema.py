@@ -34,7 +34,13 @@ class LoraConfig:
     rank: int = key(0, "train adapters of this rank, and freeze the model; 0: none", at_least=0, at_most=4096)
     alpha: float | None = key(None, "an adapter's output is scaled by alpha / rank; auto: twice the rank", above=0)
     targets: tuple[Target, ...] = key(get_args(Target), "the projections that get an adapter")
-    init_from: str | None = key(None, "a PEFT folder to start from, which brings the three keys above")
+    dropout: float = key(0.0, "the share of an adapter's inputs that training drops", at_least=0, below=1)
+    tokens: tuple[int, ...] = key(
+        (),
+        "ids whose rows of the embedding and head train too; by default the data's that are new to the base",
+        at_least=0,
+    )
+    init_from: str | None = key(None, "a PEFT folder to start from, which brings the keys above")
 
     @property
     def scale(self) -> float:

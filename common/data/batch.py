@@ -13,6 +13,7 @@ class Batch:
     tokens: np.ndarray  # int32 [rows, seq_len + 1]: the inputs, and the targets one further on
     documents: np.ndarray | None = None  # int32 [rows, seq_len]: each input's document, counted from 0 in its row
     counted: np.ndarray | None = None  # bool [rows, seq_len]: the targets that are in the loss; None is all
+    filled: np.ndarray | None = None  # int32 [rows]: how many of a row's inputs come before its padding; None is all
 
     @classmethod
     def of(cls, tokens: np.ndarray, eod_id: int | None) -> "Batch":
@@ -31,8 +32,7 @@ class Batch:
         return cls(tokens, np.cumsum(begins, axis=1, dtype=np.int32))
 
     def rows(self, index: np.ndarray) -> "Batch":
-        documents, counted = (None if values is None else values[index] for values in (self.documents, self.counted))
-        return Batch(self.tokens[index], documents, counted)
+        return Batch(*(None if values is None else values[index] for values in vars(self).values()))  # type: ignore[arg-type]
 
     @property
     def target_count(self) -> int:

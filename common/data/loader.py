@@ -173,14 +173,16 @@ def read_rows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[Source, 
     rows = []
     for source, start in windows:
         if source.packing:
-            tokens, documents, counted = source.packing.read(source.stream, start // data.seq_len)
-            rows.append((tokens, documents[:-1], counted[1:]))
+            window = start // data.seq_len
+            tokens, documents, counted = source.packing.read(source.stream, window)
+            rows.append((tokens, documents[:-1], counted[1:], source.packing.filled(window)))
         else:
             row = read_windows(corpus, data, [(source.stream, start)])
             documents = np.zeros(data.seq_len, np.int32) if row.documents is None else row.documents[0]
-            rows.append((row.tokens[0], documents, source.stream.counted(start + 1, start + data.seq_len + 1)))
-    tokens, documents, counted = map(np.stack, zip(*rows, strict=True))
-    return Batch(tokens, documents if data.document_mask else None, counted)
+            counted = source.stream.counted(start + 1, start + data.seq_len + 1)
+            rows.append((row.tokens[0], documents, counted, data.seq_len))
+    tokens, documents, counted, filled = map(np.array, zip(*rows, strict=True))
+    return Batch(tokens, documents if data.document_mask else None, counted, filled.astype(np.int32))
 
 
 def read_windows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[TokenStream, int]]) -> Batch:

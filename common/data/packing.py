@@ -40,6 +40,10 @@ class Packing:
     def fill(self) -> float:
         return float(self.lengths.sum()) / (self.windows * (self.seq_len + 1))
 
+    def filled(self, window: int) -> int:
+        """Its inputs that are no padding."""
+        return min(self.seq_len, int(self.lengths[self.edges[window] : self.edges[window + 1]].sum()))
+
     def read(self, stream: TokenStream, window: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Its seq_len + 1 tokens, and for each its document and whether it counts as a target."""
         pieces = slice(self.edges[window], self.edges[window + 1])

@@ -108,7 +108,7 @@ def _implied(origin: Origin, flags: Settings) -> Settings:
     elif not _same_place(adapter, origin.inherited.get("lora.init_from")):
         raise InputError(f"{origin.source} did not start from lora.init_from={adapter}; drop that key")
     adapters = settings_of(assemble(origin.inherited | implied))
-    for name in ("lora.rank", "lora.alpha", "lora.targets"):
+    for name in ("lora.rank", "lora.alpha", "lora.targets", "lora.tokens"):
         if flags.get(name, adapters[name]) != adapters[name]:
             raise InputError(f"{name}={show(flags[name])}, but {adapter} has {show(adapters[name])}; drop that key")
         origin.asked.pop(name, None)  # a preset's gives way
