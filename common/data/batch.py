@@ -14,6 +14,7 @@ class Batch:
     documents: np.ndarray | None = None  # int32 [rows, seq_len]: each input's document, counted from 0 in its row
     counted: np.ndarray | None = None  # bool [rows, seq_len]: the targets that are in the loss; None is all
     filled: np.ndarray | None = None  # int32 [rows]: how many of a row's inputs come before its padding; None is all
+    origins: np.ndarray | None = None  # int [rows, 2]: a row's step, and its place in that step's batch
 
     @classmethod
     def of(cls, tokens: np.ndarray, eod_id: int | None) -> "Batch":

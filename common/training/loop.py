@@ -25,7 +25,7 @@ from common.training.start.recovery import Recovery
 from common.training.start.run import Run
 from common.training.stop import StopRequests
 from common.training.validation import mean_losses
-from common.training.workload import attention_imbalance, dealt_by_cost
+from common.training.workload import attention_imbalance, for_step
 from common.watchdog.pace import Pace
 
 T = TypeVar("T")
@@ -182,7 +182,7 @@ class Trainer:
         self._log.data_order(DataOrder.of(config, self._run.corpus, state))
         read = self._loader.batch
         layout = self._run.layout
-        self._batches = Prefetcher(lambda step: dealt_by_cost(read(step), layout, config.train.micro_batch_size))
+        self._batches = Prefetcher(lambda step: for_step(read(step), step, layout, config.train.micro_batch_size))
 
 
 def _is_due(step: int, every: int) -> bool:

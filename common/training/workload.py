@@ -1,12 +1,19 @@
 """How a step's attention falls to the ranks, under the document mask."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from common.context.balance import pairs_by_rank
 from common.context.layout import Layout
 from common.data.batch import Batch
+
+
+def for_step(batch: Batch, step: int, layout: Layout, micro_batch_size: int) -> Batch:
+    """As a backend trains on it. Each row notes its place before the rows are dealt, since dropout depends on that."""
+    origins = np.array([(step, row) for row in range(len(batch.tokens))])
+    return dealt_by_cost(replace(batch, origins=origins), layout, micro_batch_size)
 
 
 def dealt_by_cost(batch: Batch, layout: Layout, micro_batch_size: int) -> Batch:
