@@ -13,7 +13,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
 from common.backend.greedy import layout_for, request_of, up_to_the_end
-from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
+from common.backend.interface import ForTraining, Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.layout import EP_AXES, Layout
 from common.context.plan import ring_documents
 from common.data.batch import Batch
@@ -85,7 +85,7 @@ class JaxBackend:
         )
 
     def train_step(self, batch: Batch, lr: float) -> StepResult:
-        inputs = self._inputs = self._share(batch)
+        inputs = self._inputs = self._training_share(batch)
         self._progress.enter("step")
         if self._fp8_unchecked:
             fp8.require_kernels(self._program_text())
@@ -130,7 +130,7 @@ class JaxBackend:
         layout = layout_for(self._config, self._layout, length)
         room = -(-most // _NEW_TOKENS_STEP) * _NEW_TOKENS_STEP
         requests = [vars(request_of(self._config, layout, rank, prompts, room)) for rank in self._ranks]
-        fields = jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *requests)
+        fields = self._on_mesh(requests)
         if layout not in self._decoders:
             self._decoders[layout] = decoder(self._programs, self._mesh, layout)
         weights = self._state.weights | self._state.frozen
@@ -167,7 +167,15 @@ class JaxBackend:
                 inputs = inputs._replace(scale=np.full(len(tokens), 1 / max(1, batch.target_count), self._wide))
             return inputs
 
-        return jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *map(of_rank, self._ranks))
+        return self._on_mesh([*map(of_rank, self._ranks)])
+
+    def _training_share(self, batch: Batch) -> Inputs:
+        by_rank = [ForTraining.of(batch, self._config, self._layout, rank) for rank in self._ranks]
+        return self._share(batch)._replace(training=self._on_mesh(by_rank))
+
+    def _on_mesh(self, by_rank: list[Any]) -> Any:
+        """From a pytree of arrays for each of this process's ranks."""
+        return jax.tree.map(lambda *mine: self._by_rank(np.stack(mine)), *by_rank)
 
     def _by_rank(self, local: np.ndarray) -> Array:
         return jax.make_array_from_process_local_data(NamedSharding(self._mesh, BY_RANK), local)

@@ -29,7 +29,7 @@ from jax_impl.parallel.tensor import Trace
 CHOICES = "choices"  # every recomputation policy keeps them: a near tie could fall the other way the second time
 
 
-def route(logits_BTE: Array, model: ModelConfig) -> tuple[Array, Array, Array]:
+def route(logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None) -> tuple[Array, Array, Array]:
     """The choices and their weights, [N, C], and this layer's `routing` as common/model/experts.py has it."""
     count = model.experts_per_token
     probabilities_BTE = jax.nn.softmax(logits_BTE)
@@ -38,7 +38,10 @@ def route(logits_BTE: Array, model: ModelConfig) -> tuple[Array, Array, Array]:
     weights_BTC = jnp.where(is_chosen_BTCE, probabilities_BTE[:, :, None], 0).sum(axis=-1)
     if model.normalize_choices:
         weights_BTC = weights_BTC / weights_BTC.sum(axis=-1, keepdims=True)
-    routing = jnp.stack([is_chosen_BTCE.sum(axis=(1, 2), dtype=logits_BTE.dtype), probabilities_BTE.sum(axis=1)])
+    by_token = [is_chosen_BTCE.sum(axis=2, dtype=logits_BTE.dtype), probabilities_BTE]
+    if is_real_BT is not None:
+        by_token = [jnp.where(is_real_BT[..., None], x, 0) for x in by_token]
+    routing = jnp.stack([x.sum(axis=1) for x in by_token])
     return choices_BTC.reshape(-1, count), weights_BTC.reshape(-1, count), routing
 
 

@@ -66,7 +66,7 @@ def _decode(programs: Programs, layout: Layout, masters: Weights, fields: Any, m
         copies = jnp.repeat(tokens[:, None], layout.tp, axis=1)  # so that each rank of tp has a token of its own
         x, cache = through_blocks(copies, request.rope_of_new[step], cache, attend)
         hidden, head = llama.after_blocks(x)
-        likeliest = programs.scores(hidden[:, 0], head, tokens)[1].astype(tokens.dtype)
+        likeliest = programs.scores(hidden[:, 0], head, llama.head_rows(), tokens)[1].astype(tokens.dtype)
         # The first rank of each sequence speaks for all, so that no near tie can set them apart.
         by_replica = jax.lax.all_gather(likeliest, AXES).reshape(layout.dp, -1, len(tokens))[:, 0]
         tokens = by_replica[layout.index_along("dp", jax.lax.axis_index(AXES))]

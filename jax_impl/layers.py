@@ -53,6 +53,7 @@ class Layers:
     """`stacked` holds each parameter of all blocks, as `Sharding.gather` gives it. `policy` is `jax.checkpoint`'s.
 
     `run_block` is a `RunBlock` that first takes the layer's kind. What goes from block to block may be any pytree.
+    A block gets `where` as its `in_layer` method gives it.
     """
 
     def __init__(
@@ -110,7 +111,7 @@ class Layers:
                 x, away = loop.fence((x, self._kept_by(carried, layer - 2)))
                 carried = self._keeping(carried, layer - 2, away)
             x, weights, gathered = self._begin_turn(x, layer, carried.gathered, following)
-            x, kept = kind.block.forward(weights, x, where, carried.gathered)
+            x, kept = kind.block.forward(weights, x, where.in_layer(layer), carried.gathered)
             if self._offloads and layer < loop.count - 2:  # the last two would have to come straight back
                 kept = jax.device_put(kept, jax.memory.Space.Host)
             return self._keeping(carried, layer, kept)._replace(gathered=gathered), x
@@ -132,10 +133,11 @@ class Layers:
             given = (dx, self._kept_by(carried, layer), carried.unreduced)
             (dx, kept, unreduced), weights, gathered = self._begin_turn(given, layer, carried.gathered, following)
             gradients = self._add(carried.gradients, previous, self._kind_of(previous).reduced.reduce(unreduced))
+            here = where.in_layer(layer)
             if self._kind_of(following) is kind:
-                dweights, dx, gathered = kind.block.backward(weights, where, kept, dx, gathered)
+                dweights, dx, gathered = kind.block.backward(weights, here, kept, dx, gathered)
             else:  # the following block's weights have another shape, so they cannot be waited for inside this one
-                dweights, dx, _ = kind.block.backward(weights, where, kept, dx, carried.gathered)
+                dweights, dx, _ = kind.block.backward(weights, here, kept, dx, carried.gathered)
             # Nothing reads a frozen weight's gradient, so the compiler never computes it.
             dweights = {leaf: one for leaf, one in dweights.items() if not leaf.endswith(FROZEN)}
             unreduced = kind.reduced.pack({leaf: dweights.pop(leaf) for leaf in kind.reduced.leaves})

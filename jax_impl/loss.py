@@ -14,6 +14,7 @@ from jax import Array
 from common.data.batch import IGNORED
 from common.plugins import with_plugin_terms, with_term
 from jax_impl import fp8
+from jax_impl.lora import HeadRows
 
 
 def loss_terms(logits_NV: Array, targets_N: Array) -> dict[str, Array]:
@@ -48,16 +49,17 @@ def head_loss(
     chunk_tokens: int,
     in_fp8: bool = False,
     gradients: LogitGradients = logit_gradients,
+    rows: HeadRows | None = None,
 ) -> tuple[dict[str, Array], Array, Array]:
-    """Each term's sum times `scale`, and their gradients for the hidden states and the head."""
+    """Each term's sum times `scale`, and their gradients for the hidden states and the head, or its trained `rows`."""
 
     def one_chunk(dhead_VD: Array, chunk: list[Array]) -> tuple[Array, Any]:
         hidden, targets, scales = chunk
-        dlogits_NV, sums = gradients(_logits(hidden, head_VD, in_fp8), targets, scales)
-        dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden, head_VD, dlogits_NV)
+        dlogits_NV, sums = gradients(_logits(hidden, head_VD, in_fp8, rows), targets, scales)
+        dhidden, dhead = _backward(hidden, head_VD, dlogits_NV, in_fp8, rows)
         return dhead_VD + dhead, (sums, dhidden)
 
-    dhead_VD = widen(jnp.zeros_like(head_VD))
+    dhead_VD = widen(jnp.zeros_like(rows.changes_RD if rows else head_VD))
     scale_N = jnp.where(targets_N == IGNORED, 0, jnp.asarray(scale, dhead_VD.dtype))
     chunks = _in_chunks([hidden_ND, targets_N.clip(min=0), scale_N], chunk_tokens)
     dhead_VD, (sums, dhidden) = jax.lax.scan(one_chunk, dhead_VD, chunks)
@@ -73,6 +75,7 @@ def counted_head_loss(
     chunk_tokens: int,
     in_fp8: bool,
     gradients: LogitGradients,
+    rows: HeadRows | None,
     head_trains: bool,
 ) -> tuple[dict[str, Array], Array, Array]:
     """`head_loss` with the counted targets first, in a loop that ends after them. Its length compiles nothing anew."""
@@ -80,10 +83,12 @@ def counted_head_loss(
     scale_N = jnp.where(targets_N == IGNORED, 0, jnp.asarray(scale, widen(head_VD).dtype))
     hidden, targets, scales = _in_chunks([x[order] for x in (hidden_ND, targets_N.clip(min=0), scale_N)], chunk_tokens)
 
+    has_gradient = head_trains or rows is not None
+
     def one_chunk(index: Array | int) -> tuple[Any, Array]:
-        dlogits_NV, sums = gradients(_logits(hidden[index], head_VD, in_fp8), targets[index], scales[index])
-        dhidden, dhead = (fp8.backward if in_fp8 else _backward)(hidden[index], head_VD, dlogits_NV)
-        return (sums, widen(dhead) if head_trains else None), dhidden
+        dlogits_NV, sums = gradients(_logits(hidden[index], head_VD, in_fp8, rows), targets[index], scales[index])
+        dhidden, dhead = _backward(hidden[index], head_VD, dlogits_NV, in_fp8, rows)
+        return (sums, widen(dhead) if has_gradient else None), dhidden
 
     def add_chunk(index: Array, state: tuple[Any, Array]) -> tuple[Any, Array]:
         parts, dhidden = one_chunk(index)
@@ -93,7 +98,7 @@ def counted_head_loss(
     needed = -(-(targets_N != IGNORED).sum() // hidden.shape[1])
     (sums, dhead_VD), dhidden = jax.lax.fori_loop(0, needed, add_chunk, (zeros, jnp.zeros_like(hidden)))
     dhidden_ND = dhidden.reshape(-1, hidden_ND.shape[1])[jnp.argsort(order)]
-    return sums, dhidden_ND, dhead_VD.astype(head_VD.dtype) if head_trains else jnp.zeros_like(head_VD)
+    return sums, dhidden_ND, dhead_VD.astype(head_VD.dtype) if has_gradient else jnp.zeros_like(head_VD)
 
 
 def logit_scores(logits_NV: Array, targets_N: Array) -> tuple[Array, Array]:
@@ -108,9 +113,10 @@ def score_tokens(
     chunk_tokens: int,
     in_fp8: bool = False,
     scores: Callable[[Array, Array], tuple[Array, Array]] = logit_scores,
+    rows: HeadRows | None = None,
 ) -> tuple[Array, Array]:
     def one_chunk(chunk: list[Array]) -> tuple[Array, Array]:
-        return scores(_logits(chunk[0], head_VD, in_fp8), chunk[1])
+        return scores(_logits(chunk[0], head_VD, in_fp8, rows), chunk[1])
 
     losses, likeliest = jax.lax.map(one_chunk, _in_chunks([hidden_ND, targets_N.clip(min=0)], chunk_tokens))
     losses_N = losses.ravel()[: len(targets_N)]
@@ -121,11 +127,23 @@ def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def _logits(hidden_ND: Array, head_VD: Array, in_fp8: bool) -> Array:
-    return fp8.forward(hidden_ND, head_VD) if in_fp8 else hidden_ND @ head_VD.T
+def _logits(hidden_ND: Array, head_VD: Array, in_fp8: bool, rows: HeadRows | None) -> Array:
+    logits_NV = fp8.forward(hidden_ND, head_VD) if in_fp8 else hidden_ND @ head_VD.T
+    return rows.add_to(logits_NV, hidden_ND) if rows else logits_NV
 
 
-def _backward(hidden_ND: Array, head_VD: Array, dlogits_NV: Array) -> tuple[Array, Array]:
+def _backward(
+    hidden_ND: Array, head_VD: Array, dlogits_NV: Array, in_fp8: bool, rows: HeadRows | None
+) -> tuple[Array, Array]:
+    """With `rows`, nothing reads the whole head's gradient, so the compiler never computes it."""
+    dhidden_ND, dhead_VD = (fp8.backward if in_fp8 else _plain_backward)(hidden_ND, head_VD, dlogits_NV)
+    if not rows:
+        return dhidden_ND, dhead_VD
+    through_rows_ND, dchanges_RD = rows.backward(hidden_ND, dlogits_NV)
+    return dhidden_ND + through_rows_ND, dchanges_RD
+
+
+def _plain_backward(hidden_ND: Array, head_VD: Array, dlogits_NV: Array) -> tuple[Array, Array]:
     def on_cpu() -> Array:
         # XLA's fast CPU product takes no transposed left side, so transpose the small one, and make it stay so.
         barrier = jax.lax.optimization_barrier

@@ -4,6 +4,7 @@ Suffixes give shapes: B rows, T this rank's tokens, D width, H heads, K head siz
 Under `parallel.tp` the same code runs on slices of the matrices; parallel/tensor.py has what crosses ranks.
 """
 
+import copy
 import math
 from collections.abc import Callable
 from itertools import accumulate
@@ -17,13 +18,14 @@ from jax.ad_checkpoint import checkpoint_name
 
 from common.config.schema import Group, ModelConfig
 from common.model.layers import PLAIN, LayerKind, layer_kinds
-from common.model.lora import Part, adapted_matrices
+from common.model.lora import Part, adapted_matrices, trained_tokens
 from common.model.parameters import BIAS, FROZEN, parameters
 from common.model.precision import Precision
 from common.model.slices import share
 from common.plugins import through_plugins
 from jax_impl import fp8
 from jax_impl.experts import Experts, route
+from jax_impl.lora import HeadRows, embedded_changes, linear_with_dropout
 from jax_impl.parallel.tensor import TensorParallel
 
 Weights = dict[str, Array]
@@ -36,6 +38,8 @@ class Context(NamedTuple):
     cos_TK: Array  # or with the rows in front, where each has positions of its own
     sin_TK: Array
     attend: Callable[[Array, Array, Array], Array]
+    dropout_keys_BT: Array | None = None  # this and the next only in training, for all the tokens of tp's ranks
+    is_real_BT: Array | None = None  # False for padding
 
 
 def rms_norm(x: Array, gain: Array, eps: float) -> Array:
@@ -84,6 +88,7 @@ class Block(Layer):
     router: nnx.Param
     experts_gate_up: nnx.Param
     experts_down: nnx.Param
+    dropout_keys_BT: Array | None = None  # of this pass; a plugin's `mlp` is given no context that could bring them
 
     def __init__(
         self,
@@ -105,7 +110,7 @@ class Block(Layer):
         """With experts, it also returns how they were chosen."""
         x_BTD = x_BTD + self.attention(x_BTD, context)
         if self.kind.experts:
-            mixed_BTD, routing = self.experts(x_BTD)
+            mixed_BTD, routing = self.experts(x_BTD, context)
             return x_BTD + mixed_BTD, routing
         return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
 
@@ -136,10 +141,11 @@ class Block(Layer):
         gate_BTF, up_BTF = jnp.split(both_BTF, 2, axis=-1)
         return self.into_stream(jax.nn.silu(gate_BTF) * up_BTF, "down", "mlp")
 
-    def experts(self, x_BTD: Array) -> tuple[Array, Array]:
+    def experts(self, x_BTD: Array, context: Context) -> tuple[Array, Array]:
         model = self.model
         x_BTD = rms_norm(x_BTD, self.mlp_norm[...], model.norm_eps)
-        choices_NC, weights_NC, routing = route(self.tp.gather(x_BTD @ self.router[...].T), model)
+        logits_BTE = self.tp.gather(x_BTD @ self.router[...].T)
+        choices_NC, weights_NC, routing = route(logits_BTE, model, context.is_real_BT)
         x_BTD = self.tp.gather(self.cast(x_BTD, "mlp"))
         mine = model.n_experts // self.mixture.ep
         gate_up, down = (w[...].reshape(mine, -1, w.shape[1]) for w in (self.experts_gate_up, self.experts_down))
@@ -164,13 +170,30 @@ class Block(Layer):
         outputs = list(jnp.split(y, list(accumulate(part.rows for part in self.adapted[leaf][:-1])), axis=-1))
         for index, part in enumerate(self.adapted[leaf]):
             if part.is_adapted:
-                thin = x @ getattr(self, part.a)[...].T * self.model.lora.scale
+                thin = self.into_adapter(x, part.a, is_cut=terms > 1) * self.model.lora.scale
                 outputs[index] += thin @ getattr(self, part.b)[...].T
         return jnp.concatenate(outputs, axis=-1)
 
+    def into_adapter(self, x: Array, leaf: str, is_cut: bool) -> Array:
+        """`is_cut`: this rank has only its share of the input's width."""
+        weight = getattr(self, leaf)[...]
+        if self.dropout_keys_BT is None:
+            return x @ weight.T
+        first = self.tp.index * x.shape[-1] if is_cut else 0
+        return linear_with_dropout(x, weight, self.dropout_keys_BT, leaf, first, self.model.lora.dropout)
+
     def mlp_in_chunks(self, x_BTD: Array) -> Array:
-        by_token = jax.lax.map(jax.checkpoint(self.mlp), x_BTD.swapaxes(0, 1), batch_size=self.mlp_chunk_tokens)
-        return by_token.swapaxes(0, 1)
+        keys = self.dropout_keys_BT
+        if keys is not None:  # a position is gathered from all ranks of tp, so its keys are each rank's rows in turn
+            keys = keys.reshape(len(keys), self.tp.size, -1).T.reshape(x_BTD.shape[1], -1)
+        mlp = jax.checkpoint(lambda position: self.with_dropout(position[1]).mlp(position[0]))
+        return jax.lax.map(mlp, (x_BTD.swapaxes(0, 1), keys), batch_size=self.mlp_chunk_tokens).swapaxes(0, 1)
+
+    def with_dropout(self, keys_BT: Array | None) -> "Block":
+        """A shallow copy, since a module may change only in the trace that made it."""
+        twin = copy.copy(self)
+        vars(twin)["dropout_keys_BT"] = keys_BT
+        return twin
 
 
 def block_class() -> type[Block]:
@@ -196,6 +219,8 @@ class Llama(Layer):
     embed: nnx.Param
     final_norm: nnx.Param
     head: nnx.Param
+    lora_embed_rows: nnx.Param
+    lora_head_rows: nnx.Param
 
     def __init__(self, model: ModelConfig, precision: Precision, weights: Weights) -> None:
         """`layers.NAME` holds that parameter of every block, stacked."""
@@ -211,9 +236,21 @@ class Llama(Layer):
         return self.after_blocks(x_BTD)
 
     def before_blocks(self, tokens_BT: Array) -> Array:
-        return self.tp.embed(tokens_BT, self.embed[...])
+        x_BTD = self.tp.embed(tokens_BT, self.embed[...])
+        if trained_tokens(self.model):
+            x_BTD += embedded_changes(self.tp.own_tokens(tokens_BT), self.lora_embed_rows[...], self.model)
+        return x_BTD
 
     def after_blocks(self, x_BTD: Array) -> tuple[Array, Array]:
         hidden_BTD = rms_norm(x_BTD, self.final_norm[...], self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
         return self.tp.gather(self.cast(hidden_BTD, "head")), self.cast(head_VD[...], "head")
+
+    def head_rows(self) -> HeadRows | None:
+        """What `lora.tokens` adds to that head."""
+        model = self.model
+        if not trained_tokens(model):
+            return None
+        changes_RD = self.lora_embed_rows if model.tie_embeddings else self.lora_head_rows
+        count = share(model.vocab_size, self.tp.size)
+        return HeadRows.of(self.cast(changes_RD[...], "head"), model, self.tp.index * count, count)

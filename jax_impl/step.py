@@ -18,9 +18,10 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
-from common.backend.interface import CLIP_EPSILON
+from common.backend.interface import CLIP_EPSILON, ForTraining
 from common.config.schema import Config, SpeedConfig
-from common.model.experts import balance_factor, expert_layers
+from common.model.dropout import in_layer
+from common.model.experts import expert_layers
 from common.model.flops import loss_chunk_tokens, unrolls
 from common.model.layers import LayerKind
 from common.model.parameters import FROZEN, head_trains
@@ -31,6 +32,7 @@ from jax_impl.experts import CHOICES, Experts, kernel_for
 from jax_impl.grouped import TileByTile
 from jax_impl.layers import Carried, Layers
 from jax_impl.loops import Loop, Rolled, Unrolled
+from jax_impl.lora import HeadRows
 from jax_impl.loss import (
     LogitGradients,
     counted_head_loss,
@@ -57,6 +59,7 @@ class Inputs(NamedTuple):
     documents: Any  # None, or those of every rank of the ring
     positions: Any = None  # None where they are the same in every row
     scale: Any = None  # one over the step's counted targets; None where all count
+    training: ForTraining = ForTraining()
 
 
 class Where(NamedTuple):
@@ -64,10 +67,18 @@ class Where(NamedTuple):
 
     rope: Array  # cosines over sines
     documents: Array | None
+    dropout_keys: Array | None
+    is_real: Array | None
 
     @classmethod
     def of(cls, inputs: Inputs, rope: Array) -> "Where":
-        return cls(rope if inputs.positions is None else rope[:, inputs.positions], inputs.documents)
+        rope = rope if inputs.positions is None else rope[:, inputs.positions]
+        return cls(rope, inputs.documents, inputs.training.dropout_keys, inputs.training.is_real)
+
+    def in_layer(self, layer: Array | int) -> "Where":
+        if self.dropout_keys is None:
+            return self
+        return self._replace(dropout_keys=in_layer(self.dropout_keys, jnp.int32(layer)))
 
 
 class Stream(NamedTuple):
@@ -153,18 +164,25 @@ class Programs:
             shape = (expert_layers(config), 2, len(x), config.model.n_experts)
             return Stream(x, jnp.zeros(shape, x.dtype) if config.model.n_experts else None)
 
+        def into_head(outer: Weights, x: Array) -> tuple[tuple[Array, Array], tuple[Array, HeadRows | None]]:
+            """First what the loss gives a gradient for, and then the head."""
+            llama = self.llama(outer)
+            hidden, head = llama.after_blocks(x)
+            rows = llama.head_rows()
+            return (hidden, rows.changes_RD if rows else head), (head, rows)
+
         def micro_batch(state: tuple[Carried, Weights], inputs: Inputs) -> tuple[Any, Any]:
             carried, total = state
             where = Where.of(inputs, rope)
             with jax.named_scope("forward"):
                 stream, back_to_embedding = jax.vjp(partial(embed, inputs), outer)
                 carried, (x, routing) = layers.forward(carried, stream, where)
-                (hidden, head), back_from_head = jax.vjp(lambda outer, x: self.llama(outer).after_blocks(x), outer, x)
+                (hidden, _), back_from_head, (head, rows) = jax.vjp(into_head, outer, x, has_aux=True)
             with jax.named_scope("loss"):
-                sums, dhidden, dhead = self._head_loss(hidden, head, inputs, step_tokens)
+                sums, dhidden, dhead = self._head_loss(hidden, head, rows, inputs, step_tokens)
                 counts = drouting = None
                 if routing is not None:
-                    sums["balance_loss"], drouting = self._balance(routing, step_tokens // config.data.seq_len)
+                    sums["balance_loss"], drouting = self._balance(routing, inputs.training.balance_factors)
                     counts = routing[:, 0].sum(axis=1)
             with jax.named_scope("backward"):
                 after, dx = back_from_head((dhidden, dhead))
@@ -179,39 +197,42 @@ class Programs:
         in_blocks = {f"layers.{leaf}": x for leaf, x in layers.finish(carried).items()}
         return jax.tree.map(partial(jnp.sum, axis=0), sums), total | in_blocks
 
-    def _head_loss(self, hidden: Array, head: Array, inputs: Inputs, step_tokens: int) -> tuple[Any, Array, Array]:
+    def _head_loss(
+        self, hidden: Array, head: Array, rows: HeadRows | None, inputs: Inputs, step_tokens: int
+    ) -> tuple[Any, Array, Array]:
         """With its scale, a sum over tokens and ranks is the mean."""
         scale = 1 / step_tokens if inputs.scale is None else inputs.scale
-        rows = hidden.reshape(-1, hidden.shape[-1])
         arguments = (
-            rows,
+            hidden.reshape(-1, hidden.shape[-1]),
             head,
             inputs.targets.ravel(),
             scale,
             self._chunk_tokens,
             self._head_in_fp8,
             self._logit_gradients,
+            rows,
         )
         if inputs.scale is None:
-            sums, drows, dhead = head_loss(*arguments)
+            sums, dhidden, dhead = head_loss(*arguments)
         else:
-            sums, drows, dhead = counted_head_loss(*arguments, head_trains(self.config.model))
-        return sums, drows.reshape(hidden.shape), dhead
+            sums, dhidden, dhead = counted_head_loss(*arguments, head_trains(self.config.model))
+        return sums, dhidden.reshape(hidden.shape), dhead
 
-    def _balance(self, routing: Array, step_rows: int) -> tuple[Array, Array]:
+    def _balance(self, routing: Array, factors_B: Array) -> tuple[Array, Array]:
         """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""
         counts = jax.lax.psum(routing[:, 0], AXES, axis_index_groups=self.attention.transport.layout.sequence_groups())
-        gradient = jnp.stack([jnp.zeros_like(counts), balance_factor(self.config, step_rows) * counts], axis=1)
+        gradient = jnp.stack([jnp.zeros_like(counts), factors_B.astype(counts.dtype)[:, None] * counts], axis=1)
         return (gradient * routing).sum(), gradient
 
     def _score(self, masters: Weights, inputs: Inputs, rope: Array) -> tuple[Array, ...]:
         inputs = _mine(_mine(inputs))
-        hidden, head = self._forward(self.sharding.gather(masters), inputs, rope[0])
-        mine = self.scores(hidden, head, inputs.targets.ravel())
+        weights = self.sharding.gather(masters)
+        hidden, head = self._forward(weights, inputs, rope[0])
+        mine = self.scores(hidden, head, self.llama(weights).head_rows(), inputs.targets.ravel())
         return tuple(jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine)
 
-    def scores(self, hidden: Array, head: Array, targets: Array) -> tuple[Array, Array]:
-        return score_tokens(hidden, head, targets, self._chunk_tokens, self._head_in_fp8, self._logit_scores)
+    def scores(self, hidden: Array, head: Array, rows: HeadRows | None, targets: Array) -> tuple[Array, Array]:
+        return score_tokens(hidden, head, targets, self._chunk_tokens, self._head_in_fp8, self._logit_scores, rows)
 
     def _finite_outputs(self, masters: Weights, inputs: Inputs, rope: Array) -> Array:
         """Of the embedding and of each block, on all ranks."""
@@ -265,7 +286,8 @@ class Programs:
         def attend(q: Array, k: Array, v: Array) -> Array:
             return after_attention(self.attention.with_window(kind.window)(q, k, v, where.documents))
 
-        return self.call_block(kind, weights, x, Context(where.rope[0], where.rope[1], attend))
+        context = Context(where.rope[0], where.rope[1], attend, where.dropout_keys, where.is_real)
+        return self.call_block(kind, weights, x, context)
 
     def call_block(self, kind: LayerKind, weights: Weights, x: Array, context: Context) -> tuple[Array, Array | None]:
         """Its output, and its routing if it has experts."""
@@ -274,7 +296,7 @@ class Programs:
             block = block_class()(config.model, self._precision, weights, config.speed.mlp_chunk_tokens, kind)
             block.tp = self._tp
             block.mixture = self._experts
-            result = block(x, context)
+            result = block.with_dropout(context.dropout_keys_BT)(x, context)
             return result if kind.experts else (result, None)
 
 

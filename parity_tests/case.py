@@ -29,6 +29,7 @@ class Case:
     smaller_ring: str | None = None  # bf16: the case with the same inputs whose error this one may not outgrow
     fp64_twin: str | None = None  # bf16: the case with the same inputs that stands in where the oracle cannot
     few_targets: bool = False  # as in conversations: most do not count, and some ranks have none
+    padded: bool = False  # rows end in padding, and one holds nothing else
 
     @cached_property
     def config(self) -> Config:

@@ -42,7 +42,8 @@ UNROLLED = {"speed.unroll": True}
 FP8 = {"precision.fp8_layers": ("qkv", "wo", "mlp", "head")}
 ALLGATHER, ULYSSES = {"parallel.cp_mode": "allgather"}, {"parallel.cp_mode": "ulysses"}
 HYBRID = {"parallel.cp_mode": "hybrid", "parallel.all_to_all_size": 2}
-LORA = {"lora.rank": 3, "lora.alpha": 5}
+# The tokens are out of order, one is given twice, and each rank of tp=2 has some.
+LORA = {"lora.rank": 3, "lora.alpha": 5, "lora.dropout": 0.3, "lora.tokens": (66, 3, 0, 34, 3, 33)}
 MUON = {"optim.kind": "muon"}
 EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 13, "loss.balance_weight": 0.1}
 BITING_CLIP = {"optim.grad_clip": 0.25}
@@ -193,15 +194,26 @@ def _split_cases() -> list[Case]:
     some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
     whole = ("start", "loss", *BACKWARD)
+    lora = settings("fp64", tp2, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
     run = settings("fp64", EXPERTS, ep2, tp2, FSDP, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
     return [
         Case("tp3_muon_biases", settings("fp64", tp3, MUON, extras, TIED, MLP_CHUNKS), whole, few_targets=True),
         Case("tp2_ulysses_fsdp", settings("fp64", tp2, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=3), BACKWARD),
-        Case("tp2_lora_ring", settings("fp64", tp2, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, cp=2), BACKWARD),
+        Case("tp2_lora_ring", lora, BACKWARD),
         Case("tp2_fp8", settings("bf16", tp2, FP8), ("gradients",)),
         Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole),
-        Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
-        Case("experts_ep2_tp2", settings("fp64", EXPERTS, some_dense, ep2, tp2, MUON, UNSHARDED, dp=2), BACKWARD),
+        Case(
+            "experts_ep4_muon",
+            settings("fp64", EXPERTS, ep4, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2),
+            whole,
+            padded=True,
+        ),
+        Case(
+            "experts_ep2_tp2",
+            settings("fp64", EXPERTS, some_dense, ep2, tp2, MUON, UNSHARDED, dp=2),
+            BACKWARD,
+            padded=True,
+        ),
         Case("run_experts", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}),
     ]
 

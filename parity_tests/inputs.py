@@ -69,11 +69,14 @@ def _batch(case: Case, generator: np.random.Generator) -> Tensors:
     length, vocabulary, eod_id = config.data.seq_len, config.model.vocab_size, config.data.eod_id or 0
     rows = config.train.global_batch_tokens // length
     tokens, others = (eod_id + generator.integers(1, vocabulary, (2, rows, length + 1), np.int32)) % vocabulary
-    given = {"tokens": tokens}
+    given = {"tokens": tokens, "step": np.array(7)}
     if case.few_targets:
         given["counted"] = np.zeros((rows, length), bool)
         given["counted"][0, : length // 8] = given["counted"][-1, -3:] = True
         given["counted"][rows // 2] |= generator.random(length) < 0.7
+    if case.padded:
+        given["filled"] = np.resize(np.array([length * 2 // 3, 0, length, 3], np.int32), rows)
+        given["counted"] = given.get("counted", True) & (np.arange(length) < given["filled"][:, None])
     if not config.data.document_mask:
         return given
     # Documents of one token, documents that end on a chunk's last token, and documents that span several ranks.

@@ -14,6 +14,7 @@ from common.errors import Fault
 from common.model.layers import layer_kinds
 from common.model.parameters import MOMENTS, Kind, Parameter, initial_state, rule_for, trained
 from common.standalone import on_every_rank
+from common.training.workload import for_step
 from parity_tests.case import Case
 from parity_tests.probes import engine_of, probe_of
 from parity_tests.records import Records, Tensors, prefixed
@@ -150,10 +151,12 @@ class Recorder:
         data = self._config.data
         given = self._records.inputs("batch")
         batch = Batch.of(given[name][:rows], data.eod_id if data.document_mask else None)
-        return replace(batch, counted=given["counted"][:rows]) if "counted" in given else batch
+        return replace(batch, **{field: given[field][:rows] for field in ("counted", "filled") if field in given})
 
     def _step(self, lr: float) -> StepResult:
-        result = self._backend.train_step(self._batch(), lr)
+        step = int(self._records.inputs("batch")["step"])
+        batch = for_step(self._batch(), step, self._layout, self._config.train.micro_batch_size)
+        result = self._backend.train_step(batch, lr)
         self.terms = result.losses
         return result
 

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.backend.greedy import layout_for, request_of, up_to_the_end
-from common.backend.interface import Memory, Platform, Scores, Setup, StepResult, share_of
+from common.backend.interface import ForTraining, Memory, Platform, Scores, Setup, StepResult, share_of
 from common.context.layout import Layout, kv_heads_of_rank
 from common.context.plan import ring_plan
 from common.context.window import Chain, window_plan
@@ -129,7 +129,7 @@ class TorchBackend:
     def _launch(self, batch: Batch, lr: float, measured: bool) -> Outcome:
         # A tensor, since the compiler would build a number into its code.
         scale = torch.full((), 1 / batch.target_count, dtype=self._wide, device=self._mesh.device)
-        return self._programs.step(self._share(batch), (self._cos, self._sin), scale, lr, measured)
+        return self._programs.step(self._training_share(batch), (self._cos, self._sin), scale, lr, measured)
 
     def _finish(self, outcome: Outcome) -> StepResult:
         scalars = torch.stack([*outcome.losses.values(), outcome.grad_norm, outcome.finite])
@@ -168,10 +168,7 @@ class TorchBackend:
         size = self._config.train.micro_batch_size
         mine = np.stack(share_of(batch, layout, rank, size), axis=1, dtype=np.int64)
         counts = (mine[:, 1] != IGNORED).sum(axis=(1, 2)).tolist()
-        on_host = torch.from_numpy(mine)
-        if self._mesh.device.type == "cuda":
-            on_host = on_host.pin_memory()
-        on_device = on_host.to(self._mesh.device, non_blocking=True)
+        on_device = self._to_device(mine)
         micro_batches = []
         for index, rows in enumerate(layout.rows(rank, len(batch.tokens), size)):
             tokens, targets, positions = on_device[index]
@@ -179,6 +176,21 @@ class TorchBackend:
             moving = positions if layout.moves_with_documents else None
             micro_batches.append(Inputs(tokens, targets, attention, moving, counts[index]))
         return micro_batches
+
+    def _training_share(self, batch: Batch) -> list[Inputs]:
+        on_host = ForTraining.of(batch, self._config, self._layout, self._mesh.world.index)
+        on_device = {name: self._to_device(x) for name, x in on_host._asdict().items() if x is not None}
+        return [
+            inputs._replace(training=ForTraining(**{name: x[index] for name, x in on_device.items()}))
+            for index, inputs in enumerate(self._share(batch))
+        ]
+
+    def _to_device(self, values: np.ndarray) -> Tensor:
+        """From pinned memory, so that the host does not wait."""
+        on_host = torch.from_numpy(values)
+        if self._mesh.device.type == "cuda":
+            on_host = on_host.pin_memory()
+        return on_host.to(self._mesh.device, non_blocking=True)
 
     def _attention(self, documents: np.ndarray | None, layout: Layout | None = None) -> Attention:
         layout = layout or self._layout

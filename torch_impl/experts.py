@@ -22,15 +22,17 @@ from torch_impl.parallel.group import Group
 _STRIDE_BYTES = 16  # the grouped kernel's rows must be aligned to this
 
 
-def route(logits_BTE: Tensor, model: ModelConfig) -> tuple[Tensor, Tensor, Tensor]:
+def route(logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
     """The choices and their weights, [N, C], and this layer's `routing` as common/model/experts.py has it."""
     probabilities_BTE = logits_BTE.softmax(dim=-1)
     choices_BTC = probabilities_BTE.detach().topk(model.experts_per_token).indices  # recomputation keeps these
     weights_BTC = probabilities_BTE.gather(-1, choices_BTC)
     if model.normalize_choices:
         weights_BTC = weights_BTC / weights_BTC.sum(dim=-1, keepdim=True)
-    counts_BE = torch.zeros_like(probabilities_BTE).scatter(-1, choices_BTC, 1).sum(dim=1)
-    routing = torch.stack([counts_BE.detach(), probabilities_BTE.sum(dim=1)])
+    by_token = [torch.zeros_like(probabilities_BTE).scatter(-1, choices_BTC, 1), probabilities_BTE]
+    if is_real_BT is not None:
+        by_token = [torch.where(is_real_BT[..., None], x, 0) for x in by_token]
+    routing = torch.stack([x.sum(dim=1) for x in by_token])
     return choices_BTC.flatten(0, 1), weights_BTC.flatten(0, 1), routing
 
 

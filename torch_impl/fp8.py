@@ -44,6 +44,11 @@ def backward(x_NI: Tensor, weight_OI: Tensor, dy_NO: Tensor) -> tuple[Tensor, Te
     return dx_NI[: len(x_NI), :width], dweight_OI[: len(weight_OI), :width]
 
 
+def backward_to_input(weight_OI: Tensor, dy_NO: Tensor) -> Tensor:
+    dx_NI = _product(quantize(dy_NO, GRADIENT), quantize(weight_OI, FORWARD).transposed(), dy_NO.dtype)
+    return dx_NI[: len(dy_NO), : weight_OI.shape[1]]
+
+
 linear = linear_of(forward, backward)
 
 

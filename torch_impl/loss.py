@@ -14,6 +14,7 @@ from torch import Tensor
 from common.data.batch import IGNORED
 from common.plugins import with_plugin_terms, with_term
 from torch_impl import onednn
+from torch_impl.lora import HeadRows
 
 
 def loss_terms(logits_NV: Tensor, targets_N: Tensor) -> dict[str, Tensor]:
@@ -46,6 +47,7 @@ class Products(NamedTuple):
 
     forward: Callable[[Tensor, Tensor], Tensor]
     backward: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    backward_to_input: Callable[[Tensor, Tensor], Tensor]  # for a frozen head
 
 
 @torch.no_grad()
@@ -59,39 +61,44 @@ def head_loss(
     products: Products | None = None,
     counted: int | None = None,
     head_trains: bool = True,
+    rows: HeadRows | None = None,
 ) -> tuple[dict[str, Tensor], Tensor, Tensor]:
     """Each term's sum times `scale`, and their gradients for the hidden states and the head.
 
     Given how many targets are `counted`, it puts those first and leaves out the chunks after them. A head that does
-    not train gets an empty gradient.
+    not train gets an empty gradient; if some of its `rows` do, theirs takes its place.
     """
     hidden_ND, head_VD = hidden_ND.detach(), head_VD.detach()
     # Only whole chunks are left out, and one stays: every call then meets the same sizes, which the first compiled.
     spare_chunks = 0 if counted is None else (len(targets_N) - max(counted, chunk_tokens)) // chunk_tokens
     if spare_chunks > 0:
         kept = (targets_N == IGNORED).argsort(stable=True)[: -spare_chunks * chunk_tokens]
-        arguments = (scale, chunk_tokens, gradients, products, None, head_trains)
+        arguments = (scale, chunk_tokens, gradients, products, None, head_trains, rows)
         totals, dkept, dhead_VD = head_loss(hidden_ND[kept], head_VD, targets_N[kept], *arguments)
         return totals, torch.zeros_like(hidden_ND).index_copy_(0, kept, dkept), dhead_VD
     if not products and onednn.serves(hidden_ND):
-        products = Products(onednn.product, onednn.backward)
+        products = Products(onednn.product, onednn.backward, onednn.backward_to_input)
     dhidden_ND = torch.empty_like(hidden_ND)
-    dhead_VD = head_VD.new_zeros(
-        head_VD.shape if head_trains else 0, dtype=torch.promote_types(head_VD.dtype, torch.float32)
-    )
+    trained_shape = rows.changes_RD.shape if rows else head_VD.shape if head_trains else (0,)
+    dhead_VD = head_VD.new_zeros(trained_shape, dtype=torch.promote_types(head_VD.dtype, torch.float32))
     totals = {}
     for hidden, targets, dhidden in zip(
         *(x.split(chunk_tokens) for x in (hidden_ND, targets_N, dhidden_ND)), strict=True
     ):
-        dlogits_NV, sums = gradients(_logits(hidden, head_VD, products), targets, scale)
-        if products:
+        dlogits_NV, sums = gradients(_logits(hidden, head_VD, products, rows), targets, scale)
+        if products and head_trains:
             dhidden[:], dhead_of_chunk = products.backward(hidden, head_VD, dlogits_NV)
-            if head_trains:
-                dhead_VD += dhead_of_chunk
+            dhead_VD += dhead_of_chunk
+        elif products:
+            dhidden[:] = products.backward_to_input(head_VD, dlogits_NV)
         else:
             torch.mm(dlogits_NV, head_VD, out=dhidden)
             if head_trains:
                 _add_product(dhead_VD, dlogits_NV.T, hidden)
+        if rows:
+            through_rows, dchanges_RD = rows.backward(hidden, dlogits_NV)
+            dhidden += through_rows
+            dhead_VD += dchanges_RD
         totals = add_terms(totals, sums)
         del dlogits_NV  # or it would lie beside the next chunk's
     return totals, dhidden_ND, dhead_VD.to(head_VD.dtype)
@@ -130,9 +137,10 @@ def score_tokens(
     chunk_tokens: int,
     products: Products | None = None,
     scores: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]] = logit_scores,
+    rows: HeadRows | None = None,
 ) -> tuple[Tensor, Tensor]:
     chunks = zip(hidden_ND.split(chunk_tokens), targets_N.split(chunk_tokens), strict=True)
-    by_chunk = [scores(_logits(hidden, head_VD, products), targets) for hidden, targets in chunks]
+    by_chunk = [scores(_logits(hidden, head_VD, products, rows), targets) for hidden, targets in chunks]
     losses, likeliest = zip(*by_chunk, strict=True)
     return torch.cat(losses), torch.cat(likeliest)
 
@@ -145,8 +153,9 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def _logits(hidden_ND: Tensor, head_VD: Tensor, products: Products | None) -> Tensor:
-    return products.forward(hidden_ND, head_VD) if products else hidden_ND @ head_VD.T
+def _logits(hidden_ND: Tensor, head_VD: Tensor, products: Products | None, rows: HeadRows | None) -> Tensor:
+    logits_NV = products.forward(hidden_ND, head_VD) if products else hidden_ND @ head_VD.T
+    return rows.add_to(logits_NV, hidden_ND) if rows else logits_NV
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

@@ -5,7 +5,7 @@ Under `parallel.tp` the same code runs on slices of the matrices; parallel/tenso
 """
 
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from common.config.schema import Group, ModelConfig
+from common.model.dropout import in_layer
 from common.model.layers import PLAIN, LayerKind, layer_kinds
-from common.model.lora import adapted_matrices
+from common.model.lora import adapted_matrices, trained_tokens
 from common.model.parameters import BIAS, Parameter, block_parameters, parameters
 from common.model.precision import Precision
 from common.model.slices import share
@@ -22,6 +23,7 @@ from common.plugins import through_plugins
 from torch_impl import fp8, onednn
 from torch_impl.attention.op import Route, attend
 from torch_impl.experts import mix, route
+from torch_impl.lora import HeadRows, embedded_changes, hashable, linear_with_dropout
 from torch_impl.parallel.group import ALONE
 from torch_impl.parallel.tensor import TensorParallel
 
@@ -32,6 +34,8 @@ class Context(NamedTuple):
     cos_TK: Tensor  # or with the rows in front, where each has positions of its own
     sin_TK: Tensor
     route: Route
+    dropout_keys_BT: Tensor | None = None  # this and the next only in training, for all the tokens of tp's ranks
+    is_real_BT: Tensor | None = None  # False for padding
 
 
 def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
@@ -83,6 +87,7 @@ class Block(Layer):
     router: Tensor
     experts_gate_up: Tensor
     experts_down: Tensor
+    dropout_keys_BT: Tensor | None  # of this pass; a plugin's `mlp` is given no context that could bring them
 
     def __init__(
         self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0, kind: LayerKind = PLAIN
@@ -91,12 +96,13 @@ class Block(Layer):
         self.mlp_chunk_tokens = mlp_chunk_tokens
         self.kind = kind
         self.adapted = adapted_matrices(model)
+        self.dropout_keys_BT = None
 
     def forward(self, x_BTD: Tensor, context: Context) -> Any:
         """With experts, it also returns how they were chosen."""
         x_BTD = x_BTD + self.attention(x_BTD, context)
         if self.kind.experts:
-            mixed_BTD, routing = self.experts(x_BTD)
+            mixed_BTD, routing = self.experts(x_BTD, context)
             return x_BTD + mixed_BTD, routing
         return x_BTD + (self.mlp_in_chunks(x_BTD) if self.mlp_chunk_tokens else self.mlp(x_BTD))
 
@@ -123,10 +129,11 @@ class Block(Layer):
         gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
         return self.into_stream(F.silu(gate_BTF) * up_BTF, "down", "mlp")
 
-    def experts(self, x_BTD: Tensor) -> tuple[Tensor, Tensor]:
+    def experts(self, x_BTD: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         model = self.model
         x_BTD = rms_norm(x_BTD, self.mlp_norm, model.norm_eps)
-        choices_NC, weights_NC, routing = route(self.tp.gather(F.linear(x_BTD, self.router)), model)
+        logits_BTE = self.tp.gather(F.linear(x_BTD, self.router))
+        choices_NC, weights_NC, routing = route(logits_BTE, model, context.is_real_BT)
         x_BTD = self.tp.gather(self.cast(x_BTD, "mlp"))
         mine = (model.n_experts // self.ep.size, -1)
         gate_up, down = (self.cast(w, "mlp").unflatten(0, mine) for w in (self.experts_gate_up, self.experts_down))
@@ -150,19 +157,42 @@ class Block(Layer):
         outputs = list(y.split([part.rows for part in self.adapted[leaf]], dim=-1))
         for index, part in enumerate(self.adapted[leaf]):
             if part.is_adapted:
-                thin = F.linear(x, getattr(self, part.a)) * self.model.lora.scale
+                thin = self.into_adapter(x, part.a, is_cut=terms > 1) * self.model.lora.scale
                 outputs[index] = outputs[index] + F.linear(thin, getattr(self, part.b))
         return torch.cat(outputs, dim=-1)
 
+    def into_adapter(self, x: Tensor, leaf: str, is_cut: bool) -> Tensor:
+        """`is_cut`: this rank has only its share of the input's width."""
+        if self.dropout_keys_BT is None:
+            return F.linear(x, getattr(self, leaf))
+        first = self.tp.index * x.shape[-1] if is_cut else 0
+        return linear_with_dropout(x, getattr(self, leaf), self.dropout_keys_BT, leaf, first, self.model.lora.dropout)
+
     def mlp_in_chunks(self, x_BTD: Tensor) -> Tensor:
         chunks = x_BTD.split(self.mlp_chunk_tokens, dim=1)
-        return torch.cat([checkpoint(self.mlp, chunk, use_reentrant=False) for chunk in chunks], dim=1)
+        if self.dropout_keys_BT is None:
+            return torch.cat([checkpoint(self.mlp, chunk, use_reentrant=False) for chunk in chunks], dim=1)
+        # A chunk is gathered from all ranks of tp, so its keys are those of each rank's chunk in turn.
+        keys = self.dropout_keys_BT.unflatten(1, (self.tp.size, -1)).split(self.mlp_chunk_tokens, dim=2)
+        pairs = zip(chunks, keys, strict=True)
+        return torch.cat(
+            [checkpoint(self._mlp_with_keys, x, k.flatten(1), use_reentrant=False) for x, k in pairs], dim=1
+        )
+
+    def _mlp_with_keys(self, x_BTD: Tensor, keys_BT: Tensor) -> Tensor:
+        """On a shallow copy: what is recomputed may change no module, and the compiler cannot trace `copy.copy`."""
+        twin = object.__new__(type(self))
+        twin.__dict__.update(self.__dict__)
+        twin.dropout_keys_BT = keys_BT
+        return twin.mlp(x_BTD)
 
 
 class Llama(Layer):
     embed: Tensor
     final_norm: Tensor
     head: Tensor
+    lora_embed_rows: Tensor
+    lora_head_rows: Tensor
 
     def __init__(self, model: ModelConfig, precision: Precision, mlp_chunk_tokens: int = 0) -> None:
         super().__init__(model, precision, (entry for entry in parameters(model) if entry.layer is None))
@@ -172,8 +202,12 @@ class Llama(Layer):
     def forward(self, tokens_BT: Tensor, context: Context) -> tuple[Tensor, Tensor]:
         """The last hidden states and the head, which the loss multiplies a chunk at a time."""
         x_BTD = self.tp.embed(tokens_BT, self.embed)
+        if trained_tokens(self.model):
+            x_BTD = x_BTD + embedded_changes(self.tp.own_tokens(tokens_BT), self.lora_embed_rows, self.model)
         self.routing: list[Tensor] = []  # of this pass, for each layer with experts
-        for block in self.layers:
+        keys_BT = context.dropout_keys_BT
+        for layer, block in enumerate(cast(Iterable[Block], self.layers)):
+            block.dropout_keys_BT = None if keys_BT is None else in_layer(hashable(keys_BT), layer)
             x_BTD = block(x_BTD, context)
             if isinstance(x_BTD, tuple):
                 x_BTD, routing = x_BTD
@@ -181,3 +215,12 @@ class Llama(Layer):
         hidden_BTD = rms_norm(x_BTD, self.final_norm, self.model.norm_eps)
         head_VD = self.embed if self.model.tie_embeddings else self.head
         return self.tp.gather(self.cast(hidden_BTD, "head")), self.cast(head_VD, "head")
+
+    def head_rows(self) -> HeadRows | None:
+        """What `lora.tokens` adds to that head."""
+        model = self.model
+        if not trained_tokens(model):
+            return None
+        changes_RD = self.lora_embed_rows if model.tie_embeddings else self.lora_head_rows
+        count = share(model.vocab_size, self.tp.size)
+        return HeadRows.of(self.cast(changes_RD, "head"), model, self.tp.index * count, count)

@@ -39,7 +39,11 @@ def backward(x_NI: Tensor, weight_OI: Tensor, dy_NO: Tensor) -> tuple[Tensor, Te
     # A transposed left side is copied, so put the narrower one there.
     is_widening = x_NI.shape[1] < dy_NO.shape[1]
     dweight_OI = product(x_NI.T, dy_NO.T).T if is_widening else product(dy_NO.T, x_NI.T)
-    return product(dy_NO, weight_OI.T), dweight_OI
+    return backward_to_input(weight_OI, dy_NO), dweight_OI
+
+
+def backward_to_input(weight_OI: Tensor, dy_NO: Tensor) -> Tensor:
+    return product(dy_NO, weight_OI.T)
 
 
 linear = linear_of(product, backward)

@@ -15,8 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from common.backend.interface import CLIP_EPSILON, Setup
-from common.model.experts import balance_factor
+from common.backend.interface import CLIP_EPSILON, ForTraining, Setup
 from common.model.flops import loss_chunk_tokens
 from common.model.parameters import rule_for, trained
 from common.model.precision import Precision
@@ -43,10 +42,11 @@ class Inputs(NamedTuple):
     attention: Attention
     positions: Tensor | None  # None where they are the same in every row
     counted: int  # of its targets
+    training: ForTraining = ForTraining()
 
     def context(self, rope: Rope) -> Context:
         cos, sin = rope if self.positions is None else (table[self.positions] for table in rope)
-        return Context(cos, sin, self.attention.route())
+        return Context(cos, sin, self.attention.route(), self.training.dropout_keys, self.training.is_real)
 
 
 class Outcome(NamedTuple):
@@ -62,7 +62,6 @@ class Outcome(NamedTuple):
 class Programs:
     def __init__(self, setup: Setup, mesh: Mesh, precision: Precision, compiler: Callable) -> None:
         config = setup.config
-        self._config = config
         self._mesh = mesh
         self._grad_clip = config.optim.grad_clip
         self.model = Llama(config.model, precision, config.speed.mlp_chunk_tokens)
@@ -84,7 +83,7 @@ class Programs:
             self._logit_scores = split.scores
         self._head_in_fp8 = None
         if "head" in precision.fp8_groups:
-            self._head_in_fp8 = Products(compiler(fp8.forward), compiler(fp8.backward))
+            self._head_in_fp8 = Products(*map(compiler, (fp8.forward, fp8.backward, fp8.backward_to_input)))
 
     def step(
         self, micro_batches: list[Inputs], rope: Rope, scale: Tensor, lr: float, measured: bool = False
@@ -139,7 +138,7 @@ class Programs:
         losses: dict[str, Tensor] = {}
         counts = []
         for index, inputs in enumerate(micro_batches):
-            known, sums, routing = self._forward(inputs, rope, scale, len(micro_batches))
+            known, sums, routing = self._forward(inputs, rope, scale)
             losses = add_terms(losses, sums)
             if routing is not None:
                 counts.append(routing[:, 0].sum(dim=1).double())
@@ -148,13 +147,12 @@ class Programs:
                 known.backward()
         return losses, torch.stack(counts).sum(dim=0) if counts else None
 
-    def _forward(
-        self, inputs: Inputs, rope: Rope, scale: Tensor, micro_batches: int
-    ) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
+    def _forward(self, inputs: Inputs, rope: Rope, scale: Tensor) -> tuple[Tensor, dict[str, Tensor], Tensor | None]:
         """Returns where the backward pass starts, the loss terms, and the experts' routing."""
         with self.timer("forward"):
             hidden, head = self.model(inputs.tokens, inputs.context(rope))
         with self.timer("loss"):
+            rows = self.model.head_rows()
             sums, dhidden, dhead = head_loss(
                 hidden.flatten(0, 1),
                 head,
@@ -165,23 +163,23 @@ class Programs:
                 self._head_in_fp8,
                 counted=inputs.counted,
                 head_trains=head.requires_grad,
+                rows=rows,
             )
-            pairs = [(hidden, dhidden.view_as(hidden)), (head, dhead)]
+            pairs = [(hidden, dhidden.view_as(hidden)), (rows.changes_RD if rows else head, dhead)]
             routing = None
             if self.model.routing:
                 routing = torch.stack(self.model.routing)
                 self.model.routing.clear()
-                sums["balance_loss"], drouting = self._balance(routing.detach(), micro_batches)
+                sums["balance_loss"], drouting = self._balance(routing.detach(), inputs.training.balance_factors)
                 pairs.append((routing, drouting))
                 routing = routing.detach()
             return with_gradients(pairs), sums, routing
 
-    def _balance(self, routing: Tensor, micro_batches: int) -> tuple[Tensor, Tensor]:
+    def _balance(self, routing: Tensor, factors_B: Tensor) -> tuple[Tensor, Tensor]:
         """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""
         counts = routing[:, 0].clone(memory_format=torch.contiguous_format)
         self._mesh.sequence.all_reduce(counts, "the experts' counts")()
-        rows = micro_batches * self._config.train.micro_batch_size * (self._config.parallel.dp or 1)
-        gradient = torch.stack([torch.zeros_like(counts), balance_factor(self._config, rows) * counts], dim=1)
+        gradient = torch.stack([torch.zeros_like(counts), factors_B.to(counts.dtype)[:, None] * counts], dim=1)
         return (gradient * routing).sum(), gradient
 
     @torch.no_grad()
@@ -189,9 +187,8 @@ class Programs:
         """Each token's loss and likeliest successor, [ranks, rows, tokens]."""
         hidden, head = self.model(inputs.tokens, inputs.context(rope))
         targets = inputs.targets
-        mine = score_tokens(
-            hidden.flatten(0, 1), head, targets.flatten(), self._chunk_tokens, self._head_in_fp8, self._logit_scores
-        )
+        options = (self._chunk_tokens, self._head_in_fp8, self._logit_scores, self.model.head_rows())
+        mine = score_tokens(hidden.flatten(0, 1), head, targets.flatten(), *options)
         return [self._mesh.world.gather(values.view_as(targets), "scores")() for values in mine]
 
     @torch.no_grad()

@@ -12,6 +12,8 @@ from common.cluster.progress import Progress
 from common.config.schema import Config
 from common.context.layout import Layout
 from common.data.batch import IGNORED, Batch
+from common.model.dropout import token_keys
+from common.model.experts import balance_factors
 from common.model.parameters import Kind, Parameter, StateReader
 from common.profiling.summary import Span
 
@@ -132,3 +134,28 @@ def share_of(batch: Batch, layout: Layout, rank: int, micro_batch_size: int) -> 
     if batch.counted is not None:
         targets = np.where(batch.counted[places], targets, IGNORED)
     return inputs, targets, places[1]
+
+
+class ForTraining(NamedTuple):
+    """What only a training step needs to know of a rank's tokens. None where the model has no use for it."""
+
+    dropout_keys: Any = None  # by token; see common/model/dropout.py
+    is_real: Any = None  # by token: False for padding
+    balance_factors: Any = None  # by row; see common/model/experts.py
+
+    @classmethod
+    def of(cls, batch: Batch, config: Config, layout: Layout, rank: int) -> "ForTraining":
+        """Stacked by micro-batch, as in `share_of`. A batch that does not say where it is from is that of step 0."""
+        total = len(batch.tokens)
+        has_dropout = config.lora.rank and config.lora.dropout
+        if not (has_dropout or config.model.n_experts):
+            return cls()
+        rows, positions = layout.places(rank, total, config.train.micro_batch_size, batch.documents)
+        keys = None
+        if has_dropout:
+            origins = np.array([(0, row) for row in range(total)]) if batch.origins is None else batch.origins
+            keys = token_keys(config.run.seed, origins[rows], positions)
+        if not config.model.n_experts:
+            return cls(keys)
+        filled = np.full(total, layout.seq_len) if batch.filled is None else batch.filled
+        return cls(keys, positions < filled[rows], balance_factors(config, filled)[rows[..., 0]])

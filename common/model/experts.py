@@ -9,9 +9,12 @@ against that. For one sequence in one layer it is
 which is 1 when both are even. Only the probabilities have a gradient. Both factors are sums over tokens, so each rank
 reports its own, as `routing`: [layers with experts, 2, rows, experts], the counts over the summed probabilities. Once
 the ranks of a sequence have added up their counts, each has its own term of the loss, which is the same on any layout.
+Padding is routed like any token, but is in neither sum.
 """
 
 from typing import Any
+
+import numpy as np
 
 from common.config.schema import Config
 from common.model.layers import layer_kinds
@@ -23,11 +26,14 @@ def expert_layers(config: Config) -> int:
     return sum(kind.experts for kind in layer_kinds(config.model))
 
 
-def balance_factor(config: Config, step_rows: int) -> float:
-    """Times a whole sequence's counts, times a rank's summed probabilities. The ranks of tp all have the same."""
+def balance_factors(config: Config, filled: np.ndarray) -> np.ndarray:
+    """For each row of a step, from its tokens before the padding. Times its counts, times a rank's probabilities.
+
+    The ranks of tp all have the same routing. A row of padding alone is no sequence, and has no part in the mean.
+    """
     model = config.model
-    choices_by_tokens = config.data.seq_len**2 * model.experts_per_token
-    terms = expert_layers(config) * step_rows * config.parallel.tp
+    choices_by_tokens = np.maximum(filled, 1.0) ** 2 * model.experts_per_token
+    terms = expert_layers(config) * max(1, np.count_nonzero(filled)) * config.parallel.tp
     return config.loss.balance_weight * model.n_experts / choices_by_tokens / terms
 
 

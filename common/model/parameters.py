@@ -14,7 +14,7 @@ import numpy as np
 from common.config.schema import Group, ModelConfig, OptimConfig
 from common.errors import InputError
 from common.model.layers import PLAIN, LayerKind, layer_kinds, stock_kinds
-from common.model.lora import adapted_matrices
+from common.model.lora import TOKEN_ROWS, adapted_matrices, trained_tokens
 from common.plugins import through_plugins
 
 INIT_STD = 0.02
@@ -131,13 +131,10 @@ def parameters(model: ModelConfig) -> list[Parameter]:
     kinds = layer_kinds(model)
     by_kind = {kind: block_parameters(model, kind) for kind in set(kinds)}
     _require_stackable(list(by_kind.values()))
-    table = _around_blocks(model, [by_kind[kind] for kind in kinds])
-    return [
-        replace(entry, trains=False)
-        if entry.layer is None and (model.lora.rank or _is_named(entry.leaf, model.freeze))
-        else entry
-        for entry in table
-    ]
+    table = []
+    for entry in _around_blocks(model, [by_kind[kind] for kind in kinds]):
+        table += _as_tuned(entry, model) if entry.layer is None else [entry]
+    return table
 
 
 def trained(model: ModelConfig) -> list[Parameter]:
@@ -167,6 +164,15 @@ def check_frozen(model: ModelConfig) -> None:
 
 def _is_named(name: str, patterns: Sequence[str], leaf: str = "") -> bool:
     return any(fnmatchcase(name, pattern) or fnmatchcase(leaf, pattern) for pattern in patterns)
+
+
+def _as_tuned(entry: Parameter, model: ModelConfig) -> list[Parameter]:
+    """A parameter outside the blocks, and the changes to its rows of `lora.tokens`. Every rank has all of those."""
+    rows = [replace(entry, trains=False) if model.lora.rank else entry]
+    if entry.leaf in TOKEN_ROWS and (ids := trained_tokens(model)):
+        shape = (len(ids), model.d_model)
+        rows.append(Parameter(TOKEN_ROWS[entry.leaf], shape, entry.group, init="zeros", cut_by_fsdp=False))
+    return [replace(row, trains=False) if _is_named(row.leaf, model.freeze) else row for row in rows]
 
 
 def _adapters(model: ModelConfig, block: list[Parameter]) -> list[Parameter]:

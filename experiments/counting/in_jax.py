@@ -11,6 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import NamedSharding
 
+from common.backend.interface import ForTraining
 from common.config.schema import Config, Group
 from common.context.layout import Layout
 from common.model.precision import Precision
@@ -66,6 +67,11 @@ def trace_step(
             documents if config.data.document_mask else None,
             tokens if layout.moves_with_documents else None,
             array(micro_batches, precision.wide, BY_RANK) if config.data.packing == "whole" else None,
+            ForTraining(
+                tokens if config.lora.rank and config.lora.dropout else None,
+                array(tokens.shape, bool, BY_RANK) if config.model.n_experts else None,
+                array(tokens.shape[:-1], precision.wide, BY_RANK) if config.model.n_experts else None,
+            ),
         ),
         array(
             (layout.world, 2, len(layout.reachable_positions(0)), config.model.head_dim // 2), precision.wide, BY_RANK

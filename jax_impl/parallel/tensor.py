@@ -21,6 +21,10 @@ class TensorParallel:
     size: int = 1
     trace: Trace | None = None
 
+    @property
+    def index(self) -> Array | int:
+        return 0 if self.size == 1 else jax.lax.axis_index("tp")
+
     def gather(self, x: Array, axis: int = -2) -> Array:
         if self.size == 1:
             return x
@@ -31,6 +35,9 @@ class TensorParallel:
         if self.size == 1:
             return x
         return self._traced("reduce-scatter", jax.lax.psum_scatter(x, "tp", scatter_dimension=x.ndim - 2, tiled=True))
+
+    def own_tokens(self, by_token_BT: Array) -> Array:
+        return by_token_BT.reshape(len(by_token_BT), self.size, -1)[:, self.index]
 
     def whole_heads(self, x: Array, model: ModelConfig) -> Array:
         """Keys or values. Where tp does not divide their heads, it cut through them, and ranks need copies."""

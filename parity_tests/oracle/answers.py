@@ -96,7 +96,8 @@ class Answers:
     @cached_property
     def _step(self) -> tuple[np.ndarray, Tensors]:
         self._loaded()
-        return self._model.gradients(self._tokens, self._counted)
+        batch = self._records.inputs("batch")
+        return self._model.gradients(self._tokens, int(batch["step"]), self._counted, batch.get("filled"))
 
     def gradients(self) -> Tensors:
         losses, gradients = self._step
@@ -124,9 +125,9 @@ class Answers:
         initial = self._loaded("initial")
         optimizer, steps = formulas.AdamW(self._learning(initial), self._settings, self._in_bf16), []
         batches = windows.reshape(-1, step_tokens // length, length + 1)
-        for tokens, lr in zip(batches, formulas.learning_rates(self._settings), strict=True):
+        for step, (tokens, lr) in enumerate(zip(batches, formulas.learning_rates(self._settings), strict=True)):
             self._model.load(initial | optimizer.weights)
-            losses, gradients = self._model.gradients(tokens)
+            losses, gradients = self._model.gradients(tokens, step)
             norm = optimizer.update(gradients, lr)
             weights = {name: digest(values) for name, values in optimizer.weights.items()}
             extra = {name: np.array(value) for name, value in self._model.extra_terms.items()}

@@ -1,6 +1,7 @@
 """Textbook formulas, written for clarity alone."""
 
 import math
+import zlib
 from typing import Any
 
 import numpy as np
@@ -104,6 +105,20 @@ def balance_by_sequence(logits: torch.Tensor, settings: Settings) -> torch.Tenso
     chosen = torch.nn.functional.one_hot(logits.topk(settings["model.experts_per_token"]).indices, experts)
     shares = chosen.to(logits.dtype).mean(dim=(1, 2))
     return settings["loss.balance_weight"] * experts * (shares * logits.softmax(dim=-1).mean(dim=1)).sum(dim=-1)
+
+
+def dropout_mask(name: str, step: int, rows: range, shape: tuple[int, ...], settings: Settings) -> np.ndarray:
+    """What multiplies an adapter's input, [positions, columns] for each row. A hash has no other definition than its
+    steps, so these are the trainers'; what is checked is that each element gets the draw of its own place."""
+    _, layer, leaf = name.split(".")
+    row, position, column = np.ix_(rows, *map(range, shape))
+    draw: Any = zlib.crc32(str(settings["run.seed"]).encode()) % 2**31
+    for counter in (step, row, position, int(layer), zlib.crc32(leaf.encode()) % 2**31, column):
+        draw = draw ^ counter
+        draw = (draw ^ draw // 2**15) * 0x21F0AAAD % 2**31
+        draw = (draw ^ draw // 2**15) * 0x735A2D97 % 2**31
+        draw = draw ^ draw // 2**15
+    return (draw >= int(settings["lora.dropout"] * 2**31)) / (1 - settings["lora.dropout"])
 
 
 def muon_step(x: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCau
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding, apply_rotary_pos_emb
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
-from parity_tests.oracle.formulas import RoundedProduct, Settings, balance_by_sequence, of_layer, visible
+from parity_tests.oracle.formulas import RoundedProduct, Settings, balance_by_sequence, dropout_mask, of_layer, visible
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
@@ -79,7 +79,8 @@ class Llama:
         self._router_logits = _add_experts(model, settings)
         for index, layer in enumerate(model.model.layers):
             layer.self_attn.register_forward_pre_hook(partial(_as_in_layer, index, settings), with_kwargs=True)
-        self._adapters = _add_adapters(model, settings)
+        self._training: tuple[int, range] | None = None  # the step, and the rows of it that are running
+        self._adapters = _add_adapters(model, settings, self._dropped) | _add_token_rows(model, settings)
         self._model = model.to(self._device, self._dtype)
         for name, module in model.named_modules():
             if in_bf16 and _GROUPS.get(name.rpartition(".")[2]) in settings["precision.fp8_layers"]:
@@ -88,10 +89,10 @@ class Llama:
     def _parts(self, name: str) -> list[torch.Tensor]:
         """The tensors that the trainers stack, by rows, under this name."""
         body = self._model.model
-        if "." not in name:
-            return [{"embed": body.embed_tokens, "final_norm": body.norm, "head": self._model.lm_head}[name].weight]
         if name in self._adapters:
             return [self._adapters[name].weight]
+        if "." not in name:
+            return [{"embed": body.embed_tokens, "final_norm": body.norm, "head": self._model.lm_head}[name].weight]
         _, index, leaf = name.removesuffix("_bias").split(".")
         of_experts = {
             "router": "gate.weight",
@@ -121,6 +122,11 @@ class Llama:
             flat = torch.tensor(weights[name]).flatten()
             for part, values in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
                 part.copy_(values.view_as(part))
+
+    def _dropped(self, name: str, x: torch.Tensor) -> torch.Tensor:
+        if not (self._training and self._settings["lora.dropout"]):
+            return x
+        return x * torch.tensor(dropout_mask(name, *self._training, x.shape[1:], self._settings)).to(x)
 
     def _arithmetic(self) -> AbstractContextManager:
         return torch.autocast(self._device, torch.bfloat16) if self._in_bf16 else InFloat64()
@@ -159,22 +165,29 @@ class Llama:
     def loss_by_token(self, tokens: np.ndarray) -> np.ndarray:
         return _to_numpy(torch.cat([self._losses(windows)[0] for windows in self._in_parts(tokens)]))
 
-    def gradients(self, tokens: np.ndarray, counted: np.ndarray | None = None) -> tuple[np.ndarray, Tensors]:
+    def gradients(
+        self, tokens: np.ndarray, step: int, counted: np.ndarray | None = None, filled: np.ndarray | None = None
+    ) -> tuple[np.ndarray, Tensors]:
         """The loss by token, and the gradients of its mean over the counted, for the parameters that train."""
         self._model.zero_grad()
         self.extra_terms = {"z_loss": 0.0, "balance_loss": 0.0}
         losses: list[torch.Tensor] = []
         counted = np.ones(tokens[:, 1:].shape, bool) if counted is None else counted
+        filled = np.full(len(tokens), counted.shape[1]) if filled is None else filled
         for windows in self._in_parts(tokens):
             first = sum(map(len, losses))
+            self._training = step, range(first, first + len(windows))
             counts = torch.tensor(counted[first : first + len(windows)], device=self._device)
             entropy, z_loss = (term * counts for term in self._losses(windows))
+            self._training = None
             losses.append(entropy)
             self.extra_terms["z_loss"] += z_loss.sum().item() / counted.sum()
             balance = sum(
-                balance_by_sequence(logits.view(*entropy.shape, -1), self._settings).sum()
+                balance_by_sequence(of_row[None, :length], self._settings).sum()
                 for logits in self._router_logits
-            ) / max(1, len(self._router_logits) * len(tokens))
+                for of_row, length in zip(logits.view(*entropy.shape, -1), filled[first:], strict=False)
+                if length
+            ) / max(1, len(self._router_logits) * np.count_nonzero(filled))
             self.extra_terms["balance_loss"] += float(torch.as_tensor(balance).detach())
             ((entropy + z_loss).sum() / counted.sum() + balance).backward()
         learning = {name: parts for name, parts in self._parameters.items() if name not in self._settings["frozen"]}
@@ -222,7 +235,9 @@ def _as_in_layer(layer: int, settings: Settings, _module: Any, args: Any, kwargs
     return args, kwargs
 
 
-def _add_adapters(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
+def _add_adapters(
+    model: Any, settings: Settings, dropped: Callable[[str, torch.Tensor], torch.Tensor]
+) -> dict[str, torch.nn.Linear]:
     """LoRA as its paper writes it: each target's output gains B A x alpha / rank. By the trainers' names."""
     rank, adapters = settings["lora.rank"], {}
     for index, layer in enumerate(model.model.layers if rank else ()):
@@ -235,8 +250,28 @@ def _add_adapters(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
                 linear.b = adapters[f"layers.{index}.lora_{target}_b"] = torch.nn.Linear(
                     rank, linear.out_features, False
                 )
+                drop = partial(dropped, f"layers.{index}.lora_{target}_a")
+                linear.a.register_forward_pre_hook(lambda _, inputs, drop=drop: drop(*inputs))
                 linear.register_forward_hook(lambda own, inputs, y, scale=scale: y + own.b(own.a(*inputs)) * scale)
     return adapters
+
+
+def _add_token_rows(model: Any, settings: Settings) -> dict[str, torch.nn.Linear]:
+    """The embedding and the head each gain a matrix that is zero but for the rows of `lora.tokens`."""
+    ids = sorted(set(settings["lora.tokens"]))
+    if not (ids and settings["lora.rank"]):
+        return {}
+    embed, head = model.model.embed_tokens, model.lm_head
+    is_tied = settings["model.tie_embeddings"]
+    embed.changes = torch.nn.Linear(settings["model.d_model"], len(ids), False)
+    head.changes = embed.changes if is_tied else torch.nn.Linear(settings["model.d_model"], len(ids), False)
+
+    def gain(own: Any) -> torch.Tensor:
+        return torch.zeros_like(own.weight).index_copy(0, torch.tensor(ids).to(own.weight.device), own.changes.weight)
+
+    embed.register_forward_hook(lambda own, inputs, y: y + gain(own)[inputs[0]])
+    head.register_forward_hook(lambda own, inputs, y: y + inputs[0] @ gain(own).T)
+    return {"lora_embed_rows": embed.changes} | ({} if is_tied else {"lora_head_rows": head.changes})
 
 
 def _linear_in_fp8(module: torch.nn.Linear, x: torch.Tensor) -> torch.Tensor:

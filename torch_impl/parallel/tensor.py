@@ -47,6 +47,9 @@ class TensorParallel:
         """This rank's tokens of the sum over the ranks."""
         return x if self.size == 1 else scatter(x.unflatten(-2, (self.size, -1)).movedim(-3, 0).contiguous())
 
+    def own_tokens(self, by_token_BT: Tensor) -> Tensor:
+        return by_token_BT.chunk(self.size, dim=1)[self.index]
+
     def on_all_tokens(self, project: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         """The backward pass gathers them again, or the kept activations would not shrink with tp."""
         if self.size == 1:
