@@ -5,14 +5,16 @@ import hashlib
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from common.config.checks import check_sources
 from common.config.phases import Stretch
 from common.config.schema import DataConfig
 from common.data import builtin
+from common.data.copies import is_stray_copy, repeated_shards, shared_shards
 from common.data.discovery import find_shards
+from common.data.downloads import is_one_file
 from common.data.meanings import Made, by_tokenizer
 from common.data.mixture import Source, shares_of
 from common.data.packing import pack_source
@@ -20,9 +22,12 @@ from common.data.provenance import MASK_SUFFIX, Origin, common_origin
 from common.data.selection import select_shards
 from common.data.shards import Shard, open_shard, sibling
 from common.data.stream import ArrayStream, ShardStream, StreamPart, TokenStream, fingerprint
+from common.data.targets import has_targets
 from common.data.tokenizer import BYTES, ByteTokenizer, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import user_path
+
+_TRAIN, _VAL, _BOUNDARIES = "data.train", "data.val", "data.boundaries"
 
 
 @dataclass(frozen=True)
@@ -141,12 +146,16 @@ class Corpus:
         return _shard_streams([*self.train, *(self.val or ())])
 
 
-def open_corpus(data: DataConfig, vocab_size: int, takes_all: bool = False) -> Corpus:
+def open_corpus(data: DataConfig, vocab_size: int) -> Corpus:
+    return _open(_Opener(data, vocab_size))
+
+
+def _open(opener: "_Opener", takes_all: bool = False) -> Corpus:
     """With `takes_all`, data.train has every file that its folders and globs find."""
+    data = opener.data
     if not data.train:
         raise InputError("data.train is not set; give token shards, or builtin:stdlib to try things out")
     check_sources(data)
-    opener = _Opener(data, vocab_size)
     val = opener.validation()
     held_out = {shard.path.resolve() for source in val for shard in _shards(source)}
     groups = [(pattern,) for pattern in data.train] if data.weights else [data.train]
@@ -160,25 +169,40 @@ def open_corpus(data: DataConfig, vocab_size: int, takes_all: bool = False) -> C
 
 
 def reopen_corpus(
-    data: DataConfig, vocab_size: int, earlier_fingerprint: str, earlier_weights: Sequence[float] = ()
+    data: DataConfig,
+    vocab_size: int,
+    earlier_fingerprint: str,
+    earlier_weights: Sequence[float] = (),
+    same_val: bool = True,
 ) -> Corpus:
-    """For a run that goes on. One begun in format 1 may read all that lies in its folder, and must keep to that."""
-    corpus = open_corpus(data, vocab_size)
-    if corpus.fingerprint_under(earlier_weights) != earlier_fingerprint and corpus.warnings:
+    """For a run that goes on. It keeps the data that it was reading, even data that a new run is refused.
+
+    One begun in format 1 may read all that lies in its folder, and may have recorded no fingerprint.
+    """
+
+    def is_same(corpus: Corpus) -> bool:
+        return earlier_fingerprint in ("", corpus.fingerprint_under(earlier_weights))
+
+    excused = (_TRAIN, _BOUNDARIES, _VAL) if same_val else (_TRAIN, _BOUNDARIES)
+    opener = _Opener(data, vocab_size, excused)
+    corpus = _open(opener)
+    if is_same(corpus):
+        return corpus
+    if corpus.warnings:
         with contextlib.suppress(InputError):
-            whole = open_corpus(data, vocab_size, takes_all=True)
-            if whole.fingerprint_under(earlier_weights) == earlier_fingerprint:
+            whole = _open(_Opener(data, vocab_size, excused), takes_all=True)
+            if is_same(whole):
                 notice = "warning: this run trains on every file in data.train, held-out ones too, as it did so far"
                 return replace(whole, warnings=(*whole.warnings, notice))
+    if opener.refusals:
+        raise InputError(opener.refusals[0])
     return corpus
 
 
 def open_validation(data: DataConfig, vocab_size: int) -> Corpus:
     """For scoring alone: the training data need not exist, unless `val_fraction` cuts from it."""
-    if not data.val:
-        return open_corpus(data, vocab_size)
-    opener = _Opener(data, vocab_size)
-    return _joined([], opener.validation(), opener)
+    opener = _Opener(data, vocab_size, excused=(_TRAIN, _BOUNDARIES))  # those are the stored run's
+    return _joined([], opener.validation(), opener) if data.val else _open(opener)
 
 
 def holds_conversations(patterns: Sequence[str]) -> bool:
@@ -190,9 +214,20 @@ def holds_conversations(patterns: Sequence[str]) -> bool:
 
 
 class _Opener:
-    def __init__(self, data: DataConfig, vocab_size: int) -> None:
-        self.data, self.vocab_size = data, vocab_size
+    def __init__(self, data: DataConfig, vocab_size: int, excused: Collection[str] = ()) -> None:
+        self.data = data
+        self.vocab_size = vocab_size
+        self._excused = excused
         self.warnings: list[str] = []
+        self.refusals: list[str] = []  # those that were excused
+        self.named: dict[str, set[Path]] = {_TRAIN: set(), _VAL: set()}  # the files that a key names by themselves
+
+    def refuse(self, key: str, reason: str) -> None:
+        """For data that can be read, but is not what the user meant. A run that is reading it already is excused."""
+        if key not in self._excused:
+            raise InputError(reason)
+        self.refusals.append(reason)
+        self.warnings.append(f"the run keeps the data that it had, but a new one would be refused: {reason}")
 
     def validation(self) -> list[Source]:
         """Each entry is a source with an equal share."""
@@ -202,7 +237,11 @@ class _Opener:
             if not usable:
                 self.require_window("data.val", source)
             if source not in usable:
-                self.warnings.append(f"data.val={source.name} is shorter than one window, and is not scored")
+                self.refuse(
+                    _VAL,
+                    f"data.val={source.name} is shorter than one window of data.seq_len={self.data.seq_len}, so it "
+                    "cannot be scored; drop that entry, or join it to others in a folder or glob",
+                )
         return [replace(source, share=Fraction(1, len(usable))) for source in usable]
 
     def source(
@@ -215,8 +254,12 @@ class _Opener:
                     f"{key}={name} joins a built-in corpus to other data; give it alone, or with data.weights"
                 )
             return Source(name, ArrayStream(builtin.builtin_tokens(name, self.vocab_size)), share)
-        paths, warnings = (find_shards(key, patterns), []) if whole else select_shards(key, patterns, held_out)
-        self.warnings += warnings
+        if whole:
+            paths = find_shards(key, patterns)
+        else:
+            paths, warnings = select_shards(key, patterns, held_out, partial(self.refuse, key))
+            self.warnings += warnings
+        self.named[key].update(find_shards(key, [one for one in patterns if is_one_file(user_path(one))]))
         shards = [open_shard(path, self.vocab_size, self.data.bin_dtype) for path in paths]
         with_indexes = self.data.document_mask and self.data.boundaries != "token"
         return Source(name, ShardStream(shards, self.vocab_size, with_indexes), share)
@@ -244,8 +287,9 @@ def _joined(train: list[Source], val: list[Source], opener: _Opener) -> Corpus:
     for path, record, _ in origins:
         if record:
             _require_rows(path, record, opener.vocab_size)
-    by_index = _goes_by_index(data, train + val, eod_id, opener.warnings)
-    warnings = tuple(f"warning: {text}" for text in (*opener.warnings, *_copies(train, val)))
+    by_index = _goes_by_index(train + val, eod_id, opener)
+    _check_shared(train, val, opener)
+    _check_repeated(train, opener)
     if data.val_fraction:
         pairs = [_hold_out(source, data) for source in train]
         train, val = [kept for kept, _ in pairs], [held for _, held in pairs]
@@ -258,6 +302,9 @@ def _joined(train: list[Source], val: list[Source], opener: _Opener) -> Corpus:
 
     sources = tuple(packed(source, data.shuffle) for source in train)
     held_out = tuple(packed(source, shuffle=False) for source in val) or None
+    _require_targets(_TRAIN, sources, opener)
+    _require_targets(_VAL, held_out or (), opener)
+    warnings = tuple(f"warning: {text}" for text in opener.warnings)
     return Corpus(
         sources, held_out, _fingerprint(train), eod_id, tokenizer, digest, warnings, made, by_index, data.too_long
     )
@@ -267,10 +314,32 @@ def _packs(data: DataConfig, source: Source) -> bool:
     return data.packing == "whole" or (data.packing == "auto" and source.stream.has_mask)
 
 
-def _goes_by_index(data: DataConfig, sources: list[Source], eod_id: int | None, warnings: list[str]) -> bool:
+def _require_targets(key: str, sources: Sequence[Source], opener: _Opener) -> None:
+    data = opener.data
+    for source in sources:
+        if has_targets(source, data.seq_len):
+            continue
+        what = f"{key}={source.name}"
+        remedy = "prepare conversations that have answers"
+        if key == _VAL and data.val_fraction:
+            what = f"the part that data.val_fraction={data.val_fraction} holds out of {source.name}"
+            remedy = "raise that fraction"
+        if source.packing and source.packing.too_long:
+            remedy = f"data.too_long={data.too_long} leaves no answer at data.seq_len={data.seq_len}, so raise that"
+        elif not source.packing:
+            remedy += ", or use data.packing=whole"
+        opener.refuse(key, f"no target counts in {what}; {remedy}")
+
+
+def _goes_by_index(sources: list[Source], eod_id: int | None, opener: _Opener) -> bool:
+    data = opener.data
     if not data.document_mask:
-        if data.boundaries == "index":
-            warnings.append("data.boundaries=index has no effect without data.document_mask")
+        if data.boundaries == "index" and not any(_packs(data, source) for source in sources):
+            opener.refuse(
+                _BOUNDARIES,
+                "data.boundaries=index keeps no documents apart without the document mask; "
+                "add --data.document_mask=true, or give --data.boundaries=auto",
+            )
         return False
     shards = [shard for source in sources for shard in _shards(source)]
     unindexed = [shard.path for shard in shards if not (shard.index and shard.index.documents)]
@@ -290,9 +359,15 @@ def _goes_by_index(data: DataConfig, sources: list[Source], eod_id: int | None, 
         )
     if not any(shard.origin and shard.origin.bos_id == eod_id for shard in shards):
         return False
-    if data.boundaries == "token" or unindexed:
-        warnings.append(
-            f"token {eod_id} also begins each document, and the mask cuts it off; try data.boundaries=index"
+    cut_off = f"token {eod_id} also begins each document, and the mask cuts it off"
+    if data.boundaries == "token":
+        opener.warnings.append(f"{cut_off}; try data.boundaries=index")
+        return False
+    if unindexed:
+        opener.refuse(
+            _BOUNDARIES,
+            f"{cut_off}, since {unindexed[0]} has no index to go by; make that shard with `twinring prepare` too, "
+            "or accept this with --data.boundaries=token",
         )
         return False
     return True
@@ -353,23 +428,39 @@ def _checked_eod_id(path: Path, origin: Origin, eod_id: int | None) -> int | Non
     return origin.eod_id if eod_id is None else eod_id
 
 
-def _copies(train: list[Source], val: list[Source]) -> list[str]:
-    """Warnings of shards that are in both splits, or twice in one source, under whatever names."""
+def _check_shared(train: list[Source], val: list[Source], opener: _Opener) -> None:
+    """Whoever names one file in both keys wants the loss on training data."""
+    shared = list(shared_shards(_shard_streams(train), _shard_streams(val)))
+    if not shared:
+        return
+    in_train, in_val = ({path.resolve() for path in opener.named[key]} for key in (_TRAIN, _VAL))
+    in_both = in_train & in_val
+    if unmeant := [(path, held_out) for path, held_out in shared if held_out.resolve() not in in_both]:
+        path, held_out = unmeant[0]
+        where = f"{path} is in both" if path == held_out else f"{path} and {held_out} hold the same"
+        opener.refuse(
+            _VAL,
+            f"data.val would score tokens of data.train: {where}; give data.val other shards, "
+            "or use data.val_fraction in its place",
+        )
+    else:
+        opener.warnings.append(f"data.train includes {shared[0][1]} of data.val, which flatters the validation loss")
 
-    def samples(sources: list[Source]) -> list[tuple[Path, tuple[int, str]]]:
-        pairs = (pair for stream in _shard_streams(sources) for pair in zip(stream.shards, stream.samples, strict=True))
-        return [(shard.path, sample) for shard, sample in pairs if sample[1]]
 
-    held_out = {sample: path for path, sample in samples(val)}
-    shared, repeated = [], []
-    for source in train:
-        seen: dict[tuple[int, str], Path] = {}
-        for path, sample in samples([source]):
-            if sample in held_out:
-                shared.append(f"data.train includes {held_out[sample]} of data.val, which flatters the validation loss")
-            if seen.setdefault(sample, path) != path:
-                repeated.append(f"{path} looks like a copy of {seen[sample]}, and data.train has both")
-    return shared[:1] + repeated[:1]
+def _check_repeated(train: list[Source], opener: _Opener) -> None:
+    """Repeating a shard is a way to give it more weight."""
+    repeated = [pair for stream in _shard_streams(train) for pair in repeated_shards(stream)]
+    if not repeated:
+        return
+    stray = [pair for pair in repeated if is_stray_copy(pair, opener.named[_TRAIN])]
+    first, second = (stray or repeated)[0]
+    text = f"{second} looks like a copy of {first}, and data.train has both"
+    if stray:
+        opener.refuse(_TRAIN, f"{text}; delete one or move it away")
+    elif opener.data.val_fraction:
+        opener.refuse(_TRAIN, f"{text}, so data.val_fraction may hold out what is trained on; use data.weights instead")
+    elif first != second:
+        opener.warnings.append(text)
 
 
 def _fingerprint(sources: list[Source]) -> str:

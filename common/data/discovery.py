@@ -35,6 +35,10 @@ def expand(pattern: Path) -> list[Path]:
     return [base / match for match in matches]
 
 
+def is_shard_name(name: str) -> bool:
+    return Path(name).suffix.lower() in _SUFFIXES and not name.startswith(".")
+
+
 def _matches(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
@@ -51,7 +55,7 @@ def _matches(path: Path) -> list[Path]:
 
 def _shards_among(paths: list[Path]) -> list[Path]:
     # A dangling link stays in, to be refused by name: leaving it out would shorten the data without a word.
-    return [p for p in paths if p.suffix.lower() in _SUFFIXES and not p.name.startswith(".") and not p.is_dir()]
+    return [p for p in paths if is_shard_name(p.name) and not p.is_dir()]
 
 
 def _token_file(path: Path) -> Path:

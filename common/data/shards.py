@@ -66,6 +66,13 @@ def open_shard(path: Path, vocab_size: int | None, bin_dtype: str = "auto") -> S
         raise damaged(path, error) from None
 
 
+def header_bytes(head: bytes) -> int:
+    """Of a file that begins with these bytes, whatever follows its header."""
+    if head.startswith(np.lib.format.MAGIC_PREFIX):
+        return head.find(b"\n") + 1
+    return _LLMC_HEADER_BYTES if int.from_bytes(head[:4], "little") in _LLMC_LAYOUTS else 0
+
+
 def damaged(path: Path, reason: Exception) -> InputError:
     return InputError(f"{path} is not a usable token shard: {reason}; copy or prepare it again")
 

@@ -26,6 +26,12 @@ def base_of(stem: str) -> str:
     return named["base"][:-1] if named else stem.lower()
 
 
+def may_be_a_topic(stem: str) -> bool:
+    """`web_dev` and `unit_test` may be splits, or what the text is about."""
+    named = _NAME.fullmatch(stem.lower())
+    return bool(named and named["base"] and named["word"] in ("dev", "test", "eval"))
+
+
 def split_in(parts: Sequence[str]) -> str | None:
     """Of a path's parts, the innermost that names a split."""
     return next(filter(None, (split_of(part) for part in reversed(parts))), None)

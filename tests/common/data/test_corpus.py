@@ -57,7 +57,7 @@ def test_settings_that_the_data_cannot_serve_are_refused(pair, settings, message
         opened(*pair, **settings)
 
 
-def test_training_on_the_validation_shard_draws_a_warning(pair, tmp_path):
+def test_a_shard_that_is_named_in_both_keys_is_scored_with_a_warning(pair, tmp_path):
     assert "b.npy of data.val" in opened(*pair, val=(str(pair[1]),)).describe(10, 1)[-1]
     assert "leaves out b.npy (in data.val)" in opened(tmp_path, val=(str(pair[1]),)).describe(10, 1)[-1]
     assert not opened(pair[0], val=(str(pair[1]),)).warnings

@@ -47,12 +47,11 @@ def test_a_name_that_only_holds_such_a_word_is_training_data(write_shard, tmp_pa
     assert len(names(opened(tmp_path).train)) == 4
 
 
-def test_copies_links_and_unfinished_downloads_are_named(write_shard, tmp_path):
-    shutil.copy(write_shard("a", range(20)), tmp_path / "a (1).npy")
+def test_a_link_to_a_shard_is_left_out_and_a_copy_under_a_name_of_its_own_is_named(write_shard, tmp_path):
+    shutil.copy(write_shard("a", range(20)), tmp_path / "b.npy")
     (tmp_path / "latest.npy").symlink_to("a.npy")
-    (tmp_path / "b.npy.part").touch()
     said = " ".join(opened(tmp_path).warnings)
-    assert "looks like a copy of" in said and "leaves out latest.npy" in said and "b.npy.part" in said
+    assert "looks like a copy of" in said and "leaves out latest.npy" in said
 
 
 def test_another_file_of_llm_c_is_no_shard(write_shard):
