@@ -33,7 +33,7 @@ def exit_after(command: Callable[[], int | None]) -> NoReturn:
     """A failure skips Python's orderly shutdown, in which the frameworks would wait for ranks that are gone."""
 
     def run() -> int | None:
-        _warn_of_repeats()
+        _check_repeats()
         return command()
 
     guard_streams()
@@ -50,11 +50,17 @@ def exit_after(command: Callable[[], int | None]) -> NoReturn:
     leave_now(status)
 
 
-def _warn_of_repeats() -> None:
-    """Once for the whole job. The ranks of a plain start have heard it from the process that started them."""
-    if (warnings := repeated_flags(sys.argv[1:])) and not is_supervised():
-        job = find_job(os.environ)
-        for warning in warnings if job is None or job.rank == 0 else ():
+def _check_repeats() -> None:
+    """Told once for the whole job. The ranks of a plain start leave it to the process that started them."""
+    if is_supervised():
+        return
+    try:
+        warnings = repeated_flags(sys.argv[1:])
+    except InputError:
+        with told_by_first_rank(find_job(os.environ)):
+            raise
+    if warnings and ((job := find_job(os.environ)) is None or job.rank == 0):
+        for warning in warnings:
             print(printable(f"warning: {warning}"), file=sys.stderr)
 
 

@@ -1,12 +1,32 @@
-"""A flag that is given twice keeps only its last value. Scripts rely on that, so it is said and not refused."""
+"""A flag that is given twice keeps only its last value.
 
+Scripts override a setting that way, so that is only said. It is refused where the user may have meant both values.
+"""
+
+import shlex
 from collections.abc import Sequence
 
-from common.config.keys import KEYS
+from common.config.keys import KEYS, show
+from common.errors import InputError
+
+_ONE_INPUT = (
+    "checkpoint.init_from",
+    "checkpoint.resume_from",
+    "checkpoint.base",
+    "lora.init_from",
+    "distill.teacher",
+    "eval.haystack",
+    "haystack",
+    "text_field",
+)
+_LISTS_OF_TOOLS = ("tasks", "lengths", "depths")
+# These have an entry for each source or layer, so two of them cannot add up.
+_BY_POSITION = ("data.weights", "model.windows", "model.rope_layers", "model.expert_layers")
+_UNSET = ("", "none", "auto", "[]")
 
 
 def repeated_flags(arguments: Sequence[str]) -> list[str]:
-    """A warning for each value that a later one replaces."""
+    """A warning for each value that a later one replaces. Raises InputError where that loses an input or an entry."""
     values: dict[str, str] = {}
     warnings = []
     for word, following in zip(arguments, [*arguments[1:], "--"], strict=False):
@@ -16,15 +36,30 @@ def repeated_flags(arguments: Sequence[str]) -> list[str]:
         name = name.replace("-", "_")
         if not equals:
             value = "true" if following.startswith("--") else following
-        if values.get(name, value) != value:
-            warnings.append(f"--{name} is given twice: {value[:200]} replaces {values[name][:200]}{_remedy(name)}")
+        if (earlier := values.get(name, value)) != value:
+            if remedy := _remedy_for_loss(name, earlier, value):
+                raise InputError(f"--{name} is given twice, and {value[:200]} would replace {earlier[:200]}; {remedy}")
+            warnings.append(f"--{name} is given twice: {value[:200]} replaces {earlier[:200]}")
         values[name] = value
     return warnings
 
 
-def _remedy(name: str) -> str:
+def _remedy_for_loss(name: str, earlier: str, later: str) -> str | None:
+    """None if nothing is lost that the user could have wanted."""
+    if earlier.lower() in _UNSET or later.lower() in _UNSET:
+        return None
     if name == "config":
-        return "; files are not merged, so put all settings in one"
-    if name in ("data.train", "data.val"):
-        return f'; for both, write --{name}=\'["A", "B"]\''
-    return f"; for both, write --{name}=A,B" if name in KEYS and KEYS[name].is_list else ""
+        return "files are not merged, so put all settings in one, or give the others as flags"
+    if name in _ONE_INPUT:
+        return "it takes one value, so give only the one that you mean"
+    if name in _LISTS_OF_TOOLS:
+        first, second = earlier.split(","), later.split(",")
+    elif name in KEYS and KEYS[name].is_list and name not in _BY_POSITION:
+        first, second = KEYS[name].parse(earlier), KEYS[name].parse(later)
+    else:
+        return None
+    if set(first) <= set(second):
+        return None
+    both = list(dict.fromkeys([*first, *second]))
+    spelled = show(both) if name in KEYS else ",".join(both)
+    return f"give it once. For both, write --{name}={shlex.quote(spelled)}"
