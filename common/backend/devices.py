@@ -15,15 +15,30 @@ from common.backend.interface import Memory
 from common.errors import InputError
 
 PROBE_SIZE = {"cpu": 256, "cuda": 2048}  # under a millisecond
+_DRIVER_NODES = ("/dev/nvidiactl", "/dev/kfd")
+_VISIBLE_DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 
 
 def resolve_device(asked: str, gpus: int, backend: str, warn: Callable[[str], None]) -> str:
     remedy = f"install a GPU build of {backend} (docs/install.md), and check CUDA_VISIBLE_DEVICES"
     if asked == "cuda" and not gpus:
         raise InputError(f"run.device=cuda, but {backend} finds no GPU; {remedy}, or use run.device=cpu")
-    if asked == "auto" and not gpus and any(Path(node).exists() for node in ("/dev/nvidiactl", "/dev/kfd")):
-        warn(f"this machine has a GPU driver, but {backend} finds no GPU and will train on the CPU; {remedy}")
+    if asked == "auto" and not gpus and any(Path(node).exists() for node in _DRIVER_NODES):
+        if not (choice := _choice_of_cpu(backend)):
+            raise InputError(
+                f"this machine has a GPU driver, but {backend} finds no GPU; {remedy}. "
+                "To use the CPU, give --run.device=cpu"
+            )
+        warn(f"{choice} hides the GPUs, so {backend} runs on the CPU")
     return "cuda" if gpus and asked != "cpu" else "cpu"
+
+
+def _choice_of_cpu(backend: str) -> str | None:
+    """The variable with which the user has asked for it."""
+    for name in ("JAX_PLATFORMS", "JAX_PLATFORM_NAME") if backend == "jax" else ():
+        if os.environ.get(name) == "cpu":
+            return f"{name}=cpu"
+    return next((f"{name}={os.environ[name]}" for name in _VISIBLE_DEVICES if os.environ.get(name) in ("", "-1")), None)
 
 
 def compile_cache(setting: str | None, backend: str) -> Path | None:
