@@ -104,7 +104,9 @@ def _check_locks(setup: Setup, scratch: Path) -> Iterator[Finding]:
         intrudes = peers.gather("a lock", bool(works and peers.rank and try_lock(file.fileno()) is not False))
     if not works or any(intrudes):
         reach = "do not reach other hosts" if works else "do not work"
-        yield Finding("warn", f"file locks {reach} there; never start two jobs in one run folder at one moment")
+        yield Finding(
+            "warn", f"file locks {reach} there, so a second job in one run folder takes seconds to be noticed"
+        )
 
 
 def check_launch(setup: Setup, rig: Rig, count_gpus: Callable[[], int], watchdog: WatchdogConfig) -> Iterator[Finding]:

@@ -3,6 +3,7 @@
 `flock` decides where it works. But Lustre may be mounted without it or with locks that stay on one host, and NFS can
 keep the lock of a host that has died. So the holder also touches the file every second. Another host believes that
 beat over the lock, and compares no clocks: it only looks whether the time stamp moves.
+Of two jobs that start at one moment without a lock between them, the one whose name stays in the file goes on.
 """
 
 import contextlib
@@ -35,13 +36,18 @@ class RunLock:
         self._path = folder / LOCK
         self._named_by = named_by
         self._released = threading.Event()
+        self._claim = f"live process {os.getpid()} on {socket.gethostname()}"
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            self._acquire(warn)
+            has_locks = self._acquire(warn)
             os.ftruncate(self._descriptor, 0)
-            os.pwrite(self._descriptor, f"live process {os.getpid()} on {socket.gethostname()}".encode(), 0)
+            os.pwrite(self._descriptor, self._claim.encode(), 0)
             with contextlib.suppress(OSError):
                 os.fsync(self._descriptor)  # or NFS would keep it on this host
+            if not has_locks:
+                time.sleep(BEAT_S)  # a job that also found the folder free has written its name by then
+                if (text := self._read_claim()) != self._claim:
+                    raise self._in_use(text)
         except BaseException:
             os.close(self._descriptor)
             raise
@@ -54,16 +60,14 @@ class RunLock:
             os.ftruncate(self._descriptor, 0)
         os.close(self._descriptor)
 
-    def _acquire(self, warn: Callable[[str], None]) -> None:
+    def _acquire(self, warn: Callable[[str], None]) -> bool:
+        """Returns whether the file system has locks."""
         deadline = time.monotonic() + WAIT_S
         while (taken := try_lock(self._descriptor)) is False and time.monotonic() < deadline:
             time.sleep(0.1)
         text = os.pread(self._descriptor, 300, 0).decode(errors="replace")
         holder = _HOLDER.fullmatch(text)
-        in_use = InputError(
-            f"{self._named_by}={self._path.parent} is in use by another job ({text.removeprefix('live ')}); "
-            f"stop it, or give another. If that job is gone for sure, delete {self._path}"
-        )
+        in_use = self._in_use(text)
         is_elsewhere = bool(holder and holder["host"] != socket.gethostname())
         if taken is False:
             if not (holder and holder["beats"] and is_elsewhere) or self._moves_within(STALE_AFTER_S):
@@ -72,8 +76,17 @@ class RunLock:
             self._replace_file()
         elif holder and (is_elsewhere or taken is None) and self._moves_within(WAIT_S):
             raise in_use
-        if taken is None:
-            warn(f"{self._path.parent} is on a file system without locks; never start two jobs in it at one moment")
+        return taken is not None
+
+    def _in_use(self, claim: str) -> InputError:
+        return InputError(
+            f"{self._named_by}={self._path.parent} is in use by another job ({claim.removeprefix('live ')}); "
+            f"stop it, or give another. If that job is gone for sure, delete {self._path}"
+        )
+
+    def _read_claim(self) -> str:
+        with self._path.open(errors="replace") as file:  # opening makes NFS ask its server
+            return file.read(300)
 
     def _moves_within(self, seconds: float) -> bool:
         def stamp() -> int:
@@ -98,7 +111,8 @@ class RunLock:
         own = os.fstat(self._descriptor)
         while not self._released.wait(BEAT_S):
             with contextlib.suppress(OSError):  # the run's own writes report a folder that is full or gone
-                if not os.path.samestat(own, self._path.stat()):  # as after a long suspension
+                is_replaced = not os.path.samestat(own, self._path.stat())  # as after a long suspension
+                if is_replaced or self._read_claim() not in ("", self._claim):
                     print(f"error: another job has taken over {self._path.parent}; this one ends", file=sys.stderr)
                     os._exit(FAULT)
                 os.utime(self._descriptor)

@@ -3,6 +3,7 @@
 import errno
 import fcntl
 import os
+import queue
 import socket
 
 import pytest
@@ -52,6 +53,25 @@ def test_a_stale_lock_is_taken_over_only_from_a_job_that_would_have_beaten(holde
                 RunLock(tmp_path, print)
 
 
+def test_of_two_jobs_that_start_at_one_moment_without_locks_the_first_to_write_gives_way(tmp_path, monkeypatch):
+    monkeypatch.setattr(fcntl, "flock", fail_with(errno.ENOSYS))
+    monkeypatch.setattr(os, "fsync", lambda _: (tmp_path / LOCK).write_text("live process 7 on rival"))
+    with pytest.raises(InputError, match=r"in use by another job \(process 7 on rival\)"):
+        RunLock(tmp_path, print)
+    assert (tmp_path / LOCK).read_text() == "live process 7 on rival"
+
+
+def test_a_job_that_finds_another_name_in_its_lock_ends(tmp_path, monkeypatch):
+    statuses = queue.Queue()
+    monkeypatch.setattr(os, "_exit", statuses.put)
+    held = RunLock(tmp_path, print)
+    (tmp_path / LOCK).write_text("live process 7 on rival")
+    try:
+        assert statuses.get(timeout=30) == 1
+    finally:
+        held.release()
+
+
 def lose_the_lock(run):
     from tests.saboteur import at_step, forever
 
@@ -77,5 +97,5 @@ def test_a_job_whose_folder_was_taken_over_ends(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_a_run_saves_and_resumes_with_no_locks_and_no_fsync(backend, tmp_path):
-    assert "without locks" in train(backend, tmp_path, {"train.stop_at": 3}, before=without_locks_or_fsync)
+    assert "stopped after 3" in train(backend, tmp_path, {"train.stop_at": 3}, before=without_locks_or_fsync)
     assert "resuming" in train(backend, tmp_path, before=without_locks_or_fsync) and len(column(tmp_path)) == 6
