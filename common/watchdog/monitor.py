@@ -48,7 +48,9 @@ class Watchdog:
         engine: Engine,
         on_failure: Callable[[str], None],
         busy_limit_s: float | None = None,
+        follows_steps: bool = False,
     ) -> None:
+        """`follows_steps` lets the timeout grow with the steps that are seen. It is for one that no user has set."""
         self._run = run
         self._peers = peers
         self._progress = progress
@@ -56,7 +58,7 @@ class Watchdog:
         self._on_failure = on_failure
         self._timeout_s = config.timeout_s
         self._poll_s = min(config.poll_s, config.timeout_s / 4)
-        self._clock = StallClock(self._timeout_s, self._poll_s, busy_limit_s or busy_timeout_s(config))
+        self._clock = StallClock(self._timeout_s, self._poll_s, busy_limit_s or busy_timeout_s(config), follows_steps)
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._wake = threading.Event()
         self._alarmed = False

@@ -22,6 +22,12 @@ if [[ $# -lt 2 || ! $1 =~ ^(torch|jax|torchrun)$ || $2 == -* ]]; then
 fi
 launcher=$1 run=$2
 shift 2
+for flag; do
+  if [[ $flag =~ ^--run\.dir(=|$) ]]; then # this script would watch one folder while the run wrote another
+    echo "error: the run folder is given twice, as $run and by --run.dir; drop that flag" >&2
+    exit 2
+  fi
+done
 id=$SLURM_JOB_ID
 if [[ -n ${SLURM_ARRAY_TASK_ID:-} ]]; then
   id=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID # one task's SLURM_JOB_ID is the whole array's
@@ -58,7 +64,14 @@ else
   trainer=("${launcher}_impl.train")
 fi
 
-# The stop file reaches the ranks under any launcher, and at any moment of their start.
+# The trainer times its steps, and stops early enough for a save. Slurm has this variable from 23.02.
+export TWINRING_END_TIME=${SLURM_JOB_END_TIME:-}
+if [[ -z $TWINRING_END_TIME && $(SLURM_TIME_FORMAT=%s scontrol show job "$id") =~ [[:space:]]EndTime=([0-9]{10}) ]]; then
+  TWINRING_END_TIME=${BASH_REMATCH[1]}
+fi
+earlier_status=$(cat -- "$run/status.json" 2>/dev/null)
+
+# The signal is a backstop. The stop file reaches the ranks under any launcher, and at any moment of their start.
 out_of_time=false
 trap 'out_of_time=true; mkdir -p -- "$run" && touch -- "$run/STOP"' USR1
 # On scancel, or at the end of a preemption's grace, Slurm signals the ranks too. Stay while they save.
@@ -71,6 +84,10 @@ while kill -0 "$job" 2>/dev/null; do wait "$job"; done # a trap ends a wait earl
 wait "$job"
 status=$?
 $out_of_time && rm -f -- "$run/STOP"
+last_status=$(cat -- "$run/status.json" 2>/dev/null)
+if [[ $last_status != "$earlier_status" && $last_status == *'"reason": "the time limit of the job"'* ]]; then
+  out_of_time=true
+fi
 
 requeue() {
   echo "$1; requeueing"
@@ -82,10 +99,16 @@ is_preempted() {
   [[ $(scontrol show job "$id") =~ PreemptTime=[0-9] ]]
 }
 
+saves_nothing() {
+  sed -n '/^\[checkpoint\]/,/^\[/p' -- "$run/config.toml" 2>/dev/null | grep -qx 'every = 0'
+}
+
 if $cancelled; then
   : # if that was a preemption, Slurm requeues the job itself
 elif is_preempted && ! grep -qs '"state": "finished"' -- "$run/status.json"; then
   requeue "preempted"
+elif $out_of_time && saves_nothing; then
+  echo "the time limit is near, and with checkpoint.every=0 a requeue would only begin again"
 elif $out_of_time && grep -qs '"state": "stopped"' -- "$run/status.json"; then
   requeue "the time limit is near"
 elif ((status != 0 && status != 2)) && [[ -e $run/hang_report.json ]]; then # bad input, or a run that gave up, would only repeat

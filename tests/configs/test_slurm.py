@@ -5,14 +5,15 @@ import subprocess
 
 import pytest
 
+from common.training.stop import END_TIME, TIME_LIMIT
 from tests.support import ROOT
 
 WARNED = 'kill -USR1 $PPID; until [ -e "$RUN/STOP" ]; do sleep 0.01; done'
 HUNG = 'touch "$RUN/hang_report.json"; exit 1'
 
 
-def state(name):
-    return f"""echo '{{"state": "{name}"}}' > "$RUN/status.json\""""
+def state(name, reason=""):
+    return f"""echo '{{"state": "{name}", "reason": "{reason}"}}' > "$RUN/status.json\""""
 
 
 @pytest.fixture
@@ -52,6 +53,35 @@ def submit(tmp_path):
 def test_it_requeues_only_a_run_that_can_go_on(step, status, requeues, submit, tmp_path):
     assert submit(step)[:2] == (status, requeues)
     assert not (tmp_path / "my run/STOP").exists()
+
+
+def test_a_run_that_stopped_itself_in_time_is_requeued_but_not_for_an_earlier_starts_reason(submit):
+    assert submit(state("stopped", TIME_LIMIT))[:2] == (0, True)
+    assert submit("exit 2")[:2] == (2, False)
+
+
+@pytest.mark.parametrize(("every", "requeues"), [(0, False), (250, True)])
+def test_a_run_that_saves_nothing_is_not_begun_again_for_ever(every, requeues, submit, tmp_path):
+    (tmp_path / "my run").mkdir()
+    (tmp_path / "my run/config.toml").write_text(f"[eval]\nevery = 0\n\n[checkpoint]\nevery = {every}\n")
+    assert submit(state("stopped", TIME_LIMIT))[1] == requeues
+
+
+@pytest.mark.parametrize(
+    ("slurm", "told"),
+    [
+        ({"JOB_END_TIME": "1800000000"}, "1800000000"),
+        ({"shown": "StartTime=1700000000 EndTime=1800000001"}, "1800000001"),
+        ({"shown": "StartTime=1700000000 EndTime=Unknown"}, ""),
+    ],
+)
+def test_the_trainer_is_told_when_the_job_ends(slurm, told, submit, tmp_path):
+    submit(f'printf %s "${END_TIME}" > told', **slurm)
+    assert (tmp_path / "told").read_text() == told
+
+
+def test_a_second_run_folder_is_refused(submit):
+    assert submit("true", "torch", "--run.dir=elsewhere") == (2, False, [])
 
 
 def test_a_fault_is_requeued_a_bounded_number_of_times(submit):

@@ -1,8 +1,10 @@
 import signal
+from types import SimpleNamespace
 
 import pytest
 
-from common.training.stop import StopRequests
+from common.training import stop as stopping
+from common.training.stop import END_TIME, TIME_LIMIT, StopRequests
 from tests.jobs import ENDLESS, PAIR, finish, job, read, steps_done, under_srun
 from tests.support import TINY, column
 
@@ -16,6 +18,27 @@ def test_a_run_stops_before_the_step_that_would_pass_its_time_limit():
     day_minutes, stop = 24 * 60, StopRequests()
     assert stop.reason(None, day_minutes, step_s=1) is None
     assert stop.reason(None, day_minutes, step_s=60 * day_minutes) == "train.max_minutes=1440"
+
+
+@pytest.mark.parametrize(
+    ("job_s", "step_s", "save_s", "steps"),
+    [
+        pytest.param(86_400, 2000, 0, 42, id="steps longer than the signal's notice"),
+        pytest.param(86_400, 2000, 1500, 40, id="a slow save"),
+        pytest.param(205, 10, 0, 17, id="a job shorter than that notice"),
+        pytest.param(3000, 2000, 0, 1, id="room for one step"),
+        pytest.param(0, 10, 0, 1, id="never no step at all"),
+    ],
+)
+def test_a_job_stops_while_a_step_and_a_save_still_fit(job_s, step_s, save_s, steps, monkeypatch):
+    clock = SimpleNamespace(time=lambda: 1000 + done * step_s, create_time=lambda: 1000)
+    monkeypatch.setattr(stopping, "time", clock)
+    monkeypatch.setattr(stopping, "psutil", SimpleNamespace(Process=lambda: clock))
+    monkeypatch.setenv(END_TIME, str(1000 + job_s))
+    stop, done = StopRequests(), 0
+    while not (reason := stop.reason(None, None, step_s if done > 1 else 0, save_s)):
+        done += 1
+    assert (reason, done) == (TIME_LIMIT, steps)
 
 
 @pytest.mark.slow

@@ -32,6 +32,23 @@ def test_the_alarm_comes_a_timeout_after_the_last_sign_of_work(other, second):
     assert first_alarm(other) == pytest.approx(second, abs=2)
 
 
+@pytest.mark.parametrize(
+    ("follows_steps", "compiles_until", "second"),
+    [
+        pytest.param(True, 0, 1700 + 3 * 1200, id="three times the longest step"),
+        pytest.param(False, 0, 500 + 600, id="the user's timeout stays"),
+        pytest.param(True, 490, 500 + 600, id="a compile is no step"),
+    ],
+)
+def test_the_timeout_follows_steps_of_500_and_1200_seconds(follows_steps, compiles_until, second):
+    clock = StallClock(600, 2, 6000, follows_steps)
+    records = (
+        {"rank": 0, "beat": now, "ticks": (now >= 500) + (now >= 1700), "busy": now < compiles_until}
+        for now in range(0, 9000, 2)
+    )
+    assert next(own["beat"] for own in records if clock.is_hang(2, own, dict)) == pytest.approx(second, abs=6)
+
+
 def test_a_rank_that_makes_progress_reads_no_other_ranks_file():
     assert first_alarm(lambda now: pytest.fail("read"), own=lambda now: {"ticks": now // 200}) is None
 
