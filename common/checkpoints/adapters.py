@@ -14,7 +14,7 @@ from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig, Target
 from common.errors import InputError
 from common.files import read_json, write_json
-from common.model.lora import adapted_matrices
+from common.model.lora import TOKEN_ROWS, adapted_matrices, token_slots, trained_tokens
 from common.model.parameters import Kind, Parameter, StateReader, parameters, read_whole, with_zero_moments
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -22,16 +22,17 @@ CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 _HARMLESS = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("inference_mode", "r", "lora_alpha", "use_rslora", "target_modules", "lora_dropout", "runtime_config"),
-    *("megatron_core", "qalora_group_size", "layers_pattern", "ensure_weight_tying"),
+    *("megatron_core", "qalora_group_size", "layers_pattern", "ensure_weight_tying", "trainable_token_indices"),
 )
 _OFF: dict[str, tuple[Any, ...]] = {
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others rewrite the base weights
 }
+_TOKEN_MODULES = {"embed": "model.embed_tokens", "head": "lm_head"}
 
 
 def peft_settings(folder: Path) -> Settings:
-    """`lora.rank`, `alpha` and `targets`."""
+    """`lora.rank`, `alpha`, `targets` and `dropout`, and `tokens` if it has trained any."""
     if not (folder / CONFIG).is_file():
         raise InputError(f"lora.init_from={folder} has no {CONFIG}; give a folder that PEFT saved")
     content = read_json(folder / CONFIG)
@@ -51,12 +52,43 @@ def peft_settings(folder: Path) -> Settings:
         alpha *= math.sqrt(rank) if content.get("use_rslora") else 1
         if not (targets and rank):
             raise InputError("it adapts none of the blocks' projections")
-        return parse_settings({"lora.rank": rank, "lora.alpha": alpha, "lora.targets": targets})
+        settings = {"lora.rank": rank, "lora.alpha": alpha, "lora.targets": targets}
+        settings["lora.dropout"] = content.get("lora_dropout") or 0
+        if tokens := sorted(set().union(*_tokens_by_matrix(content).values())):
+            settings["lora.tokens"] = tokens
+        return parse_settings(settings)
     except (InputError, TypeError, ValueError, re.error) as error:
-        raise InputError(f"{folder / CONFIG} cannot be used: {error}; check r, lora_alpha and target_modules") from None
+        raise InputError(
+            f"{folder / CONFIG} cannot be used: {error}; check r, lora_alpha, lora_dropout, target_modules and "
+            "trainable_token_indices"
+        ) from None
 
 
-def peft_reader(folder: Path, model: ModelConfig) -> StateReader:
+def peft_reader(folder: Path, model: ModelConfig, base: StateReader | None = None) -> StateReader:
+    """PEFT stores a token's whole row, so its change needs the `base`. A row that the folder lacks starts unchanged."""
+    table = {entry.name: entry for entry in parameters(model)}
+    tokens = _tokens_that_fit(folder, model)
+    names = {entry.name: _tensor_name(entry) for entry in _thin_matrices(model)}
+    expected = {tensor: table[name].shape for name, tensor in names.items()}
+    expected |= {_rows_name(leaf): (len(ids), model.d_model) for leaf, ids in tokens.items()}
+    found = _load_tensors(folder, expected)
+    values = {name: found[tensor] for name, tensor in names.items()}
+    for leaf, ids in tokens.items():
+        if base is None:
+            raise InputError(f"{folder} has trained tokens, which need their base; give that as checkpoint.init_from")
+        changes = values[TOKEN_ROWS[leaf]] = np.zeros(table[TOKEN_ROWS[leaf]].shape)
+        changes[token_slots(model)[ids]] = found[_rows_name(leaf)].astype(np.float64) - _rows(base, table[leaf], ids)
+
+    def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
+        if parameter.name not in values:
+            return np.zeros(stop - start, np.float32)
+        part = values[parameter.name].ravel()[start:stop]
+        return part.astype(np.promote_types(part.dtype, np.float32))
+
+    return with_zero_moments(read)
+
+
+def _load_tensors(folder: Path, expected: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
     """PEFT itself only warns of tensors that do not fit."""
     if not (folder / WEIGHTS).is_file():
         raise InputError(f"{folder} has no {WEIGHTS}. A pickled adapter is never loaded: save it again with PEFT")
@@ -64,7 +96,6 @@ def peft_reader(folder: Path, model: ModelConfig) -> StateReader:
         found = load_file(folder / WEIGHTS)
     except (OSError, SafetensorError, TypeError) as error:
         raise InputError(f"cannot read {folder / WEIGHTS}: {error}; copy it again") from None
-    expected = {_tensor_name(entry): entry.shape for entry in parameters(model) if entry.is_adapter}
     for name in sorted(found.keys() | expected.keys()):
         shape = found[name].shape if name in found else None
         if shape != expected.get(name):
@@ -74,18 +105,46 @@ def peft_reader(folder: Path, model: ModelConfig) -> StateReader:
             )
         if not np.isfinite(found[name]).all():
             raise InputError(f"{folder / WEIGHTS} holds NaN or infinity in {name}; use an earlier save")
+    return found
 
-    def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        values = found[_tensor_name(parameter)].ravel()[start:stop]
-        return values.astype(np.promote_types(values.dtype, np.float32))
 
-    return with_zero_moments(read)
+def _tokens_by_matrix(content: dict[str, Any]) -> dict[str, list[int]]:
+    """In the order of the stored rows. A plain list is the embedding's, and a table goes by the ends of names."""
+    asked = content.get("trainable_token_indices") or {}
+    tokens = {}
+    for end, ids in (asked if isinstance(asked, dict) else {"embed_tokens": asked}).items():
+        leaves = [leaf for leaf, module in _TOKEN_MODULES.items() if module.endswith(end)]
+        if len(leaves) != 1:
+            raise InputError(f"it trains tokens of {end!r}, which is neither embed_tokens nor lm_head")
+        if not all(type(token) is int for token in ids) or len(set(ids)) < len(ids):
+            raise InputError(f"the tokens of {end} are not a list of different ids")
+        tokens[leaves[0]] = ids
+    return tokens
+
+
+def _tokens_that_fit(folder: Path, model: ModelConfig) -> dict[str, list[int]]:
+    tokens = _tokens_by_matrix(read_json(folder / CONFIG))
+    if model.tie_embeddings and "head" in tokens and tokens.pop("head") != tokens.get("embed"):
+        raise InputError(
+            f"{folder / CONFIG} trains other tokens in the head than in the embedding, which this model ties; "
+            "give an adapter whose trainable_token_indices are the same for both"
+        )
+    if left_out := set().union(*tokens.values()) - set(trained_tokens(model)):
+        raise InputError(f"{folder} has trained the token {min(left_out)}, which lora.tokens lacks; drop that key")
+    return tokens
 
 
 def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, base: str | None) -> None:
-    adapters = [entry for entry in parameters(model) if entry.is_adapter]
-    tensors = {_tensor_name(entry): read_whole(read, "weights", entry).astype(dtype) for entry in adapters}
-    save_file(tensors, folder / WEIGHTS, {"format": "pt"})
+    """`read` serves the frozen weights too."""
+    adapters = _thin_matrices(model)
+    tensors = {_tensor_name(entry): read_whole(read, "weights", entry) for entry in adapters}
+    table = {entry.name: entry for entry in parameters(model)}
+    ids = trained_tokens(model)
+    with_rows = [leaf for leaf, changes in TOKEN_ROWS.items() if changes in table]
+    for leaf in with_rows:
+        changes = read_whole(read, "weights", table[TOKEN_ROWS[leaf]])
+        tensors[_rows_name(leaf)] = _rows(read, table[leaf], ids) + changes
+    save_file({name: values.astype(dtype) for name, values in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
     lora = model.lora
     adapted = {entry.leaf.split("_")[1] for entry in adapters}  # experts have none
     description = {
@@ -94,8 +153,11 @@ def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, 
         "base_model_name_or_path": base,
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
+        "lora_dropout": lora.dropout,
         "target_modules": [f"{target}_proj" for target in lora.targets if target in adapted],
     }
+    if with_rows:  # PEFT lets a tied head follow the embedding
+        description["trainable_token_indices"] = {_TOKEN_MODULES[leaf].rpartition(".")[2]: ids for leaf in with_rows}
     write_json(folder / CONFIG, description)
 
 
@@ -106,6 +168,9 @@ def merged(read: StateReader, model: ModelConfig) -> StateReader:
 
     def read_merged(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         values = read(kind, table.get(parameter.name, parameter), start, stop)
+        if kind == "weights" and TOKEN_ROWS.get(parameter.name) in table:
+            changes_by_row = read_whole(read, kind, table[TOKEN_ROWS[parameter.name]])
+            return _with_changed_rows(values, start, trained_tokens(model), changes_by_row)
         if kind != "weights" or parameter.leaf not in parts_of:
             return values
         width = parameter.shape[1]
@@ -123,6 +188,30 @@ def merged(read: StateReader, model: ModelConfig) -> StateReader:
         return values + np.concatenate(changes).ravel()[start % width :][: stop - start]
 
     return read_merged
+
+
+def _with_changed_rows(values: np.ndarray, start: int, ids: list[int], changes: np.ndarray) -> np.ndarray:
+    """`values` are a flattened matrix's, from `start` on."""
+    width = changes.shape[1]
+    places = np.array(ids)[:, None] * width + np.arange(width) - start
+    is_here = (places >= 0) & (places < len(values))
+    changed = values.astype(np.promote_types(values.dtype, changes.dtype))
+    changed[places[is_here]] += changes[is_here]
+    return changed
+
+
+def _rows(read: StateReader, entry: Parameter, ids: list[int]) -> np.ndarray:
+    width = entry.shape[1]
+    return np.array([read("weights", entry, row * width, (row + 1) * width) for row in ids]).reshape(-1, width)
+
+
+def _thin_matrices(model: ModelConfig) -> list[Parameter]:
+    return [entry for entry in parameters(model) if entry.is_adapter and entry.layer is not None]
+
+
+def _rows_name(leaf: str) -> str:
+    """Despite its name, that tensor holds whole rows."""
+    return f"base_model.model.{_TOKEN_MODULES[leaf]}.token_adapter.trainable_tokens_delta"
 
 
 def _module(target: str) -> str:

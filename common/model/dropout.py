@@ -9,7 +9,6 @@ So every mesh, micro-batch size and backend draws the same masks, and a recomput
 uses only operators that NumPy, PyTorch and JAX share, all pointwise, so a compiler fuses it into the mask's reader.
 """
 
-import zlib
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,11 @@ def is_kept(keys_BT: Any, leaf: str, columns_I: Any, rate: float) -> Any:
 
 
 def _key_of(text: str) -> int:
-    return zlib.crc32(text.encode()) % _RANGE
+    """In plain arithmetic, which PyTorch's compiler can follow to a constant."""
+    key = 0
+    for letter in text:
+        key = _hash(key, ord(letter))
+    return key
 
 
 def _hash(key: Any, counter: Any) -> Any:

@@ -1,7 +1,6 @@
 """Textbook formulas, written for clarity alone."""
 
 import math
-import zlib
 from typing import Any
 
 import numpy as np
@@ -107,18 +106,24 @@ def balance_by_sequence(logits: torch.Tensor, settings: Settings) -> torch.Tenso
     return settings["loss.balance_weight"] * experts * (shares * logits.softmax(dim=-1).mean(dim=1)).sum(dim=-1)
 
 
+def _hash_of(*counters: Any) -> Any:
+    """A hash has no definition but its steps, so these are the trainers'. What is checked is what they put into it."""
+    x: Any = 0
+    for counter in counters:
+        x = x ^ counter
+        x = (x ^ x // 2**15) * 0x21F0AAAD % 2**31
+        x = (x ^ x // 2**15) * 0x735A2D97 % 2**31
+        x = x ^ x // 2**15
+    return x
+
+
 def dropout_mask(name: str, step: int, rows: range, shape: tuple[int, ...], settings: Settings) -> np.ndarray:
-    """What multiplies an adapter's input, [positions, columns] for each row. A hash has no other definition than its
-    steps, so these are the trainers'; what is checked is that each element gets the draw of its own place."""
+    """What multiplies the input of the adapter `name`, [rows, positions, columns]."""
     _, layer, leaf = name.split(".")
+    seed_key, leaf_key = (_hash_of(*text.encode()) for text in (str(settings["run.seed"]), leaf))
     row, position, column = np.ix_(rows, *map(range, shape))
-    draw: Any = zlib.crc32(str(settings["run.seed"]).encode()) % 2**31
-    for counter in (step, row, position, int(layer), zlib.crc32(leaf.encode()) % 2**31, column):
-        draw = draw ^ counter
-        draw = (draw ^ draw // 2**15) * 0x21F0AAAD % 2**31
-        draw = (draw ^ draw // 2**15) * 0x735A2D97 % 2**31
-        draw = draw ^ draw // 2**15
-    return (draw >= int(settings["lora.dropout"] * 2**31)) / (1 - settings["lora.dropout"])
+    draws = _hash_of(seed_key ^ step, row, position, int(layer), leaf_key, column)
+    return (draws >= int(settings["lora.dropout"] * 2**31)) / (1 - settings["lora.dropout"])
 
 
 def muon_step(x: np.ndarray) -> np.ndarray:

@@ -35,6 +35,8 @@ FEATURES = {
     },
     "LoRA under FSDP with replicas": {
         "lora.rank": 8,
+        "lora.dropout": 0.05,
+        "lora.tokens": (1, 2, 1000),
         "parallel.dp": 2,
         "parallel.sharding": "fsdp",
         "parallel.shard_size": 2,

@@ -299,6 +299,30 @@ def balance_counts_only_a_ranks_own_tokens(patch):
     wrap(patch, "torch_impl.parallel.group:Group.all_reduce", all_reduce)
 
 
+@fault("common", "experts_ep2_tp2", "gradients", lowest="gradients", backends=("torch",), tensor="balance_loss")
+def padding_counts_in_the_balance(patch):
+    def of(real, batch, *args):
+        return real(replace(batch, filled=None), *args)
+
+    wrap(patch, "common.backend.interface:ForTraining.of", of)
+
+
+@fault("common", "lora_few_targets_dp2_cp2", "gradients", lowest="gradients", backends=("torch",), tensor="loss")
+def dropout_follows_the_dealt_rows(patch):
+    def for_step(real, batch, step, *args):
+        return replace(real(batch, step, *args), origins=np.array([(step, row) for row in range(len(batch.tokens))]))
+
+    wrap(patch, "common.training.workload:for_step", for_step)
+
+
+@fault("torch", "tp2_lora_ring", "gradients", lowest="gradients", tensor="loss")
+def every_rank_adds_every_trained_row(patch):
+    def of(real, changes, *args):
+        return real(changes, *args)._replace(changes_RD=changes)
+
+    wrap(patch, "torch_impl.lora:HeadRows.of", of)
+
+
 @fault("jax", "experts_ep4_muon", "loss", lowest="loss", tensor="loss by token")
 def tokens_past_a_messages_room_are_dropped(patch):
     patch.setattr("jax_impl.experts._further_rounds", lambda *_: 0)
