@@ -1,11 +1,16 @@
 """Seeded inputs, made once for all parties. bf16 holds their values exactly, so no party starts with an error."""
 
 from collections.abc import Callable
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
 
+from common.checkpoints.hf_folder import write_tensors
 from common.config.keys import settings_of
+from common.config.schema import Config
+from common.files import write_json
+from common.model.huggingface import to_hf_config
 from common.model.parameters import Parameter, initial_state, parameters, read_whole, trained
 from parity_tests.case import Case
 from parity_tests.records import Records, Tensors
@@ -28,6 +33,14 @@ def write_inputs(case: Case, records: Records) -> None:
         # Each token lies a few ids past the one before it, which a model can learn.
         strides = np.random.default_rng(0).geometric(0.5, config.train.steps * config.train.global_batch_tokens + 1)
         np.save(records.stream, (strides.cumsum() % config.model.vocab_size).astype(np.uint32))
+        if config.lora.rank:
+            _write_base(records.base, config)
+
+
+def _write_base(folder: Path, config: Config) -> None:
+    """The initial weights as a stored model, since the trainers adapt no other."""
+    write_tensors(folder, initial_state(config.run.seed), "weights", config.model, "float32", file_bytes=2**40)
+    write_json(folder / "config.json", to_hf_config(config.model, config.rope, config.data.seq_len))
 
 
 def _normal(generator: np.random.Generator, shape: tuple[int, ...], std: float = 1, mean: float = 0) -> np.ndarray:

@@ -13,6 +13,7 @@ from common.config.schema import Config
 from common.config.sources import Request, overlay
 from common.context.layout import Layout
 from common.errors import InputError
+from common.model.huggingface import beyond_transformers
 from common.model.parameters import parameters
 from common.plugins import load_plugins
 from common.training.start.origin import find_origin
@@ -72,7 +73,9 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
         "speed.attention": "auto",
     }
     # These two compare whole heads and whole blocks, which a rank of tp, or a block with experts, does not give.
-    apart = ("ring", "block") if config.parallel.tp > 1 else ("block",) if config.model.n_experts else ()
+    apart: tuple[str, ...] = ("ring", "block") if config.parallel.tp > 1 else ("block",) if config.model.n_experts else ()
+    if config.lora.rank and beyond_transformers(config.model):  # its base could not be stored
+        apart += ("training", "handover")
     rungs = tuple(rung for rung in RUNGS if rung not in apart)
     cases = [Case("own_fp64", settings | exact, rungs)]
     if precision != "fp64":
@@ -119,6 +122,8 @@ def _made_small(config: Config, flags: Settings, on_gpu: bool) -> Settings:
         small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
     vocabulary = (small | flags).get("model.vocab_size", model.vocab_size)
     small["data.eod_id"] = min(config.data.eod_id or 0, vocabulary - 1)
+    if vocabulary < model.vocab_size:
+        small["lora.tokens"] = tuple(token % vocabulary for token in config.lora.tokens)
     if config.speed.attention not in _SHARED_KERNELS[on_gpu]:
         small["speed.attention"] = "auto"  # the kernel rung then tries every kernel, this one too
     if not on_gpu:

@@ -25,6 +25,11 @@ class Records:
         """The token shard that the training rung reads."""
         return self.folder / "stream.npy"
 
+    @property
+    def base(self) -> Path:
+        """The model that a LoRA run adapts."""
+        return self.folder / "base"
+
     def log(self, party: str, stage: str) -> Path:
         return self.folder / f"{party}.{stage}.log"
 

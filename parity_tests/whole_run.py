@@ -27,6 +27,10 @@ def run_settings(case: Case, backend: str, stage: str, records: Records) -> Sett
         "checkpoint.every": case.handover_step if stage == "training" and "handover" in case.rungs else 0,
         "checkpoint.keep": 0,
     }
+    if case.config.lora.rank:  # a stored model would bring other defaults than the oracle was given
+        settings["checkpoint.init_from"] = str(records.base)
+        settings["schedule.max_lr"] = case.config.schedule.max_lr
+        settings["loss.balance_weight"] = case.config.loss.balance_weight
     if stage == "handover":
         source = records.run_folder(other(backend), "training") / CHECKPOINTS / checkpoint_name(case.handover_step)
         settings |= case.takeover | {"checkpoint.resume_from": str(source)}

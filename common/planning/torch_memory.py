@@ -46,7 +46,8 @@ class TorchMemory:
         self._trained = of_rank(config, layout)
         self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
         self._whole_block = self._of_attention() + (x.stream if config.speed.mlp_chunk_tokens else self._of_mlp())
-        self.kept = x.kept(config.speed.recompute, self._whole_block)
+        self._dropped = set(config.lora.targets) if config.lora.rank and config.lora.dropout else set()
+        self.kept = x.kept(config.speed.recompute, self._whole_block - self._spared_by_dropout())
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
@@ -100,6 +101,22 @@ class TorchMemory:
         streams = 1 if self._on_gpu and not x.dispatched else 2
         return streams * x.stream + x.into_mlp + 4 * self._load * x.hidden + (1 + self._load) * x.dispatched
 
+    def _spared_by_dropout(self) -> float:
+        """Compiled, an adapter's input is computed again with its mask, and is not kept."""
+        x = self._tensors
+        if not (self._compiled and self._dropped):
+            return 0
+        is_plain_mlp = not (x.dispatched or self._config.speed.mlp_chunk_tokens)
+        return x.into_qkv + is_plain_mlp * (x.into_mlp + x.hidden)
+
+    def _mlp_gradients(self) -> float:
+        """Two of the MLP's width. In eager mode, drawing the mask of `down` takes more."""
+        x = self._tensors
+        if self._compiled or "down" not in self._dropped:
+            return 2 * x.hidden
+        drawing = 2 * (4 if self._on_gpu else 8) + 1  # two integers and the mask
+        return drawing * x.hidden / BYTES[self._precision.dtype("mlp")]
+
     def _in_loss(self) -> float:
         x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]
         model, tp = self._config.model, self._layout.tp
@@ -120,10 +137,10 @@ class TorchMemory:
             return block + (1 + 3 * self._load if self._layout.ep > 1 else 2) * x.dispatched
         gathered = (1 + self._compiled) * tp * x.into_mlp - x.hidden if tp > 1 else 0
         if self._config.speed.mlp_chunk_tokens:
-            return block + x.stream + x.chunked * (self._of_mlp() + 2 * x.hidden + gathered)
+            return block + x.stream + x.chunked * (self._of_mlp() + self._mlp_gradients() + gathered)
         if self._compiled and self._config.speed.recompute != "none":  # it recomputes attention's inputs later
             block -= self._of_attention() - x.stream - x.attended
-        return block + 2 * x.hidden + gathered
+        return block + self._mlp_gradients() + gathered
 
     def _in_attention(self) -> float:
         x, layout = self._tensors, self._layout
