@@ -11,6 +11,7 @@ from pathlib import Path
 from common.backend.interface import BACKENDS
 from common.cli.describe_saves import describe_saves
 from common.cluster.launch import python_with_same_path
+from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.display import table
 from common.errors import Fault, exit_status
@@ -22,7 +23,8 @@ _SAVING = {"schedule.warmup_steps": 1, "checkpoint.every": 4, "checkpoint.keep":
 
 
 def train(backend: str, arguments: list[str]) -> str:
-    job = ["--config=benchmark", *flags(_SHAPE | _STEPS | _SAVING), *arguments]
+    preset = [] if parse_request(arguments).config else ["--config=benchmark"]
+    job = [*preset, *flags(_SHAPE | _STEPS | _SAVING), *arguments]
     command, environment = python_with_same_path(["-m", f"{backend}_impl.train", *job])
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     if done.returncode:

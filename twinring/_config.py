@@ -33,9 +33,7 @@ def load_config(name: str | os.PathLike[str] | None = None, overrides: Mapping[s
     origin = find_origin(Request(source, asked, dry_run=True, flags=flags), folder, "", None, manifest_only)
     config = origin.config()
     check_config(config)
-    if origin.stored is None:
-        asked = overlay(origin.inherited, origin.implied, asked)
-    return _Loaded(**vars(config), asked=asked, as_loaded=settings_of(config))
+    return _Loaded(**vars(config), asked=origin.request_again(), as_loaded=settings_of(config))
 
 
 def asked_settings(config: Config) -> Settings:

@@ -11,6 +11,7 @@ from common.cluster.peers import AgreedError, Peers
 from common.errors import InputError
 
 CHECKPOINTS, WEIGHTS_ONLY, BEST = "checkpoints", "weights_only", "best"
+START, BASE = ".start", ".base"  # a run's own holds on what it started from, and on its frozen weights
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,15 @@ def _from_version_1(content: Content) -> Content:
     return content | {"shard_samples": [], "plugins": [], "base": None, "turn_end_id": None}
 
 
-_STEPS = (_from_version_1,)
+def _from_version_2(content: Content) -> Content:
+    """What a rollback undid must not count towards train.epochs. The tokens went back, and the cursor did not."""
+    state, cursor = content["state"], content["state"]["cursor"]
+    undone = cursor["windows"] - state["tokens"] // content["config"]["data.seq_len"] if state["rollbacks"] else 0
+    more = {"cursor": cursor | {"credit": -max(0, undone)}, "best_on": None, "former_bests": []}
+    return content | {"state": state | more}
+
+
+_STEPS = (_from_version_1, _from_version_2)
 FORMAT_VERSION = len(_STEPS) + 1
 
 

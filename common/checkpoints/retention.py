@@ -28,7 +28,8 @@ def apply_retention(
             newer += is_own[path]
             continue
         is_milestone = config.keep_every and step_of(path) % config.keep_every == 0
-        if is_milestone or step_of(path) in (newest.step, newest.state.best_step) or is_own.get(path) is False:
+        is_needed = step_of(path) in (newest.step, newest.state.best_step, *newest.state.former_bests)
+        if is_milestone or is_needed or is_own.get(path) is False:
             continue
         if manifest := _written_by(newest.run_id, path):
             _remove(path, manifest)

@@ -8,7 +8,17 @@ from pathlib import Path
 import numpy as np
 
 from common.checkpoints.adapters import merged
-from common.checkpoints.catalog import Checkpoint, Verify, candidates, is_ours, manifest_only, newest_sound
+from common.checkpoints.catalog import (
+    BASE,
+    START,
+    Checkpoint,
+    Verify,
+    candidates,
+    is_ours,
+    list_checkpoints,
+    manifest_only,
+    newest_sound,
+)
 from common.checkpoints.dcp_reader import dcp_reader
 from common.checkpoints.hf_folder import has_own_head, has_weights, hf_reader
 from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Manifest
@@ -126,18 +136,24 @@ class Stored:
 
     def base_name(self) -> str | None:
         """Where the frozen weights lie. None if there are none, or they are random."""
-        names = self.manifest.base.names if self.manifest and self.manifest.base else []
-        if not names:
+        if not (self.manifest and self.manifest.base and (names := self.manifest.base.names)):
             return None
         if self.base_at:
             return self.base_at
+        names = [*map(str, self._held_base(names)), *names]
         present = [name for name in names if Path(name).exists() or is_hub_name(name)]
         if not present:
             raise InputError(
-                f"{self.path} holds only the weights that train, and its base {names[0]} is missing; "
-                "restore that, or give its new place as checkpoint.base"
+                f"{self.path} holds only the weights that train, and its base {self.manifest.base.names[0]} is "
+                "missing; restore that, or give its new place as checkpoint.base"
             )
         return present[0]
+
+    def _held_base(self, names: list[str]) -> list[Path]:
+        """The run's own copy, wherever its folder lies now. It comes first: the original's run may write anew."""
+        run = self.path.parent.parent
+        in_format_2 = [run / START / Path(name).name for name in names if Path(name).parent.name == START]
+        return list_checkpoints(run, BASE) + [path for path in in_format_2 if path != self.path]
 
     def require_same_base(self, rank: int = 0, world: int = 1) -> None:
         """Reads this rank's share of the frozen weights."""

@@ -127,12 +127,19 @@ class DataConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    steps: int = key(1000, "updates in the whole run", at_least=1)
-    global_batch_tokens: int = key(65536, "tokens in one update, over all ranks", at_least=1, at_most=2**30)
+    steps: int = key(1000, "updates in the whole run; conversations go by epochs unless you give this", at_least=1)
+    global_batch_tokens: int = key(
+        65536,
+        "tokens in one update, over all ranks; unless given, it is fitted to the length, the mesh and small data",
+        at_least=1,
+        at_most=2**30,
+    )
     micro_batch_size: int = key(1, "sequences in one forward pass", at_least=1)
     stop_at: int | None = key(None, "save and leave after this many updates; the schedule is unchanged", at_least=0)
     max_minutes: float | None = key(None, "save and leave before this start has run that long", above=0)
-    epochs: float | None = key(None, "passes over the data, in place of steps", above=0, at_most=10**6)
+    epochs: float | None = key(
+        None, "passes over the data, in place of steps; 3 for conversations", above=0, at_most=10**6
+    )
     freeze: tuple[str, ...] = key((), "parameters that do not train, by name or pattern, such as embed or layers.0.*")
     phases: tuple[Phase, ...] = key(
         (), "tables: from `step` on, use these `weights`, this `global_batch_tokens` or both"
@@ -142,7 +149,9 @@ class TrainConfig:
 @dataclass(frozen=True)
 class LossConfig:
     z_weight: float = key(0.0, "weight of the mean square of the logits' log-sum-exp, such as 1e-4", at_least=0)
-    balance_weight: float = key(0.01, "with experts: weight of the term that evens out their load", at_least=0)
+    balance_weight: float = key(
+        0.01, "with experts: weight of the term that evens out their load; from a trained model, its own", at_least=0
+    )
 
 
 @dataclass(frozen=True)
@@ -158,10 +167,10 @@ class OptimConfig:
 @dataclass(frozen=True)
 class ScheduleConfig:
     kind: Literal["wsd", "cosine", "constant"] = key("wsd", "what follows the warm-up")
-    max_lr: float = key(6e-4, "peak learning rate", at_least=0)
+    max_lr: float = key(6e-4, "peak learning rate; from a trained model 2e-5, or 2e-4 for LoRA", at_least=0)
     min_lr: float | None = key(None, "learning rate of the last step; auto: from min_lr_ratio", at_least=0)
     min_lr_ratio: float = key(0.1, "min_lr as a share of max_lr", at_least=0, at_most=1)
-    warmup_steps: int = key(100, "steps of linear warm-up", at_least=0)
+    warmup_steps: int = key(100, "steps of linear warm-up; unless given, at most a tenth of the run", at_least=0)
     decay_steps: int | None = key(None, "wsd: steps of linear decay; auto: from decay_fraction", at_least=0)
     decay_fraction: float = key(0.2, "decay_steps as a share of train.steps", at_least=0, at_most=1)
     rewarmup_steps: int = key(0, "on a resume: steps of a new warm-up, followed by a cosine", at_least=0)
@@ -232,9 +241,9 @@ class SpeedConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int = key(100, "updates between validations; 0: only at the end", at_least=0)
-    batches: int = key(4, "global batches of data.val to score", at_least=1)
+    batches: int | None = key(None, "global batches of data.val to score, in place of tokens", at_least=1)
     position_bins: int = key(16, "spans of the sequence in loss_by_position.csv; 0: none", at_least=0, at_most=4096)
-    tokens: int | None = key(None, "tokens of data.val to score at any batch size; auto: by batches", at_least=1)
+    tokens: int | None = key(None, "tokens of data.val to score at any batch size; auto: 262,144", at_least=1)
     tasks: tuple[str, ...] = key((), "long-context tasks to score at each validation, as for `evaluate --tasks`")
     task_lengths: tuple[int, ...] = key((), "their lengths, up to data.seq_len; none: that one", at_least=1)
     task_trials: int = key(8, "questions for each task and length", at_least=1, at_most=10_000)
@@ -274,7 +283,11 @@ class GuardConfig:
 
 @dataclass(frozen=True)
 class WatchdogConfig:
-    timeout_s: float = key(600.0, "seconds without progress that make a hang; 0: no watchdog", at_least=0)
+    timeout_s: float = key(
+        600.0,
+        "seconds without progress that make a hang; unless given, more for a long step; 0: no watchdog",
+        at_least=0,
+    )
     poll_s: float = key(2.0, "seconds between heartbeats", above=0)
     trace_ring: bool = key(False, "JAX: report each exchange of cp, tp and ep from the step, by a host callback")
 

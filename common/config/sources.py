@@ -35,11 +35,13 @@ def preset_names() -> list[str]:
     return sorted(path.stem for path in PRESET_FOLDER.glob("*.toml"))
 
 
+def is_preset(name: str) -> bool:
+    return not user_path(name).is_file() and name.replace("-", "_") in preset_names()
+
+
 def read_config(name: str) -> Settings:
     """The settings in a TOML file, or in the preset of that name."""
-    path = user_path(name)
-    if not path.is_file() and name.replace("-", "_") in preset_names():
-        path = PRESET_FOLDER / f"{name.replace('-', '_')}.toml"
+    path = PRESET_FOLDER / f"{name.replace('-', '_')}.toml" if is_preset(name) else user_path(name)
     if not path.exists():
         raise InputError(f"--config {name} is neither a file nor a preset; the presets are {', '.join(preset_names())}")
     text = read_text(path, MAX_FILE_MB)

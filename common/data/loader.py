@@ -9,6 +9,7 @@ A source is one stream of tokens, cut into windows of `seq_len`. From a step to 
 4. With `shuffle`, a permutation keyed by the seed, the source and the epoch turns that place into a window.
 """
 
+import math
 import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -38,10 +39,17 @@ class Cursor:
     order: int = 0  # how many fresh shuffles came before this one
     before: tuple[int, ...] = ()  # by source, the windows read under earlier weights
     weights: tuple[float, ...] = ()  # those since then; none: data.weights
+    credit: int = (
+        0  # windows that count towards train.epochs beside `windows`: more from an earlier order, fewer for a rollback
+    )
 
     def __post_init__(self) -> None:
         for name in ("first_tokens", "before", "weights"):
             object.__setattr__(self, name, tuple(getattr(self, name)))  # JSON brings them back as lists
+
+    def trained(self, seq_len: int) -> int:
+        """The windows that count towards train.epochs."""
+        return self.windows + self.credit + sum(self.first_tokens) // seq_len
 
     def shares(self, corpus: Corpus) -> list[Fraction]:
         return shares_of(self.weights) if self.weights else [source.share for source in corpus.train]
@@ -79,7 +87,12 @@ class Loader:
         first_step: int,
         cursor: Cursor,
         phases: tuple[Phase, ...] = (),
+        epochs: float | None = None,
     ) -> None:
+        self._last = sys.maxsize  # the cursor's windows at the end of the epochs
+        if epochs:
+            left = windows_of_epochs(corpus, data, epochs) - cursor.trained(data.seq_len)
+            self._last = cursor.windows + max(0, left)
         self._corpus = corpus
         self._data = data
         self._walks = _walks(corpus, data, seed, cursor)
@@ -93,16 +106,24 @@ class Loader:
     @classmethod
     def of(cls, corpus: Corpus, config: Config, first_step: int, cursor: Cursor) -> "Loader":
         train = config.train
-        return cls(corpus, config.data, config.run.seed, train.global_batch_tokens, first_step, cursor, train.phases)
+        batch_tokens = train.global_batch_tokens
+        return cls(corpus, config.data, config.run.seed, batch_tokens, first_step, cursor, train.phases, train.epochs)
 
     def cursor_at(self, step: int) -> Cursor:
         """As the step before leaves it."""
-        return self._leg_of(step - 1).cursor_at(step)
+        cursor = self._leg_of(step - 1).cursor_at(step)
+        return replace(cursor, windows=min(cursor.windows, self._last))
 
     def batch(self, step: int) -> Batch:
+        """Where the epochs end within the step, its other rows are padding."""
         windows = [(walk, index) for walk, first, stop in self._turns(step) for index in range(first, stop)]
-        sources = [walk.source for walk, _ in windows]
-        return read_rows(self._corpus, self._data, list(zip(sources, _first_tokens(windows), strict=True)))
+        starts = _first_tokens(windows) if windows else []
+        rows = [(walk.source, start) for (walk, _), start in zip(windows, starts, strict=True)]
+        missing = self._leg_of(step).rows - len(rows)
+        if not rows:
+            return _padding(self._data, missing)
+        batch = read_rows(self._corpus, self._data, rows)
+        return _stacked(batch, _padding(self._data, missing)) if missing else batch
 
     def notices(self, step: int) -> list[str]:
         """What a user should hear about the data of this step."""
@@ -119,11 +140,33 @@ class Loader:
         leg = self._leg_of(step)
         earlier = leg.cursor.before or (0,) * len(self._walks)
         first = leg.cursor_at(step).windows - sum(earlier)
-        turns = leg.mixture.turns(first, first + leg.rows)
+        rows = min(leg.rows, self._last - leg.cursor_at(step).windows)
+        turns = leg.mixture.turns(first, first + rows) if rows > 0 else []
         return [(self._walks[source], earlier[source] + a, earlier[source] + b) for source, a, b in turns]
 
     def _leg_of(self, step: int) -> _Leg:
         return self._legs[max(0, bisect_right(self._legs, step, key=lambda leg: leg.first_step) - 1)]
+
+
+def windows_of_epochs(corpus: Corpus, data: DataConfig, epochs: float) -> int:
+    an_epoch = sum(source.windows(data.seq_len) for source in corpus.train)
+    return max(1, math.floor(round(epochs * an_epoch, 6)))
+
+
+def _padding(data: DataConfig, rows: int) -> Batch:
+    shape = (rows, data.seq_len)
+    documents = np.zeros(shape, np.int32) if data.document_mask else None
+    return Batch(
+        np.zeros((rows, data.seq_len + 1), np.int32), documents, np.zeros(shape, bool), np.zeros(rows, np.int32)
+    )
+
+
+def _stacked(batch: Batch, padding: Batch) -> Batch:
+    rows, length = batch.tokens[:, 1:].shape
+    counted = np.ones((rows, length), bool) if batch.counted is None else batch.counted
+    filled = np.full(rows, length, np.int32) if batch.filled is None else batch.filled
+    parts = zip(vars(replace(batch, counted=counted, filled=filled)).values(), vars(padding).values(), strict=True)
+    return Batch(*(None if ours is None else np.concatenate([ours, theirs]) for ours, theirs in parts))  # type: ignore[arg-type]
 
 
 def carry_cursor(
@@ -132,24 +175,26 @@ def carry_cursor(
     """Where a resume under other settings goes on in the same data, and what to say about it."""
     if before.weights != now.weights and not cursor.weights:
         cursor = replace(cursor, weights=before.weights)
+    fresh_order = Cursor(order=cursor.order + 1, credit=cursor.trained(before.seq_len) * before.seq_len // now.seq_len)
     packs = [data.packing == "whole" or (data.packing == "auto" and corpus.has_mask) for data in (before, now)]
     if any(packs):
         keys = [(data.seq_len, data.too_long, data.boundaries == "token", data.shuffle) for data in (before, now)]
         if all(packs) and keys[0] == keys[1] and (seed_before == seed or not now.shuffle):
             return cursor, None
         notice = "the documents are packed or ordered in another way, so the data starts a fresh order"
-        return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
+        return fresh_order, f"{notice} and may repeat tokens already seen"
     if before.shuffle or now.shuffle:
         if (before.shuffle, before.seq_len, seed_before) == (now.shuffle, now.seq_len, seed):
             return cursor, None
         notice = "data.seq_len, data.shuffle or run.seed changed, so the data starts a fresh order"
-        return Cursor(order=cursor.order + 1), f"{notice} and may repeat tokens already seen"
+        return fresh_order, f"{notice} and may repeat tokens already seen"
     if before.seq_len == now.seq_len:
         return cursor, None
     read = cursor.read_by_source(corpus)
     tokens = tuple(_first_tokens(list(zip(_walks(corpus, before, seed, cursor), read, strict=True))))
+    moved = Cursor(first_tokens=tokens, order=cursor.order, credit=fresh_order.credit - sum(tokens) // now.seq_len)
     listed = " and ".join(f"{token:,}" for token in tokens)
-    return Cursor(first_tokens=tokens, order=cursor.order), f"data.seq_len changed; the data goes on at token {listed}"
+    return moved, f"data.seq_len changed; the data goes on at token {listed}"
 
 
 def validation_batches(corpus: Corpus, data: DataConfig, batch_tokens: int, batches: int) -> Iterator[Batch]:

@@ -13,9 +13,16 @@ from common.data.corpus import Corpus
 from common.data.loader import read_rows
 from common.data.mixture import apportion_once
 
+USUAL_TOKENS = 262_144
+
+
+def validation_keys(data: DataConfig) -> tuple[object, ...]:
+    """Those that say which text is held out, and how it is cut."""
+    return data.val, data.val_fraction, data.seq_len
+
 
 def window_budget(config: Config) -> int:
-    tokens = config.eval.tokens or config.eval.batches * config.train.global_batch_tokens
+    tokens = config.eval.tokens or (config.eval.batches or 0) * config.train.global_batch_tokens or USUAL_TOKENS
     return max(1, tokens // config.data.seq_len)
 
 

@@ -17,7 +17,7 @@ from common.errors import InputError
 from common.runs.run_folder import CONFIG
 
 DATA_ORDER = "data_order.jsonl"
-_DECIDING = ("data.", "run.seed", "train.global_batch_tokens", "train.phases", "model.vocab_size")
+_DECIDING = ("data.", "run.seed", "train.global_batch_tokens", "train.phases", "train.epochs", "model.vocab_size")
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,10 @@ from common.checkpoints.catalog import list_checkpoints
 from common.checkpoints.manifest import read_manifest
 from common.config.keys import Settings, settings_of, show
 from common.config.schema import Config
-from common.config.sources import read_config, without_shadowed
+from common.config.sources import Request, read_config, without_shadowed
 from common.config.write import as_toml
 from common.errors import InputError
-from common.files import read_json, set_aside, write_atomically, write_json
+from common.files import read_json, set_aside, user_path, write_atomically, write_json
 from common.runs.lock import LOCK, RunLock, is_abandoned
 
 CONFIG, STATUS, EVENTS = "config.toml", "status.json", "events.jsonl"
@@ -26,17 +26,6 @@ def recorded_settings(config: Config) -> Settings:
     """The whole config, as config.toml and the manifests hold it."""
     settings = without_shadowed(settings_of(config))
     return {name: value for name, value in settings.items() if name not in ("run.dir", "train.stop_at")}
-
-
-def unread_edits(file: Path, config: Config) -> str:
-    """The end of a warning: what an edited config.toml asks for in vain. It is a record, which no start reads."""
-    try:
-        written = read_config(str(file))
-    except InputError:
-        return "; it is not a valid config, and was not read"
-    in_force = settings_of(config)
-    unread = [f"{name}={show(value)}" for name, value in written.items() if value != in_force[name]]
-    return f"; {', '.join(unread)} is not in force, unless you give --config {file}" if unread else ""
 
 
 def read_status(folder: Path) -> dict[str, Any]:
@@ -96,9 +85,35 @@ class RunFolder:
             set_aside(path, f"earlier_{CONFIG}")
         elif self.config_was_edited():
             kept = set_aside(path, f"edited_{CONFIG}")
-            self._warn(f"{path} was edited, and is kept as {kept.name}{unread_edits(kept, config)}")
+            self._warn(f"{path} was edited, and is kept as {kept.name}")
         write_atomically(path, text)
         self.status["config_sha256"] = _digest(path)
+
+    def require_edits_read(self, config: Config, request: Request) -> None:
+        """config.toml is a record, which a start reads only if it is given as --config. An edit must not be in vain."""
+        path = self.path / CONFIG
+        is_read = request.config and user_path(request.config).resolve() == path.resolve()
+        if is_read or "state" not in self.status or not self.config_was_edited():
+            return
+        remedy = "or delete it to go on without the edit"
+        try:
+            written = read_config(str(path))
+        except InputError as error:
+            raise InputError(f"{error}. That file was edited; mend it and give it as --config, {remedy}") from None
+        in_force, recorded = settings_of(config), self._last_saved_settings()
+        edits = {name: value for name, value in written.items() if value not in (in_force[name], recorded.get(name))}
+        if edits:
+            listed = ", ".join(f"{name}={show(value)}" for name, value in edits.items())
+            raise InputError(
+                f"{path} was edited to {listed}, which this command does not ask for; "
+                f"start with --config {path} --run.dir={self.path}, {remedy}"
+            )
+
+    def _last_saved_settings(self) -> Settings:
+        for checkpoint in list_checkpoints(self.path):
+            with contextlib.suppress(InputError):
+                return read_manifest(checkpoint).config
+        return {}
 
     def config_was_edited(self) -> bool:
         path = self.path / CONFIG

@@ -11,8 +11,7 @@ from pathlib import Path
 from common.backend.choice import backend_named
 from common.checkpoints.catalog import manifest_only
 from common.config.keys import KEYS, Settings, lookup, show
-from common.config.schema import Config
-from common.config.sources import Request, overlay, parse_request
+from common.config.sources import Request, parse_request
 from common.data.corpus import open_corpus
 from common.errors import InputError
 from common.model.parameters import check_frozen
@@ -21,7 +20,7 @@ from common.runs.run_folder import read_status, recorded_settings
 from common.sweep.point import Point
 from common.training.start.origin import Origin, find_origin
 from common.training.start.resume import starting_state, with_steps_of_epochs
-from common.training.start.run import fit_to_job, open_data
+from common.training.start.run import config_for_job, open_data
 
 MAX_POINTS = 1000  # also what Slurm allows an array by default
 _LIMITS = ("train.stop_at", "train.max_minutes")  # they end one start early, and leave the run the same
@@ -108,7 +107,7 @@ def _plan_point(values: dict[str, str], flags: Sequence[str], backend: str, out:
     load_plugins(request.settings.get("run.plugins", ()), backend)
     origin = _pinned_origin(request, backend)
     config = origin.config()
-    asked = origin.asked if origin.stored else overlay(origin.inherited, origin.implied, origin.asked)
+    asked = origin.request_again()
 
     identity = {key: value for key, value in recorded_settings(config).items() if key not in _LIMITS}
     identity |= {key: asked[key] for key in _LIMITS if key in values}
@@ -118,7 +117,7 @@ def _plan_point(values: dict[str, str], flags: Sequence[str], backend: str, out:
         [f"--{key}=auto" for key, value in asked.items() if value is None and key not in (*_LIMITS, "run.dir")],
     )
     if read_status(out / point.name).get("state") != "finished":  # whose data may be gone by now
-        _check(origin, config)
+        _check(origin)
     limits = [f"--{key}={show(asked.get(key))}" for key in _LIMITS]  # also if auto, or a resume would keep the last
     return Planned(point, _label(values), {key: value for key, value in asked.items() if key not in _LIMITS}, limits)
 
@@ -132,9 +131,9 @@ def _pinned_origin(request: Request, backend: str) -> Origin:
     return replace(origin, asked=origin.asked | {key: str(origin.stored.path.resolve())})
 
 
-def _check(origin: Origin, config: Config) -> None:
+def _check(origin: Origin) -> None:
     """All that needs no device."""
-    config = fit_to_job(config, None, lambda: 0)
+    config = config_for_job(origin, None, lambda: 0)
     check_frozen(config.model)
     is_branch = origin.kind == "branch"
     corpus = open_data(origin, config) if is_branch else _open_corpus(config.data, config.model.vocab_size)

@@ -1,6 +1,5 @@
 """The one training loop, for both backends. Every rank runs it, and all take each decision alike."""
 
-import math
 import shlex
 import time
 from collections.abc import Callable
@@ -137,7 +136,8 @@ class Trainer:
         run = self._run
         train = self._config.train
         self._progress.enter("report")
-        stop = self._stop.reason(run.path if run.folder else None, train.max_minutes, self._log.typical_step_s)
+        times = self._log.typical_step_s, self._recovery.longest_save_s
+        stop = self._stop.reason(run.path if run.folder else None, train.max_minutes, *times)
         report = [stop, self._log.failure, self._recovery.saver.failure, *self._backend.memory()]
         stops, log_failures, failures, peaks, reserved = zip(*self._peers.gather("the step", report), strict=True)
         self._log_failure = log_failures[0]
@@ -163,10 +163,8 @@ class Trainer:
         loss = losses.mean
         by_source = source_losses(corpus, counts, losses.by_row, losses.in_row)
         self._log.validation(state.step, losses.by_position, by_source, losses.at_position)
-        is_best = loss < (math.inf if state.best_val_loss is None else state.best_val_loss)
-        if config.checkpoint.best and is_best and state.step > self._run.first_step:
-            state.best_step = state.step
-            state.best_val_loss = loss
+        if config.checkpoint.best and state.step > self._run.first_step:
+            state.offer_as_best(loss, losses.text)
 
     def _read(self, topic: str, read: Callable[[], T]) -> T:
         """Bad data ends the run, but has not touched the state, so that is saved first."""

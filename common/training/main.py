@@ -31,7 +31,7 @@ from common.training.session import run_session
 from common.training.start.folder import named_folder
 from common.training.start.origin import Origin, find_origin
 from common.training.start.resume import starting_state, with_steps_of_epochs
-from common.training.start.run import fit_to_job, open_data, prepare_run, share_of_node
+from common.training.start.run import config_for_job, open_data, prepare_run, share_of_node, with_patience
 from common.training.stop import StopRequests
 
 
@@ -77,17 +77,21 @@ def _train(engine: Engine, arguments: list[str], script: list[str] | None) -> in
 def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
     job_size = job.world if job else None
     origin = _glance(request, engine, job_size)
-    config = fit_to_job(origin.config(), job_size, lambda: 0)
+    config = config_for_job(origin, job_size, lambda: 0)
     load_plugins(config.run.plugins, engine.name)
-    facts = {
-        "start": [str(origin.source), *origin.stored.notices] if origin.stored else [],
-        "changed": origin.overridden(config),
-    }
     check_frozen(config.model)
-    try:
-        config = with_steps_of_epochs(origin, config, open_data(origin, config)) if config.train.epochs else config
-    except InputError as error:
-        facts["epochs"] = [f"the steps above are not those of train.epochs: {error}"]
+    facts = {"start": [str(origin.source), *origin.stored.notices] if origin.stored else []}
+    if config.lora.rank and not origin.stored:
+        facts["start"] = ["LoRA needs checkpoint.init_from, the model to adapt"]
+    if config.train.epochs:
+        try:
+            corpus = open_data(origin, config)
+        except InputError as error:
+            facts["epochs"] = [f"the steps are unknown, and those above stand in: {error}"]
+        else:
+            config = with_steps_of_epochs(origin, config, corpus)
+    config = with_patience(origin, config, engine.name)
+    facts["changed"] = origin.overridden(config)
     if config.train.phases or config.data.weights:
         facts["data"] = _data_by_phase(origin, config)
     if config.run.device == "auto" and config.precision.compute == "auto":
@@ -112,7 +116,7 @@ def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[
     origin = _glance(request, engine, None)
     if job:
         return share_of_node(origin.config(), request.settings.get("parallel.dp"), job, engine), []
-    config = fit_to_job(origin.config(), None, engine.count_gpus)
+    config = config_for_job(origin, None, engine.count_gpus)
     parallel = config.parallel
     require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
     if parallel.ranks == 1 or not engine.process_per_rank:

@@ -5,11 +5,10 @@ import contextlib
 from common.backend.interface import Engine
 from common.caller import tell_caller
 from common.planning.advice import advice_on_memory
-from common.runs.run_folder import CONFIG, unread_edits
 from common.training.console import Console
 from common.training.loop import Trainer
 from common.training.start.opening import load_state, nothing_to_train, open_log, start_backend
-from common.training.start.run import Run
+from common.training.start.run import Run, is_timeout_ours
 from common.training.stop import StopRequests
 from common.training.trackers import Trackers
 from common.watchdog.monitor import Watchdog
@@ -26,8 +25,6 @@ def run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) 
 
 def _run_session(run: Run, engine: Engine, console: Console, stop: StopRequests) -> None:
     if reason := run.peers.from_first("the work that is left", lambda: nothing_to_train(run)):
-        if run.folder and run.folder.config_was_edited():
-            console.warn(f"{run.path / CONFIG} was edited{unread_edits(run.path / CONFIG, run.config)}")
         return console.say(f"trained nothing: {reason}")
 
     def mark_failed(reason: str) -> None:
@@ -37,7 +34,10 @@ def _run_session(run: Run, engine: Engine, console: Console, stop: StopRequests)
                 run.folder.update_status(state="failed", reason=reason, would_repeat=watchdog.ended_on_purpose)
 
     trackers = Trackers(console.warn)  # outside the watchdog: a slow upload at the end is no hang
-    watchdog = Watchdog(run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed)
+    follows = is_timeout_ours(run.origin, run.config)
+    watchdog = Watchdog(
+        run.config.watchdog, run.path, run.peers, run.progress, engine, mark_failed, follows_steps=follows
+    )
     with trackers, watchdog, advice_on_memory(run.config, run.layout, engine.name, engine.gpu_bytes):
         backend = start_backend(run, engine, console)
         load_state(run, backend, console)

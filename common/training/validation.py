@@ -1,5 +1,6 @@
 """Scores any number of rows with a backend that takes one micro-batch at a time."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -31,6 +32,7 @@ class Losses:
     by_row: np.ndarray
     at_position: np.ndarray | None
     in_row: np.ndarray | None
+    text: str = ""  # a digest of the rows, whatever their batches
 
     @property
     def mean(self) -> float:
@@ -45,7 +47,12 @@ def mean_losses(
     total = at_position = np.zeros(())
     sums: list[float] = []
     in_row: list[int] = []
+    text = hashlib.sha256()
     for batch in batches:
+        for row in zip(
+            *(part for part in (batch.tokens, batch.documents, batch.counted) if part is not None), strict=True
+        ):
+            text.update(np.concatenate(row, dtype=np.int32).data)
         losses = score_rows(backend, batch, rows_at_once, tick).loss
         counted = np.ones(losses.shape, bool) if batch.counted is None else batch.counted
         total = total + losses.sum(axis=0, dtype=np.float64)
@@ -53,7 +60,8 @@ def mean_losses(
         sums += losses.sum(axis=1, dtype=np.float64).tolist()
         in_row += counted.sum(axis=1).tolist()
     means = (total / at_position.clip(min=1), np.array(sums) / np.maximum(in_row, 1))
-    return Losses(*means, None, None) if batch.counted is None else Losses(*means, at_position, np.array(in_row))
+    counts = (None, None) if batch.counted is None else (at_position, np.array(in_row))
+    return Losses(*means, *counts, text.hexdigest()[:16])
 
 
 def loss_by_position(

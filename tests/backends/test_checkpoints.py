@@ -120,6 +120,17 @@ def test_a_checkpoint_of_format_1_opens_whole_and_trains_on(backend, tmp_path, m
     assert column(tmp_path / "run") == pytest.approx([3.4254412], rel=1e-6)  # as the unbroken run logged it
 
 
+def test_a_checkpoint_of_format_2_goes_on_to_the_end_of_its_epoch_after_a_rollback(backend, tmp_path, monkeypatch):
+    """It is at step 14 of 20, and a rollback has undone two steps. Never regenerate these files."""
+    monkeypatch.chdir(tmp_path)
+    tokens = np.full(20 * 32 + 1, 7, np.uint16)
+    tokens[9 * 32 : 10 * 32] = np.arange(32) * 7 % 31
+    np.save("tokens.npy", tokens)
+    run_forked(f"{backend}_impl.train", f"--checkpoint.resume_from={FIXTURES.with_name('format_2')}", "--run.dir=run")
+    assert column("run", "lr") == pytest.approx([0.06625, 0.055, 0.04375, 0.0325, 0.02125, 0.01])
+    assert column("run")[0] == pytest.approx(2.3126e-05, abs=3e-7)  # as the unbroken run logged it
+
+
 def test_a_run_folder_shards_and_an_export_of_format_1_go_on_as_the_unbroken_run_did(backend, tmp_path, monkeypatch):
     """The run stopped after two of its four steps, and its config.toml names every key. Never regenerate these."""
     monkeypatch.chdir(shutil.copytree(FIXTURES, tmp_path / "stored"))

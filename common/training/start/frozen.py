@@ -6,6 +6,7 @@ from common.checkpoints.manifest import Base
 from common.checkpoints.stored import digests_of
 from common.cluster.peers import AgreedError, Peers
 from common.config.schema import Config
+from common.errors import InputError
 from common.hub import is_hub_name
 from common.model.parameters import StateReader, parameters
 from common.training.start.origin import Origin
@@ -28,17 +29,41 @@ def frozen_digests(origin: Origin, config: Config, read: StateReader, peers: Pee
     return {name: digest for part in peers.gather("the frozen weights", mine) for name, digest in part.items()}
 
 
-def base_of(origin: Origin, config: Config, digests: dict[str, str]) -> Base | None:
+def require_same_frozen(base: Base | None, config: Config, read: StateReader, peers: Peers) -> None:
+    """Before the frozen weights are loaded again within a run, which may be days after they were checked."""
+    frozen = [entry for entry in parameters(config.model) if not entry.trains]
+
+    def check() -> None:
+        for name, digest in digests_of(read, frozen[peers.rank :: peers.world]).items():
+            if base and base.names and digest != base.digests[name]:
+                raise InputError(
+                    f"the run must roll back, but its base {base.names[0]} has changed in {name}; "
+                    "restore it, and start again"
+                )
+
+    peers.agree("the frozen weights", check)
+
+
+def base_to_hold(origin: Origin, digests: dict[str, str]) -> str | None:
+    """Where the frozen weights lie: this run's, or those that it needs to read its start again."""
+    stored = origin.stored
+    if stored is None:
+        return None
+    return str(stored.path) if digests and origin.kind == "init" else stored.base_name()
+
+
+def base_of(origin: Origin, config: Config, digests: dict[str, str], held: str | None) -> Base | None:
+    """`held` is the run's own copy."""
     stored = origin.stored
     if not digests:
         return None
     if stored is None:
         return Base([], config.run.seed, digests)
+    copies = [held] if held else []
     if stored.manifest and stored.manifest.base and origin.kind != "init":
         base = stored.manifest.base
-        return replace(base, names=[stored.base_at]) if stored.base_at and base.names else base
+        return replace(base, names=[stored.base_at or base.names[0], *copies]) if base.names else base
     asked = str(config.checkpoint.init_from)
     if is_hub_name(asked):  # its place in the cache differs from machine to machine
         return Base([asked], config.run.seed, digests)
-    places = dict.fromkeys(str(path.absolute()) for path in (origin.source, stored.path) if path)
-    return Base(list(places), config.run.seed, digests)
+    return Base([str((origin.source or stored.path).absolute()), *copies], config.run.seed, digests)

@@ -6,6 +6,7 @@ from common.backend.interface import Backend, Engine, Setup
 from common.checkpoints.retention import clear_leftovers, point_at_best, set_aside_after
 from common.cluster.preflight import compare_ranks
 from common.config.phases import planned_tokens, stretches_of
+from common.data.loader import windows_of_epochs
 from common.data.validation import window_budget, windows_by_source
 from common.errors import InputError
 from common.files import set_aside
@@ -84,8 +85,11 @@ def _facts(run: Run, backend: Backend) -> Rows:
     if stored:
         verb = {"init": "weights from", "branch": "a branch of", "resume": "resuming"}[run.origin.kind]
         start = f"{verb} {run.origin.source}, at step {run.state.step} with {run.state.tokens:,} tokens read"
+    tokens, phases = planned_tokens(config), stretches_of(config)
+    if config.train.epochs and not config.train.phases:  # the last step may be short
+        tokens, phases = windows_of_epochs(run.corpus, config.data, config.train.epochs) * config.data.seq_len, []
     return {
-        "data": run.corpus.describe(config.data.seq_len, planned_tokens(config), val_windows, stretches_of(config)),
+        "data": run.corpus.describe(config.data.seq_len, tokens, val_windows, phases),
         "device": [
             f"{platform.device_name}, {f'peak {peak:g} TFLOP/s' if peak else 'peak unknown, so no MFU'}; "
             f"attention kernel {platform.kernel}; {versions}"

@@ -12,11 +12,22 @@ from common.checkpoints.trained import Trained
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings, settings_of, show
 from common.config.schema import Config, ModelConfig
-from common.config.sources import Request, overlay, read_config
+from common.config.sources import Request, is_preset, overlay, read_config
+from common.config.stretch import check_stretch
 from common.data.corpus import absolute_patterns, holds_conversations
+from common.data.validation import USUAL_TOKENS
 from common.errors import InputError
 from common.files import user_path
 from common.plugins import is_file, load_plugins
+from common.training.start.defaults import (
+    BATCH,
+    DECAY,
+    EPOCHS_OF_CONVERSATIONS,
+    WARMUP,
+    Leeway,
+    from_a_trained_model,
+    gave_way,
+)
 from common.training.start.start_copy import find_start_copy
 
 _AXES = ("parallel.dp", "parallel.cp", "parallel.tp", "parallel.ep")
@@ -34,7 +45,9 @@ class Origin:
     asked: Settings  # by the file and the flags
     inherited: Settings  # from `stored`
     original: Path | None = None  # the checkpoint of which `stored` is this run's own copy
-    implied: Settings = field(default_factory=dict)  # by the source's context, an adapter, or conversations
+    implied: Settings = field(default_factory=dict)  # by the source, an adapter, or conversations
+    preset: Settings = field(default_factory=dict)  # as it is, under the flags
+    said: Settings = field(default_factory=dict)  # `asked`, less what only a preset says
 
     @property
     def source(self) -> Path | None:
@@ -50,8 +63,19 @@ class Origin:
     def settings(self) -> Settings:
         return overlay(self.inherited, self.implied, self.asked)
 
+    @property
+    def leeway(self) -> Leeway:
+        return Leeway(self.settings, self.said, self.inherited | self.preset, self.kind in ("fresh", "init"))
+
     def config(self) -> Config:
-        return assemble(self.settings)
+        """As far as it is known without the job and the data."""
+        return self.leeway.apply(assemble(self.settings))
+
+    def request_again(self) -> Settings:
+        """Settings that ask for this same run from a file, where all would count as the user's own."""
+        asked = self.asked if self.stored else self.settings
+        fitted = settings_of(self.config())
+        return asked | {name: fitted[name] for name in (BATCH, WARMUP, DECAY) if name in asked}
 
     def overridden(self, config: Config) -> list[str]:
         """The stored settings that this start changes."""
@@ -78,12 +102,49 @@ def find_origin(request: Request, folder: Path | None, backend: str, job_size: i
         origin = _stored_weights(asked, folder, verify, with_arrays=not request.dry_run)
     else:
         origin = Origin("fresh", None, asked, {} if request.config else read_config("demo"))
+    if request.config and is_preset(request.config):
+        origin = replace(origin, preset=read_config(request.config), said=request.flags)
+    else:
+        origin = replace(origin, said=request.settings)
+    if origin.stored and origin.stored.manifest and origin.kind == "resume":
+        for name in gave_way(origin.preset, origin.stored.manifest.saved_config()):
+            if name not in origin.said:
+                del origin.asked[name], origin.preset[name]
     origin = replace(origin, implied=_implied(origin, request.flags))
+    origin = replace(origin, implied=origin.implied | _defaults(origin))
     if origin.stored:
         origin.stored.require_plugins(asked.get("run.plugins", ()), weights_only=origin.kind == "init")
         _require_same_model(origin, origin.stored)
+        _require_sound_stretch(origin, origin.stored)
         origin = replace(origin, stored=replace(origin.stored, base_at=origin.settings.get("checkpoint.base")))
     return origin
+
+
+def _defaults(origin: Origin) -> Settings:
+    """Those that depend on where the run starts, and on what it reads."""
+    settings = origin.settings
+    chosen: Settings = {}
+    if origin.stored and origin.kind == "init":
+        chosen |= from_a_trained_model(origin.stored, settings.get("lora.rank", 0))
+    has_length = "train.steps" in settings or "train.epochs" in settings
+    if not has_length and holds_conversations(settings.get("data.train", ())):
+        chosen["train.epochs"] = EPOCHS_OF_CONVERSATIONS
+    chosen = {name: value for name, value in chosen.items() if name not in settings}
+    if not (settings.get("eval.tokens") or settings.get("eval.batches")):
+        origin.asked.pop("eval.tokens", None)
+        origin.asked.pop("eval.batches", None)
+        chosen["eval.tokens"] = USUAL_TOKENS
+    return chosen
+
+
+def _require_sound_stretch(origin: Origin, stored: Stored) -> None:
+    """What a stored run has trained with stands."""
+    config = origin.config()
+    if stored.manifest and origin.kind != "init":
+        before = stored.manifest.saved_config()
+        if (before.rope, before.data.seq_len) == (config.rope, config.data.seq_len):
+            return
+    check_stretch(stored.settings, origin.asked, Trained(stored).context, config.data.seq_len)
 
 
 def _implied(origin: Origin, flags: Settings) -> Settings:
@@ -127,7 +188,7 @@ def _another_run(asked: Settings, folder: Path | None, backend: str, verify: Ver
     moments = not asked.get("checkpoint.reset_optimizer")
     copy = find_start_copy(folder, source) if folder else None
     paths = [copy.readable] if copy else candidates(source, "checkpoint.resume_from")
-    stored = Stored.of(newest_sound(paths, verify, moments))
+    stored = _undamaged(Stored.of(newest_sound(paths, verify, moments)), "checkpoint.resume_from")
     inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
     origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
     _check_branch(origin, stored, moments)
@@ -138,7 +199,14 @@ def _stored_weights(asked: Settings, folder: Path | None, verify: Verify, with_a
     source = asked["checkpoint.init_from"]
     copy = find_start_copy(folder, user_path(source)) if folder else None
     stored = open_weights(str(copy.readable) if copy else source, "checkpoint.init_from", verify, with_arrays)
-    return Origin("init", stored, asked, stored.settings, copy.original if copy else None)
+    return Origin("init", _undamaged(stored, "checkpoint.init_from"), asked, stored.settings, copy and copy.original)
+
+
+def _undamaged(stored: Stored, key: str) -> Stored:
+    """A run that goes back to its own older save trains the same steps again. Another would just begin elsewhere."""
+    if stored.passed_over:
+        raise InputError(f"{stored.passed_over[0][1]}; restore it, or give the older one: --{key}={stored.path}")
+    return stored
 
 
 def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]) -> Settings:
@@ -153,7 +221,10 @@ def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]
             raise
         warn(f"the model's shape is the config's own, unchecked: {error}")
         return request.settings
-    return origin.settings if origin.stored else overlay(origin.implied, request.settings)
+    if not (origin.stored or request.config):
+        origin = replace(origin, inherited={})  # the defaults, and not the demo
+    fitted = settings_of(origin.config())
+    return origin.settings | {name: fitted[name] for name in (BATCH, WARMUP, DECAY)}
 
 
 def _with_absolute_paths(settings: Settings) -> Settings:
@@ -230,11 +301,12 @@ def _require_same_model(origin: Origin, stored: Stored) -> None:
 
 def _require_same_tuning(stored: Stored, before: ModelConfig, now: ModelConfig) -> None:
     def essence(model: ModelConfig) -> tuple[object, ...]:
-        adapters = (model.lora.rank, model.lora.scale, set(model.lora.targets)) if model.lora.rank else None
+        lora = model.lora
+        adapters = (lora.rank, lora.scale, set(lora.targets), set(lora.tokens)) if lora.rank else None
         return adapters, set(model.freeze)
 
     if essence(before) != essence(now):
         raise InputError(
-            f"{stored.path} was trained with other lora.rank, lora.alpha, lora.targets or train.freeze; drop those "
-            "keys, or start from its weights with checkpoint.init_from and a new run.dir"
+            f"{stored.path} was trained with other lora.rank, lora.alpha, lora.targets, lora.tokens or train.freeze; "
+            "drop those keys, or start from its weights with checkpoint.init_from and a new run.dir"
         )

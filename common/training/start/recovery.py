@@ -20,6 +20,7 @@ from common.model.parameters import StateReader
 from common.plugins import loaded_plugins
 from common.runs.run_folder import recorded_settings
 from common.training.log import Log
+from common.training.start.frozen import require_same_frozen
 from common.training.start.run import Run
 from common.training.start.start_copy import drop_start_copy
 
@@ -31,6 +32,7 @@ class Recovery:
         self.saver = Saver(run.path, run.config.checkpoint, backend, run.peers, source, self._saved, tokenizer)
         self._has_start = run.origin.kind != "resume"  # whether a rollback can return to where this start began
         self._warned_of_grace = False
+        self.longest_save_s = 0.0
         self._first_state = copy.deepcopy(run.state)
         self._saved_step = run.state.step if run.origin.kind == "resume" else None
 
@@ -91,8 +93,11 @@ class Recovery:
         else:
             read = run.peers.agree("the starting point", self._read_start)
             restored, self._saved_step = copy.deepcopy(self._first_state), None
+        require_same_frozen(run.base, run.config, read, run.peers)
         self._backend.load(read, restored.adam_steps)
-        restored.cursor, restored.rewarmup_anchor = state.cursor, state.rewarmup_anchor
+        undone = _windows_between(restored, state, run.config.data.seq_len)
+        restored.cursor = replace(state.cursor, credit=state.cursor.credit - undone)
+        restored.rewarmup_anchor = state.rewarmup_anchor
         restored.rollbacks, restored.skipped_in_a_row = state.rollbacks + 1, 0
         if restored.best_step is not None and not any(step_of(path) == restored.best_step for path in paths):
             restored.best_step = restored.best_val_loss = None  # retention let it go for a best that is now set aside
@@ -129,9 +134,9 @@ class Recovery:
 
     def _let_start_go(self) -> None:
         self._has_start = False
-        if self._run.folder and not self._run.base:  # or the copy may be all that is left of the frozen weights
+        if self._run.folder:
             with contextlib.suppress(OSError):
-                drop_start_copy(self._run.path)
+                drop_start_copy(self._run.path, and_base=not self._run.base)
 
     def _start(self, state: RunState, has_moments: bool) -> None:
         run, platform = self._run, self._backend.platform
@@ -159,9 +164,17 @@ class Recovery:
         )
 
     def _saved(self, path: Path, manifest: Manifest, pause_s: float, total_s: float) -> None:
+        self.longest_save_s = max(self.longest_save_s, total_s)
         self._log.event("save", manifest.step, f"saved {path} in {total_s:.2f} s; training paused {pause_s:.2f} s")
         if manifest.has_moments:
             self._log.status(last_checkpoint=manifest.step)
         for warning in () if self._warned_of_grace else warnings_of_short_grace(self._log.typical_step_s + total_s):
             self._log.event("warning", manifest.step, warning, warning=True)
             self._warned_of_grace = True
+
+
+def _windows_between(earlier: RunState, later: RunState, seq_len: int) -> int:
+    """By the cursors, since the epochs' last step may be short; by the tokens, if the data has begun again since."""
+    by_tokens = (later.tokens - earlier.tokens) // seq_len
+    by_cursors = later.cursor.trained(seq_len) - earlier.cursor.trained(seq_len)
+    return by_cursors if 0 <= by_cursors <= by_tokens else min(by_tokens, later.cursor.trained(seq_len))

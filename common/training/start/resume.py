@@ -14,8 +14,8 @@ from common.config.phases import stretches_of
 from common.config.schedule import learning_rate
 from common.config.schema import Config
 from common.data.corpus import Corpus
-from common.data.loader import Cursor, carry_cursor
-from common.data.validation import window_budget
+from common.data.loader import Cursor, carry_cursor, windows_of_epochs
+from common.data.validation import validation_keys, window_budget
 from common.errors import InputError
 from common.plugins import loaded_plugins
 from common.training.start.origin import Origin
@@ -24,8 +24,7 @@ _RATES_COMPARED = 2000
 
 
 def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> RunState:
-    if late := [phase["step"] for phase in config.train.phases if phase["step"] >= config.train.steps]:
-        warn(f"train.phases has step {late[0]}, which the run's {config.train.steps} steps never reach")
+    _require_phases_in_reach(origin, config)
     if origin.kind in ("fresh", "init"):
         if config.schedule.rewarmup_steps:
             raise InputError(
@@ -41,17 +40,17 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
     state.rewarmup_anchor = _anchor(origin, manifest, config)
     _compare_past_rates(manifest, config, warn)
     if origin.kind == "resume":
-        _compare_validation(manifest.saved_config(), config, warn)
-    for plugin in manifest.plugins:
-        if any(now.name == plugin.name and now.sha256 != plugin.sha256 for now in loaded_plugins()):
-            warn(f"the plugin {plugin.name} has changed since step {manifest.step}")
+        _compare_validation(manifest.saved_config(), config, state, warn)
+    _compare_plugins(origin, manifest, warn)
     if origin.kind == "branch":
         if state.step >= config.train.steps:
+            key = "train.epochs" if config.train.epochs else "train.steps"
             raise InputError(
-                f"checkpoint.resume_from is at step {state.step}, so train.steps={config.train.steps} leaves nothing "
-                "to train; raise train.steps"
+                f"checkpoint.resume_from is at step {state.step}, so {key}={config.train.epochs or config.train.steps} "
+                f"leaves nothing to train; raise {key}"
             )
-        state.best_step = state.best_val_loss = None
+        state.best_step = state.best_val_loss = state.best_on = None
+        state.former_bests = []
         state.rollbacks = 0
         state.adam_steps = 0 if config.checkpoint.reset_optimizer else state.adam_steps
     if state.cursor != manifest.state.cursor or attends_differently(manifest.saved_config(), config):
@@ -59,32 +58,62 @@ def starting_state(origin: Origin, config: Config, corpus: Corpus, warn: Callabl
     return state
 
 
+def _require_phases_in_reach(origin: Origin, config: Config) -> None:
+    """A stored run that began with such a phase goes on."""
+    train = config.train
+    late = [phase for phase in train.phases if phase["step"] >= train.steps]
+    if origin.kind == "resume":
+        late = [phase for phase in late if phase not in origin.inherited.get("train.phases", ())]
+    if late:
+        raise InputError(
+            f"train.phases has step {late[0]['step']}, which the run's {train.steps} steps never reach; "
+            "move that phase, or drop it"
+        )
+
+
+def _compare_plugins(origin: Origin, manifest: Manifest, warn: Callable[[str], None]) -> None:
+    """One run computes one thing from its first step to its last. A branch is another run."""
+    now = {plugin.name: plugin.sha256 for plugin in loaded_plugins()}
+    before = {plugin.name: plugin.sha256 for plugin in manifest.plugins}
+    for name in sorted(name for name in now if now[name] != before.get(name)):
+        change = f"the plugin {name} {'has changed' if name in before else 'is new'} since step {manifest.step}"
+        if origin.kind == "branch":
+            warn(change)
+            continue
+        raise InputError(
+            f"{change}; {'restore it' if name in before else 'drop it'}, or train with it in a branch: "
+            f"--checkpoint.resume_from={origin.source} and a new run.dir"
+        )
+
+
 def attends_differently(before: Config, now: Config) -> bool:
     return (before.rope, before.model.windows) != (now.rope, now.model.windows)
 
 
 def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Config:
-    """Epochs count from where the data began. The last step may reach a little into the next epoch."""
-    if config.train.epochs is None:
+    """Epochs count from where the data began, and leave out what a rollback undid."""
+    epochs = config.train.epochs
+    if epochs is None:
         return config
-    step = read = 0
+    step, cursor = 0, Cursor()
     if origin.stored and origin.stored.manifest and origin.kind != "init":
         step = origin.stored.manifest.step
         cursor = _cursor(origin, origin.stored.manifest, config, corpus, lambda _: None)
-        read = cursor.windows + sum(cursor.first_tokens) // config.data.seq_len
-    windows = config.train.epochs * sum(source.windows(config.data.seq_len) for source in corpus.train)
-    left = math.ceil(round(windows, 6)) - read
+    an_epoch = windows_of_epochs(corpus, config.data, 1)
+    config = origin.leeway.apply(config, an_epoch)
+    left = windows_of_epochs(corpus, config.data, epochs) - cursor.trained(config.data.seq_len)
     for stretch in stretches_of(config, step, sys.maxsize):
         rows = stretch.batch_tokens // config.data.seq_len
         steps = max(1, stretch.first + math.ceil(left / rows))
         if steps <= stretch.stop:
             break
         left -= (stretch.stop - stretch.first) * rows
+    config = origin.leeway.apply(replace(config, train=replace(config.train, steps=steps)), an_epoch)
     try:
         check_schedule(config.schedule, steps)
     except InputError as error:
-        raise InputError(f"train.epochs={config.train.epochs:g} comes to {steps} steps, and {error}") from None
-    return replace(config, train=replace(config.train, steps=steps))
+        raise InputError(f"train.epochs={epochs:g} comes to {steps} steps, and {error}") from None
+    return config
 
 
 def _cursor(origin: Origin, manifest: Manifest, config: Config, corpus: Corpus, warn: Callable[[str], None]) -> Cursor:
@@ -142,12 +171,15 @@ def _anchor(origin: Origin, manifest: Manifest, config: Config) -> int | None:
     return anchor
 
 
-def _compare_validation(before: Config, now: Config, warn: Callable[[str], None]) -> None:
+def _compare_validation(before: Config, now: Config, state: RunState, warn: Callable[[str], None]) -> None:
     then, tokens = (window_budget(config) * config.data.seq_len for config in (before, now))
     if then != tokens and (now.data.val or now.data.val_fraction):
         warn(
             f"validation now takes {tokens:,} tokens; --eval.tokens={then} keeps its losses comparable with the earlier"
         )
+    is_same = then == tokens and validation_keys(before.data) == validation_keys(now.data)
+    if state.best_on is None and not is_same:  # a best of format 2 has no digest
+        state.best_on = "other text"
 
 
 def _compare_past_rates(manifest: Manifest, config: Config, warn: Callable[[str], None]) -> None:

@@ -18,23 +18,28 @@ from common.cluster.launch import ranks_of_task
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks, load_agreed_plugins, prove_shared_folder
 from common.cluster.progress import Progress
+from common.config.build import assemble
 from common.config.checks import check_config, divisors, mesh_keys
+from common.config.keys import settings_of
 from common.config.schema import Config
 from common.config.sources import Request
 from common.context.layout import Layout
 from common.data.corpus import Corpus, open_corpus, reopen_corpus
+from common.data.validation import validation_keys
 from common.errors import InputError
 from common.files import claim_numbered_folder, user_path
 from common.model.families import check_family
 from common.model.parameters import Kind, Parameter, StateReader, check_frozen, initial_state
 from common.planning.limits import require_local_ranks, require_room
+from common.planning.patience import LEAST_TIMEOUT_S, planned_timeout_s
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.training.run_tasks import RunTasks, tasks_of
 from common.training.start.folder import folder_to_return_to
-from common.training.start.frozen import base_of, frozen_digests
+from common.training.start.frozen import base_of, base_to_hold, frozen_digests
+from common.training.start.new_tokens import tokens_new_to
 from common.training.start.origin import Origin, find_origin
 from common.training.start.resume import attends_differently, starting_state, with_steps_of_epochs
-from common.training.start.start_copy import keep_start_copy
+from common.training.start.start_copy import keep_base_copy, keep_start_copy
 
 
 class Carried(NamedTuple):
@@ -82,6 +87,28 @@ class Run:
 
 def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
     """Settles `parallel.dp`, and checks the whole config."""
+    return _checked(_with_dp(config, job_size, count_gpus))
+
+
+def config_for_job(origin: Origin, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
+    """The same for a run, whose batch may follow from the job."""
+    return _checked(origin.leeway.apply(_with_dp(origin.config(), job_size, count_gpus)))
+
+
+def with_patience(origin: Origin, config: Config, backend: str) -> Config:
+    """The watchdog allows for the planned step, which a new mesh may have lengthened."""
+    if not is_timeout_ours(origin, config):
+        return config
+    timeout_s = max(config.watchdog.timeout_s, planned_timeout_s(config, backend))
+    return replace(config, watchdog=replace(config.watchdog, timeout_s=timeout_s))
+
+
+def is_timeout_ours(origin: Origin, config: Config) -> bool:
+    """One that the user gives stands, and so does a short one that they gave when the run began."""
+    return "watchdog.timeout_s" not in origin.asked and config.watchdog.timeout_s >= LEAST_TIMEOUT_S
+
+
+def _with_dp(config: Config, job_size: int | None, count_gpus: Callable[[], int]) -> Config:
     dp = config.parallel.dp
     per_replica = config.parallel.ranks_per_replica
     if job_size is None:
@@ -94,7 +121,10 @@ def fit_to_job(config: Config, job_size: int | None, count_gpus: Callable[[], in
         )
     else:
         dp = job_size // per_replica
-    config = replace(config, parallel=replace(config.parallel, dp=dp))
+    return replace(config, parallel=replace(config.parallel, dp=dp))
+
+
+def _checked(config: Config) -> Config:
     check_config(config)
     check_family(config.model)
     return config
@@ -119,12 +149,14 @@ def prepare_run(
             hold.take()
 
         origin = _agreed_origin(request, hold.path, backend, peers, job_size)
-        config = peers.agree("the config", lambda: fit_to_job(origin.config(), job_size, count_gpus))
+        config = peers.agree("the config", lambda: config_for_job(origin, job_size, count_gpus))
         local_ranks = peers.hosts.count(peers.hosts[peers.rank]) * config.parallel.ranks // peers.world
         peers.agree("the memory", lambda: require_room(config, backend, local_ranks, count_gpus))
 
         corpus = peers.agree("the data", lambda: open_data(origin, config))
         config = peers.agree("the steps", lambda: with_steps_of_epochs(origin, config, corpus))
+        config = _with_new_tokens(origin, with_patience(origin, config, backend), corpus, peers)
+        peers.from_first("the folder's config", lambda: hold.folder and hold.folder.require_edits_read(config, request))
         compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
         state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
 
@@ -139,11 +171,12 @@ def prepare_run(
             peers.agree("the weights' values", lambda: stored.require_finite(peers.rank, peers.world))
 
         path, run_id = hold.take()
+        held = peers.from_first("the base's copy", lambda: _hold_base(origin, digests, path))
         origin = _with_start_copy(origin, path, peers)
     layout = Layout.of(config, peers.ranks_per_node)
     if peers.world > 1 and (peers.ranks_per_node or layout.tp) % layout.tp:
         warnings.append(f"parallel.tp={layout.tp} reaches across nodes, which is slow; use one that divides a node")
-    base = base_of(origin, config, digests)
+    base = base_of(origin, config, digests, held)
     return Run(
         config,
         layout,
@@ -195,8 +228,9 @@ class _Hold:
 def open_data(origin: Origin, config: Config) -> Corpus:
     manifest = origin.stored.manifest if origin.stored and origin.kind != "init" else None
     if manifest:
-        earlier_weights = manifest.saved_config().data.weights
-        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint, earlier_weights)
+        before = manifest.saved_config().data
+        same_val = validation_keys(before) == validation_keys(config.data)
+        return reopen_corpus(config.data, config.model.vocab_size, manifest.data_fingerprint, before.weights, same_val)
     return open_corpus(config.data, config.model.vocab_size)
 
 
@@ -211,6 +245,21 @@ def _carried(origin: Origin, config: Config, corpus: Corpus, warnings: list[str]
     if corpus.made and tokenizer is None:
         warnings.append(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
     return Carried(stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {})
+
+
+def _with_new_tokens(origin: Origin, config: Config, corpus: Corpus, peers: Peers) -> Config:
+    base = origin.stored
+    is_ours_to_choose = not (config.lora.init_from or "lora.tokens" in origin.settings)
+    if not (base and origin.kind == "init" and config.lora.rank and is_ours_to_choose):
+        return config
+    tokens = peers.from_first("the new tokens", lambda: tokens_new_to(base, config.model, corpus))
+    return assemble(settings_of(config) | {"lora.tokens": tuple(tokens)})
+
+
+def _hold_base(origin: Origin, digests: dict[str, str], run: Path) -> str | None:
+    base = base_to_hold(origin, digests)
+    copy = keep_base_copy(run, Path(base)) if base else None
+    return copy and str(copy.absolute())
 
 
 def _with_start_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
@@ -238,7 +287,10 @@ def _start_reader(origin: Origin, config: Config, warn: Callable[[str], None] = 
     fresh = adapters = initial_state(config.run.seed)
     if origin.stored is None:
         if config.lora.rank:
-            warn("lora.rank freezes random weights; give checkpoint.init_from to adapt a trained model")
+            raise InputError(
+                f"lora.rank={config.lora.rank} would freeze random weights; give the model to adapt as "
+                "checkpoint.init_from, or train all weights with --lora.rank=0"
+            )
         return fresh
     if origin.kind == "init":
         stored = origin.stored.plain_reader()

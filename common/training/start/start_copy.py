@@ -1,7 +1,8 @@
-"""A young run's own hold on the checkpoint that it started from.
+"""A run's own hold on the checkpoint that it started from, and on the one that has its frozen weights.
 
-The run that wrote that checkpoint may go on and remove it, while this one still needs it: for a rollback, and for a
-second start before its own first save. Hard links cost nothing; across file systems the files are copied.
+The run that wrote those may go on and remove them, while this one still needs them: the first for a rollback, and for a
+second start before its own first save; the other for ever. Hard links cost nothing; across file systems the files are
+copied.
 """
 
 import os
@@ -9,12 +10,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.checkpoints.catalog import CHECKPOINTS
+from common.checkpoints.catalog import BASE, CHECKPOINTS, START, WEIGHTS_ONLY
 from common.errors import InputError
 from common.files import read_json, write_json
 from common.runs.run_folder import read_status
 
-START = ".start"
 _RECORD = "source.json"
 
 
@@ -54,15 +54,36 @@ def keep_start_copy(run: Path, asked: Path, checkpoint: Path) -> Path:
         write_json(run / START / _RECORD, {"asked": _plain(asked), "checkpoint": str(checkpoint.absolute())})
     except OSError as error:
         drop_start_copy(run)
-        raise InputError(
-            f"cannot keep a copy of {checkpoint} in {run} ({str(error)[:300]}); free some space, and start again"
-        ) from None
+        raise _no_room(checkpoint, run, error) from None
     return copy
 
 
-def drop_start_copy(run: Path) -> None:
+def keep_base_copy(run: Path, base: Path) -> Path | None:
+    """Returns the copy. A model that lies in no run's folder stays where its owner keeps it."""
+    if base.parent.resolve() == (run / BASE).resolve():
+        return base
+    shutil.rmtree(run / BASE, ignore_errors=True)  # of an earlier start that saved nothing
+    if base.parent.name not in (CHECKPOINTS, WEIGHTS_ONLY, START, BASE):
+        return None
+    draft = run / BASE / "draft"
+    try:
+        shutil.copytree(base, draft, copy_function=_link_or_copy)
+        return draft.rename(run / BASE / base.name)
+    except OSError as error:
+        shutil.rmtree(run / BASE, ignore_errors=True)
+        raise _no_room(base, run, error) from None
+
+
+def drop_start_copy(run: Path, and_base: bool = False) -> None:
     (run / START / _RECORD).unlink(missing_ok=True)
-    shutil.rmtree(run / START, ignore_errors=True)
+    for name in (START, BASE) if and_base else (START,):
+        shutil.rmtree(run / name, ignore_errors=True)
+
+
+def _no_room(checkpoint: Path, run: Path, error: OSError) -> InputError:
+    return InputError(
+        f"cannot keep a copy of {checkpoint} in {run} ({str(error)[:300]}); free some space, and start again"
+    )
 
 
 def _plain(path: Path) -> str:

@@ -90,7 +90,8 @@ def test_another_length_goes_on_at_the_same_token_of_each_source(mixed):
 def test_a_change_under_shuffling_starts_a_fresh_order_and_says_so(data, change, seed):
     data = replace(data, shuffle=True)
     cursor, notice = carried(data, replace(data, **change), step=2, seed=seed)
-    assert cursor == Cursor(order=1)
+    assert (cursor.windows, cursor.first_tokens, cursor.order) == (0, (), 1)
+    assert cursor.trained(replace(data, **change).seq_len) * replace(data, **change).seq_len == 8 * data.seq_len
     assert "fresh order" in notice
 
 

@@ -77,32 +77,26 @@ def test_plan_takes_the_shape_of_the_model_that_the_run_starts_from(tmp_path):
 
 
 def test_a_flag_that_is_given_twice_is_told_once_and_the_last_counts(tmp_path):
-    twice = [
-        "--config=benchmark",
-        "--data.train",
-        "gone",
-        *flags(TINY | {"parallel.cp": 2}),
-        "--data.train=builtin:stdlib",
-    ]
+    twice = ["--train.steps", "9", *flags(TINY | {"parallel.cp": 2})]
     said = run_module("torch_impl.train", *twice, f"--run.dir={tmp_path}")
-    assert said.count("--config is given twice: demo replaces benchmark") == 1
-    assert said.count("--data.train is given twice: builtin:stdlib replaces gone") == 1 and said.count("twice") == 2
+    assert said.count("--train.steps is given twice: 6 replaces 9") == said.count("twice") == 1
+    assert len(column(tmp_path)) == 6
     assert "--gpus is given twice" in twinring("plan", "--config=demo", "--gpus", "2", "--gpus=4")
 
 
-def test_an_edit_of_a_runs_config_is_kept_and_can_be_put_in_force(tmp_path):
-    train("torch", tmp_path, {"train.stop_at": 2})
-    assert "edited" not in train("torch", tmp_path, {"train.stop_at": 3, "optim.eps": 1e-7})
-    edited = (tmp_path / "config.toml").read_text().replace("weight_decay = 0.1", "weight_decay = 0.25  # mine")
-    (tmp_path / "config.toml").write_text(edited)
-    assert "optim.weight_decay=0.25 is not in force" in train("torch", tmp_path, {"train.stop_at": 3})
-    said = train("torch", tmp_path, {"train.stop_at": 4})
-    kept = tmp_path / "edited_config.toml"
-    assert f"optim.weight_decay=0.25 is not in force, unless you give --config {kept}" in said
-    assert kept.read_text() == edited
-    assert "optim.weight_decay: 0.1 -> 0.25" in run_forked(
-        "torch_impl.train", f"--config={kept}", f"--run.dir={tmp_path}"
-    )
+def test_an_edit_of_a_runs_config_is_put_in_force_or_refused(tmp_path):
+    train("numpy", tmp_path, {"train.stop_at": 2})
+    assert "edited" not in train("numpy", tmp_path, {"train.stop_at": 3, "optim.eps": 1e-7})
+    file = tmp_path / "config.toml"
+    edited = file.read_text().replace("weight_decay = 0.1", "weight_decay = 0.25  # mine")
+    file.write_text(edited)
+    for stop_at in (3, 4):  # also where there is nothing to train
+        said = train("numpy", tmp_path, {"train.stop_at": stop_at}, status=2)
+        assert "edited to optim.weight_decay=0.25" in said and f"--config {file} --run.dir={tmp_path}" in said
+    said = run_forked("tests.numpy_impl.train", f"--config={file}", f"--run.dir={tmp_path}", "--train.stop_at=4")
+    assert "optim.weight_decay: 0.1 -> 0.25" in said and (tmp_path / "edited_config.toml").read_text() == edited
+    file.write_text(file.read_text() + "# only a remark\n")
+    assert "finished 6 steps" in train("numpy", tmp_path)
 
 
 def test_a_configs_package_of_the_users_hides_no_preset(tmp_path):

@@ -1,0 +1,86 @@
+"""What the user has left unsaid follows from the run. The result is recorded, so a stored run keeps it."""
+
+from dataclasses import dataclass, replace
+
+from common.checkpoints.stored import Stored
+from common.config.keys import KEYS, Settings
+from common.config.schedule import decay_steps
+from common.config.schema import Config, ScheduleConfig
+from common.files import read_json
+
+BATCH, WARMUP, DECAY = "train.global_batch_tokens", "schedule.warmup_steps", "schedule.decay_steps"
+TUNING_RATE = 2e-5
+LORA_RATE = 2e-4
+EPOCHS_OF_CONVERSATIONS = 3
+_STEPS_AN_EPOCH = 16  # at least, where the data is so small that the usual batch would hold much of it
+
+
+def from_a_trained_model(source: Stored, lora_rank: int) -> Settings:
+    """The rate of pre-training would undo what the model knows within a few steps."""
+    chosen: Settings = {"schedule.max_lr": LORA_RATE if lora_rank else TUNING_RATE}
+    if source.settings.get("model.n_experts"):
+        chosen["loss.balance_weight"] = _balance_weight(source)
+    return chosen
+
+
+def _balance_weight(source: Stored) -> float:
+    if source.manifest:
+        return source.manifest.saved_config().loss.balance_weight
+    stated = read_json(source.path / "config.json").get("router_aux_loss_coef")
+    return KEYS["loss.balance_weight"].parse(0.001 if stated is None else stated)  # as transformers has it
+
+
+@dataclass(frozen=True)
+class Leeway:
+    """Which of the batch and the schedule may give way to the rest of the config.
+
+    A value that nobody gave follows the run. One from a preset gives way only where the user's flags leave it no
+    room. One that the user gave stands, and is refused if it cannot work.
+    """
+
+    settings: Settings
+    said: Settings  # by the user, in flags or in a file of their own
+    unsaid: Settings  # by a preset or a checkpoint
+    is_new: bool  # the schedule of a run that has begun stands too
+
+    def apply(self, config: Config, windows: int | None = None) -> Config:
+        """`windows` is the size of an epoch, where the run goes by epochs. Apply it again as more is known."""
+        train = replace(config.train, global_batch_tokens=self._batch(config, windows))
+        return replace(config, train=train, schedule=self._schedule(config))
+
+    def _batch(self, config: Config, windows: int | None) -> int:
+        length = config.data.seq_len
+        unit = length * config.train.micro_batch_size * (config.parallel.dp or 1)
+        tokens = self.settings.get(BATCH, KEYS[BATCH].default)
+        if BATCH in self.settings:
+            has_new_length = length != self.unsaid.get("data.seq_len", KEYS["data.seq_len"].default)
+            if BATCH in self.said or not has_new_length:
+                return config.train.global_batch_tokens
+        elif windows:
+            tokens = min(tokens, windows * length // _STEPS_AN_EPOCH)
+        return max(1, -(-tokens // unit)) * unit
+
+    def _schedule(self, config: Config) -> ScheduleConfig:
+        schedule, steps = config.schedule, config.train.steps
+        if not self.is_new:
+            return schedule
+        given = {name: self.settings.get(name, KEYS[name].default) for name in (WARMUP, DECAY)}
+        schedule = replace(schedule, warmup_steps=given[WARMUP], decay_steps=given[DECAY])
+        fits = schedule.warmup_steps + decay_steps(schedule, steps) <= steps
+        if not fits and DECAY not in self.said:
+            schedule = replace(schedule, decay_steps=None)
+        if WARMUP not in self.settings or not (fits or WARMUP in self.said):
+            room = max(0, steps - decay_steps(schedule, steps))
+            schedule = replace(schedule, warmup_steps=min(schedule.warmup_steps, steps // 10, room))
+        return schedule
+
+
+def gave_way(preset: Settings, stored: Config) -> list[str]:
+    """The preset's keys that cannot have held in this stored run, and so must not return when its command repeats."""
+    names = []
+    if preset.get(BATCH, 0) % (stored.data.seq_len * stored.train.micro_batch_size * (stored.parallel.dp or 1)):
+        names.append(BATCH)
+    schedule = replace(stored.schedule, decay_steps=preset.get(DECAY, stored.schedule.decay_steps))
+    if preset.get(WARMUP, schedule.warmup_steps) + decay_steps(schedule, stored.train.steps) > stored.train.steps:
+        names += [WARMUP, DECAY]
+    return [name for name in names if name in preset]
