@@ -1,12 +1,13 @@
 """Results as people get them: a table for the terminal, a CSV file, a figure, and a new folder to hold them."""
 
 import csv
+import io
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from common.errors import InputError
-from common.files import claim_numbered_folder
+from common.files import claim_numbered_folder, write_outputs
 
 RESULTS = Path("results")
 
@@ -19,11 +20,16 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join("| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells)
 
 
+def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:
-    with path.open("w", newline="", encoding="utf-8") as file:
-        writer = csv.DictWriter(file, list(dict.fromkeys(name for row in rows for name in row)), lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+    write_outputs({path: as_csv(rows)})
 
 
 def new_figure(columns: int = 1, rows: int = 1) -> tuple[Any, Any]:

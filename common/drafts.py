@@ -28,10 +28,33 @@ def locked_draft(target: Path) -> Iterator[Path]:
             with contextlib.suppress(OSError):  # some cluster file systems have no locks
                 fcntl.flock(lock, fcntl.LOCK_EX)
             print(socket.gethostname(), end="", file=lock, flush=True)
-            (holder / "content").mkdir()
-            yield holder / "content"
+            draft = holder / "content"
+            draft.mkdir()
+            if target.is_dir():
+                _copy_access(target, draft)
+            yield draft
     finally:
         shutil.rmtree(holder, ignore_errors=True)
+
+
+def level_modes(draft: Path) -> None:
+    """Gives every file the mode of a new one. Some libraries, such as safetensors, make theirs private."""
+    probe = draft / ".mode"
+    probe.touch()
+    mode = probe.stat().st_mode
+    probe.unlink()
+    for path in draft.rglob("*"):
+        if path.is_file() and path.stat().st_mode != mode:
+            path.chmod(mode)
+
+
+def _copy_access(folder: Path, draft: Path) -> None:
+    """The draft will replace the folder, and must be open to the same people: group, owner, mode and ACLs."""
+    status = folder.stat()
+    with contextlib.suppress(OSError):  # only a member may set the group, and only root the owner
+        os.chown(draft, -1, status.st_gid)
+        os.chown(draft, status.st_uid, -1)
+    shutil.copystat(folder, draft)
 
 
 def _is_abandoned(draft: Path, name: str) -> bool:

@@ -38,18 +38,22 @@ def exit_status(command: Callable[[], int | None]) -> int:
     try:
         return command() or 0
     except (InputError, Fault) as error:
-        if not tell_caller("error", str(error)):
-            print(printable(f"error: {error}\n"), end="", file=sys.stderr, flush=True)
-        _tell_torchrun(str(error))
+        _tell(str(error))
         return BAD_INPUT if isinstance(error, InputError) else FAULT
     except (KeyboardInterrupt, Exception) as error:
         if _began_with_interrupt(error):
             print("interrupted", file=sys.stderr, flush=True)
             return INTERRUPTED
-        if not (isinstance(error, OSError) and (trouble := disk_trouble(error))):
+        if not ((cause := os_error_in(error)) and (trouble := disk_trouble(cause))):
             raise
-        print(printable(f"error: {trouble}\n"), end="", file=sys.stderr, flush=True)
+        _tell(trouble)
         return FAULT
+
+
+def _tell(message: str) -> None:
+    if not tell_caller("error", message):
+        print(printable(f"error: {message}\n"), end="", file=sys.stderr, flush=True)
+    _tell_torchrun(message)
 
 
 def _tell_torchrun(message: str) -> None:
@@ -58,6 +62,19 @@ def _tell_torchrun(message: str) -> None:
         details = {"py_callstack": printable(message), "timestamp": str(int(time.time()))}
         with contextlib.suppress(OSError):
             Path(path).write_text(json.dumps({"message": {"message": printable(message), "extraInfo": details}}))
+
+
+def os_error_in(error: BaseException | None) -> OSError | None:
+    """The system's own error, which a library may have wrapped in one of its own."""
+    if error is None or isinstance(error, InputError | Fault):
+        return None
+    if isinstance(error, OSError) and error.errno:
+        return error
+    if quoted := re.search(r"\(os error (\d+)\)", str(error)):  # as libraries in Rust, such as safetensors, word it
+        return OSError(int(quoted[1]), os.strerror(int(quoted[1])))
+    if isinstance(error, OSError) and re.search(r"\d+ requested and \d+ written", str(error)):  # NumPy's words
+        return OSError(errno.ENOSPC, "Only a part was written")
+    return os_error_in(error.__cause__)
 
 
 def disk_trouble(error: OSError) -> str | None:

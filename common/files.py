@@ -5,13 +5,14 @@ import errno
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from common.drafts import locked_draft
-from common.errors import InputError
+from common.drafts import level_modes, locked_draft
+from common.errors import InputError, disk_trouble, os_error_in
 
 RUNS = Path("runs")
 
@@ -62,13 +63,66 @@ def read_json(path: Path, limit_mb: int = 64) -> dict[str, Any]:
 
 def write_atomically(path: Path, text: str) -> None:
     """Replace a file so that a reader, or a crash, finds the old text or the new and never a part."""
+    with _draft_file(path, text.encode()) as draft:
+        draft.replace(path)
+
+
+def write_outputs(files: Mapping[Path, str | bytes]) -> None:
+    """A command's results. All are on the disk before the first replaces an earlier one, whose mode it takes."""
+    with ExitStack() as held:
+        drafts = {}
+        for path, given in files.items():
+            content = given.encode() if isinstance(given, str) else given
+            with writing(path):
+                if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
+                    path.write_bytes(content)
+                    continue
+                if path.exists() and not os.access(path, os.W_OK):
+                    raise InputError(f"cannot write {path}: it is read-only; check its permissions")
+                target = path.resolve()
+                drafts[target] = held.enter_context(_draft_file(target, content, keeps_mode=True))
+        for target, draft in drafts.items():
+            with writing(target):
+                draft.replace(target)
+
+
+def append_line(path: Path, line: str) -> None:
+    """The whole line, or none of it."""
+    with writing(path):
+        path.touch()
+        size = path.stat().st_size
+        try:
+            with path.open("a", encoding="utf-8") as file:
+                file.write(line + "\n")
+        except OSError:
+            os.truncate(path, size)
+            raise
+
+
+@contextmanager
+def writing(place: Path | str) -> Iterator[None]:
+    """Turns a failing write, whichever library makes it, into one line with the cause and the remedy."""
+    try:
+        yield
+    except Exception as error:
+        if not (cause := os_error_in(error)):
+            raise
+        trouble = disk_trouble(OSError(cause.errno, cause.strerror)) or f"{cause.strerror}; give another place"
+        raise InputError(f"cannot write {place}: {trouble}") from None
+
+
+@contextmanager
+def _draft_file(path: Path, content: bytes, keeps_mode: bool = False) -> Iterator[Path]:
+    """A hidden file beside `path` that holds `content`."""
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
-        with draft.open("w", encoding="utf-8", newline="") as file:
-            file.write(text)
+        with draft.open("wb") as file:
+            if keeps_mode and path.exists():
+                shutil.copymode(path, draft)
+            file.write(content)
             file.flush()
             sync_descriptor(file.fileno())
-        draft.replace(path)
+        yield draft
     finally:
         draft.unlink(missing_ok=True)
 
@@ -81,14 +135,13 @@ def require_new_folder(out: Path) -> None:
 @contextmanager
 def draft_folder(out: Path) -> Iterator[Path]:
     """A hidden folder to fill, which becomes `out` only if all goes well."""
-    require_new_folder(out)
-    target = out.resolve()
-    try:
+    with writing(out):
+        require_new_folder(out)
+        target = out.resolve()
         with locked_draft(target) as draft:
             yield draft
+            level_modes(draft)
             draft.replace(target)
-    except OSError as error:
-        raise InputError(f"cannot write {out}: {error}; free some space, or give another folder") from None
 
 
 def write_json(path: Path, content: Any) -> None:

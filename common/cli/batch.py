@@ -1,5 +1,6 @@
 """Show the text of any step of a run, past or future, with its documents and its counted tokens marked."""
 
+import io
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from common.data.loader import Loader
 from common.data.marked import LEGEND, marked_text
 from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError, printable
+from common.files import write_outputs
 from common.runs.data_order import DataOrder, read_orders
 from common.runs.run_folder import read_status
 
@@ -37,8 +39,8 @@ def run(arguments: list[str]) -> None:
     if options.out:
         arrays = {"inputs": inputs, "targets": batch.tokens[:, 1:], "counted": counted, "documents": documents}
         chosen: dict[str, Any] = {name: values[rows] for name, values in arrays.items()}
-        with options.out.open("wb") as file:
-            np.savez(file, **chosen)
+        np.savez(archive := io.BytesIO(), **chosen)
+        write_outputs({options.out: archive.getvalue()})
         return print(printable(f"wrote {options.out}"))
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else corpus.own_tokenizer()
     print(LEGEND + ("" if tokenizer else "; the shards name no tokenizer, so give --tokenizer for text"))

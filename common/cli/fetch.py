@@ -4,8 +4,8 @@ import shutil
 from pathlib import Path
 
 from common.config.tool_flags import ToolParser
-from common.errors import InputError, printable
-from common.files import draft_folder
+from common.errors import InputError, disk_trouble, os_error_in, printable
+from common.files import draft_folder, read_json
 from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
 
 
@@ -19,23 +19,51 @@ def run(arguments: list[str]) -> None:
         raise InputError(f"{options.name} is not a Hub name; give one such as Qwen/Qwen3-0.6B, with no https://")
     patterns = (*TOKENIZER_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES
     with draft_folder(options.out) as draft:
-        names = _stage(options.name, patterns, draft)
+        files = _download(options.name, patterns)
+        names = [path.name for path in files]
+        if options.tokenizer_only:
+            _require_tokenizer(options.name, names)
+        else:
+            _require_weights(options.name, files)
+        for path in files:  # copies, because the cache holds links, which would not survive a move to another machine
+            shutil.copyfile(path, draft / path.name)
     print(printable(f"{options.out} now holds {', '.join(names)}"))
-    if not options.tokenizer_only and not any(name.endswith(".safetensors") for name in names):
-        print("warning: that repository has no safetensors weights, so checkpoint.init_from cannot take the folder")
     if "tokenizer.json" not in names:
         print("warning: that repository has no tokenizer.json, so --tokenizer cannot take the folder")
 
 
-def _stage(name: str, patterns: tuple[str, ...], folder: Path) -> list[str]:
-    """Copies, because the cache holds links, which would not survive a move to another machine."""
+def _download(name: str, patterns: tuple[str, ...]) -> list[Path]:
     try:
         cached = download(name, patterns)
     except NotServed as reason:
+        cause = os_error_in(reason.__context__)
+        if cause and not isinstance(cause, ConnectionError) and (trouble := disk_trouble(cause)):
+            raise InputError(f"cannot write {name} into the Hub's cache, which HF_HOME moves: {trouble}") from None
         raise InputError(f"cannot fetch {name}, as {reason}. Run this on a machine with access") from None
     files = sorted({path for pattern in patterns for path in cached.glob(pattern) if path.is_file()})
     if not files:
         raise InputError(f"{name} holds neither a model nor a tokenizer that Twinring reads; check the name")
-    for path in files:
-        shutil.copyfile(path, folder / path.name)
-    return [path.name for path in files]
+    return files
+
+
+def _require_tokenizer(name: str, names: list[str]) -> None:
+    if "tokenizer.json" not in names:
+        raise InputError(
+            f"{name} has no tokenizer.json; write one with transformers' "
+            "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER), and use that folder"
+        )
+
+
+def _require_weights(name: str, files: list[Path]) -> None:
+    """Out of the Hub's reach the cache serves, and a broken download may have left it with only some of them."""
+    by_name = {path.name: path for path in files}
+    if "model.safetensors" in by_name:
+        return
+    if not (index := by_name.get("model.safetensors.index.json")):
+        raise InputError(
+            f"{name} has no model.safetensors, and pickled weights are never loaded; convert them with transformers' "
+            "from_pretrained and save_pretrained, or add --tokenizer_only"
+        )
+    places = read_json(index).get("weight_map")
+    if missing := sorted(set(map(str, places.values() if isinstance(places, dict) else ())) - by_name.keys()):
+        raise InputError(f"the download of {name} lacks {missing[0]}; repeat this on a machine with access")

@@ -5,7 +5,7 @@ from pathlib import Path
 from common.config.tool_flags import ToolParser
 from common.display import RESULTS
 from common.errors import InputError, printable
-from common.files import write_atomically
+from common.files import write_outputs, writing
 from common.report.charts import CHARTS, draw_charts
 from common.report.page import charts_of, is_report, render_page
 from common.report.records import read_records
@@ -21,20 +21,19 @@ def run(arguments: list[str]) -> None:
     options = parser.options(arguments)
     records, out = read_records(options.runs), options.out
     charts = list(draw_charts(records, options.x))
-    try:
-        _clear(out, [chart.name for chart in charts])
-        write_atomically(out / PAGE, render_page(records, charts))
-        for chart in charts:
-            (out / f"{chart.name}.png").write_bytes(chart.png)
-    except OSError as error:
-        raise InputError(f"cannot write in --out={out}: {error.strerror}; give another folder") from None
+    pictures = {out / f"{chart.name}.png": chart.png for chart in charts}
+    with writing(f"in --out={out}"):
+        out.mkdir(parents=True, exist_ok=True)
+        earlier = _earlier_charts(out, [chart.name for chart in charts])
+        write_outputs({out / PAGE: render_page(records, charts), **pictures})
+        for path in earlier - pictures.keys():
+            path.unlink(missing_ok=True)
     beside = f", and {len(charts)} PNG files beside it" if charts else "; there is nothing to chart yet"
     print(printable(f"wrote {out / PAGE}{beside}"))
 
 
-def _clear(out: Path, charts: list[str]) -> None:
+def _earlier_charts(out: Path, charts: list[str]) -> set[Path]:
     """An earlier report is replaced whole, so that no chart of other runs stays. Nothing else is."""
-    out.mkdir(parents=True, exist_ok=True)
     page = out / PAGE
     if page.exists() and is_report(page):
         earlier = [f"{name}.png" for name in charts_of(page)]
@@ -44,5 +43,4 @@ def _clear(out: Path, charts: list[str]) -> None:
         needed = [PAGE, *(f"{name}.png" for name in (*CHARTS, *charts))]
     if taken := [name for name in needed if name not in earlier and (out / name).exists()]:
         raise InputError(f"--out={out} has a {taken[0]} that is not from a report; give another folder")
-    for name in earlier:
-        (out / name).unlink(missing_ok=True)
+    return {out / name for name in earlier}

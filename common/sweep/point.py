@@ -12,7 +12,7 @@ from pathlib import Path
 from common.config.keys import Settings
 from common.config.write import as_toml
 from common.errors import InputError
-from common.files import read_json, read_text, write_atomically, write_json
+from common.files import read_json, read_text, write_atomically, write_json, writing
 from common.runs.lock import is_abandoned
 from common.runs.run_folder import current_status
 
@@ -41,9 +41,10 @@ class Point:
 
 def write_point(folder: Path, point: Point, request: Settings) -> None:
     """The request is copied, so that an edit of the user's file cannot reach a run that is still to start."""
-    (folder / OWN).mkdir(parents=True, exist_ok=True)
-    write_atomically(folder / _REQUEST, as_toml(request))
-    write_json(folder / _POINT, vars(point))
+    with writing(folder / OWN):
+        (folder / OWN).mkdir(parents=True, exist_ok=True)
+        write_atomically(folder / _REQUEST, as_toml(request))
+        write_json(folder / _POINT, vars(point))
 
 
 def read_point(folder: Path) -> Point:

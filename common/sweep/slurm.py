@@ -7,7 +7,7 @@ from pathlib import Path
 
 from common.config.sources import PRESET_FOLDER
 from common.errors import InputError
-from common.files import read_text, write_atomically
+from common.files import read_text, write_outputs
 from common.sweep.grid import Planned
 
 BATCH_SCRIPT = PRESET_FOLDER / "slurm" / "train.sbatch"
@@ -46,5 +46,5 @@ def write_array(out: Path, runs: Sequence[Planned], batch_script: Path, directiv
         script=shlex.quote(str(batch_script.absolute())),
     )
     path = out / f"array_{hashlib.sha256(text.encode()).hexdigest()[:8]}.sbatch"
-    write_atomically(path, text)
+    write_outputs({path: text})
     return path

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from common.display import table
 from common.errors import InputError, printable
-from common.files import write_atomically
+from common.files import write_outputs, writing
 from common.report.drawing import as_png
 from common.runs.run_folder import STATUS
 from common.sweep.chart import LOSS_NAMES, draw_sweep
@@ -34,22 +34,19 @@ def check_folder(out: Path) -> None:
 
 
 def open_folder(out: Path) -> None:
-    try:
+    with writing(f"in --out={out}"):
         out.mkdir(parents=True, exist_ok=True)
         (out / _MARK).touch()
-    except OSError as error:
-        raise InputError(f"cannot write in --out={out}: {error.strerror}; give another folder") from None
 
 
 def publish(out: Path, grid: Mapping[str, Point]) -> list[Result]:
     """Sweeps that end together take turns here, so the last to write has seen what all have done."""
-    with (out / _MARK).open("a") as mark:
+    with writing(f"in --out={out}"), (out / _MARK).open("a") as mark:
         with contextlib.suppress(OSError):  # some cluster file systems have no locks
             fcntl.flock(mark, fcntl.LOCK_EX)
         results = read_results(out, grid)
         loss, comparable = _comparable(results)
-        write_atomically(out / TABLE, _as_csv(results))
-        (out / CHART).write_bytes(as_png(draw_sweep(comparable, loss)))
+        write_outputs({out / TABLE: _as_csv(results), out / CHART: as_png(draw_sweep(comparable, loss))})
     print(f"\n{describe(results, grid)}\n{printable(f'wrote {out / TABLE} and {CHART}')}")
     return results
 
