@@ -10,7 +10,7 @@ import importlib.util
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
@@ -32,50 +32,76 @@ class Plugin:
     name: str
     sha256: str
     only_loss: bool  # the weights then mean the same without it
+    replaces_loss: bool | None = field(default=None, compare=False)  # known once a loss has been computed
+
+
+@dataclass
+class _Hook:
+    plugin: str
+    function: Callable[..., Any]
+    has_seen_loss: bool = False
+    replaces_loss: bool = False
+
+    def apply(self, name: str, value: T, *context: Any) -> T:
+        changed = self.function(value, *context)
+        if changed is None:
+            raise InputError(f"the plugin's {name} returned nothing; return what it was given, with your changes")
+        return changed
 
 
 _plugins: list[Plugin] = []
-_hooks: dict[str, list[Callable[..., Any]]] = {name: [] for name in HOOKS}
+_hooks: dict[str, list[_Hook]] = {name: [] for name in HOOKS}
 
 
 def load_plugins(sources: Sequence[str], backend: str | None = None) -> None:
     """From now on these apply, in this order, and no others."""
     _plugins.clear()
-    for functions in _hooks.values():
-        functions.clear()
+    for hooks in _hooks.values():
+        hooks.clear()
     for source in sources:
         if any(plugin.name == plugin_name(source) for plugin in _plugins):
             raise InputError(f"run.plugins has two plugins named {plugin_name(source)}; drop or rename one")
         module = _import(source)
         found = _hooks_in(module, source, backend)
         for name, function in found.items():
-            _hooks[name].append(function)
+            _hooks[name].append(_Hook(plugin_name(source), function))
         code = Path(module.__file__).read_bytes() if module.__file__ else b""
         only_loss = bool(found) and not found.keys() & set(MODEL_HOOKS) and not patched_names()
         _plugins.append(Plugin(plugin_name(source), hashlib.sha256(code).hexdigest(), only_loss))
 
 
 def loaded_plugins() -> list[Plugin]:
-    return list(_plugins)
+    tried = [hook for hooks in _hooks.values() for hook in hooks if hook.has_seen_loss]
+    replaces_loss = {hook.plugin: hook.replaces_loss for hook in tried}
+    return [replace(plugin, replaces_loss=replaces_loss.get(plugin.name)) for plugin in _plugins]
 
 
-def through_plugins(hook: str, value: T, *context: Any) -> T:
-    for function in _hooks[hook]:
-        value = function(value, *context)
-        if value is None:
-            raise InputError(f"the plugin's {hook} returned nothing; return what it was given, with your changes")
+def through_plugins(name: str, value: T, *context: Any) -> T:
+    for hook in _hooks[name]:
+        value = hook.apply(name, value, *context)
     return value
 
 
 def with_plugin_terms(backend: str, terms: dict[str, T], logits: Any, targets: Any) -> dict[str, T]:
     """Each term becomes a column of metrics.csv, and is weighted by token."""
-    changed: dict[str, Any] = through_plugins(f"{backend}_loss_terms", terms, logits, targets)
-    if "loss" not in changed:
-        raise InputError(f"the plugin's {backend}_loss_terms dropped `loss`; return `terms | {{...}}`")
+    changed: dict[str, Any] = terms
+    for hook in _hooks[f"{backend}_loss_terms"]:
+        loss, edits = changed["loss"], _edits(changed["loss"])
+        changed = hook.apply(f"{backend}_loss_terms", changed, logits, targets)
+        if "loss" not in changed:
+            raise InputError(f"the plugin's {backend}_loss_terms dropped `loss`; return `terms | {{...}}`")
+        hook.has_seen_loss = True
+        if changed["loss"] is not loss or _edits(loss) != edits:
+            hook.replaces_loss = True
     for name, term in changed.items():
         if not name.endswith("loss") or term.shape != targets.shape:
             raise InputError(f"the loss term {name} must have a name that ends in `loss`, and one value for each token")
     return changed
+
+
+def _edits(array: Any) -> int:
+    """PyTorch's count of changes in place, such as `*=`. Validation can read it; a compiled gradient cannot."""
+    return 0 if getattr(array, "requires_grad", True) else array._version
 
 
 def with_term(terms: dict[str, T], name: str, term: T) -> dict[str, T]:

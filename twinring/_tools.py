@@ -12,8 +12,8 @@ from common.backend.choice import backend_named
 from common.cli.export import TYPES, export_newest
 from common.config.keys import parse_settings, show
 from common.config.schema import Config
-from common.errors import InputError
-from common.files import user_path
+from common.errors import Fault, InputError
+from common.files import user_path, writing
 from common.patches import refuse_patches
 from common.planning.cards import CARDS
 from common.planning.plan import make_plan
@@ -51,6 +51,7 @@ def evaluate(
     tasks: Sequence[str] | str | None = None,
     haystack: Place | None = None,
     chat: bool = False,
+    allow_changed_plugins: bool = False,
 ) -> Evaluation:
     """Scores a run, a checkpoint or a Hugging Face model. The keywords are the flags of `twinring evaluate`."""
     settings = parse_settings(dict(overrides or {}))
@@ -60,8 +61,11 @@ def evaluate(
     given = {name: value for name, value in options.items() if value is not None}
     given |= {name: ",".join(map(str, values)) for name, values in lists.items() if values is not None}
     arguments = [f"--{name}={show(value)}" for name, value in (settings | given).items()]
-    arguments += ["--passkey"] * passkey + ["--chat"] * chat
-    told = run_command(f"{backend_named(backend)}_impl.evaluate", [os.fspath(source), *arguments], None, quiet)
+    arguments += ["--passkey"] * passkey + ["--chat"] * chat + ["--allow_changed_plugins"] * allow_changed_plugins
+    with writing("the evaluation's temporary files or output"):
+        told = run_command(f"{backend_named(backend)}_impl.evaluate", [os.fspath(source), *arguments], None, quiet)
+    if "out" not in told:
+        raise Fault("the evaluation has ended, but could not write its folder's name under TMPDIR; free some space")
     folder = Path(told["out"])
     losses, by_position, cells = (_numbers(folder / f"{name}.csv") for name in ("eval", "loss_by_position", "passkey"))
     scores = [

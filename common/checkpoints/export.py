@@ -8,15 +8,17 @@ from common.checkpoints.adapters import write_peft
 from common.checkpoints.catalog import Checkpoint
 from common.checkpoints.checksums import seal_files
 from common.checkpoints.hf_folder import write_tensors
-from common.checkpoints.manifest import MOMENTS_PART, Manifest, write_manifest
+from common.checkpoints.length_limits import raised_limits, tokenizer_for_length
+from common.checkpoints.manifest import MOMENTS_PART, write_manifest
+from common.checkpoints.peft_base import with_peft_base
 from common.checkpoints.stored import Stored
 from common.checkpoints.tokens import as_ids, came_with, described, special_tokens, tokenizer_name
-from common.checkpoints.trained import Trained
+from common.checkpoints.trained import Trained, require_newest
 from common.config.schema import Config
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
-from common.files import draft_folder, write_json
-from common.hub import TOKENIZER_FILES
+from common.files import draft_folder, require_new_folder, write_json
+from common.hub import CONFIG_FILES, TOKENIZER_FILES
 from common.model.huggingface import to_hf_config
 from common.model.parameters import MOMENTS
 
@@ -35,6 +37,7 @@ def export(
     base: str | None = None,
 ) -> None:
     """`out` appears only when it is complete."""
+    require_newest(checkpoint.passed_over, checkpoint.path)
     manifest = checkpoint.manifest
     if changing := [plugin.name for plugin in manifest.plugins if not (plugin.only_loss or ignore_plugins)]:
         raise InputError(
@@ -50,16 +53,27 @@ def export(
             f"{checkpoint.path} has frozen weights, which have no moments; copy that folder itself instead"
         )
     stored = replace(Stored.of(checkpoint), base_at=base)
-    model = manifest.saved_config().model
+    config = manifest.saved_config()
+    model = config.model
     if adapter and not model.lora.rank:
         raise InputError(f"{checkpoint.path} was trained without lora.rank, so it has no adapter; drop --adapter")
+    require_new_folder(out)
+    if adapter:
+        stored = with_peft_base(stored)
     stored.require_same_base()
     with draft_folder(out) as draft:
+        loaded = Trained(stored).tokenizer(tokenizer) if tokenizer or tokenizer_name(stored) else None
+        length = max(manifest.state.longest_context, _stretched_context(config))
+        for name, content in tokenizer_for_length(_tokenizer_files(stored, loaded, say), length).items():
+            (draft / name).write_bytes(content)
+        ids, generation = special_tokens(stored, loaded)
+        write_json(draft / "generation_config.json", generation | raised_limits(generation, ["max_length"], length))
         if adapter:
             write_peft(draft, stored.reader(moments=False), model, dtype, stored.base_name())
-            _write_tokenizer(draft, stored, tokenizer, say)
+            _tell_of_new_ends(stored, as_ids(generation.get("eos_token_id")), say)
             return
-        _write_description(draft, stored, manifest, dtype, tokenizer, say)
+        description = to_hf_config(model, config.rope, max(length, Trained(stored).context or 0))
+        write_json(draft / "config.json", description | ids | {"dtype": dtype, "torch_dtype": dtype})
         read = stored.reader(moments=True) if with_optimizer else stored.plain_reader()
         write_tensors(draft, read, "weights", model, dtype, file_bytes)
         if with_optimizer:
@@ -68,29 +82,10 @@ def export(
             write_manifest(draft, replace(manifest, storage="portable", files=seal_files(draft)))
 
 
-def _write_description(
-    draft: Path, stored: Stored, manifest: Manifest, dtype: str, tokenizer: str | None, say: Callable[[str], None]
-) -> None:
-    """config.json, generation_config.json and the tokenizer."""
-    config = manifest.saved_config()
-
-    def warn(text: str) -> None:
-        say(f"warning: {text}")
-
-    stated = described(stored, "config.json", warn).get("max_position_embeddings")
-    longest = max(manifest.state.longest_context, _stretched_context(config), *as_ids(stated))
-    description = to_hf_config(config.model, config.rope, longest)
-    loaded = _write_tokenizer(draft, stored, tokenizer, say)
-    ids, generation = special_tokens(stored, loaded, warn)
-    write_json(draft / "config.json", description | ids | {"dtype": dtype, "torch_dtype": dtype})
-    write_json(draft / "generation_config.json", generation)
-
-
-def _write_tokenizer(draft: Path, stored: Stored, asked: str | None, say: Callable[[str], None]) -> Tokenizer | None:
-    loaded = Trained(stored).tokenizer(asked) if asked or tokenizer_name(stored) else None
-    for name, content in _tokenizer_files(stored, loaded, say).items():
-        (draft / name).write_bytes(content)
-    return loaded
+def _tell_of_new_ends(stored: Stored, ends: list[int], say: Callable[[str], None]) -> None:
+    config, generation = (described(stored, name) for name in CONFIG_FILES)
+    if set(ends) - set(as_ids((config | generation).get("eos_token_id"))):
+        say(f"PEFT reads only the base's generation config, so pass eos_token_id={ends} to its generate()")
 
 
 def _tokenizer_files(stored: Stored, tokenizer: Tokenizer | None, say: Callable[[str], None]) -> dict[str, bytes]:

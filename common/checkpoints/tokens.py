@@ -6,10 +6,12 @@ one that made its data. The second is the model's own.
 
 import contextlib
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from common.checkpoints.catalog import CHECKPOINTS, START, WEIGHTS_ONLY
 from common.checkpoints.manifest import TOKENIZER, Manifest
 from common.checkpoints.stored import Stored
 from common.data.corpus import Corpus, reopen_corpus
@@ -17,8 +19,11 @@ from common.data.provenance import TOKENIZER_SUFFIX
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import read_json
+from common.hub import CONFIG_FILES
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
+_OTHER_VOCABULARIES = ("tokenizer.model", "vocab.json")
+_MENDED = "mended"
 Json = dict[str, Any]
 
 
@@ -43,16 +48,22 @@ def bind_tokenizer(
 ) -> Tokenizer | None:
     """The tokenizer of a model that goes on with this data. Refuses data whose ids the model would misread."""
     datas = corpus.own_tokenizer()
-    if stored is None or not (name := tokenizer_name(stored)):
+    if stored is None:
+        return datas
+    for file in CONFIG_FILES:
+        described(stored, file)
+    if not (name := tokenizer_name(stored)):
+        if corpus.made and any((stored.source_folder / file).is_file() for file in _OTHER_VOCABULARIES):
+            _require_leave(corpus, stored, allow_other, "it has no tokenizer.json, which save_pretrained would write")
         return datas
     if not corpus.made:
         warn(f"the shards do not say which tokenizer made them; make sure that it is that of {stored.path}")
     try:
         models = load_tokenizer(name, "the model's tokenizer")
     except InputError as error:
-        if Path(name).is_relative_to(stored.path):
+        if not stored.manifest:  # its files can be mended
             raise
-        warn(f"cannot hold the data against the tokenizer of {stored.path}: {error}")
+        _require_leave(corpus, stored, allow_other, str(error))
         return datas
     if (clash := corpus.clash_with(models)) is None:
         return datas or models
@@ -63,6 +74,22 @@ def bind_tokenizer(
         )
     warn(f"{problem}. The model must learn those ids anew")
     return datas
+
+
+def _require_leave(corpus: Corpus, stored: Stored, allow_other: bool, reason: str) -> None:
+    """To go on without the model's tokenizer. The data that it was trained on needs none."""
+    is_its_own = stored.manifest is not None and stored.manifest.data_fingerprint == corpus.fingerprint
+    if not (allow_other or is_its_own):
+        raise InputError(
+            f"cannot check the data against the tokenizer of {stored.path}: {reason}. "
+            "If that tokenizer made the data, give --data.allow_other_tokenizer"
+        )
+
+
+def require_source_tokenizer(stored: Stored) -> None:
+    """It tells which of the source's special-token ids still hold."""
+    if name := _source_tokenizer(stored):
+        load_tokenizer(name)
 
 
 def came_with(stored: Stored, tokenizer: Tokenizer) -> bool:
@@ -76,26 +103,40 @@ def came_with(stored: Stored, tokenizer: Tokenizer) -> bool:
     return source is not None and essence(source) == essence(tokenizer)
 
 
-def special_tokens(stored: Stored, tokenizer: Tokenizer | None, warn: Callable[[str], None]) -> tuple[Json, Json]:
-    """The ids for config.json, and the generation config: the source's, as far as they hold for this tokenizer."""
+def end_tokens(
+    stored: Stored | None, tokenizer: Tokenizer, chat_end: int | None = None, corpus: Corpus | None = None
+) -> list[int]:
+    """Where decoding stops: as an export's does, and at the chat template's end of a turn, if one is in use."""
+    ends = as_ids(special_tokens(stored, tokenizer, corpus)[1].get("eos_token_id"))
+    return list(dict.fromkeys([*ends, *as_ids(chat_end)]))
+
+
+def special_tokens(
+    stored: Stored | None, tokenizer: Tokenizer | None, corpus: Corpus | None = None
+) -> tuple[Json, Json]:
+    """The ids for config.json, and the generation config: the source's, as far as they hold for this tokenizer.
+
+    With `corpus`, those of the checkpoints of a run that goes on from `stored` with that data.
+    """
     still_holds = _keeps_its_meaning(stored, tokenizer)
-    trained_end = stored.manifest.eod_id if stored.manifest else None
+    data = corpus or (stored.manifest if stored else None)
+    trained_end, turn_end = (data.eod_id, data.turn_end_id) if data else (None, None)
     ids: Json = dict.fromkeys(TOKEN_IDS)
     if tokenizer:
         ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eod_id}
     if trained_end is not None:
         ids["eos_token_id"] = trained_end
-    config, generation = (described(stored, name, warn) for name in ("config.json", "generation_config.json"))
+    config, generation = (described(stored, name) if stored else {} for name in CONFIG_FILES)
     ids |= _holding({name: config.get(name) for name in TOKEN_IDS}, still_holds)
     generation = {name: value for name, value in ids.items() if value is not None} | _holding(generation, still_holds)
 
     ends = as_ids(generation.get("eos_token_id"))
-    for end in (trained_end, stored.manifest.turn_end_id if stored.manifest else None):
+    for end in (trained_end, turn_end):
         if end is not None and end not in ends:
             ends = [end, *ends]
             generation["eos_token_id"] = ends
     suppressed = set(as_ids(generation.pop("suppress_tokens", None)))
-    if tokenizer and not came_with(stored, tokenizer):
+    if stored and tokenizer and not came_with(stored, tokenizer):
         # The padding rows stay, so that logits and moments are unchanged, but nothing may sample them.
         suppressed |= set(range(tokenizer.vocab_size, stored.settings["model.vocab_size"]))
     if suppressed := suppressed - set(ends):
@@ -103,14 +144,29 @@ def special_tokens(stored: Stored, tokenizer: Tokenizer | None, warn: Callable[[
     return ids, generation
 
 
-def described(stored: Stored, file: str, warn: Callable[[str], None]) -> Json:
+def described(stored: Stored, file: str) -> Json:
     """config.json or generation_config.json of the Hugging Face model that this is, or started from."""
     path = stored.source_folder / file
     try:
-        return read_json(path) if path.is_file() else {}
-    except InputError:  # a checkpoint's files cannot be mended, since their checksums are sealed
-        warn(f"{path} is not valid JSON, so its settings are left out")
-        return {}
+        return _read_description(path) if os.path.lexists(path) else {}
+    except InputError as error:
+        if not stored.manifest:
+            raise
+        # Format 1 took these files unread, and its checksums forbid an edit.
+        is_in_a_run = stored.path.parent.name in (CHECKPOINTS, WEIGHTS_ONLY, START)
+        mended = (stored.path.parent.parent if is_in_a_run else stored.path) / _MENDED / file
+        if not mended.is_file():
+            raise InputError(f"{error}. If it came so with the model, save a corrected copy as {mended}") from None
+    return _read_description(mended)
+
+
+def _read_description(path: Path) -> Json:
+    content = read_json(path)
+    for name in (*TOKEN_IDS, "suppress_tokens"):
+        value = content.get(name)
+        if value is not None and as_ids(value) != (value if isinstance(value, list) else [value]):
+            raise InputError(f"{path} sets {name}={value!r:.100}; write a token's number there, or a list of them")
+    return content
 
 
 def as_ids(value: object) -> list[int]:
@@ -128,19 +184,19 @@ def _holding(settings: Json, still_holds: Callable[[int], bool]) -> Json:
     return kept
 
 
-def _keeps_its_meaning(stored: Stored, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
-    if not (tokenizer and (source := _load_source_tokenizer(stored))):
+def _keeps_its_meaning(stored: Stored | None, tokenizer: Tokenizer | None) -> Callable[[int], bool]:
+    if not (stored and tokenizer and (source := _load_source_tokenizer(stored))):
         return lambda _: True
     before, now = source.vocabulary(), tokenizer.vocabulary()
     return lambda number: before.get(number) == now.get(number)
 
 
 def _source_tokenizer(stored: Stored) -> str | None:
-    return str(stored.source_folder) if (stored.source_folder / "tokenizer.json").is_file() else None
+    return str(stored.source_folder) if os.path.lexists(stored.source_folder / "tokenizer.json") else None
 
 
 def _load_source_tokenizer(stored: Stored) -> Tokenizer | None:
-    with contextlib.suppress(InputError):  # format 1 took these files unread
+    with contextlib.suppress(InputError):  # refused, unless --tokenizer stands in for it
         return load_tokenizer(name) if (name := _source_tokenizer(stored)) else None
     return None
 

@@ -21,7 +21,7 @@ def run(arguments: list[str]) -> None:
     parser.flag("--max_file_mb", float, 5000, "split the weights past this")
     parser.flag("--ignore_plugins", bool, help="the run's plugins left the model as it was")
     parser.flag("--adapter", bool, help="write a LoRA run as a PEFT folder, in place of merging it")
-    parser.flag("--base", help="where the run's frozen weights lie now, if they have moved", metavar="FOLDER")
+    parser.flag("--base", help="where the run's frozen weights lie now, or an export of them", metavar="FOLDER")
     export_newest(**vars(parser.options(arguments)))
 
 
@@ -37,8 +37,6 @@ def export_newest(
     base: str | None,
 ) -> None:
     checkpoint = newest_sound(candidates(source, "SOURCE"), verifier(Peers(Job())), with_optimizer)
-    for _, damage in checkpoint.passed_over:
-        print(f"warning: {damage}; exporting an older checkpoint")
     export(
         checkpoint,
         out,

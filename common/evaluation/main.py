@@ -1,5 +1,6 @@
 """`evaluate`, for both backends."""
 
+import json
 import os
 import sys
 from collections.abc import Callable
@@ -20,15 +21,17 @@ from common.config.schema import Config
 from common.config.write import as_toml
 from common.data.corpus import Corpus
 from common.data.validation import batches_of, source_losses, windows_by_source
-from common.display import results_folder
 from common.errors import Fault
+from common.evaluation.folder import Record, open_folder
+from common.evaluation.identity import record_of
 from common.evaluation.passkey import retrieve, shares_rows
 from common.evaluation.request import KEYS_THAT_APPLY, Evaluation, parse_evaluation
 from common.evaluation.results import save_loss, save_passkey
-from common.evaluation.tasks import open_folder, run_tasks, save_tasks
-from common.files import write_json
+from common.evaluation.tasks import run_tasks, save_tasks
+from common.files import write_outputs
 from common.process import program_name
 from common.runs.run_folder import CONFIG, STATUS
+from common.runs.tables import EVAL
 from common.standalone import on_every_rank
 from common.training.console import Console
 from common.training.validation import Losses, mean_losses, score_rows
@@ -51,10 +54,8 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
         _evaluate(engine, asked, setup, held)
 
 
-def _folder(asked: Evaluation, setup: Setup, held: ExitStack) -> Path:
-    if not asked.tasks:
-        return results_folder(asked.out, "evaluate")
-    out, lock = open_folder(asked.out, asked.tasks.identity, setup.warn)
+def _folder(asked: Evaluation, setup: Setup, record: Record, held: ExitStack) -> Path:
+    out, lock = open_folder(asked.out, record, asked.trained, setup.warn)
     held.callback(lock.release)
     return out
 
@@ -64,14 +65,14 @@ def _evaluate(engine: Engine, asked: Evaluation, setup: Setup, held: ExitStack) 
     say, rows = Console(speaks=peers.rank == 0).say, setup.layout.dp * config.train.micro_batch_size
     step = stored.manifest.step if stored.manifest else 0
     read = asked.trained.weights(peers)
-    out = Path(peers.from_first("the results folder", lambda: str(_folder(asked, setup, held))))
     backend = engine.start(replace(setup, config=_for_backend(asked, config, rows)))
+    record = record_of(asked, setup, backend.platform)
+    out = Path(peers.from_first("the results folder", lambda: str(_folder(asked, setup, record, held))))
     peers.agree("the load", lambda: backend.load(read, 0))
     say(_heading(asked, setup, backend.platform))
 
     def show_on_first(save: Callable[[], str]) -> None:
-        if peers.rank == 0:
-            say("\n" + save())
+        say("\n" + peers.from_first("the results", save))
 
     if asked.corpus:
         losses, windows, by_source = _score_text(backend, setup, asked.corpus, asked.windows, rows)
@@ -89,12 +90,8 @@ def _evaluate(engine: Engine, asked: Evaluation, setup: Setup, held: ExitStack) 
     if asked.tasks:
         scores = run_tasks(backend, peers, asked.tasks, rows, out, say)
         show_on_first(lambda: save_tasks(out, scores, asked.trained.context))
-    if peers.rank == 0:
-        _describe(
-            out,
-            config,
-            {"state": "evaluated", "step": step, "backend": engine.name, "parent": str(stored.path.absolute())},
-        )
+    status = {"state": "evaluated", "step": step, "backend": engine.name, "parent": str(stored.path.absolute())}
+    peers.from_first("the description", lambda: _describe(out, config, status, has_loss=asked.corpus is not None))
     tell_caller("out", str(out.absolute()))
     say(f"\ntables and plots: {out}")
     peers.gather("the end", None)
@@ -145,7 +142,10 @@ def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
     return "\n".join(lines)
 
 
-def _describe(out: Path, config: Config, status: dict[str, object]) -> None:
-    relevant = {name: value for name, value in settings_of(config).items() if name.startswith(_DESCRIBED)}
-    (out / CONFIG).write_text(as_toml(relevant), encoding="utf-8")
-    write_json(out / STATUS, status)
+def _describe(out: Path, config: Config, status: dict[str, object], has_loss: bool) -> None:
+    """The settings that an earlier loss was scored under stay with it."""
+    files = {out / STATUS: json.dumps(status, indent=1) + "\n"}
+    if has_loss or not ((out / EVAL).exists() and (out / CONFIG).exists()):
+        relevant = {name: value for name, value in settings_of(config).items() if name.startswith(_DESCRIBED)}
+        files[out / CONFIG] = as_toml(relevant)
+    write_outputs(files)

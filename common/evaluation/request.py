@@ -1,15 +1,14 @@
 """What the command line of `evaluate` asks for, settled and checked before any rank starts."""
 
 import argparse
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from common.checkpoints.tokens import as_ids, bind_tokenizer, special_tokens
-from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
+from common.checkpoints.tokens import bind_tokenizer, end_tokens
+from common.checkpoints.trained import CHANGED_PLUGINS_HELP, SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.config.build import assemble
-from common.config.keys import Settings, settings_of
+from common.config.keys import Settings
 from common.config.schema import Config, DataConfig
 from common.config.sources import overlay
 from common.config.tool_flags import ToolParser
@@ -67,7 +66,7 @@ _FROM_THE_RUN = (
     "precision.fp8_layers",
 )
 _USUAL_TRIALS = 50
-_DECIDE_AN_ANSWER = ("model.", "rope.", "precision.", "run.seed")
+_BUDGETS = ("eval.batches", "eval.tokens")
 _ABOUT = """Score a stored model: loss and loss by position on data.val, long-context tasks, and passkey retrieval.
 A checkpoint brings its own data, length, RoPE and precision; flags override them."""
 
@@ -78,6 +77,7 @@ class Passkey:
     lengths: list[int]
     depths: list[float]
     keys: list[int]
+    tokenizer_digest: str
 
 
 @dataclass(frozen=True)
@@ -93,13 +93,15 @@ class Evaluation:
 
 def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     options, asked = _parser(program).parse(arguments)
-    trained = Trained.open(options.source, asked.get("checkpoint.base"))
+    trained = Trained.open(options.source, asked.get("checkpoint.base"), options.allow_changed_plugins)
     config = assemble(overlay(_inherited(trained, asked, options.lengths), trained.settings(asked)))
     is_sized = options.lengths is not None or options.trials is not None
     wants_passkey = options.passkey or options.depths is not None or (is_sized and not options.tasks)
     has_data = config.data.val or config.data.val_fraction
     if options.tasks and not {"data.val", "data.val_fraction"} & asked.keys():
         has_data = False
+    if has_data or wants_passkey:
+        trained.require_loss_plugins(config.run.plugins)
     corpus = _open_data(trained, config) if has_data else None
     passkey = _passkey(trained, config, options) if wants_passkey else None
     tasks = _tasks(trained, config, options) if options.tasks else None
@@ -119,7 +121,7 @@ def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
 def _parser(program: str) -> ToolParser:
     parser = ToolParser(program, _ABOUT, KEYS_THAT_APPLY)
     parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
-    parser.flag("--out", Path, help="a new folder; by default the next number under results/evaluate")
+    parser.flag("--out", Path, help="a new folder, or one to add to; by default under results/evaluate")
     parser.flag("--windows", int, help="of data.val; by default, as in training", at_least=1)
     parser.flag("--tasks", help=f"all, or some of {','.join(TASKS)}. The same command goes on where it stopped")
     parser.flag("--haystack", help="a text file to hide needles in, which five of the tasks need", metavar="FILE")
@@ -135,6 +137,7 @@ def _parser(program: str) -> ToolParser:
         at_most=10_000,
     )
     parser.flag("--tokenizer", help=TOKENIZER_HELP)
+    parser.flag("--allow_changed_plugins", bool, help=CHANGED_PLUGINS_HELP)
     return parser
 
 
@@ -144,6 +147,8 @@ def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None)
     if manifest:
         settings |= {name: value for name, value in manifest.config.items() if name.startswith(_FROM_THE_RUN)}
         settings.pop("data.allow_other_tokenizer", None)
+    if asked.keys() & set(_BUDGETS):  # either replaces both of the run's
+        settings = {name: value for name, value in settings.items() if name not in _BUDGETS}
     if "data.val" in asked:
         settings["data.val_fraction"] = 0
         if holds_conversations(asked["data.val"]):
@@ -163,7 +168,8 @@ def _open_data(trained: Trained, config: Config) -> Corpus:
 
 
 def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> Passkey:
-    prompts, seq_len = PasskeyPrompts(trained.tokenizer(options.tokenizer)), config.data.seq_len
+    tokenizer = trained.tokenizer(options.tokenizer)
+    prompts, seq_len = PasskeyPrompts(tokenizer), config.data.seq_len
     keys = draw_keys(config.run.seed, options.trials or 4)
     shortest = max(map(prompts.shortest, keys))
     lengths = sorted(
@@ -176,7 +182,8 @@ def _passkey(trained: Trained, config: Config, options: argparse.Namespace) -> P
         )
     if lengths[-1] > seq_len:
         raise InputError(f"--lengths has {lengths[-1]}, which is past data.seq_len={seq_len}; drop that key")
-    return Passkey(prompts, lengths, sorted(set(options.depths or (0.0, 0.25, 0.5, 0.75, 1.0))), keys)
+    depths = sorted(set(options.depths or (0.0, 0.25, 0.5, 0.75, 1.0)))
+    return Passkey(prompts, lengths, depths, keys, tokenizer.digest)
 
 
 def _tasks(trained: Trained, config: Config, options: argparse.Namespace) -> Tasks:
@@ -185,13 +192,5 @@ def _tasks(trained: Trained, config: Config, options: argparse.Namespace) -> Tas
     prompts = Prompts(tokenizer, config.run.seed, read_haystack(options.haystack), options.chat)
     lengths = sorted(set(options.lengths or [config.data.seq_len]))
     prompts.check(names, lengths[0], config.model.vocab_size)
-    ends = as_ids(special_tokens(trained.stored, tokenizer, lambda _: None)[1].get("eos_token_id"))
-    ends += as_ids(prompts.template.turn_end_id) if options.chat else []
-    identity = {
-        "model": trained.identity(),
-        "tokenizer": tokenizer.digest,
-        "--haystack": hashlib.sha256(prompts.haystack.encode()).hexdigest(),
-        "--chat": options.chat,
-        **{name: value for name, value in settings_of(config).items() if name.startswith(_DECIDE_AN_ANSWER)},
-    }
-    return Tasks(prompts, trials_of(names, lengths, options.trials or _USUAL_TRIALS), ends, identity)
+    ends = end_tokens(trained.stored, tokenizer, prompts.template.turn_end_id if options.chat else None)
+    return Tasks(prompts, trials_of(names, lengths, options.trials or _USUAL_TRIALS), ends)

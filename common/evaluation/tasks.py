@@ -4,21 +4,21 @@ import json
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from common.backend.interface import Backend
 from common.cluster.peers import Peers
-from common.display import new_figure, results_folder, table, write_csv
+from common.display import as_csv, new_figure, table
 from common.errors import InputError
-from common.files import read_json, write_json
+from common.evaluation.folder import SAMPLES, Rows, with_earlier_cells
+from common.files import append_line, write_outputs, writing
+from common.report.drawing import as_png, literal
 from common.ruler.prompts import Prompts, Trial
 from common.ruler.scoring import BAR, attempt, cells, effective_length, mean_by_length
-from common.runs.lock import RunLock
 from common.runs.tables import TASKS
 
-SAMPLES = "samples.jsonl"
-IDENTITY = "tasks.json"
 _PROGRESS_EVERY_S = 10
 
 
@@ -27,24 +27,12 @@ class Tasks:
     prompts: Prompts
     trials: list[Trial]
     ends: list[int]
-    identity: dict[str, Any]  # all else that decides an answer
-
-
-def open_folder(out: Path | None, identity: dict[str, Any], warn: Callable[[str], None]) -> tuple[Path, RunLock]:
-    """A new one, or one in which the same model was asked in the same way."""
-    if out is None or not (out / IDENTITY).is_file():
-        out = results_folder(out, "evaluate")
-        write_json(out / IDENTITY, identity)
-    earlier = read_json(out / IDENTITY)
-    if changed := [name for name, value in json.loads(json.dumps(identity)).items() if earlier.get(name) != value]:
-        raise InputError(f"--out={out} holds answers under another {changed[0]}; give a new folder")
-    return out, RunLock(out, warn, "--out")
 
 
 def run_tasks(
     backend: Backend, peers: Peers, tasks: Tasks, rows: int, out: Path, say: Callable[[str], None]
 ) -> dict[Trial, float]:
-    """Every rank calls it. Each sample is on disk before the next begins."""
+    """Every rank calls it. Returns the earlier scores too. Each sample is on disk before the next begins."""
     answered = peers.from_first("the samples", lambda: _answered(out))
     scores = {Trial(task, length, number): score for task, length, number, score in answered}
     missing = [trial for trial in tasks.trials if trial not in scores]
@@ -53,46 +41,49 @@ def run_tasks(
     started = told = time.monotonic()
     for count, sample in enumerate(attempt(backend, tasks.prompts, missing, rows, tasks.ends), start=1):
         scores[Trial(*sample[:3])] = sample.score
-        if peers.rank == 0:
-            with (out / SAMPLES).open("a", encoding="utf-8") as file:
-                file.write(json.dumps(sample._asdict()) + "\n")
+        peers.from_first("a sample", partial(append_line, out / SAMPLES, json.dumps(sample._asdict())))
         if time.monotonic() - told > _PROGRESS_EVERY_S:
             told = time.monotonic()
             say(f"{count:,} of {len(missing):,} after {told - started:,.0f} s; now {sample.task} at {sample.length:,}")
-    return {trial: scores[trial] for trial in tasks.trials}
+    return scores
 
 
 def save_tasks(out: Path, scores: dict[Trial, float], context: int | None) -> str:
-    """Returns what to show."""
-    rows = cells(scores)
-    write_csv(out / TASKS, rows)
+    """Adds to the folder's cells, and returns what to show."""
+    rows = sorted(with_earlier_cells(out / TASKS, cells(scores), ("task", "length")), key=itemgetter("length"))
+    lengths = sorted({row["length"] for row in rows})
     means = mean_by_length(rows)
-    by_task: dict[str, list[dict[str, Any]]] = {}
+    by_task: dict[str, Rows] = {}
     for row in rows:
         by_task.setdefault(row["task"], []).append(row)
-    _draw(out, by_task, means, context)
-    lines = [
-        (task, *(f"{row['score']:.0%} ({row['low']:.0%} to {row['high']:.0%})" for row in by_length))
-        for task, by_length in by_task.items()
-    ]
-    grid = table(
-        ("task", *(f"{length:,}" for length in means)), [*lines, ("mean", *map("{:.0%}".format, means.values()))]
-    )
-    effective = effective_length(means)
-    verdict = (
-        f"under {min(means):,}" if effective is None else f"{effective:,}" + " or more" * (effective == max(means))
-    )
+    chart = _draw(by_task, lengths, means, context)
+    write_outputs({out / TASKS: as_csv(rows), (out / TASKS).with_suffix(".png"): chart})
+    shown = {(row["task"], row["length"]): "{score:.0%} ({low:.0%} to {high:.0%})".format(**row) for row in rows}
+    lines = [(task, *(shown.get((task, length), "") for length in lengths)) for task in by_task]
+    if means:
+        lines.append(("mean", *map("{:.0%}".format, means.values())))
+    grid = table(("task", *(f"{length:,}" for length in lengths)), lines)
+    trials = " or ".join(map(str, sorted({row["trials"] for row in rows})))
     return (
-        f"{grid}\n\neffective length, by a mean over {BAR:.1%} on these tasks: {verdict}\n"
-        f"In brackets are 95% intervals for --trials={rows[0]['trials']}. The scores follow RULER's method, with other "
+        f"{grid}\n\neffective length, by a mean over {BAR:.1%} on the tasks asked at every length: {_verdict(means)}\n"
+        f"In brackets are 95% intervals for --trials={trials}. The scores follow RULER's method, with other "
         "prompts, and are not its official ones."
     )
+
+
+def _verdict(means: dict[int, float]) -> str:
+    if not means:
+        return "unknown, since there is no such task"
+    effective = effective_length(means)
+    if effective is None:
+        return f"under {min(means):,}"
+    return f"{effective:,} or more" if effective == max(means) else f"{effective:,}"
 
 
 def _answered(out: Path) -> list[tuple[str, int, int, float]]:
     """A last line that a kill cut short is taken away."""
     found = []
-    with (out / SAMPLES).open("a+b") as file:
+    with writing(out / SAMPLES), (out / SAMPLES).open("a+b") as file:
         file.seek(0)
         for number, line in enumerate(file, start=1):
             try:
@@ -108,21 +99,21 @@ def _answered(out: Path) -> list[tuple[str, int, int, float]]:
     return found
 
 
-def _draw(out: Path, by_task: dict[str, list[dict[str, Any]]], means: dict[int, float], context: int | None) -> None:
+def _draw(by_task: dict[str, Rows], lengths: list[int], means: dict[int, float], context: int | None) -> bytes:
     figure, axes = new_figure()
     figure.set_figwidth(7.5)
     for number, (task, rows) in enumerate(by_task.items()):
         nudge = 1.012 ** (number - len(by_task) / 2)  # so that equal scores do not hide each other
-        lengths, scores = ([row[name] for row in rows] for name in ("length", "score"))
+        asked, scores = ([row[name] for row in rows] for name in ("length", "score"))
         spans = [[row["score"] - row["low"] for row in rows], [row["high"] - row["score"] for row in rows]]
-        style = {"marker": "os"[number // 10], "markersize": 4, "linewidth": 1, "elinewidth": 0.5}
-        axes.errorbar([nudge * length for length in lengths], scores, spans, label=task, **style)
+        style = {"marker": "os"[number // 10 % 2], "markersize": 4, "linewidth": 1, "elinewidth": 0.5}
+        axes.errorbar([nudge * length for length in asked], scores, spans, label=literal(task), **style)
     axes.plot(list(means), list(means.values()), color="black", linewidth=2.5, marker="D", label="mean")
     axes.axhline(BAR, color="grey", linestyle=":", label="bar for the effective length")
-    if context and min(means) <= context < max(means):
+    if context and lengths[0] <= context < lengths[-1]:
         axes.axvline(context, color="grey", linestyle="--", label="trained length")
     axes.set_xscale("log", base=2)
-    axes.set_xticks(list(means), [f"{length:,}" for length in means])
+    axes.set_xticks(lengths, [f"{length:,}" for length in lengths])
     axes.set(title="Score by length, with 95% intervals", xlabel="length in tokens", ylabel="score", ylim=(-0.04, 1.04))
     figure.legend(loc="outside right center", fontsize=8)
-    figure.savefig((out / TASKS).with_suffix(".png"))
+    return as_png(figure)

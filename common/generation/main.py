@@ -1,6 +1,7 @@
 """`generate`, for both backends. The new text goes to stdout, and all else to stderr."""
 
 import argparse
+import math
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,11 +13,11 @@ import numpy as np
 import psutil
 
 from common.backend.interface import Engine, Setup
-from common.checkpoints.tokens import as_ids, special_tokens
-from common.checkpoints.trained import SOURCE_HELP, TOKENIZER_HELP, Trained
+from common.checkpoints.tokens import as_ids, end_tokens, special_tokens
+from common.checkpoints.trained import CHANGED_PLUGINS_HELP, SOURCE_HELP, TOKENIZER_HELP, Trained
 from common.cluster.entry import exit_after
 from common.config.build import assemble
-from common.config.schema import ModelConfig
+from common.config.schema import ModelConfig, RopeConfig
 from common.config.tool_flags import ToolParser
 from common.data.tokenizer import Tokenizer
 from common.errors import FAULT, InputError, printable
@@ -41,6 +42,7 @@ _KEYS_THAT_APPLY = (
 )
 _MAX_PROMPT_MB = 64
 _USUAL_CONTEXT = 4096
+_USUAL_NEW_TOKENS = 128
 
 
 def main(engine: Engine, start_decoder: StartDecoder) -> NoReturn:
@@ -49,18 +51,17 @@ def main(engine: Engine, start_decoder: StartDecoder) -> NoReturn:
 
 def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) -> int:
     options, asked = _parser(program_name(f"{engine.name}_impl.generate")).parse(arguments)
-    trained = Trained.open(options.source, asked.get("checkpoint.base"))
+    trained = Trained.open(options.source, asked.get("checkpoint.base"), options.allow_changed_plugins)
     config = assemble(trained.settings(asked) | {"parallel.dp": 1})
     tokenizer = trained.tokenizer(options.tokenizer)
-    _, generation = special_tokens(trained.stored, tokenizer, _warn)
-    ends = as_ids(generation.get("eos_token_id"))
+    _, generation = special_tokens(trained.stored, tokenizer)
     chat = Chat(tokenizer, options.source, options.system) if options.chat or options.system else None
+    ends = end_tokens(trained.stored, tokenizer, chat.turn_end_id if chat else None)
     text = _prompt_text(options)
-    if chat:
-        ends += as_ids(chat.turn_end_id)
     is_dialogue = chat is not None and not text
     prompt = [] if is_dialogue else chat.ask(text) if chat else _plain_prompt(text, tokenizer, ends)
-    capacity = len(prompt) + options.max_new_tokens
+    new_tokens = options.max_new_tokens or _usual_new_tokens(len(prompt), _reach(trained, config.rope))
+    capacity = len(prompt) + new_tokens
     if is_dialogue:
         capacity = options.context or min(_USUAL_CONTEXT, trained.context or _USUAL_CONTEXT)
     _require_rows(prompt, tokenizer, config.model)
@@ -81,7 +82,7 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
         chunk = prompt_chunk(config.model.n_heads, capacity)
 
         def answer(prompt: list[int], known: int = 0) -> list[int]:
-            most = min(options.max_new_tokens, capacity - len(prompt))
+            most = min(new_tokens, capacity - len(prompt))
             tokens = decode(decoder, prompt, chunk, sample, most, () if options.ignore_eos else ends, known)
             return _show(tokenizer, prompt, tokens, most)
 
@@ -90,6 +91,26 @@ def generate(engine: Engine, start_decoder: StartDecoder, arguments: list[str]) 
         answer(prompt)
 
     return on_every_rank(engine, config, work)
+
+
+def _reach(trained: Trained, rope: RopeConfig) -> float:
+    """The length that the model was trained on, or that RoPE is stretched to."""
+    if not trained.context:
+        return math.inf
+    own = assemble(trained.stored.settings).rope
+    if rope.scaling == "none":
+        return trained.context
+    return max(trained.context, rope.factor * (rope.original_context or trained.context / own.factor))
+
+
+def _usual_new_tokens(prompt: int, reach: float) -> int:
+    """Past its reach a model writes noise, so only a user who names a number goes there."""
+    if prompt >= reach:
+        raise InputError(
+            f"the prompt has {prompt:,} tokens, and the model reads {reach:,.0f}; shorten it, stretch RoPE with "
+            "--rope.scaling and --rope.factor, or give --max_new_tokens to go past that length anyway"
+        )
+    return math.ceil(min(_USUAL_NEW_TOKENS, reach - prompt))
 
 
 def _show(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], most: int) -> list[int]:
@@ -139,13 +160,15 @@ def _parser(program: str) -> ToolParser:
     parser.flag("--chat", bool, help="answer the prompt through the chat template; with none, hold a conversation")
     parser.flag("--system", help="a system message; implies --chat")
     parser.flag("--context", int, help=f"the most tokens of a conversation ({_USUAL_CONTEXT})", at_least=2)
-    parser.flag("--max_new_tokens", int, 128, "the most tokens to add", at_least=1)
+    most = f"the most tokens to add ({_USUAL_NEW_TOKENS}, or what the model's length leaves)"
+    parser.flag("--max_new_tokens", int, help=most, at_least=1)
     parser.flag("--temperature", float, 1.0, "divides the logits; 0 is greedy", at_least=0)
     parser.flag("--top_k", int, 0, "sample among this many likeliest tokens; 0: all", at_least=0)
     parser.flag("--top_p", float, 1.0, "sample among the fewest that hold this probability", above=0, at_most=1)
     parser.flag("--seed", int, 0, "the same seed gives the same text", at_least=0)
     parser.flag("--ignore_eos", bool, help="go on past the end of a document")
     parser.flag("--tokenizer", help=TOKENIZER_HELP)
+    parser.flag("--allow_changed_plugins", bool, help=CHANGED_PLUGINS_HELP)
     return parser
 
 

@@ -13,7 +13,7 @@ from common.display import new_figure
 from common.report.drawing import MOST_NAMED, Legend, add_legend, as_png, colour_of, curve_style, literal
 from common.report.layers import LAYERS, draw_layers, read_layers
 from common.report.records import Columns, Record
-from common.ruler.scoring import mean_by_length
+from common.ruler.scoring import mean_by_length, tasks_at_every_length
 
 _MARKS = {"resume": (":", "^"), "rollback": ("--", "X")}  # a line's style, and its marker on the axis
 _MOST_POINTS = 500
@@ -176,7 +176,7 @@ def _positions(records: Sequence[Record], axes: Any) -> Legend:
 
 def _tasks(records: Sequence[Record], axes: Any) -> Legend:
     scores = [record.last_scores() for record in records]
-    asked = [{row["task"] for row in rows} for rows in scores if rows]
+    asked = [tasks_at_every_length(rows) for rows in scores if rows]
     legend = {}
     lengths: set[int] = set()
     for index, (record, rows) in enumerate(zip(records, scores, strict=True)):

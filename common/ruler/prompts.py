@@ -76,6 +76,10 @@ class Prompts:
                     "use the tokenizer that it was trained with"
                 )
 
+    def specimen(self) -> list[int]:
+        """A short prompt, which shows how the tokenizer and the chat template treat every prompt."""
+        return self._of_size(Trial("vt", 0, 0), 0).ids
+
     def _of_size(self, trial: Trial, size: int) -> Prompt:
         random = np.random.default_rng((self.seed, zlib.crc32(trial.task.encode()), trial.length, trial.number))
         question = TASKS[trial.task].ask(random, size, self.haystack)

@@ -1,6 +1,7 @@
 """Answers from a backend, and their scores."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
@@ -67,10 +68,18 @@ def interval(share: float, trials: int) -> tuple[float, float]:
     return max(0.0, min(share, centre - half)), min(1.0, max(share, centre + half))
 
 
+def tasks_at_every_length(rows: Sequence[Mapping[str, Any]]) -> set[str]:
+    """Means over different tasks cannot be compared, so only these go into one."""
+    lengths = {row["length"] for row in rows}
+    return {task for task, count in Counter(row["task"] for row in rows).items() if count == len(lengths)}
+
+
 def mean_by_length(rows: Sequence[Mapping[str, Any]]) -> dict[int, float]:
+    tasks = tasks_at_every_length(rows)
     by_length: dict[int, list[float]] = {}
     for row in sorted(rows, key=lambda row: row["length"]):
-        by_length.setdefault(row["length"], []).append(row["score"])
+        if row["task"] in tasks:
+            by_length.setdefault(row["length"], []).append(row["score"])
     return {length: sum(scores) / len(scores) for length, scores in by_length.items()}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from common.backend.interface import Backend
 from common.checkpoints.stored import Stored
-from common.checkpoints.tokens import as_ids
+from common.checkpoints.tokens import end_tokens
 from common.checkpoints.trained import Trained
 from common.config.schema import Config
 from common.data.corpus import Corpus
@@ -46,5 +46,5 @@ def tasks_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunTasks 
         raise InputError("eval.tasks needs a tokenizer, and the shards name none; make them with `twinring prepare`")
     prompts = Prompts(tokenizer, config.run.seed, read_haystack(asked.haystack), asked.chat)
     prompts.check(names, lengths[0], config.model.vocab_size)
-    ends = as_ids([corpus.eod_id, corpus.turn_end_id, prompts.template.turn_end_id if asked.chat else None])
+    ends = end_tokens(stored, tokenizer, prompts.template.turn_end_id if asked.chat else None, corpus)
     return RunTasks(prompts, trials_of(names, lengths, asked.task_trials), ends)

@@ -78,7 +78,7 @@ def test_a_checkpoint_never_imports_its_plugin_and_does_not_go_on_without_it(wri
     assert "plugin mine" in run_forked("twinring", "inspect", "run") and set(tmp_path.glob("seen_*")) == marks
     run_forked("twinring", "export", "run", "out", "--ignore_plugins")
     write("# edited")
-    assert "the plugin mine has changed since step 2" in train("numpy", "run", {"run.plugins": "mine"})
+    assert "the plugin mine has changed since step 2" in train("numpy", "run", {"run.plugins": "mine"}, status=2)
 
 
 @pytest.mark.slow

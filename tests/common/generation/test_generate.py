@@ -64,6 +64,7 @@ def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):
     arguments = ("torch_impl.generate", tmp_path, "--prompt=ring", "--temperature=0", "--max_new_tokens=8")
     assert f"[{tokens.index(tokens[3])} tokens after a prompt of 4" in run_forked(*arguments)
     assert "[8 tokens after" in run_forked(*arguments, "--ignore_eos")
+    assert "[28 tokens after" in run_forked(*arguments[:-1], "--ignore_eos")  # what its length of 32 leaves
 
 
 @pytest.mark.parametrize(
@@ -72,6 +73,8 @@ def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):
         (["--temperature=-1"], "--temperature=-1 must be at least 0"),
         (["--top_p=0"], "--top_p=0 must be above 0"),
         (["--max_new_tokens=1e15"], "lower --max_new_tokens"),
+        (["--prompt", "x" * 32], "the prompt has 32 tokens, and the model reads 32"),
+        (["--prompt", "x" * 64, "--rope.scaling=yarn", "--rope.factor=2"], "the model reads 64"),
         (["--prompt=\udcff"], "not UTF-8"),
         (["--prompt_file=/no/such/file"], "cannot read"),
         (["--parallel.cp=2"], "parallel.cp does not apply here"),
