@@ -2,7 +2,9 @@
 
 import json
 import math
+import re
 import struct
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from safetensors import SafetensorError, safe_open
 from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
+from common.model.families import family_of
 from common.model.huggingface import tensor_shapes
 from common.model.parameters import Kind, Parameter, StateReader, read_whole, stock_parameters
 
@@ -20,6 +23,7 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _TYPE_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 _ROWS_COMPARED = 2048
+_IN_MEMORY = re.compile(r"(model\.layers\.\d+)\.mlp\.(gate\.weight|experts\.gate_up_proj|experts\.down_proj)")
 
 
 class _Tensor(NamedTuple):
@@ -27,11 +31,17 @@ class _Tensor(NamedTuple):
     key: str
     shape: tuple[int, ...]
     code: str
+    within: tuple[int, int] | None = None  # of a fused tensor: the expert, and the first of its rows
 
     def rows(self, first: int, last: int) -> np.ndarray:
         try:
             with safe_open(self.path, "numpy") as file:
-                values = file.get_slice(self.key)[first:last].ravel()
+                stored = file.get_slice(self.key)
+                if self.within:
+                    expert, offset = self.within
+                    values = stored[expert : expert + 1, offset + first : offset + last].ravel()
+                else:
+                    values = stored[first:last].ravel()
         except (OSError, SafetensorError) as error:
             raise InputError(f"cannot read {self.path} any more: {error}; restore it") from None
         return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
@@ -56,7 +66,7 @@ def has_own_head(folder: Path) -> bool:
 
 def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     """Checks at once that the files hold this model's tensors, in its shapes, and nothing that it would ignore."""
-    found = _list_tensors(folder)
+    found = _with_experts_apart(_list_tensors(folder), model)
     if model.tie_embeddings and _HEAD in found:
         found.setdefault(_EMBEDDING, found[_HEAD])  # a tied matrix may be stored under either name
     expected = {name: shape for entry in stock_parameters(model) for name, shape in tensor_shapes(entry, model).items()}
@@ -123,6 +133,37 @@ def _header(shapes: dict[str, tuple[int, ...]], dtype: str) -> bytes:
     text = json.dumps(entries).encode()
     text += b" " * (-len(text) % 8)
     return struct.pack("<Q", len(text)) + text
+
+
+def _with_experts_apart(found: dict[str, _Tensor], model: ModelConfig) -> dict[str, _Tensor]:
+    """With `save_original_format=False`, transformers 5 stores a layer's experts as it holds them in memory.
+
+    They are then under `mlp` in every family: `gate_up_proj` [experts, 2 x width, d_model], with the gate's rows
+    first, and `down_proj` [experts, d_model, width].
+    """
+    if not ((family := family_of(model)) and family.experts):
+        return found
+    gate, up, down = family.experts.projections
+    apart = {}
+    for name, tensor in found.items():
+        if not (match := _IN_MEMORY.fullmatch(name)):
+            apart[name] = tensor
+            continue
+        module = f"{match[1]}.{family.experts.module}"
+        if match[2] == "gate.weight":
+            apart[f"{module}.gate.weight"] = tensor
+            continue
+        projections = (down,) if match[2].endswith("down_proj") else (gate, up)
+        if len(tensor.shape) != 3 or tensor.shape[0] != model.n_experts or tensor.shape[1] % len(projections):
+            raise InputError(
+                f"{tensor.path} holds {name} in the shape {tensor.shape}, but config.json means the matrices of "
+                f"{model.n_experts} experts; use the unquantised model with its own config.json"
+            )
+        shape = (tensor.shape[1] // len(projections), tensor.shape[2])
+        for expert, (place, projection) in product(range(model.n_experts), enumerate(projections)):
+            part = tensor._replace(shape=shape, within=(expert, place * shape[0]))
+            apart[f"{module}.experts.{expert}.{projection}.weight"] = part
+    return apart
 
 
 def _list_tensors(folder: Path) -> dict[str, _Tensor]:
