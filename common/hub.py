@@ -18,9 +18,11 @@ TOKENIZER_FILES = (
     "added_tokens.json",
     "chat_template.jinja",
 )
+# A tokenizer that is saved takes these into its tokenizer_config.json.
+TEMPLATE_FILES = ("chat_template.json", "additional_chat_templates/*.jinja")
 CONFIG_FILES = ("config.json", "generation_config.json")
 _WEIGHTS = "model*.safetensors"
-MODEL_FILES = (*CONFIG_FILES, _WEIGHTS, "model.safetensors.index.json", *TOKENIZER_FILES)
+MODEL_FILES = (*CONFIG_FILES, _WEIGHTS, "model.safetensors.index.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
 _REACH_TIMEOUT_S = 8
 
 

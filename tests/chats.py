@@ -26,7 +26,7 @@ REWRITING = (
     "{% for m in messages %}<|open|>{{ m.role }}{{ '\\n' }}{% if m.role == 'assistant' %}"
     "{% set thought = m.content.split('</think>')[0].split('<think>')[-1].strip() if '</think>' in m.content else '' %}"
     "{% if loop.last %}<think>{{ thought }}</think>{% endif %}{{ m.content.split('</think>')[-1].lstrip() }}"
-    "{% for call in m.tool_calls or [] %}<call>{{ call.function.name }}</call>{% endfor %}"
+    "{% for call in m.tool_calls or [] %}<call>{{ call.function | tojson }}</call>{% endfor %}"
     "{% else %}{{ m.content }}{% endif %}<|end|>{{ '\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}<|open|>assistant{{ '\\n' }}{% endif %}"
 )

@@ -29,9 +29,29 @@ def settings_beside(file: Path) -> dict[str, Any]:
     if "added_tokens_decoder" not in settings:  # which replaced these two files
         settings |= read("special_tokens_map.json")
         settings["added_tokens.json"] = read("added_tokens.json")
-    if (template := file.with_name("chat_template.jinja")).is_file():
-        settings["chat_template"] = read_text(template, _MAX_TEMPLATE_MB)
+    if not settings.get("chat_template") and (stored := read("chat_template.json").get("chat_template")):
+        settings["chat_template"] = stored  # as a processor saves it
+    files = {path.stem: path for path in sorted(file.parent.glob("additional_chat_templates/*.jinja"))}
+    if (default := file.with_name("chat_template.jinja")).is_file():
+        files = {"default": default} | files
+    if files:
+        templates = {name: read_text(path, _MAX_TEMPLATE_MB) for name, path in files.items()}
+        if "default" not in templates:
+            templates = named_templates(settings.get("chat_template")) | templates
+        # tokenizer_config.json takes a named list too, so a copy of the tokenizer needs no other file.
+        listed = [{"name": name, "template": text} for name, text in templates.items()]
+        settings["chat_template"] = templates["default"] if list(templates) == ["default"] else listed
     return settings
+
+
+def named_templates(found: Any) -> dict[str, str]:
+    """tokenizer_config.json holds one text, or a list or a table of named ones."""
+    if isinstance(found, str):
+        return {"default": found}
+    if isinstance(found, dict):
+        return {name: str(text) for name, text in found.items()}
+    entries = found if isinstance(found, list) else []
+    return {str(entry.get("name")): str(entry.get("template")) for entry in entries if isinstance(entry, dict)}
 
 
 def named_tokens(settings: dict[str, Any]) -> dict[str, str]:

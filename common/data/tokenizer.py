@@ -14,8 +14,8 @@ import numpy as np
 from common.data.added_tokens import add_tokens, named_tokens, settings_beside
 from common.data.long_texts import PIECE, encode_in_pieces
 from common.errors import InputError
-from common.files import read_text, write_atomically
-from common.hub import TOKENIZER_FILES, locate
+from common.files import read_json, read_text, write_atomically
+from common.hub import TEMPLATE_FILES, TOKENIZER_FILES, locate
 
 if TYPE_CHECKING:
     import tokenizers
@@ -70,7 +70,7 @@ def load_tokenizer(name: str | Path, key: str = "--tokenizer", *, literal_specia
     """`bytes`, a Hub name, a folder or a `tokenizer.json`. With `literal_specials`, `</s>` in a text is plain text."""
     if str(name) == BYTES:
         return ByteTokenizer()
-    path = locate(str(name), (*TOKENIZER_FILES, "config.json"), key)
+    path = locate(str(name), (*TOKENIZER_FILES, *TEMPLATE_FILES, "config.json"), key)
     file = path / "tokenizer.json" if path.is_dir() else path
     if not file.is_file():
         raise InputError(
@@ -83,6 +83,19 @@ def load_tokenizer(name: str | Path, key: str = "--tokenizer", *, literal_specia
 def vocabulary_digest(tokenizer: Tokenizer) -> str:
     """Unlike `digest`, this covers the added tokens."""
     return _digest({token: number for number, token in tokenizer.vocabulary().items()})
+
+
+def is_saved_copy(folder: Path) -> bool:
+    """Whether the folder holds what `Tokenizer.save` writes, and nothing else."""
+    if folder.is_symlink() or not folder.is_dir():
+        return False
+    if not {path.name for path in folder.iterdir()} <= {"tokenizer.json", "tokenizer_config.json"}:
+        return False
+    try:
+        settings = read_json(folder / "tokenizer_config.json")
+    except InputError:
+        return not any(folder.iterdir())
+    return list(settings.items())[: len(_GENERIC_CONFIG)] == list(_GENERIC_CONFIG.items())
 
 
 class ByteTokenizer:

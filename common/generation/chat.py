@@ -20,7 +20,8 @@ class Chat:
         try:
             return self._tokenizer.encode(self._template.render(self._messages, prompts=True))
         except Unrenderable as error:
-            raise InputError(f"cannot make a prompt of this conversation: {error}; try without --system") from None
+            remedy = "try without --system" if self._messages[0]["role"] == "system" else "give another --tokenizer"
+            raise InputError(f"cannot make a prompt of this conversation: {error}; {remedy}") from None
 
     def hear(self, answer: str) -> None:
         self._messages.append({"role": "assistant", "content": answer})

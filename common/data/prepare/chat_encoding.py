@@ -4,6 +4,7 @@ import json
 from bisect import bisect_right
 from datetime import datetime
 from functools import cached_property
+from itertools import compress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -55,11 +56,12 @@ class ChatEncoder:
         reading = self._recipe.reading
         field = None if reading.text_field == Reading.text_field else reading.text_field
         result.counts["records"] = len(chunk.records)
+        has_template = isinstance(self._tokenizer, FileTokenizer) and bool(self._tokenizer.chat_template)
         examples = []
         for number, record in chunk.records:
             place = f"{chunk.path}, {'row' if chunk.kind is Kind.ROW else 'line'}"
             try:
-                example = self._rendered(example_of(value_of(record, chunk.kind, reading), field))
+                example = self._rendered(example_of(value_of(record, chunk.kind, reading), field, has_template))
             except (Broken, Unrenderable) as error:
                 result.counts["broken"] += 1
                 result.firsts.setdefault("broken", f"{place} {number + getattr(error, 'lines_in', 0)}: {error}")
@@ -79,10 +81,12 @@ class ChatEncoder:
                 raise Broken(f"its input_ids go outside the tokenizer's {self._tokenizer.vocab_size} tokens")
             return example
         if isinstance(example, Completion):
+            if self._recipe.bos_doubt:
+                raise InputError(self._recipe.bos_doubt)
             text = example.prompt + example.completion
             return _Text(text, [(len(example.prompt), len(text))], is_framed=False)
-        text, answers = self._template.answers(example.messages, example.tools)
-        return _Text(text, [span for span, counts in zip(answers, example.learnt, strict=True) if counts], True)
+        text, answers = self._template.answers(example.messages, example.tools, example.options)
+        return _Text(text, [span for spans in compress(answers, example.learnt) for span in spans], is_framed=True)
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -94,7 +98,7 @@ class ChatEncoder:
         if isinstance(self._tokenizer, FileTokenizer):
             (encoding,) = self._tokenizer.encode_with_offsets([example.text])
             ids = np.array(encoding.ids, np.int64)
-            ranges = [_overlapping(encoding, span) for span in example.answers]
+            ranges = [_overlapping(encoding, span) for span in example.answers if span[0] < span[1]]
         else:
             ids = np.array(self._tokenizer.encode(example.text), np.int64)
             ranges = [slice(*(len(example.text[:edge].encode()) for edge in span)) for span in example.answers]

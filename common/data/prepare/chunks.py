@@ -1,8 +1,8 @@
 """Reading a corpus as chunks of records. Where a chunk ends depends on the file alone, so a resume can count them."""
 
+import errno
 import io
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,7 +12,14 @@ from typing import IO, Any
 
 from common.data.prepare import splitting
 from common.data.prepare.compression import DAMAGE, unpacked
-from common.data.prepare.inputs import LINES_SUFFIXES, TABLE_SUFFIXES, TEXT_SUFFIXES, InputFile, content_suffix
+from common.data.prepare.inputs import (
+    FOREIGN_SUFFIXES,
+    LINES_SUFFIXES,
+    TABLE_SUFFIXES,
+    TEXT_SUFFIXES,
+    InputFile,
+    content_suffix,
+)
 from common.data.prepare.options import Reading
 from common.data.prepare.records import TOO_DEEP, Kind, Oversize
 from common.errors import InputError
@@ -21,7 +28,7 @@ from common.files import encoding_of
 CHUNK_SIZE = 2**18  # characters
 _RECORD_OVERHEAD = 32  # so that empty records fill a chunk too
 _HEAD_BYTES = 2**16
-_UNREAD_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".bin", ".idx", ".npy")
+_UNREAD_SUFFIXES = (*FOREIGN_SUFFIXES, ".bin", ".idx", ".npy")
 _LFS_POINTER = b"version https://git-lfs"
 _SEPARATORS = {"file": None, "paragraph": r"\n[ \t]*\n", "line": r"\n"}
 
@@ -43,6 +50,7 @@ class Chunk:
     records: list[tuple[int, Any]]  # each with its line or row number
     following: Place
     bytes_read: int  # of all inputs, as they lie on disk
+    earlier: int = 0  # records of this file, in the chunks before
 
 
 def read_chunks(files: Sequence[InputFile], reading: Reading, start: Place, skip_bad: bool) -> Iterator[Chunk]:
@@ -52,12 +60,14 @@ def read_chunks(files: Sequence[InputFile], reading: Reading, start: Place, skip
         try:
             with ExitStack() as stack:
                 kind, records = _open(stack, file, reading, skip_bad)
+                earlier = 0
                 for count, (batch, share, is_last) in enumerate(_batched(records), 1):
                     if number > start.file or count > start.chunk:
                         following = Place(number + 1) if is_last else Place(number, count)
-                        yield Chunk(file.path, kind, batch, following, bytes_before + int(share * file.size))
+                        yield Chunk(file.path, kind, batch, following, bytes_before + int(share * file.size), earlier)
                         if batch and isinstance(batch[-1][1], Oversize) and not skip_bad:
                             return  # that chunk will be refused: do not search gigabytes for the record's end
+                    earlier += len(batch)
         except splitting.Unsplittable as error:
             raise InputError(f"{file.path}, {error}; repair the file (only in JSONL can a record be skipped)") from None
         except UnicodeError as error:
@@ -111,8 +121,17 @@ def _open(stack: ExitStack, file: InputFile, reading: Reading, skip_bad: bool) -
 def _seekable(stack: ExitStack, raw: IO[bytes], content: IO[bytes]) -> IO[bytes]:
     if content is raw:
         return raw
-    copy = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115
-    shutil.copyfileobj(content, copy)
+    try:
+        copy = stack.enter_context(tempfile.TemporaryFile(buffering=0))  # noqa: SIM115
+        while block := content.read(2**20):
+            while block:  # a write to a nearly full disk may take only a part
+                block = block[copy.write(block) :]
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise InputError(
+            f"cannot unpack {raw.name} into {tempfile.gettempdir()}: {error.strerror}; free some space, or set TMPDIR"
+        ) from None
     return copy
 
 

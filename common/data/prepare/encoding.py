@@ -29,6 +29,7 @@ class Recipe:
     val_fraction: float
     tokenizer_name: str = field(default="", repr=False)  # as the user knows it
     today: str | None = field(default=None, repr=False)  # for a chat template that writes the date
+    bos_doubt: str | None = field(default=None, repr=False)  # refuses a prompt and completion, which have no template
 
 
 @dataclass
@@ -72,6 +73,7 @@ class Encoder:
 
         texts, unit = [], "row" if chunk.kind is Kind.ROW else "line"
         result.counts["records"] = len(chunk.records)
+        result.counts["cut"] = int(chunk.kind is Kind.TEXT and len(chunk.records) + chunk.earlier > 1)
         for number, record in chunk.records:
             try:
                 text = text_of(record, chunk.kind, self._recipe.reading)
@@ -79,6 +81,8 @@ class Encoder:
                 count("broken", number + error.lines_in, f": {error}")
             except NoText as error:
                 count("odd", number)
+                if error.fields or error.is_nested:
+                    count("unread", number)
                 if error.fields is not None:
                     result.counts["fieldless"] += 1
                     result.fields = error.fields[:20] or result.fields

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from common.data.discovery import expand
-from common.data.provenance import RECORD_SUFFIX, TOKENIZER_SUFFIX
+from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX
 from common.data.splits import TEST, TRAIN, VAL, base_of, split_in, stem_of
 from common.errors import InputError
 from common.files import natural_key, read_json, user_path
@@ -15,6 +15,12 @@ from common.files import natural_key, read_json, user_path
 LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 TABLE_SUFFIXES = (".parquet", ".pq", ".arrow")
+FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".docx")  # they may hold data
+_UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".download")
+_TEXTLESS_SUFFIXES = (
+    *(".bin", ".idx", MASK_SUFFIX, ".npy", ".safetensors", ".pyc", ".lock"),
+    *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"),
+)
 _RECORD_SUFFIXES = (*LINES_SUFFIXES, ".json", *TABLE_SUFFIXES)
 _CORPUS_SUFFIXES = (*_RECORD_SUFFIXES, *TEXT_SUFFIXES)
 _PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -22,6 +28,7 @@ _PACKED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 _PAPERWORK = re.compile(r"readme([._-]\w\w)?|licen[cs]e|dataset_(info|infos|dict)|(md5|sha\d*|check)sums?")
 # Beside records these are paperwork too. Among plain texts they may be texts.
 _NOTES = re.compile(r"(readme|licen[cs]e)[._-].*|changelog|citation|notice|datasheet|manifest|metadata|stats|urls")
+_SMALL_BYTES = 2**16  # a download script, a configuration and the like
 _SAVED_STATE = "state.json"  # of the `datasets` library
 
 
@@ -67,11 +74,51 @@ def _matches(path: Path) -> tuple[list[Path], list[Path]]:
     found = {file for root in roots for file in (_files_under(root) if root.is_dir() else [root])}
     found = {file for file in found if not _is_our_output(file)}
     corpus = {file for file in found if _is_corpus(file)}
+    unknown = found - corpus
     for unwanted in (_beside_saved_data, _notes_beside_records, _packed_copies, _held_out):
         corpus = (corpus - unwanted(corpus)) or corpus
     if not corpus and not any(root.is_dir() for root in roots):  # a glob may name a suffix of its own
         corpus = found
+    _require_finished(path, [root for root in roots if root.is_dir()], found)
+    if corpus:
+        _require_no_other_data(path, corpus, unknown - corpus)
     return list(corpus), list(found - corpus)
+
+
+def _require_finished(pattern: Path, folders: list[Path], found: set[Path]) -> None:
+    """The Hub's client keeps its unfinished files in a hidden folder, and leaves them there if it is interrupted."""
+    unfinished = [file for file in found if file.suffix.lower() in _UNFINISHED_SUFFIXES]
+    unfinished += [file for folder in folders for file in folder.glob(".cache/huggingface/download/**/*.incomplete")]
+    if unfinished:
+        raise InputError(
+            f"{pattern} holds {min(unfinished)}, so a download has not finished; finish it, or delete that file"
+        )
+
+
+def _require_no_other_data(pattern: Path, corpus: set[Path], unknown: set[Path]) -> None:
+    """A file of an unknown kind is data if its suffix says so, or if such files outweigh those that are read."""
+    stems = {(file.parent, stem_of(file)) for file in corpus}  # an archive or a table that was converted in place
+    others = [
+        file
+        for file in unknown
+        if file.is_file()
+        and file.suffix.lower() not in _TEXTLESS_SUFFIXES
+        and (file.parent, stem_of(file)) not in stems
+        if not (_PAPERWORK.fullmatch(file.stem.lower()) or _NOTES.fullmatch(stem_of(file)))
+    ]
+    data = [file for file in others if content_suffix(file) in FOREIGN_SUFFIXES]
+    if not data and others and _size(others) > max(_size(corpus), _SMALL_BYTES):
+        data = [max(others, key=lambda file: file.stat().st_size)]
+    if data:
+        folder = pattern if pattern.is_dir() else pattern.parent
+        raise InputError(
+            f"{min(data)} would be left out, as its kind is not read from a folder; convert it to JSONL or plain text, "
+            f"or name the files that you want, as in '{folder}/**/*{min(corpus).suffix}'"
+        )
+
+
+def _size(files: Iterable[Path]) -> int:
+    return sum(file.stat().st_size for file in files)
 
 
 def _beside_saved_data(files: set[Path]) -> set[Path]:

@@ -11,9 +11,10 @@ from datetime import date
 from pathlib import Path
 
 from common.data import megatron
-from common.data.chat_template import ChatTemplate, named_templates
+from common.data.added_tokens import named_templates
+from common.data.chat_template import ChatTemplate
 from common.data.prepare import chunks, output, report
-from common.data.prepare.draft import Draft, claimed_folder, digest_of
+from common.data.prepare.draft import Draft, Mark, claimed_folder, digest_of
 from common.data.prepare.encoding import Encoded, Recipe
 from common.data.prepare.inputs import InputFile, find_inputs
 from common.data.prepare.options import Request
@@ -26,6 +27,7 @@ from common.files import read_text, user_path
 
 _SAVE_EVERY_S = 5.0
 _RECORDS_TO_FIND_FIELD = 10_000
+_ODD_RECORDS, _ODD_SHARE = 20, 0.01  # a file with more of both holds its text elsewhere
 
 
 def prepare(request: Request) -> None:
@@ -33,6 +35,8 @@ def prepare(request: Request) -> None:
     tokenizer = load_tokenizer(request.tokenizer)
     if request.chat_template:
         _use_template(request.chat_template, request.tokenizer, tokenizer)
+    if not request.reading.chat and (doubt := _bos_doubt(request, tokenizer)):
+        raise InputError(doubt)
     bos_id = _begin_token(request, tokenizer)
     eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
     if eod_id is None and request.eod.lower() == "auto":
@@ -57,7 +61,8 @@ def prepare(request: Request) -> None:
             _prepare_in(folder, request, files, tokenizer, origin)
     except OSError as error:
         raise InputError(
-            f"cannot write {request.out}: {error.strerror}; check the folder and its free space, and repeat the command"
+            f"cannot write {request.out}: {error.strerror}; check the folder and its free space, "
+            "and repeat the command, which carries on"
         ) from None
 
 
@@ -77,22 +82,34 @@ def _prepare_in(folder: Path, request: Request, files: list[InputFile], tokenize
         _fill(draft, request, files, recipe, token_bytes)
         for line in report.left_out(draft.mark):
             say(line)
-        if not draft.mark.documents("train"):
+        if problem := _not_as_asked(request, draft.mark):
             draft.forget()
-            cause = "lower --val_fraction" if draft.mark.documents("val") else "check the files and --text_field"
-            raise InputError(f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}")
+            raise InputError(problem)
         replaced = _replaceable(request)
         output.publish(draft, request.out, origin, replaced)
     if gone := [path for path in replaced if path.suffix == ".bin" and not path.exists()]:
         say(f"removed {gone[0]}, the earlier validation split: its documents may now be in training")
-    if request.reading.separator and draft.mark.counts.get("records", 0) <= len(files):
-        say(f"warning: --separator {request.reading.separator!r} cut no file in two; check its spelling")
-    if request.val_fraction and not draft.mark.documents("val"):
-        say(f"no document fell into the validation split; raise --val_fraction={request.val_fraction}")
     for line in report.sample(draft.mark, request.out, tokenizer) if request.reading.chat else ():
         say(line)
     for line in report.written(draft.mark, request.out, token_bytes):
         say(line)
+
+
+def _not_as_asked(request: Request, mark: Mark) -> str | None:
+    if not mark.documents("train"):
+        cause = "lower --val_fraction" if mark.documents("val") else "check the files and --text_field"
+        return f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}"
+    if request.reading.separator and not mark.counts.get("cut"):
+        return (
+            f"--separator {request.reading.separator!r} cut no file of plain text in two; check its spelling, "
+            "or drop it to keep each file or record whole"
+        )
+    if request.val_fraction and not mark.documents("val"):
+        return (
+            f"none of the {mark.documents('train'):,} documents fell into the validation split; raise "
+            f"--val_fraction={request.val_fraction}, or drop it and give the trainer --data.val_fraction"
+        )
+    return None
 
 
 def _recipe(request: Request, tokenizer: Tokenizer, origin: Origin, copy: Path) -> tuple[Recipe, str]:
@@ -109,7 +126,8 @@ def _recipe(request: Request, tokenizer: Tokenizer, origin: Origin, copy: Path) 
         template = (copy / "tokenizer_config.json").read_text()
         today = date.today().isoformat() if "strftime_now" in template else None
         recipe = replace(recipe, today=today, tokenizer_name=request.tokenizer)
-        settings += f" chat {template} {today}"
+        recipe = replace(recipe, bos_doubt=_bos_doubt(request, tokenizer))
+        settings += f" checked chat {template} {today}"  # unlike that of shards whose records were not checked
     return replace(recipe, tokenizer=loadable), settings
 
 
@@ -141,10 +159,10 @@ def _fill(draft: Draft, request: Request, files: Sequence[InputFile], recipe: Re
                 if time.monotonic() - saved_at >= _SAVE_EVERY_S:
                     draft.save()
                     saved_at = time.monotonic()
-    except BaseException:
+    except BaseException as error:
         with suppress(OSError):  # on a full disk, the last saved record still holds
             draft.save()
-            if draft.mark.documents("train"):
+            if draft.mark.documents("train") and not isinstance(error, OSError):
                 say(f"progress is kept in {draft.folder}; the same command carries on from it")
         raise
     draft.save()
@@ -163,13 +181,30 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
             f"give --text_field{others}, --chat for conversations, "
             "--format text to take it as it stands, or --skip_bad to pass over such files"
         )
+    if seen_enough and in_file["unread"] > max(_ODD_RECORDS, _ODD_SHARE * in_file["records"]):
+        raise InputError(
+            f"{in_file['unread']:,} of {in_file['records']:,} records in {result.path} lack the field {text_field!r}, "
+            "or hold a list or an object in it; give them a text there, or give --skip_bad to leave them out"
+        )
 
 
 def _replaceable(request: Request) -> list[Path]:
     existing = output.existing_outputs(request.out, request.val_fraction > 0)
+    if foreign := [path for path in existing if not output.is_own(path)]:
+        raise InputError(f"{foreign[0]} exists, and prepare did not make it as it is; move it, or choose another --out")
     if existing and not request.overwrite:
         raise InputError(f"{existing[0]} exists; choose another --out, or give --overwrite to replace it")
     return existing
+
+
+def _bos_doubt(request: Request, tokenizer: Tokenizer) -> str | None:
+    disputed = tokenizer.disputed_bos_id if isinstance(tokenizer, FileTokenizer) else None
+    if disputed is None or request.bos.lower() != "auto":
+        return None
+    return (
+        f"the tokenizer_config.json of {request.tokenizer} sets add_bos_token, but its tokenizer.json adds none; "
+        f"give --bos {disputed} if the model was trained with it, or --bos none to do as transformers 5 does"
+    )
 
 
 def _begin_token(request: Request, tokenizer: Tokenizer) -> int | None:
@@ -180,11 +215,6 @@ def _begin_token(request: Request, tokenizer: Tokenizer) -> int | None:
         raise InputError(
             f"tokenizer {request.tokenizer} begins a text with {tokenizer.decode(tokenizer.before_text)!r}, which is "
             "more than one token; spell that at the start of each text, and give --bos none"
-        )
-    if choice == "auto" and disputed is not None:
-        say(
-            "warning: tokenizer_config.json sets add_bos_token, but tokenizer.json adds none, and transformers 5 "
-            f"follows that; give --bos {disputed} if the model was trained with it"
         )
     usual = disputed if choice == "true" and disputed is not None else tokenizer.bos_id
     token = _special_id("--bos", request.bos, usual, tokenizer)

@@ -11,6 +11,7 @@ from common.data.prepare.draft import Draft
 from common.data.prepare.encoding import SPLITS
 from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
 from common.data.shards import open_shard
+from common.data.tokenizer import is_saved_copy
 from common.errors import InputError
 from common.files import read_json, sync, write_json
 
@@ -26,6 +27,15 @@ def existing_outputs(prefix: Path, with_val: bool) -> list[Path]:
     splits = SPLITS if with_val or _has_own_val(prefix) else SPLITS[:1]
     paths = [Path(f"{split_prefix(prefix, split)}{suffix}") for split in splits for suffix in reversed(_SUFFIXES)]
     return [path for path in (*paths, Path(f"{prefix}{TOKENIZER_SUFFIX}")) if path.exists() or path.is_symlink()]
+
+
+def is_own(path: Path) -> bool:
+    """Whether a preparation made this one of the `existing_outputs`. A shard is known by its record."""
+    if path.name.endswith(TOKENIZER_SUFFIX):
+        return is_saved_copy(path)
+    suffix = next(suffix for suffix in _SUFFIXES if path.name.endswith(suffix))
+    record = path.with_name(path.name.removesuffix(suffix) + RECORD_SUFFIX)
+    return record.is_file() and path.is_file()
 
 
 def was_made_by(prefix: Path, job: str, draft: Path | None = None) -> bool:

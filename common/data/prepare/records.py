@@ -30,7 +30,8 @@ class Broken(Exception):
 class NoText(Exception):
     """A sound record with nothing to tokenize. It is counted."""
 
-    def __init__(self, fields: Iterable[str] | None = None) -> None:
+    def __init__(self, fields: Iterable[str] | None = None, is_nested: bool = False) -> None:
+        self.is_nested = is_nested  # the text field holds a list or an object
         self.fields = None if fields is None else list(fields)  # what it has, if it lacks the text field
 
 
@@ -48,7 +49,7 @@ def text_of(record: Any, kind: Kind, reading: Reading) -> str:
     if not (isinstance(value, str) and kind is Kind.JSON_VALUE):
         value = _field(value, reading.text_field)
     if not isinstance(value, str):
-        raise NoText
+        raise NoText(is_nested=isinstance(value, list | dict) and bool(value))
     return value
 
 

@@ -37,7 +37,9 @@ def rows(file: IO[bytes], is_parquet: bool, field: str) -> Rows:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A table gives every message the fields of all messages."""
+    """A table gives every message the fields of all messages. It gives a map as a list of pairs."""
+    if isinstance(value, list) and value and isinstance(value[0], tuple):
+        value = dict(value)
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     return [_without_nulls(item) for item in value] if isinstance(value, list) else value

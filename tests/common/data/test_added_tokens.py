@@ -25,7 +25,6 @@ CASES = {
     "the end pads": {"pad_token": END},
     "the begin pads": BOTH | {"template": f"{OPEN} $A", "bos_token": OPEN, "pad_token": OPEN},
     "a begin that is never added": BOTH | {"bos_token": OPEN},
-    "add_bos_token alone": BOTH | {"bos_token": OPEN, "add_bos_token": True},
     "add_bos_token against the file": BOTH | {"template": f"{OPEN} $A", "bos_token": OPEN, "add_bos_token": False},
     "it appends its own end": BOTH | {"template": f"{OPEN} $A {END}", "bos_token": OPEN},
 }
@@ -73,12 +72,14 @@ def test_what_cannot_be_followed_is_refused(settings, words, tmp_path, run_prepa
         run_prepare(write_corpus("a.jsonl", [TEXT]), f"--tokenizer={write_tokenizer(tmp_path / 't', **settings)}")
 
 
-def test_a_begin_token_given_by_flag_goes_into_the_copy(tmp_path, run_prepare, write_corpus, capsys):
+def test_a_begin_token_given_by_flag_goes_into_the_copy(tmp_path, run_prepare, write_corpus):
     import transformers
 
-    folder, corpus = write_tokenizer(tmp_path / "t", **CASES["add_bos_token alone"]), write_corpus("a.jsonl", ["a"])
-    run_prepare(corpus, f"--tokenizer={folder}", out="plain")
-    assert "give --bos 257 if the model was trained with it" in capsys.readouterr().out
+    folder = write_tokenizer(tmp_path / "t", **BOTH, bos_token=OPEN, add_bos_token=True)
+    corpus = write_corpus("a.jsonl", ["a"])
+    with pytest.raises(InputError, match="give --bos 257 if the model was trained with it, or --bos none"):
+        run_prepare(corpus, f"--tokenizer={folder}")
+    assert run_prepare(corpus, f"--tokenizer={folder}", "--bos=none", out="plain") == [64, 256]
     ids = run_prepare(corpus, f"--tokenizer={folder}", "--bos=257")
     assert (
         ids

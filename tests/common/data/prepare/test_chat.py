@@ -51,13 +51,13 @@ def prepare(tmp_path):
             turns("q", "<think>x</think> a", "q", "<think>z</think>b"),
             ["a<|end|>", "<think>z</think>b<|end|>"],
         ),
-        (REWRITING, WITH_TOOL, ["<call>é<</call><|end|>", "so<|end|>"]),
+        (REWRITING, WITH_TOOL, ['<call>{"name": "é<", "arguments": {"b": 1}}</call><|end|>', "so<|end|>"]),
         (BRACKETS, turns("q", "yes", "q", "no"), [" yes </s>", "no </s>"]),  # one token holds the space and the y
         (SHOUTING, turns("q", "abc"), ["cba<|end|>"]),
     ],
 )
 def test_the_ids_are_those_of_transformers_and_only_answers_count(prepare, template, messages, answers):
-    tools = [{"type": "function", "function": {"name": "é<", "b": 1, "a": 2}}]
+    tools = [{"type": "function", "function": {"name": "é<", "b": 1, "a": 2}}] if template == TRIMMING else None
     ids, counted = prepare([{"messages": messages, "tools": json.dumps(tools)}], template=template)
     assert ids == [prepare.tokenizer.apply_chat_template(messages, tools=tools, return_dict=True)["input_ids"]]
     assert counted == [answers]
@@ -124,10 +124,42 @@ def test_a_template_is_needed_runs_in_a_sandbox_and_can_be_given(prepare, tmp_pa
     with pytest.raises(InputError, match="unsafe"):
         prepare([{"messages": TWO}], template="{{ messages.__class__.__mro__ }}")
     with pytest.raises(InputError, match="does not show where each answer lies"):
-        prepare([{"messages": TWO}], template="{{ messages | length }}")
+        prepare([{"messages": TWO}], template="{% for m in messages %}{{ m.content | length }}{% endfor %}")
     (tmp_path / "mine.jinja").write_text(TRIMMING, "utf-8-sig")
     assert prepare([{"messages": TWO}], "--chat_template", tmp_path / "mine.jinja")[1] == [["hi<|end|>", "é!<|end|>"]]
     assert json.loads((tmp_path / "out.tokenizer/tokenizer_config.json").read_text())["chat_template"] == TRIMMING
+
+
+def test_a_table_keeps_every_column_that_a_record_can_hold(prepare, tmp_path):
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rows = {"instruction": ["q", "q"], "output": ["a", "b"], "system": ["be", None]}
+    pq.write_table(pa.table(rows | {"chat_template_kwargs": [{"mood": "calm"}, {"mood": None}]}), tmp_path / "a.pq")
+    ids, counted = prepare(tmp_path / "a.pq", template="{{ mood }}" + PLAIN)
+    first, second = map(prepare.tokenizer.decode, ids)
+    assert first.startswith("calm<|open|>system\nbe<|end|>") and second.startswith("<|open|>user\nq")
+    assert counted == [["a<|end|>"], ["b<|end|>"]]
+
+
+@pytest.mark.parametrize("way", ["folder", "list", "processor"])
+def test_templates_are_read_however_they_are_stored_and_travel_with_the_copy(way, tmp_path):
+    import transformers
+
+    folder = tmp_path / "tokenizer"
+    named = {"default": PLAIN, "tool_use": TRIMMING}
+    chat_tokenizer(folder, named if way == "folder" else None)
+    listed = {"chat_template": [{"name": name, "template": text} for name, text in named.items()]}
+    if way != "folder":
+        file = folder / ("tokenizer_config.json" if way == "list" else "chat_template.json")
+        file.write_text(json.dumps((json.loads(file.read_text()) if file.exists() else {}) | listed))
+    tools = [{"type": "function", "function": {"name": "é<"}}]
+    source = write_records(tmp_path / "a.jsonl", [{"messages": TWO}, {"messages": WITH_TOOL, "tools": tools}])
+    run([str(source), "--chat", f"--out={tmp_path / 'out'}", f"--tokenizer={folder}"])
+    copy = transformers.AutoTokenizer.from_pretrained(tmp_path / "out.tokenizer")
+    assert copy.chat_template == named
+    wanted = [copy.apply_chat_template(m, tools=t, return_dict=True) for m, t in ((TWO, None), (WITH_TOOL, tools))]
+    assert stored(tmp_path / "out")[0] == [one["input_ids"] for one in wanted]
 
 
 def test_a_shard_that_has_lost_its_mask_is_refused(prepare, tmp_path):

@@ -40,9 +40,49 @@ def test_a_separator_is_read_as_it_is_typed_in_a_shell(separator, text, write_co
     assert prepared_texts(write_corpus("a.txt", text.encode()), f"--separator={separator}") == ["a", "b"]
 
 
-def test_a_separator_that_cuts_nothing_draws_a_warning(write_corpus, prepared_texts, capsys):
-    prepared_texts(write_corpus("a.txt", b"a\nb"), "--separator=@@")
-    assert "--separator '@@' cut no file in two" in capsys.readouterr().out
+@pytest.mark.parametrize(
+    ("name", "content", "flag", "words"),
+    [
+        ("a.txt", b"a\nb", "--separator=@@", "--separator '@@' cut no file"),
+        ("a.jsonl", ["a@@b", "c"], "--separator=@@", "--separator '@@' cut no file"),
+        ("a.jsonl", ["a", "b"], "--val_fraction=0.001", "none of the 2 documents fell into the validation split"),
+        ("a.jsonl", b'{"text": "a"}\n' + b'{"body": "b"}\n{"text": ["c"]}\n' * 15, "--split=file", "30 of 31 records"),
+    ],
+)
+def test_what_would_not_be_as_asked_is_refused(name, content, flag, words, write_corpus, run_prepare, tmp_path):
+    with pytest.raises(InputError, match=words):
+        run_prepare(write_corpus(name, content), flag)
+    assert not list(tmp_path.glob("out*"))
+
+
+@pytest.mark.parametrize(
+    ("beside", "size", "words"),
+    [
+        ("b.csv", 1, "would be left out"),
+        ("b.tar.gz", 1, "would be left out"),
+        ("code/b.py", 10**5, "would be left out"),
+        ("b.jsonl.part", 1, "has not finished"),
+        (".cache/huggingface/download/data/b.incomplete", 1, "has not finished"),
+    ],
+)
+def test_data_in_a_folder_is_never_set_aside(beside, size, words, write_corpus, prepared_texts, tmp_path):
+    write_corpus("folder/a.jsonl", ["a"])
+    write_corpus(f"folder/{beside}", b"x" * size)
+    with pytest.raises(InputError, match=words):
+        prepared_texts(tmp_path / "folder")
+    assert prepared_texts(tmp_path / "folder/**/*.jsonl") == ["a"]
+
+
+@pytest.mark.parametrize(
+    "name", ["out.tokenizer/model.safetensors", "out.tokenizer/tokenizer_config.json", "out.mask/a", "out_val.bin"]
+)
+def test_overwriting_never_deletes_what_prepare_did_not_make(name, write_corpus, run_prepare):
+    corpus = write_corpus("a.jsonl", list(map(str, range(50))))
+    run_prepare(corpus)
+    mine = write_corpus(name, b"{}")
+    with pytest.raises(InputError, match="prepare did not make it"):
+        run_prepare(corpus, "--overwrite", "--val_fraction=0.3")
+    assert mine.read_bytes() == b"{}"
 
 
 @pytest.mark.parametrize("name", ["corpus.jsonl.txt", "corpus.txt"])

@@ -1,0 +1,1 @@
+"""The parts of `common.data.chat_template`."""
