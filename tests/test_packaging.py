@@ -12,8 +12,10 @@ import sys
 import numpy as np
 import pytest
 
-from common.hub import MODEL_FILES, NotServed, download
+from common.hub import MODEL_FILES, TOKENIZER_FILES, NotServed, download
 from experiments.helpers.harness import flags
+from tests.chats import chat_tokenizer, turns, write_records
+from tests.stored_models import save_llama
 from tests.support import ROOT, TINY, column, copy_source, python_path
 
 pytestmark = pytest.mark.slow
@@ -52,6 +54,35 @@ def follow(guide, folder, installed):
     """Runs the page's commands, as far as they need no GPU. Returns what they printed."""
     page = (ROOT / "docs" / guide).read_text().partition("## On GPUs")[0]
     return shell("\n".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL)), folder, installed)
+
+
+@pytest.mark.thorough
+def test_each_command_of_the_readme_as_it_is_written(installed, tmp_path):
+    """What would take a GPU's days gets one more flag, which ends it early. tests/experiments runs `make demo`."""
+    page = (ROOT / "README.md").read_text()
+    try:
+        download(re.search(r"--tokenizer ([\w-]+/[\w-]+)", page)[1], TOKENIZER_FILES)
+    except NotServed as reason:
+        pytest.skip(f"the tokenizer cannot be had here: {reason}")
+    sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
+    save_llama(tmp_path / "MODEL", max_position_embeddings=32768, **sizes)
+    chat_tokenizer(tmp_path / "MODEL")
+    write_records(tmp_path / "chats.jsonl", [{"messages": turns("Who are you?", "Ringo.")}] * 8)
+    (tmp_path / "corpus").mkdir()
+    (tmp_path / "corpus/book.txt").write_text("The ring turns twice, and agrees. " * 5000)
+    shell("twinring prepare corpus --out data/books --tokenizer MODEL", tmp_path, installed)
+    endings = {"train --config llama_1b": "--dry_run", "twinring train": "--train.stop_at=0", "evaluate": "--trials 1"}
+    commands = re.findall(r"`(twinring \w+ [^`]+)`", page)
+    assert len(commands) == 7
+    for command in commands:
+        ending = next((flag for words, flag in endings.items() if words in command), "")
+        shell(f"{command} {ending}", tmp_path, installed)
+    exported = json.loads((tmp_path / "model/config.json").read_text())
+    assert exported["rope_scaling"]["original_max_position_embeddings"] == 32768
+    assert set(column(next(tmp_path.rglob("tasks.csv")).parent, "length", "tasks.csv")) == {8192, 32768}
+    assert (tmp_path / "runs/0002/checkpoints/step_000000").is_dir()
+    (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])
+    assert 0 < float(shell("python example.py 2> log", tmp_path, installed).split()[-1]) < 4
 
 
 @pytest.mark.thorough

@@ -15,6 +15,24 @@ Flags override the `--config` file or preset, which overrides a checkpoint's set
 a list of paths as a JSON array and any other list with commas. Paths are relative to the working directory.
 A TOML file holds `key = value` lines under `[section]` headings, in UTF-8 or UTF-16, up to {MAX_FILE_MB} MiB.
 """
+_DEFAULTS = """\
+## Defaults that follow the run
+
+The banner and `--dry_run` show what was chosen. A run records it, and keeps it at every resume.
+
+| unless you give | it is |
+|---|---|
+| `schedule.max_lr` | from `checkpoint.init_from`, 2e-5, or 2e-4 with LoRA |
+| `loss.balance_weight` | from `checkpoint.init_from`, the source's `router_aux_loss_coef` |
+| `train.steps` or `train.epochs` | for conversations, 3 epochs |
+| `train.global_batch_tokens` | 65,536, or in a run by epochs at most a sixteenth of one; rounded up to whole micro-batches on every rank |
+| `schedule.warmup_steps` | 100, or a tenth of a shorter run |
+| `lora.tokens` | the data's special tokens that the base [never learnt](lora.md) |
+| `watchdog.timeout_s` | 600, or more for a [long step](clusters.md) |
+
+A preset's warm-up and decay give way in a run that is too short for them, and its batch is rounded up for another
+`data.seq_len`. A value from your own flags or file never changes; if it cannot work, it is refused.\
+"""
 
 
 def help_text(usage: str) -> str:
@@ -26,7 +44,7 @@ def help_text(usage: str) -> str:
 
 
 def reference_page() -> str:
-    lines = [_PAGE_HEAD, f"Presets: {', '.join(f'`{name}`' for name in preset_names())}."]
+    lines = [_PAGE_HEAD, f"Presets: {', '.join(f'`{name}`' for name in preset_names())}.", "", _DEFAULTS]
     for section, keys in _sections().items():
         lines += ["", f"## {section}", "", "| key | default | meaning |", "|---|---|---|"]
         lines += [f"| `{key.name}` | `{_default(key)}` | {_meaning(key)} |" for key in keys]

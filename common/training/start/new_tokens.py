@@ -2,7 +2,8 @@
 
 Pre-training pushes the head's rows of all tokens that never occur in one direction, so they end up alike. Adapters
 change only what enters the head, and can then never make one of those tokens likelier than the others: the model could
-not learn to end its turn. So under LoRA their rows train too.
+not learn to end its turn. So under LoRA their rows train too. The test errs on that side: a row that trains
+needlessly costs next to nothing.
 """
 
 import re
