@@ -22,6 +22,7 @@ def run(arguments: list[str]) -> None:
     parser.flag("--ignore_plugins", bool, help="the run's plugins left the model as it was")
     parser.flag("--adapter", bool, help="write a LoRA run as a PEFT folder, in place of merging it")
     parser.flag("--base", help="where the run's frozen weights lie now, or an export of them", metavar="FOLDER")
+    parser.flag("--checkpoint.base", help="the same, as the other commands spell it", dest="base", metavar="FOLDER")
     export_newest(**vars(parser.options(arguments)))
 
 

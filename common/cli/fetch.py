@@ -6,7 +6,7 @@ from pathlib import Path
 from common.config.tool_flags import ToolParser
 from common.errors import InputError, disk_trouble, os_error_in, printable
 from common.files import draft_folder, read_json
-from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
+from common.hub import CONFIG_FILES, MODEL_FILES, TEMPLATE_FILES, TOKENIZER_FILES, NotServed, download, is_hub_name
 
 
 def run(arguments: list[str]) -> None:
@@ -17,22 +17,24 @@ def run(arguments: list[str]) -> None:
     options = parser.options(arguments)
     if not is_hub_name(options.name):
         raise InputError(f"{options.name} is not a Hub name; give one such as Qwen/Qwen3-0.6B, with no https://")
-    patterns = (*TOKENIZER_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES
+    patterns = (*TOKENIZER_FILES, *TEMPLATE_FILES, *CONFIG_FILES) if options.tokenizer_only else MODEL_FILES
     with draft_folder(options.out) as draft:
         files = _download(options.name, patterns)
-        names = [path.name for path in files]
         if options.tokenizer_only:
-            _require_tokenizer(options.name, names)
+            _require_tokenizer(options.name, files)
         else:
             _require_weights(options.name, files)
-        for path in files:  # copies, because the cache holds links, which would not survive a move to another machine
-            shutil.copyfile(path, draft / path.name)
-    print(printable(f"{options.out} now holds {', '.join(names)}"))
-    if "tokenizer.json" not in names:
+        # Copies, because the cache holds links, which would not survive a move to another machine.
+        for name, path in files.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, draft / name)
+    print(printable(f"{options.out} now holds {', '.join(files)}"))
+    if "tokenizer.json" not in files:
         print("warning: that repository has no tokenizer.json, so --tokenizer cannot take the folder")
 
 
-def _download(name: str, patterns: tuple[str, ...]) -> list[Path]:
+def _download(name: str, patterns: tuple[str, ...]) -> dict[str, Path]:
+    """Each file's place in the cache, by its path in the repository."""
     try:
         cached = download(name, patterns)
     except NotServed as reason:
@@ -43,27 +45,26 @@ def _download(name: str, patterns: tuple[str, ...]) -> list[Path]:
     files = sorted({path for pattern in patterns for path in cached.glob(pattern) if path.is_file()})
     if not files:
         raise InputError(f"{name} holds neither a model nor a tokenizer that Twinring reads; check the name")
-    return files
+    return {str(path.relative_to(cached)): path for path in files}
 
 
-def _require_tokenizer(name: str, names: list[str]) -> None:
-    if "tokenizer.json" not in names:
+def _require_tokenizer(name: str, files: dict[str, Path]) -> None:
+    if "tokenizer.json" not in files:
         raise InputError(
             f"{name} has no tokenizer.json; write one with transformers' "
             "AutoTokenizer.from_pretrained(NAME).save_pretrained(FOLDER), and use that folder"
         )
 
 
-def _require_weights(name: str, files: list[Path]) -> None:
+def _require_weights(name: str, files: dict[str, Path]) -> None:
     """Out of the Hub's reach the cache serves, and a broken download may have left it with only some of them."""
-    by_name = {path.name: path for path in files}
-    if "model.safetensors" in by_name:
+    if "model.safetensors" in files:
         return
-    if not (index := by_name.get("model.safetensors.index.json")):
+    if not (index := files.get("model.safetensors.index.json")):
         raise InputError(
             f"{name} has no model.safetensors, and pickled weights are never loaded; convert them with transformers' "
             "from_pretrained and save_pretrained, or add --tokenizer_only"
         )
     places = read_json(index).get("weight_map")
-    if missing := sorted(set(map(str, places.values() if isinstance(places, dict) else ())) - by_name.keys()):
+    if missing := sorted(set(map(str, places.values() if isinstance(places, dict) else ())) - files.keys()):
         raise InputError(f"the download of {name} lacks {missing[0]}; repeat this on a machine with access")

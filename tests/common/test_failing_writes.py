@@ -102,3 +102,7 @@ def test_fetch_stages_a_whole_model_or_nothing(monkeypatch):
         fetch.run(arguments)
     (cache / "model-1.safetensors").write_bytes(bytes(500))
     assert_nothing_changes(lambda: fetch.run(arguments))
+    (cache / "additional_chat_templates").mkdir()
+    (cache / "additional_chat_templates/tool_use.jinja").write_text("tools")
+    fetch.run(arguments)
+    assert Path("staged/additional_chat_templates/tool_use.jinja").read_text() == "tools"

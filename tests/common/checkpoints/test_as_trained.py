@@ -13,6 +13,7 @@ from common.checkpoints.checksums import seal_files
 from common.checkpoints.manifest import Base, read_manifest, write_manifest
 from common.checkpoints.tokens import bind_tokenizer, end_tokens
 from common.checkpoints.trained import Trained
+from common.cli import export
 from common.config.schema import DataConfig
 from common.data.corpus import open_corpus
 from common.errors import InputError
@@ -77,7 +78,7 @@ def test_an_adapter_is_refused_if_its_base_would_compute_otherwise(run, settings
 def test_an_adapter_names_its_base_from_anywhere_and_minds_no_setting_without_effect(run, lora):
     reseal(run, {"rope.beta_fast": 8.0, "model.init_std": 0.1})
     shutil.copytree(lora.with_name("base"), "moved")
-    twinring.export(run, "out", adapter=True, base="moved")
+    export.run(["run", "out", "--adapter", "--checkpoint.base=moved"])
     assert read("out/adapter_config.json")["base_model_name_or_path"] == str(Path("moved").resolve())
     reseal(run, base=Base([], 0, read_manifest(run / NEWEST).base.digests))
     with pytest.raises(InputError, match="random weights"):
