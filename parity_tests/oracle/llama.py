@@ -243,7 +243,8 @@ def _add_adapters(
     for index, layer in enumerate(model.model.layers if rank else ()):
         scale = (settings["lora.alpha"] or 2 * rank) / rank
         for name, linear in list(layer.named_modules()):
-            if (target := name.rpartition(".")[2].removesuffix("_proj")) in settings["lora.targets"]:
+            target = name.rpartition(".")[2].removesuffix("_proj")
+            if name.endswith("_proj") and target in settings["lora.targets"]:  # a router is called `gate` too
                 linear.a = adapters[f"layers.{index}.lora_{target}_a"] = torch.nn.Linear(
                     linear.in_features, rank, False
                 )
