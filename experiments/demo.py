@@ -12,7 +12,8 @@ from common.cluster.launch import python_with_same_path
 from common.config.tool_flags import ToolParser
 from common.display import new_figure, table
 from common.errors import exit_status
-from common.files import claim_numbered_folder
+from common.files import claim_numbered_folder, write_outputs
+from common.report.drawing import as_png
 from common.runs.tables import METRICS, read_rows
 
 # Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
@@ -58,7 +59,7 @@ def plot(in_torch: np.ndarray, in_jax: np.ndarray, gap: np.ndarray, path: Path) 
     left.legend()
     right.semilogy(np.flatnonzero(gap), gap[gap > 0], ".", markersize=3, color="#053061")
     right.set(title="Relative gap between the losses", xlabel="step", ylim=(1e-9, 1e-1))
-    figure.savefig(path)
+    write_outputs({path: as_png(figure)})
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from common.cluster.launch import python_with_same_path
 from common.config.tool_flags import ToolParser
 from common.display import RESULTS, table
 from common.errors import InputError, exit_status
-from common.files import read_json
+from common.files import read_json, write_outputs
 from common.model.flops import peak_tflops
 from experiments.helpers.harness import TIMED_OUT, flags, run_job
 
@@ -198,8 +198,8 @@ def main() -> int:
         rows.append(row)
         print(f"{row['status']:<10} {row['check']}: {row['detail']}", flush=True)
         report = table(("check", "status", "detail"), ((r["check"], r["status"], r["detail"]) for r in rows))
-        (options.out / "report.md").write_text(f"# GPU check\n\n{machine}\n\n{report}\n")
-        (options.out / "report.json").write_text(json.dumps({"machine": machine, "checks": rows}, indent=1))
+        write_outputs({options.out / "report.md": f"# GPU check\n\n{machine}\n\n{report}\n"})
+        write_outputs({options.out / "report.json": json.dumps({"machine": machine, "checks": rows}, indent=1)})
     counts = Counter(row["status"] for row in rows)
     print(f"{', '.join(f'{status}: {count}' for status, count in counts.items())}. Report: {options.out / 'report.md'}")
     return 1 if counts["FAILED"] or counts["unfinished"] else 0

@@ -13,6 +13,7 @@ from common.config.build import load_config
 from common.config.tool_flags import ToolParser
 from common.context.kernel_check import Attended, Case, check_kernel, make_case
 from common.errors import exit_status
+from common.files import write_outputs
 
 Run = Callable[[int, str, Case], Attended]  # (cp, kernel, case)
 
@@ -70,7 +71,7 @@ def main() -> None:
             except Exception as error:
                 row |= {"status": "FAILED", "detail": f"{type(error).__name__}: {error}"[:600]}
             rows.append(row)
-            options.out.write_text(json.dumps(rows))  # after each, since a bad kernel can take the process down
+            write_outputs({options.out: json.dumps(rows)})  # after each, since a bad kernel can take the process down
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from common.config.tool_flags import ToolParser
 from common.errors import exit_status
+from common.files import write_outputs
 from common.imports import import_for_good
 
 Products = dict[str, Callable[[], object]]
@@ -45,7 +46,7 @@ def main() -> None:
         products |= find(options.device, options.dtype) if find_spec(library) else {}
     flops = 2 * _SIZE[options.device] ** 3
     rates = {name: flops / min(timeit.repeat(product, number=1, repeat=4)) for name, product in products.items()}
-    options.out.write_text(json.dumps(rates))
+    write_outputs({options.out: json.dumps(rates)})
 
 
 if __name__ == "__main__":

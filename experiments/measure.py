@@ -16,6 +16,7 @@ from common.config.schema import Config
 from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.data.batch import Batch
+from common.files import write_outputs
 from common.imports import require
 from common.model.flops import flops_per_token
 from common.model.parameters import initial_state
@@ -87,7 +88,7 @@ def main() -> int:
             "kernel": backend.platform.kernel,
         }
         if setup.peers.rank == 0:
-            options.out.write_text(json.dumps(report))
+            write_outputs({options.out: json.dumps(report)})
         backend.close()
 
     return on_every_rank(engine, on_one_rank(asked) if options.lone_rank else asked, measure)

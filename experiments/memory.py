@@ -15,6 +15,7 @@ from common.config.tool_flags import ToolParser
 from common.context.layout import Layout
 from common.display import results_folder, table, write_csv
 from common.errors import Fault, exit_status
+from common.files import write_outputs
 from common.planning.memory import Footprint, footprint
 from experiments.helpers.harness import flags, run_job
 
@@ -113,7 +114,7 @@ def main() -> None:
     header = ("case", "backend", "method", "peak GB a rank", "beyond the state", "planned", "planner's error")
     text = table(header, map(_cells, rows))
     write_csv(folder / "memory.csv", rows)
-    (folder / "memory.md").write_text(text + "\n")
+    write_outputs({folder / "memory.md": text + "\n"})
     print(f"\n{text}\n\nwrote {folder / 'memory'}.md and .csv")
 
 

@@ -19,6 +19,7 @@ from common.cluster.launch import python_with_same_path
 from common.config.keys import Settings
 from common.config.tool_flags import ToolParser
 from common.errors import Fault, exit_status
+from common.files import write_outputs
 from common.report.records import read_records
 from experiments.helpers.harness import flags
 from experiments.helpers.ranks import Ranks
@@ -110,7 +111,7 @@ def main() -> None:
             rows.append(row | judge(found, alone[precision], precision))
         except Fault as error:
             rows.append(row | {"status": "FAILED", "detail": str(error)})
-        options.out.write_text(json.dumps(rows))
+        write_outputs({options.out: json.dumps(rows)})
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ from common.backend.interface import BACKENDS
 from common.config.keys import Settings
 from common.config.tool_flags import ToolParser
 from common.errors import FAULT, Fault, exit_status
-from common.files import read_json
+from common.files import read_json, write_outputs
 from common.profiling.summary import describe
 from common.runs.run_folder import read_status
 from common.runs.tables import EVAL, METRICS, read_rows
@@ -142,7 +142,7 @@ def main() -> None:
             row |= {"status": "passed", "detail": detail}
         except Fault as error:
             row |= {"status": "FAILED", "detail": str(error)}
-    options.out.write_text(json.dumps([row]))
+    write_outputs({options.out: json.dumps([row])})
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from common.backend.choice import backend_named
 from common.config.schema import Config
 from common.config.write import as_toml
 from common.errors import InputError
+from common.files import write_outputs
 from common.patches import refuse_patches
 from common.runs.run_folder import read_status
 from twinring._config import asked_settings
@@ -33,7 +34,7 @@ def train(config: Config, backend: str | None = None, on_step: OnRow | None = No
     settings = asked_settings(config)
     with tempfile.TemporaryDirectory(prefix="twinring_") as folder:
         file = Path(folder, "config.toml")
-        file.write_text(as_toml(settings), encoding="utf-8")
+        write_outputs({file: as_toml(settings)})
         unset = [f"--{name}=auto" for name, value in settings.items() if value is None]  # TOML has no word for that
         told = run_command(module, [f"--config={file}", *unset], on_step, quiet)
     run_dir = Path(told["run_dir"])

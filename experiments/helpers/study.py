@@ -20,6 +20,8 @@ from common.config.write import as_toml
 from common.data.corpus import open_corpus
 from common.display import results_folder, write_csv
 from common.errors import Fault, InputError, printable
+from common.files import write_outputs
+from common.report.drawing import as_png
 from common.report.records import Record, read_records
 from experiments.helpers.harness import Refusal, flags, run_logged
 
@@ -65,7 +67,7 @@ class Study:
     def __init__(self, name: str, out: Path | None, settings: Settings) -> None:
         self.name, self.folder = name, results_folder(out, name)
         self.config_file = self.folder / "base.toml"
-        self.config_file.write_text(as_toml(settings), encoding="utf-8")
+        write_outputs({self.config_file: as_toml(settings)})
 
     def train(self, backend: str, name: str, changes: Settings, from_base: bool = True) -> Record:
         """A branch leaves out the base config, since its checkpoint brings it."""
@@ -79,8 +81,8 @@ class Study:
     def publish(self, text: str, rows: Sequence[Mapping[str, Any]], figure: Any) -> None:
         stem = self.folder / self.name
         write_csv(stem.with_suffix(".csv"), rows)
-        stem.with_suffix(".md").write_text(text + "\n", encoding="utf-8")
-        figure.savefig(stem.with_suffix(".png"))
+        write_outputs({stem.with_suffix(".md"): text + "\n"})
+        write_outputs({stem.with_suffix(".png"): as_png(figure)})
         print(printable(f"\n{text}\n\nwrote {stem}.md, .csv and .png"))
 
     def _run(self, module: str, name: str, arguments: list[str]) -> Record:
