@@ -47,22 +47,27 @@ def answer_spans(trace: Trace, messages: Sequence[Message], frame: Frame) -> dic
 
 def _start(text: str, cursor: int, first: Piece, frame: Frame, after_answer: bool) -> int:
     """Content starts where it starts. Reasoning and calls also take in the words with which the template opens them."""
-    if first.kind == "text" or first.lead.strip():
-        header = text.rfind(frame.header, cursor, first.start)
-        earliest = header + len(frame.header) if frame.header and header >= 0 else cursor
+    header = text.find(frame.header, cursor, first.start) if frame.header else -1
+    past_header = header + len(frame.header) if header >= 0 else cursor
+    past_filler = _past_filler(text, past_header, first.start, frame)
+    if first.lead.strip():  # such as `<think>`, which counts where the template has left it as it was
         for lead in (first.lead, first.lead.lstrip()):
-            if text.endswith(lead, earliest, first.start) and (lead or first.kind == "text"):
+            if text.endswith(lead, past_header, first.start):
                 return first.start - len(lead)
-        if first.kind == "text":
-            return first.start
-    if frame.header and (place := text.find(frame.header, cursor, first.start)) >= 0:
-        return _past_filler(text, place + len(frame.header), first.start, frame)
+    if first.kind == "text":  # with as much of the white space before it as the template has kept
+        return first.start - min(_trailing_space(first.lead), _trailing_space(text[past_filler : first.start]))
+    if header >= 0:
+        return past_filler
     for opening in frame.other_openings:
         if (place := text.rfind(opening, cursor, first.start)) >= 0:
             return _past_filler(text, place + len(opening), first.start, frame)
     if after_answer:  # the template goes on in the same turn
         return cursor
     raise Untraceable
+
+
+def _trailing_space(text: str) -> int:
+    return len(text) - len(text.rstrip())
 
 
 def _past_filler(text: str, start: int, limit: int, frame: Frame) -> int:
@@ -83,11 +88,18 @@ def _end_of_text(text: str, stop: int, limit: int, frame: Frame) -> int:
 
 
 def _end_of_call(text: str, stop: int, limit: int, frame: Frame) -> int:
-    if (end := _past_first(text, frame.call_ends, stop, limit)) is not None:
-        return end
-    if limit < len(text):
-        raise Untraceable
-    return limit
+    """A call's own end token may be followed by others, up to the usual one."""
+    end = _past_first(text, frame.call_ends, stop, limit)
+    if end is None:
+        if limit < len(text):
+            raise Untraceable
+        return limit
+    place = end
+    while not text.endswith(tuple(frame.ends), stop, place):
+        if not (token := frame.added_token.match(text, place, limit)):
+            return end
+        place = token.end()
+    return place
 
 
 def _past_first(text: str, tokens: Sequence[str], start: int, limit: int) -> int | None:

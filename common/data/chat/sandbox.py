@@ -92,7 +92,12 @@ def _renderer(owner: int) -> subprocess.Popen[bytes]:
     """One for each process that needs it, whose id is `owner`."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("renderer.py"))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
-    atexit.register(lambda: owner == os.getpid() and _end(process))
+
+    @atexit.register
+    def end_with_owner() -> None:
+        if os.getpid() == owner:  # a forked child inherits this
+            _end(process)
+
     return process
 
 

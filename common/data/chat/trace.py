@@ -81,7 +81,8 @@ class Tracer:
         same, places = _unmarked(_ESCAPED_MARK.sub(lambda mark: chr(int(mark[1], 16)) + mark[2] + _END, with_marks))
         if same != text:
             raise Untraceable
-        found, dropped = [], []
+        found: list[Piece] = []
+        dropped: list[Piece] = []
         for number, piece in enumerate(marker.pieces):
             piece.start, piece.stop = places.get(str(number), [(-1, -1)])[0]
             is_whole = piece.start >= 0 and holds(text[piece.start : piece.stop], piece.text)

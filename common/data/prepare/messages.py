@@ -162,7 +162,7 @@ def _call(given: dict[str, Any]) -> dict[str, Any]:
         raise Broken("a tool call has no name")
     function = {key: value for key, value in function.items() if value is not None}
     aliases = [function.pop(field) for field in ("parameters", "args", "input") if field in function]
-    arguments = next(filter(None, [function.get("arguments"), *aliases]), {})
+    arguments: Any = next(filter(None, [function.get("arguments"), *aliases]), {})
     if not isinstance(arguments, dict | str):
         raise Broken(f"the arguments of the tool call {function['name'][:40]!r} are no object")
     if isinstance(arguments, str) and arguments.startswith('"{'):  # encoded twice already

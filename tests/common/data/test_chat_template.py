@@ -93,6 +93,7 @@ NO_HEADER = (
         (template(), turns("q", "<think>t</think>x<|end|>y<|end|>"), "user:q|assistant:[<think>t</think>x|y||]"),
         (EVERYTHING, [QUESTION, calls({"a": "<|end|>"})], 'user:q|assistant:[tide({"a": "|"})|]'),
         (template(), turns("q", "<think> </think> a"), "user:q|assistant:[<think> </think> a|]"),
+        (template("\n\n{{ m.content.lstrip('\\n') }}"), turns("q", "\n  a"), "user:\n\nq|assistant:\n\n[  a|]"),
         (EVERYTHING, ROUND, ROUND_TEXT),
         (template(CONTENT + AS_TEXT), ROUND, ROUND_TEXT),
         (template(CONTENT + AS_TEXT), [QUESTION, calls('{"a":1}')], 'user:q|assistant:[tide({"a":1})|]'),
