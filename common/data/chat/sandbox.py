@@ -93,11 +93,11 @@ def _renderer(owner: int) -> subprocess.Popen[bytes]:
     command = [sys.executable, "-P", str(Path(__file__).with_name("renderer.py"))]
     process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
 
-    @atexit.register
     def end_with_owner() -> None:
         if os.getpid() == owner:  # a forked child inherits this
             _end(process)
 
+    atexit.register(end_with_owner)
     return process
 
 
