@@ -73,7 +73,9 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
         "speed.attention": "auto",
     }
     # These two compare whole heads and whole blocks, which a rank of tp, or a block with experts, does not give.
-    apart: tuple[str, ...] = ("ring", "block") if config.parallel.tp > 1 else ("block",) if config.model.n_experts else ()
+    apart: tuple[str, ...] = (
+        ("ring", "block") if config.parallel.tp > 1 else ("block",) if config.model.n_experts else ()
+    )
     if config.lora.rank and beyond_transformers(config.model):  # its base could not be stored
         apart += ("training", "handover")
     rungs = tuple(rung for rung in RUNGS if rung not in apart)
