@@ -147,7 +147,7 @@ def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, 
     save_file({name: values.astype(dtype) for name, values in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
     lora = model.lora
     adapted = {entry.leaf.split("_")[1] for entry in adapters}  # experts have none
-    description = {
+    description: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
         "base_model_name_or_path": base,

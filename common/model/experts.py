@@ -33,7 +33,7 @@ def balance_factors(config: Config, filled: np.ndarray) -> np.ndarray:
     """
     model = config.model
     choices_by_tokens = np.maximum(filled, 1.0) ** 2 * model.experts_per_token
-    terms = expert_layers(config) * max(1, np.count_nonzero(filled)) * config.parallel.tp
+    terms = expert_layers(config) * max(1, int(np.count_nonzero(filled))) * config.parallel.tp
     return config.loss.balance_weight * model.n_experts / choices_by_tokens / terms
 
 

@@ -193,7 +193,7 @@ class TorchMemory:
         """cuBLAS's workspace, the RoPE tables, and the buffers that the ring and the windows keep."""
         config, layout, x = self._config, self._layout, self._tensors
         positions = layout.seq_len if layout.moves_with_documents else layout.local_length
-        total = self._on_gpu * _CUBLAS_WORKSPACE + positions * config.model.head_dim * self._wide
+        total: float = self._on_gpu * _CUBLAS_WORKSPACE + positions * config.model.head_dim * self._wide
         if layout.ring_size == 1:
             return total
         keys_and_values = 2 * x.sent_keys

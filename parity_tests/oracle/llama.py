@@ -187,7 +187,7 @@ class Llama:
                 for logits in self._router_logits
                 for of_row, length in zip(logits.view(*entropy.shape, -1), filled[first:], strict=False)
                 if length
-            ) / max(1, len(self._router_logits) * np.count_nonzero(filled))
+            ) / max(1, len(self._router_logits) * int(np.count_nonzero(filled)))
             self.extra_terms["balance_loss"] += float(torch.as_tensor(balance).detach())
             ((entropy + z_loss).sum() / counted.sum() + balance).backward()
         learning = {name: parts for name, parts in self._parameters.items() if name not in self._settings["frozen"]}
