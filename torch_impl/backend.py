@@ -107,6 +107,7 @@ class TorchBackend:
         self._edge_buffers: defaultdict[object, Buffer] = defaultdict(Buffer)
         self._inboxes = TwoInboxes(mesh.ring)
         self._outbox = Buffer()
+        self._attention_type = getattr(torch, precision.attention)
         self._wide = getattr(torch, precision.wide)
         tables = rope_tables(config.rope, config.model.head_dim, layout.reachable_positions(mesh.world.index))
         self._cos, self._sin = (torch.from_numpy(table).to(device, self._wide) for table in tables)
@@ -127,6 +128,8 @@ class TorchBackend:
         return self._finish(self._launch(batch, lr, measured=True))
 
     def _launch(self, batch: Batch, lr: float, measured: bool) -> Outcome:
+        (_, *row), _ = self._layout.attention_shapes(self._config)
+        self._sums.compile_for(row, self._attention_type, self._mesh.device)
         # A tensor, since the compiler would build a number into its code.
         scale = torch.full((), 1 / batch.target_count, dtype=self._wide, device=self._mesh.device)
         return self._programs.step(self._training_share(batch), (self._cos, self._sin), scale, lr, measured)

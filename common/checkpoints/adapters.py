@@ -64,7 +64,7 @@ def peft_settings(folder: Path) -> Settings:
         ) from None
 
 
-def peft_reader(folder: Path, model: ModelConfig, base: StateReader | None = None) -> StateReader:
+def peft_reader(folder: Path, model: ModelConfig, base: StateReader) -> StateReader:
     """PEFT stores a token's whole row, so its change needs the `base`. A row that the folder lacks starts unchanged."""
     table = {entry.name: entry for entry in parameters(model)}
     tokens = _tokens_that_fit(folder, model)
@@ -74,8 +74,6 @@ def peft_reader(folder: Path, model: ModelConfig, base: StateReader | None = Non
     found = _load_tensors(folder, expected)
     values = {name: found[tensor] for name, tensor in names.items()}
     for leaf, ids in tokens.items():
-        if base is None:
-            raise InputError(f"{folder} has trained tokens, which need their base; give that as checkpoint.init_from")
         changes = values[TOKEN_ROWS[leaf]] = np.zeros(table[TOKEN_ROWS[leaf]].shape)
         changes[token_slots(model)[ids]] = found[_rows_name(leaf)].astype(np.float64) - _rows(base, table[leaf], ids)
 

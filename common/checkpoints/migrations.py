@@ -16,7 +16,7 @@ def _from_version_2(content: Content) -> Content:
     """What a rollback undid must not count towards train.epochs. The tokens went back, and the cursor did not."""
     state, cursor = content["state"], content["state"]["cursor"]
     undone = cursor["windows"] - state["tokens"] // content["config"]["data.seq_len"] if state["rollbacks"] else 0
-    more = {"cursor": cursor | {"credit": -max(0, undone)}, "best_on": None, "former_bests": []}
+    more: Content = {"cursor": cursor | {"credit": -max(0, undone)}, "best_on": None, "former_bests": []}
     return content | {"state": state | more}
 
 

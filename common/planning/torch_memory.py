@@ -45,9 +45,10 @@ class TorchMemory:
         self._tensors = x = Tensors.of(config, layout, precision, device)
         self._trained = of_rank(config, layout)
         self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
-        self._whole_block = self._of_attention() + (x.stream if config.speed.mlp_chunk_tokens else self._of_mlp())
+        into_chunks = x.from_wo if self._compiled else x.stream
+        self._whole_block = self._of_attention() + (into_chunks if config.speed.mlp_chunk_tokens else self._of_mlp())
         self._dropped = set(config.lora.targets) if config.lora.rank and config.lora.dropout else set()
-        self.kept = x.kept(config.speed.recompute, self._whole_block - self._spared_by_dropout())
+        self.kept = x.kept(config.speed.recompute, self._whole_block - self._inputs_computed_again())
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
@@ -75,7 +76,7 @@ class TorchMemory:
         peak = max(
             at_loss * self.kept + self._in_loss(),
             (at_block - 1) * self.kept + self._with_fsdp(in_block, at_block < layers),
-            self._in_reduction(),
+            self._in_reduction(at_block - 1),
             self._in_muon(),
         )
         activations = min(peak, at_block * self.kept)
@@ -101,13 +102,14 @@ class TorchMemory:
         streams = 1 if self._on_gpu and not x.dispatched else 2
         return streams * x.stream + x.into_mlp + 4 * self._load * x.hidden + (1 + self._load) * x.dispatched
 
-    def _spared_by_dropout(self) -> float:
-        """Compiled, an adapter's input is computed again with its mask, and is not kept."""
-        x = self._tensors
-        if not (self._compiled and self._dropped):
+    def _inputs_computed_again(self) -> float:
+        """Compiled, a Linear's input is not kept if the backward pass has to round it to FP8, or to mask it."""
+        x, fp8 = self._tensors, self._precision.fp8_groups
+        if not self._compiled:
             return 0
         is_plain_mlp = not (x.dispatched or self._config.speed.mlp_chunk_tokens)
-        return x.into_qkv + is_plain_mlp * (x.into_mlp + x.hidden)
+        of_attention = x.into_qkv if self._dropped or "qkv" in fp8 else 0
+        return of_attention + (x.into_mlp + x.hidden if is_plain_mlp and (self._dropped or "mlp" in fp8) else 0)
 
     def _mlp_gradients(self) -> float:
         """Two of the MLP's width. In eager mode, drawing the mask of `down` takes more."""
@@ -176,12 +178,12 @@ class TorchMemory:
         gathered = as_computed(trained + largest_block(frozen), self._precision)
         return gathered, BYTES[self._precision.reduce] * elements(trained)
 
-    def _in_reduction(self) -> float:
+    def _in_reduction(self, blocks_kept: int) -> float:
         """gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass."""
         gathered, leaving = self._fsdp_block()
         uses_gloo = not self._on_gpu and self._layout.shard_size > 1
         copies = uses_gloo * BYTES[self._precision.reduce] * elements(self._whole)
-        return max(copies, (self._config.model.n_layers - 1) * self.kept + 2 * gathered + 2 * leaving)
+        return max(copies, blocks_kept * self.kept + 2 * gathered + 2 * leaving)
 
     def _in_muon(self) -> float:
         """A rank's share, twice on the way out and twice on the way back; and the matrix that it is working on."""

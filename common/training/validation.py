@@ -60,8 +60,9 @@ def mean_losses(
         sums += losses.sum(axis=1, dtype=np.float64).tolist()
         in_row += counted.sum(axis=1).tolist()
     means = (total / at_position.clip(min=1), np.array(sums) / np.maximum(in_row, 1))
-    counts = (None, None) if batch.counted is None else (at_position, np.array(in_row))
-    return Losses(*means, *counts, text.hexdigest()[:16])
+    if batch.counted is None:
+        return Losses(*means, None, None, text.hexdigest()[:16])
+    return Losses(*means, at_position, np.array(in_row), text.hexdigest()[:16])
 
 
 def loss_by_position(

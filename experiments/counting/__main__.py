@@ -20,6 +20,7 @@ from common.config.sources import parse_request
 from common.config.tool_flags import ToolParser
 from common.context.layout import Layout
 from common.errors import Fault, InputError
+from common.files import write_outputs
 from common.imports import require
 from common.planning.cards import RESERVABLE_SHARE, USABLE_SHARE
 from common.planning.memory import footprint
@@ -60,7 +61,7 @@ def main() -> None:
         counts = vars(_in_jax(config, options))
         print(json.dumps({name: value for name, value in counts.items() if name != "order"}, indent=1))
     if options.out:
-        options.out.write_text(json.dumps(counts))
+        write_outputs({options.out: json.dumps(counts)})
 
 
 def _check(options: argparse.Namespace) -> None:
@@ -125,7 +126,7 @@ def _for_target(config: Config, name: str, hlo: Path | None) -> dict[str, Any]:
     if compiled.peak_bytes > USABLE_SHARE * target.memory_gb * 1e9:
         print("That DOES NOT FIT the card, and XLA may have exposed transfers to save memory; try `twinring plan`.")
     if hlo:
-        hlo.write_text(compiled.text)
+        write_outputs({hlo: compiled.text})
     memory = {name: getattr(compiled, name) for name in ("peak_bytes", "state_bytes", "host_bytes")}
     return vars(compiled.schedule) | memory
 

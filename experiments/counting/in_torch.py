@@ -103,7 +103,6 @@ def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workl
     layout = Layout.of(config)
     tally = Tally()
     backend = _start(config, _AbsentPeers(rank, layout.world, answers), tally)
-    tally.state_bytes = torch.cuda.memory_allocated()
 
     def train(step: int) -> None:
         batch = random_batch(config, step, workload.mean_document)
@@ -111,6 +110,7 @@ def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workl
 
     with _made_up_routing(config, rank, workload.expert_load):
         train(0)
+        tally.state_bytes = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         before = _counters()
         with tallied(tally), _lines_that_wait() as lines:

@@ -124,9 +124,20 @@ def test_the_other_cards_take_the_step(target, kernel):
     assert_a_card_would_take_it(counts, REFERENCE, settings)
 
 
-@pytest.mark.parametrize("preset", ["llama_1b_32k", "llama_1b_1m", "llama_8b_128k", "llama_70b_128k", "moe_30b_32k"])
-def test_at_full_depth_the_plan_holds_and_the_allocator_reserves_little_more(preset):
-    settings = shallow(preset, {"model.n_layers": load_config(preset).model.n_layers})
+@pytest.mark.parametrize(
+    ("preset", "changes"),
+    [
+        (REFERENCE, {"precision.fp8_layers": ("qkv", "wo", "mlp")}),
+        (REFERENCE, {"speed.mlp_chunk_tokens": 4096}),
+        ("llama_1b_1m", {"speed.offload": True}),
+        ("llama_8b_128k", {}),
+        ("llama_70b_128k", {}),
+        ("moe_30b_32k", {}),
+    ],
+    ids=str,
+)
+def test_at_full_depth_the_plan_holds_and_the_allocator_reserves_little_more(preset, changes):
+    settings = shallow(preset, {"model.n_layers": load_config(preset).model.n_layers} | changes)
     counts = on_mock(preset, settings)
     assert_a_card_would_take_it(counts, preset, settings)
     assert counts["reserved_gb"] <= min(1.2 * counts["peak_gb"], 72)

@@ -73,7 +73,6 @@ class Backward:
     ) -> None:
         self._kernel, self._q, self._out, self._lse, self._dout = kernel, q, out, lse, dout
         self._sums = sums or Sums()
-        self._sums.compile_for(q)
         self._dq: list[list[Part]] = []  # what is yet to be added up, a list for each `run`
 
     def alone(self, own: Sequence[Block], k: Tensor, v: Tensor) -> Gradients:

@@ -68,12 +68,15 @@ class Sums:
                 self._add(target[row, first:stop], addends)
         return target
 
-    def compile_for(self, like: Tensor) -> None:
-        """Meets every mix of types at once, since documents may not bring one up for many steps."""
+    def compile_for(self, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> None:
+        """Meets every mix of types at once, since documents may not bring one up for many steps.
+
+        `shape` is a row of queries. A program that was compiled for whole tensors serves their slices too.
+        """
         if self._ready:
             return
         self._ready = True
-        narrow = torch.empty_like(like[0])
+        narrow = torch.empty(shape, dtype=dtype, device=device)
         kinds = [narrow, widen(narrow)] if self._keeps_wide else [narrow]
         for out in kinds:
             self._run(_merge, torch.empty_like(out), narrow, widen(narrow[..., :1]).contiguous())

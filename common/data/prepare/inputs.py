@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from common.data.discovery import expand
+from common.data.downloads import unfinished_download
 from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX
 from common.data.splits import TEST, TRAIN, VAL, base_of, split_in, stem_of
 from common.errors import InputError
@@ -16,7 +17,6 @@ LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 TEXT_SUFFIXES = (".txt", ".text", ".md")
 TABLE_SUFFIXES = (".parquet", ".pq", ".arrow")
 FOREIGN_SUFFIXES = (".csv", ".tsv", ".xlsx", ".zip", ".tar", ".tgz", ".pdf", ".docx")  # they may hold data
-_UNFINISHED_SUFFIXES = (".part", ".partial", ".crdownload", ".incomplete", ".aria2", ".download")
 _TEXTLESS_SUFFIXES = (
     *(".bin", ".idx", MASK_SUFFIX, ".npy", ".safetensors", ".pyc", ".lock"),
     *(".png", ".jpg", ".jpeg", ".gif", ".svg", ".webp"),
@@ -69,6 +69,7 @@ def _unpacked_name(path: Path) -> Path:
 
 def _matches(path: Path) -> tuple[list[Path], list[Path]]:
     if path.exists() and not path.is_dir():
+        _require_finished(path, {path})
         return [path], []
     roots = [path] if path.is_dir() else expand(path)
     found = {file for root in roots for file in (_files_under(root) if root.is_dir() else [root])}
@@ -79,20 +80,15 @@ def _matches(path: Path) -> tuple[list[Path], list[Path]]:
         corpus = (corpus - unwanted(corpus)) or corpus
     if not corpus and not any(root.is_dir() for root in roots):  # a glob may name a suffix of its own
         corpus = found
-    _require_finished(path, [root for root in roots if root.is_dir()], found)
+    _require_finished(path, corpus | unknown)
     if corpus:
         _require_no_other_data(path, corpus, unknown - corpus)
     return list(corpus), list(found - corpus)
 
 
-def _require_finished(pattern: Path, folders: list[Path], found: set[Path]) -> None:
-    """The Hub's client keeps its unfinished files in a hidden folder, and leaves them there if it is interrupted."""
-    unfinished = [file for file in found if file.suffix.lower() in _UNFINISHED_SUFFIXES]
-    unfinished += [file for folder in folders for file in folder.glob(".cache/huggingface/download/**/*.incomplete")]
-    if unfinished:
-        raise InputError(
-            f"{pattern} holds {min(unfinished)}, so a download has not finished; finish it, or delete that file"
-        )
+def _require_finished(pattern: Path, files: set[Path]) -> None:
+    if sign := unfinished_download(pattern, files, lambda name: _is_corpus(Path(name))):
+        raise InputError(sign)
 
 
 def _require_no_other_data(pattern: Path, corpus: set[Path], unknown: set[Path]) -> None:

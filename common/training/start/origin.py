@@ -199,7 +199,8 @@ def _stored_weights(asked: Settings, folder: Path | None, verify: Verify, with_a
     source = asked["checkpoint.init_from"]
     copy = find_start_copy(folder, user_path(source)) if folder else None
     stored = open_weights(str(copy.readable) if copy else source, "checkpoint.init_from", verify, with_arrays)
-    return Origin("init", _undamaged(stored, "checkpoint.init_from"), asked, stored.settings, copy and copy.original)
+    stored = _undamaged(stored, "checkpoint.init_from")
+    return Origin("init", stored, asked, stored.settings, copy.original if copy else None)
 
 
 def _undamaged(stored: Stored, key: str) -> Stored:

@@ -9,7 +9,7 @@ import numpy as np
 
 from common.backend.interface import Engine
 from common.checkpoints.adapters import peft_reader
-from common.checkpoints.catalog import manifest_only, verifier
+from common.checkpoints.catalog import BASE, list_checkpoints, manifest_only, verifier
 from common.checkpoints.manifest import Base
 from common.checkpoints.state import RunState
 from common.checkpoints.tokens import bind_tokenizer
@@ -156,7 +156,9 @@ def prepare_run(
         corpus = peers.agree("the data", lambda: open_data(origin, config))
         config = peers.agree("the steps", lambda: with_steps_of_epochs(origin, config, corpus))
         config = _with_new_tokens(origin, with_patience(origin, config, backend), corpus, peers)
-        peers.from_first("the folder's config", lambda: hold.folder and hold.folder.require_edits_read(config, request))
+        peers.agree(
+            "the folder's config", lambda: hold.folder.require_edits_read(config, request) if hold.folder else None
+        )
         compare_ranks(peers, {"the data's fingerprint": corpus.fingerprint, **recorded_settings(config)})
         state = peers.agree("the starting state", lambda: starting_state(origin, config, corpus, warnings.append))
 
@@ -257,9 +259,11 @@ def _with_new_tokens(origin: Origin, config: Config, corpus: Corpus, peers: Peer
 
 
 def _hold_base(origin: Origin, digests: dict[str, str], run: Path) -> str | None:
+    if origin.kind == "resume" and (held := list_checkpoints(run, BASE)):
+        return str(held[0].absolute())
     base = base_to_hold(origin, digests)
     copy = keep_base_copy(run, Path(base)) if base else None
-    return copy and str(copy.absolute())
+    return str(copy.absolute()) if copy else None
 
 
 def _with_start_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
@@ -295,7 +299,7 @@ def _start_reader(origin: Origin, config: Config, warn: Callable[[str], None] = 
     if origin.kind == "init":
         stored = origin.stored.plain_reader()
         if config.lora.init_from:
-            adapters = peft_reader(user_path(config.lora.init_from), config.model)
+            adapters = peft_reader(user_path(config.lora.init_from), config.model, stored)
     else:
         stored = adapters = origin.stored.reader(origin.kind == "resume" or not config.checkpoint.reset_optimizer)
     new = {entry.name for entry in origin.stored.new_parameters()}
