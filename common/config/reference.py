@@ -25,7 +25,7 @@ The banner and `--dry_run` show what was chosen. A run records it, and keeps it 
 | `schedule.max_lr` | from `checkpoint.init_from`, 2e-5, or 2e-4 with LoRA |
 | `loss.balance_weight` | from `checkpoint.init_from`, the source's `router_aux_loss_coef` |
 | `train.steps` or `train.epochs` | for conversations, 3 epochs |
-| `train.global_batch_tokens` | 65,536, or in a run by epochs at most a sixteenth of one; rounded up to whole micro-batches on every rank |
+| `train.global_batch_tokens` | 65,536, or a sixteenth of a small epoch; rounded up to whole micro-batches |
 | `schedule.warmup_steps` | 100, or a tenth of a shorter run |
 | `lora.tokens` | the data's special tokens that the base [never learnt](lora.md) |
 | `watchdog.timeout_s` | 600, or more for a [long step](clusters.md) |
