@@ -201,13 +201,8 @@ def _split_cases() -> list[Case]:
         Case("tp2_ulysses_fsdp", settings("fp64", tp2, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=3), BACKWARD),
         Case("tp2_lora_ring", lora, BACKWARD),
         Case("tp2_fp8", settings("bf16", tp2, FP8), ("gradients",)),
-        Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole),
-        Case(
-            "experts_ep4_muon",
-            settings("fp64", EXPERTS, ep4, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2),
-            whole,
-            padded=True,
-        ),
+        Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole, padded=True),
+        Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
         Case(
             "experts_ep2_tp2",
             settings("fp64", EXPERTS, some_dense, ep2, tp2, MUON, UNSHARDED, dp=2),

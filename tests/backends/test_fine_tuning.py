@@ -202,7 +202,8 @@ def test_epochs_decide_the_steps_and_a_resume_on_another_mesh_goes_on_exactly(jo
     tune("numpy", tmp_path / "cut", settings | {"train.epochs": 2, "train.stop_at": 5})
     tune("numpy", tmp_path / "cut", {"parallel.cp": 2})
     assert column(tmp_path / "cut") == column(tmp_path / "whole")
-    shown = twinring("batch", tmp_path / "cut", "--step=1000")
+    assert "0 counted targets" in twinring("batch", tmp_path / "cut", "--step=1000")
+    shown = twinring("batch", tmp_path / "cut", f"--step={len(column(tmp_path / 'cut')) - 1}")
     assert "=== row 0, document 0, positions 0 to" in shown and "assistant\n⟦" in shown and "<|end|>⟧" in shown
 
 

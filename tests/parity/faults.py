@@ -163,7 +163,7 @@ def kernel_groups_heads_in_the_wrong_order(patch):
 def kv_heads_replicated_in_the_wrong_order(patch):
     def attend(real, q, k, v, route, *window):
         k, v = (x.repeat(1, 1, route.kv_repeats, 1) for x in (k, v))
-        return real(q, k, v, route._replace(kv_repeats=1), *window)
+        return real(q, k, v, replace(route, kv_repeats=1), *window)
 
     wrap(patch, "torch_impl.attention.op:attend", attend)
 

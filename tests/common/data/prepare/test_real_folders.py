@@ -70,7 +70,8 @@ def test_data_in_a_folder_is_never_set_aside(beside, size, words, write_corpus, 
     write_corpus(f"folder/{beside}", b"x" * size)
     with pytest.raises(InputError, match=words):
         prepared_texts(tmp_path / "folder")
-    assert prepared_texts(tmp_path / "folder/**/*.jsonl") == ["a"]
+    chosen = "folder/a.jsonl" if "finished" in words else "folder/**/*.jsonl"  # a glob may await the missing file
+    assert prepared_texts(tmp_path / chosen) == ["a"]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +145,7 @@ def test_an_arrow_file_with_a_footer_and_a_nested_column(tmp_path, prepared_text
     [
         ("web.jsonl", "web_val.jsonl"),
         ("train-00000-of-00001.jsonl", "validation-00000-of-00001-0123456789abcdef.jsonl"),
-        ("c4-train.00000-of-01024.json", "c4-validation.00000-of-00008.json"),
+        ("c4-train.00000-of-00001.json", "c4-validation.00000-of-00008.json"),
         ("train/a.jsonl", "test/a.jsonl"),
         ("a.jsonl", "a.jsonl.gz"),
         ("a.jsonl", "SHA256SUMS.txt"),
