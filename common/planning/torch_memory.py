@@ -128,7 +128,10 @@ class TorchMemory:
             a_logit = narrow + 4 * wide + 1
         elif not self._compiled and self._config.loss.z_weight:
             a_logit = narrow + 6 * wide
-        in_chunk = max(x.logits * a_logit, x.logits * narrow + x.trained_head * cast)
+        in_products = x.logits * narrow + x.trained_head * cast
+        if "head" in self._precision.fp8_groups:  # the head, and the logits' gradient by rows and by columns
+            in_products += model.vocab_size * model.d_model / tp + 2 * x.logits
+        in_chunk = max(x.logits * a_logit, in_products)
         tied_head = model.tie_embeddings * cast * model.vocab_size * model.d_model / tp
         return x.stream + 2 * tp * x.into_head + tied_head + wide * x.trained_head + in_chunk
 
