@@ -145,7 +145,14 @@ class TorchMemory:
             return block + x.stream + x.chunked * (self._of_mlp() + self._mlp_gradients() + gathered)
         if self._compiled and self._config.speed.recompute != "none":  # it recomputes attention's inputs later
             block -= self._of_attention() - x.stream - x.attended
-        return block + self._mlp_gradients() + gathered
+        return block + self._mlp_gradients() + self._adapters_outputs() + gathered
+
+    def _adapters_outputs(self) -> float:
+        """A recomputed MLP has them beside the frozen matrices' own, and their sums beside both."""
+        lora = self._config.lora
+        if not lora.rank or self._config.speed.recompute == "none" or not {"gate", "up"} & set(lora.targets):
+            return 0
+        return (5 if self._compiled else 1) * self._tensors.hidden
 
     def _in_attention(self) -> float:
         x, layout = self._tensors, self._layout

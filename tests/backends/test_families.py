@@ -69,6 +69,7 @@ def test_a_model_that_no_family_has_is_told_so_at_the_start(tmp_path):
 def test_a_stretch_starts_from_the_sources_context(tmp_path):
     save_llama(tmp_path, max_position_embeddings=48)
     flags = [f"--checkpoint.init_from={tmp_path}", "--rope.scaling=yarn", "--rope.factor=4", "--dry_run"]
+    flags.append("--data.seq_len=192")
     assert "YaRN factor 4.0 from 48 tokens" in run_forked("tests.numpy_impl.train", *flags)
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"final_logit_softcapping": 30}))

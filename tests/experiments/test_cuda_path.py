@@ -131,6 +131,7 @@ def test_the_other_cards_take_the_step(target, kernel):
         (REFERENCE, {"speed.mlp_chunk_tokens": 4096}),
         ("llama_1b_1m", {"speed.offload": True}),
         ("llama_8b_128k", {}),
+        ("llama_8b_128k", {"lora.rank": 16}),
         ("llama_70b_128k", {}),
         ("moe_30b_32k", {}),
     ],
