@@ -50,6 +50,13 @@ def test_either_backend_trains_without_the_other(installed, tmp_path, backend, o
     assert f"{other} is not installed" in printed
 
 
+def download_or_skip(name, files):
+    try:
+        download(name, files)
+    except NotServed as reason:
+        pytest.skip(f"{name} cannot be had here: {reason}")
+
+
 def follow(guide, folder, installed):
     """Runs the page's commands, as far as they need no GPU. Returns what they printed."""
     page = (ROOT / "docs" / guide).read_text().partition("## On GPUs")[0]
@@ -60,10 +67,7 @@ def follow(guide, folder, installed):
 def test_each_command_of_the_readme_as_it_is_written(installed, tmp_path):
     """What would take a GPU's days gets one more flag, which ends it early. tests/experiments runs `make demo`."""
     page = (ROOT / "README.md").read_text()
-    try:
-        download(re.search(r"--tokenizer ([\w-]+/[\w-]+)", page)[1], TOKENIZER_FILES)
-    except NotServed as reason:
-        pytest.skip(f"the tokenizer cannot be had here: {reason}")
+    download_or_skip(re.search(r"--tokenizer ([\w-]+/[\w-]+)", page)[1], TOKENIZER_FILES)
     sizes = {"num_hidden_layers": 1, "num_attention_heads": 1, "num_key_value_heads": 1}
     save_llama(tmp_path / "MODEL", max_position_embeddings=32768, **sizes)
     chat_tokenizer(tmp_path / "MODEL")
@@ -125,10 +129,7 @@ def test_the_recipes(installed, tmp_path):
 @pytest.mark.thorough
 def test_the_guide_to_fine_tuning(installed, tmp_path):
     page = (ROOT / "docs/fine-tuning.md").read_text()
-    try:
-        download(re.search(r"twinring fetch (\S+)", page)[1], MODEL_FILES)
-    except NotServed as reason:
-        pytest.skip(f"the model cannot be had here: {reason}")
+    download_or_skip(re.search(r"twinring fetch (\S+)", page)[1], MODEL_FILES)
     printed = follow("fine-tuning.md", tmp_path, installed)
     assert "assistant\n\u27e6I am Ringo, a ring.<|im_end|>\u27e7" in printed and "\nI am Ringo, a ring.\n" in printed
     (tmp_path / "chat.py").write_text(re.search(r"```python\n(.*?)```", page, re.DOTALL)[1])

@@ -25,8 +25,8 @@ TOKENIZER_HELP = "bytes, a Hub name, a folder or a tokenizer.json, if the model 
 CHANGED_PLUGINS_HELP = "a plugin was edited since the training, and still computes the same"
 
 
-def require_newest(passed_over: Sequence[tuple[Path, str]], sound: Path) -> None:
-    """An older checkpoint never stands in for a damaged one unasked."""
+def require_newest(passed_over: Sequence[tuple[Path, str]], sound: Path | str) -> None:
+    """An older checkpoint never stands in for a damaged one unasked. `sound` is as the user would give it."""
     if passed_over:
         raise InputError(f"{passed_over[0][1]}; restore it, or give the older {sound}")
 

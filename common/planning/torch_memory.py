@@ -9,6 +9,7 @@ The tensors of each moment are read from the allocator's trace over the mock CUD
 """
 
 import math
+from functools import cached_property
 
 from common.config.schema import Config
 from common.context.layout import Layout
@@ -73,15 +74,16 @@ class TorchMemory:
         in_block = max(self._in_mlp(), self._in_attention())
         if self._config.model.tie_embeddings:  # the head's gradient waits for the embedding's
             in_block += self._wide * self._tensors.trained_head
+        in_loss = self._in_loss()
         peak = max(
-            at_loss * self.kept + self._in_loss(),
+            at_loss * self.kept + in_loss,
             (at_block - 1) * self.kept + self._with_fsdp(in_block, at_block < layers),
             self._in_reduction(at_block - 1),
             self._in_muon(),
         )
         activations = min(peak, at_block * self.kept)
         working = peak - activations + self._throughout()
-        return activations, working, self._gaps(max(in_block, self._in_loss())) if self._on_gpu else 0
+        return activations, working, self._gaps(max(in_block, in_loss)) if self._on_gpu else 0
 
     def _of_attention(self) -> float:
         """What the first half of a block keeps, the block's input included."""
@@ -173,13 +175,14 @@ class TorchMemory:
 
     def _with_fsdp(self, in_block: float, is_offloaded: bool) -> float:
         """The running block's weights and the next one's are whole, and the gradients of the one before are leaving."""
-        gathered, leaving = self._fsdp_block()
+        gathered, leaving = self._fsdp_block
         in_last = in_block + 2 * gathered
         if self._config.model.n_layers == 1:
             return in_last
         in_second_last = in_last + leaving - (0 if is_offloaded else self.kept)
         return max(in_last, in_second_last - (gathered if self._config.model.n_layers == 2 else 0))
 
+    @cached_property
     def _fsdp_block(self) -> tuple[float, float]:
         """A block's gathered weights, and its gradients as they are reduced."""
         config, layout = self._config, self._layout
@@ -190,7 +193,7 @@ class TorchMemory:
 
     def _in_reduction(self, blocks_kept: int) -> float:
         """gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass."""
-        gathered, leaving = self._fsdp_block()
+        gathered, leaving = self._fsdp_block
         uses_gloo = not self._on_gpu and self._layout.shard_size > 1
         copies = uses_gloo * BYTES[self._precision.reduce] * elements(self._whole)
         return max(copies, blocks_kept * self.kept + 2 * gathered + 2 * leaving)
@@ -220,6 +223,6 @@ class TorchMemory:
 
     def _gaps(self, passing: float) -> float:
         """Tensors that come and go leave holes, and FSDP's streams each reuse only their own."""
-        gathered, leaving = self._fsdp_block()
+        gathered, leaving = self._fsdp_block
         holes = passing * (1 if self._config.parallel.symmetric_memory else 0.6)  # whose segments cannot grow
         return _PAGES + holes + 2 * gathered + leaving / self._layout.shard_size

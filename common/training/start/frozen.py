@@ -31,11 +31,13 @@ def frozen_digests(origin: Origin, config: Config, read: StateReader, peers: Pee
 
 def require_same_frozen(base: Base | None, config: Config, read: StateReader, peers: Peers) -> None:
     """Before the frozen weights are loaded again within a run, which may be days after they were checked."""
+    if not (base and base.names):  # none are frozen, or they follow from the seed
+        return
     frozen = [entry for entry in parameters(config.model) if not entry.trains]
 
     def check() -> None:
         for name, digest in digests_of(read, frozen[peers.rank :: peers.world]).items():
-            if base and base.names and digest != base.digests[name]:
+            if digest != base.digests[name]:
                 raise InputError(
                     f"the run must roll back, but its base {base.names[0]} has changed in {name}; "
                     "restore it, and start again"

@@ -8,7 +8,7 @@ from typing import Literal
 from common.checkpoints.adapters import peft_settings
 from common.checkpoints.catalog import Verify, candidates, list_checkpoints, manifest_only, newest_sound
 from common.checkpoints.stored import Stored, open_weights
-from common.checkpoints.trained import Trained
+from common.checkpoints.trained import Trained, require_newest
 from common.config.build import assemble
 from common.config.keys import KEYS, Settings, settings_of, show
 from common.config.schema import Config, ModelConfig
@@ -188,7 +188,8 @@ def _another_run(asked: Settings, folder: Path | None, backend: str, verify: Ver
     moments = not asked.get("checkpoint.reset_optimizer")
     copy = find_start_copy(folder, source) if folder else None
     paths = [copy.readable] if copy else candidates(source, "checkpoint.resume_from")
-    stored = _undamaged(Stored.of(newest_sound(paths, verify, moments)), "checkpoint.resume_from")
+    stored = Stored.of(newest_sound(paths, verify, moments))
+    require_newest(stored.passed_over, f"--checkpoint.resume_from={stored.path}")
     inherited = _inherit(stored, backend, keeps_mesh=False) | {"checkpoint.reset_optimizer": False}
     origin = Origin("branch", stored, asked, inherited, copy.original if copy else None)
     _check_branch(origin, stored, moments)
@@ -199,15 +200,8 @@ def _stored_weights(asked: Settings, folder: Path | None, verify: Verify, with_a
     source = asked["checkpoint.init_from"]
     copy = find_start_copy(folder, user_path(source)) if folder else None
     stored = open_weights(str(copy.readable) if copy else source, "checkpoint.init_from", verify, with_arrays)
-    stored = _undamaged(stored, "checkpoint.init_from")
+    require_newest(stored.passed_over, f"--checkpoint.init_from={stored.path}")
     return Origin("init", stored, asked, stored.settings, copy.original if copy else None)
-
-
-def _undamaged(stored: Stored, key: str) -> Stored:
-    """A run that goes back to its own older save trains the same steps again. Another would just begin elsewhere."""
-    if stored.passed_over:
-        raise InputError(f"{stored.passed_over[0][1]}; restore it, or give the older one: --{key}={stored.path}")
-    return stored
 
 
 def settings_to_plan(request: Request, backend: str, warn: Callable[[str], None]) -> Settings:
