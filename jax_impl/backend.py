@@ -73,7 +73,7 @@ class JaxBackend:
         self.programs: Programs = Programs(config, setup.objective, mesh, runtime, attention, device, teacher)
         self._ranks = [rank for rank, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
         reachable = map(layout.reachable_positions, self._ranks)
-        tables = [rope_tables(config.rope, config.model.head_dim, positions) for positions in reachable]
+        tables = [rope_tables(config.rope, config.model, positions) for positions in reachable]
         self._rope = self._by_rank(np.array(tables, self._wide))
         self._replicate = jax.jit(
             lambda x, row: jax.device_put(x, jax.memory.Space.Device)[row], out_shardings=NamedSharding(mesh, SAME)

@@ -13,6 +13,7 @@ from jax import Array
 
 from common.backend.decoding import PromptShare, TokenShare
 from common.mesh.layout import Layout
+from jax_impl.attention.sinks import with_sinks
 from jax_impl.linear import Arrays, Weights
 from jax_impl.loops import Layer, Stack
 from jax_impl.model import Context
@@ -21,7 +22,8 @@ from jax_impl.products import widen
 from jax_impl.step import BY_RANK, SAME, Programs, first_of
 
 Caches = dict[int, Stack]  # by window. A layer's is keys over values: [2, B, S, G, K]
-Attend = Callable[..., tuple[Array, Array]]  # from a layer's cache, its window, q, k and v, to the output and the cache
+# From a layer's cache, its window, q, k and v, to the output, its log-sum-exp and the cache.
+Attend = Callable[..., tuple[Array, Array, Array]]
 
 
 class Decoder:
@@ -40,9 +42,9 @@ class Decoder:
         prompts = first_of(prompts)
         model = self._programs.model
 
-        def keep(_empty: Array, window: int, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
-            out, _ = self._attention.with_window(window).exchange(None).forward(q, k, v)
-            return out, jnp.stack([k, v])[:, jnp.arange(len(q))[:, None], prompts.kept[window]]
+        def keep(_empty: Array, window: int, q: Array, k: Array, v: Array) -> tuple[Array, Array, Array]:
+            out, lse = self._attention.with_window(window).exchange(None).forward(q, k, v)
+            return out, lse, jnp.stack([k, v])[:, jnp.arange(len(q))[:, None], prompts.kept[window]]
 
         caches = {}
         _, (_, _, *heads) = self._layout.attention_shapes(self._programs.config)
@@ -69,14 +71,14 @@ class Decoder:
             x_BTD, caches = state[0], dict(state[1])
             kind = model.kinds[layer.like]
 
-            def with_cache(q: Array, k: Array, v: Array) -> Array:
-                out, cache = attend(caches[kind.window].get(layer), kind.window, q, k, v)
+            def with_cache(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
+                out, lse, cache = attend(caches[kind.window].get(layer), kind.window, q, k, v)
                 caches[kind.window] = caches[kind.window].put(layer, cache)
-                return out
+                return with_sinks(out, lse, sinks)[0].astype(q.dtype)
 
-            def by_heads(q: Array, k: Array, v: Array, window: int) -> Array:
+            def by_heads(q: Array, k: Array, v: Array, window: int, sinks: Array | None = None) -> Array:
                 assert window == kind.window, "a layer's cache is made for the window of its kind"
-                return self._attention.by_heads(with_cache, q, k, v)
+                return self._attention.by_heads(with_cache, q, k, v, sinks)
 
             context = Context(rope[0], rope[1], by_heads)
             return model.run_block(kind, weights, x_BTD, context)[0], caches
@@ -84,7 +86,9 @@ class Decoder:
         x_BTD, caches = model.over_blocks(arrays, run, (model.embed_tokens(arrays, tokens_BT), caches))
         return model.last_hidden(arrays, x_BTD), caches
 
-    def _attend(self, new: TokenShare, cache: Array, window: int, q: Array, k: Array, v: Array) -> tuple[Array, Array]:
+    def _attend(
+        self, new: TokenShare, cache: Array, window: int, q: Array, k: Array, v: Array
+    ) -> tuple[Array, Array, Array]:
         """One token of each row, whose copies are all alike."""
         cache = jax.lax.dynamic_update_slice_in_dim(cache, jnp.stack([k[:, :1], v[:, :1]]), new.slot[window][0], 2)
         keys_BSGK, values_BSGK = widen(cache)
@@ -96,4 +100,5 @@ class Decoder:
         mine = jnp.concatenate([out_BGRK, jax.nn.logsumexp(scores, axis=-1, keepdims=True)], axis=-1)
         by_rank = self._attention.transport.all_gather(mine)
         merged = (by_rank[..., :-1] * jax.nn.softmax(by_rank[..., -1:], axis=0)).sum(axis=0)
-        return jnp.broadcast_to(merged.reshape(len(q), 1, *q.shape[2:]), q.shape).astype(q.dtype), cache
+        lse_BH1 = jax.nn.logsumexp(by_rank[..., -1], axis=0).reshape(len(q), -1, 1)
+        return jnp.broadcast_to(merged.reshape(len(q), 1, *q.shape[2:]), q.shape), lse_BH1, cache

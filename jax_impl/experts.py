@@ -22,9 +22,10 @@ from common.mesh.layout import EP_AXES
 from common.mesh.pieces import piece_count
 from common.model.experts import ROOM
 from jax_impl.chunks import in_chunks
-from jax_impl.grouped import grouped_linear, grouped_linear_in_fp8
+from jax_impl.grouped import grouped_linear, grouped_linear_in_fp8, with_grouped_bias
 from jax_impl.linear import Runtime, Weights
 from jax_impl.parallel.overlap import in_pipeline
+from jax_impl.pointwise import gated
 
 CHOICES = "choices"  # every recomputation policy keeps them: a near tie could fall the other way the second time
 DISPATCHED = "dispatched"
@@ -35,10 +36,7 @@ def mixture(weights: Weights, x_BTD: Array, is_real_BT: Array | None) -> tuple[A
     runtime, tp = weights.runtime, weights.tp
     choices_NC, shares_NC, routing = route(tp.all_tokens(weights.linear(x_BTD, "router")), runtime.model, is_real_BT)
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
-    own = runtime.model.n_experts // runtime.ep
-    gate_up, down = weights.values["experts_gate_up"], weights.values["experts_down"]
-    gate_up_EFD, down_EDF = (x.reshape(own, -1, x.shape[1]) for x in (gate_up, down))
-    mix = partial(_Experts(runtime).mix, gate_up_EFD, down_EDF)
+    mix = partial(_Experts(runtime).mix, _Linear.of(weights, "experts_gate_up"), _Linear.of(weights, "experts_down"))
     by_token = (x_BTD.reshape(len(choices_NC), -1), choices_NC, shares_NC)
     chunk = runtime.mlp_chunk_tokens * len(x_BTD) * tp.token_shares
     mixed_ND = in_chunks(mix, chunk, *by_token) if chunk else mix(*by_token)
@@ -61,6 +59,22 @@ def route(logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None) -> tu
     return choices_BTC.reshape(-1, count), shares_BTC.reshape(-1, count), routing
 
 
+class _Linear(NamedTuple):
+    """Of this rank's own experts."""
+
+    weights_EOI: Array
+    bias_EO: Array | None
+
+    @classmethod
+    def of(cls, weights: Weights, leaf: str) -> "_Linear":
+        row = weights.rows[leaf]
+        weights_EOI = weights.values[leaf].reshape(row.experts, -1, row.shape[1])
+        if not row.bias:
+            return cls(weights_EOI, None)
+        bias_EO = weights.values[row.bias].reshape(row.experts, -1)
+        return cls(weights_EOI, weights.tp.among_zeros(bias_EO, weights_EOI.shape[1]) if row.tp_axis == 1 else bias_EO)
+
+
 class _Wide(NamedTuple):
     """Rows between an expert's two matrices, in whole tiles for each expert."""
 
@@ -74,15 +88,18 @@ class _Wide(NamedTuple):
 class _Experts:
     runtime: Runtime
 
-    def mix(self, gate_up_EFD: Array, down_EDF: Array, x_ND: Array, choices_NC: Array, shares_NC: Array) -> Array:
-        """The matrices are those of this rank's own experts."""
+    @property
+    def own(self) -> int:
+        return self.runtime.model.n_experts // self.runtime.ep
+
+    def mix(self, gate_up: _Linear, down: _Linear, x_ND: Array, choices_NC: Array, shares_NC: Array) -> Array:
         experts_M = choices_NC.ravel()
-        inputs = (x_ND, shares_NC, gate_up_EFD, down_EDF)
+        inputs = (x_ND, shares_NC, gate_up, down)
         if self.runtime.ep == 1:
-            results_MD = self._down(down_EDF, self._gate_up(gate_up_EFD, _copies(x_ND, shares_NC), experts_M))
+            results_MD = self._down(down, self._gate_up(gate_up, _copies(x_ND, shares_NC), experts_M))
             return _weighted(checkpoint_name(results_MD, "mlp"), shares_NC)
-        places_M, sizes_R = _places_in_groups(experts_M // len(down_EDF), self.runtime.ep)
-        most = len(x_ND) * min(choices_NC.shape[1], len(down_EDF))
+        places_M, sizes_R = _places_in_groups(experts_M // self.own, self.runtime.ep)
+        most = len(x_ND) * min(choices_NC.shape[1], self.own)
         pieces = piece_count(self.runtime.tp.pieces, len(x_ND))
         room = math.ceil(min(most, ROOM * len(experts_M) / self.runtime.ep) / pieces) * pieces
         first = self._round(room, pieces, 0, (experts_M, places_M), inputs)
@@ -92,13 +109,12 @@ class _Experts:
         return first + _further_rounds(partial(self._round, room, 1), rounds, (experts_M, places_M), inputs)
 
     def _round(
-        self, room: int, pieces: int, number: Array | int, choices: tuple[Array, Array], inputs: tuple[Array, ...]
+        self, room: int, pieces: int, number: Array | int, choices: tuple[Array, Array], inputs: tuple[Any, ...]
     ) -> Array:
         """The part of the result that comes from the copies that go in this round."""
         experts_M, places_M = choices
-        x_ND, shares_NC, gate_up_EFD, down_EDF = inputs
-        own = len(down_EDF)
-        ep = self.runtime.ep
+        x_ND, shares_NC, gate_up, down = inputs
+        own, ep = self.own, self.runtime.ep
         size = ep * room
         # The messages are [pieces, ranks, places]. Copies go to the pieces in turn, which are thus equally full.
         piece_M, place_M = places_M % pieces, places_M % room // pieces
@@ -112,34 +128,36 @@ class _Experts:
         def dispatch(piece: tuple[Array, Array]) -> tuple[Array, Array]:
             return self._exchange(piece[0]), piece[1]
 
-        def gate_up(arrived: tuple[Array, Array]) -> _Wide:
-            return self._gate_up(gate_up_EFD, *checkpoint_name(arrived, DISPATCHED))
+        def widened(arrived: tuple[Array, Array]) -> _Wide:
+            return self._gate_up(gate_up, *checkpoint_name(arrived, DISPATCHED))
 
         # One piece arrives under another's second matmul, and leaves under the next one's first.
         by_piece = list(zip(leaving, arrived_experts, strict=True))
-        results = in_pipeline(by_piece, dispatch, gate_up, partial(self._down, down_EDF), self._exchange, apart=2)
+        results = in_pipeline(by_piece, dispatch, widened, partial(self._down, down), self._exchange, apart=2)
         results = checkpoint_name(results, DISPATCHED)
         return _weighted(_moved(jnp.concatenate(results), slots_M, holders), shares_NC)
 
-    def _gate_up(self, gate_up_EFD: Array, rows_MD: Array, experts_M: Array) -> _Wide:
+    def _gate_up(self, gate_up: _Linear, rows_MD: Array, experts_M: Array) -> _Wide:
         """A row whose expert is one past the last is padding."""
-        count, tile = len(gate_up_EFD), self.runtime.grouped.tile
+        count, tile = self.own, self.runtime.grouped.tile
         places_M, sizes_E = _places_in_groups(experts_M, count)
         tiles_E = -(-sizes_E // tile)
         ends_E = tiles_E.cumsum(dtype=jnp.int32)
         size = (len(rows_MD) + count * (tile - 1)) // tile * tile
         slots_M = jnp.where(experts_M < count, (ends_E - tiles_E)[experts_M] * tile + places_M, size)
         holders = _holders(slots_M, size)
-        return _Wide(self._linear(_moved(rows_MD, holders, slots_M), gate_up_EFD, ends_E), ends_E, slots_M, holders)
+        return _Wide(self._linear(_moved(rows_MD, holders, slots_M), gate_up, ends_E), ends_E, slots_M, holders)
 
-    def _down(self, down_EDF: Array, wide: _Wide) -> Array:
+    def _down(self, down: _Linear, wide: _Wide) -> Array:
         both_MF, ends_E, slots_M, holders = checkpoint_name(wide, "mlp")
         gate_MF, up_MF = jnp.split(both_MF, 2, axis=-1)
-        return _moved(self._linear(jax.nn.silu(gate_MF) * up_MF, down_EDF, ends_E), slots_M, holders)
+        return _moved(self._linear(gated(gate_MF, up_MF, self.runtime.model), down, ends_E), slots_M, holders)
 
-    def _linear(self, rows_MI: Array, weights_EOI: Array, ends_E: Array) -> Array:
-        linear = grouped_linear_in_fp8 if "mlp" in self.runtime.precision.fp8_groups else grouped_linear
-        return linear(self.runtime.grouped, rows_MI, weights_EOI, ends_E)
+    def _linear(self, rows_MI: Array, linear: _Linear, ends_E: Array) -> Array:
+        kernel = self.runtime.grouped
+        product = grouped_linear_in_fp8 if "mlp" in self.runtime.precision.fp8_groups else grouped_linear
+        y_MO = product(kernel, rows_MI, linear.weights_EOI, ends_E)
+        return y_MO if linear.bias_EO is None else with_grouped_bias(kernel, y_MO, linear.bias_EO, ends_E)
 
     def _exchange(self, x: Array, axis: int = 0) -> Array:
         result = jax.lax.all_to_all(x, EP_AXES, axis, axis, tiled=True)
@@ -183,7 +201,7 @@ _moved.defvjp(
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _further_rounds(one_round: Callable[..., Array], rounds: Array, choices: Any, inputs: tuple[Array, ...]) -> Array:
+def _further_rounds(one_round: Callable[..., Array], rounds: Array, choices: Any, inputs: tuple[Any, ...]) -> Array:
     """Autodiff cannot go back through a loop whose length is not known beforehand."""
     return jax.lax.fori_loop(1, rounds, lambda at, y: y + one_round(at, choices, inputs), jnp.zeros_like(inputs[0]))
 

@@ -172,5 +172,10 @@ def _product(a: Array, b: Array, dtype: Any) -> Array:
     return jax.lax.dot(a, b, precision=jax.lax.Precision.DEFAULT, preferred_element_type=jnp.float32)
 
 
+def with_grouped_bias(kernel: TileByTile, y_MO: Array, bias_EO: Array, ends_E: Array) -> Array:
+    tiles = y_MO.reshape(-1, kernel.tile, y_MO.shape[1])
+    return (tiles + bias_EO[_expert_of_tile(ends_E, len(tiles)), None]).astype(y_MO.dtype).reshape(y_MO.shape)
+
+
 def _expert_of_tile(ends_E: Array, tiles: int) -> Array:
     return (jnp.arange(tiles)[:, None] >= ends_E[:-1]).sum(axis=1, dtype=jnp.int32)

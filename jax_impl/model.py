@@ -16,6 +16,7 @@ from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
+from common.model.rope import pairs_for
 from common.plugins import may_mix_tokens, through_plugins
 from jax_impl.chunks import mlp_in_chunks
 from jax_impl.experts import mixture
@@ -23,6 +24,7 @@ from jax_impl.linear import Arrays, Runtime, Weights
 from jax_impl.loops import Layer, Rolled, Stack
 from jax_impl.lora import embedded_changes
 from jax_impl.loss import Head
+from jax_impl.pointwise import gated, scaled
 
 T = TypeVar("T")
 
@@ -32,7 +34,7 @@ class Context(NamedTuple):
 
     cos_TK: Array  # or with the rows in front, where each has positions of its own
     sin_TK: Array
-    attend: Callable[[Array, Array, Array, int], Array]  # from q, k, v and the window
+    attend: Callable[..., Array]  # from q, k, v, the window, and any sinks
     dropout_keys_BT: Array | None = None  # this and the next only in training, for all the tokens of tp's ranks
     is_real_BT: Array | None = None  # False for padding
 
@@ -46,9 +48,9 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
     return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
-def rotate(x_BTHK: Array, context: Context) -> Array:
+def rotate(x_BTHK: Array, context: Context, pairs: slice = slice(None)) -> Array:
     """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
-    cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
+    cos, sin = context.cos_TK[..., None, pairs], context.sin_TK[..., None, pairs]
     first, second = jnp.split(x_BTHK.astype(cos.dtype), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
 
@@ -67,17 +69,19 @@ class Block:
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
-        model = self.model
-        qkv = self.linear(rms_norm(x_BTD, self.attn_norm, model.norm_eps), "qkv")
-        q, k, v = self._weights.tp.split_heads(qkv, model)
+        model, tp = self.model, self._weights.tp
+        q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
         if model.qk_norm:
-            q = rms_norm(q, self.q_norm, model.norm_eps)
-            k = rms_norm(k, self.k_norm, model.norm_eps)
+            q = self._head_norm(q, self.q_norm)
+            k = self._head_norm(k, self.k_norm)
         if self.kind.rope:
-            q = rotate(q, context)
-            k = rotate(k, context)
-        out_BTHK = context.attend(q.astype(v.dtype), k.astype(v.dtype), v, self.kind.window)
-        return self.linear(out_BTHK.reshape(*qkv.shape[:2], -1), "wo")
+            pairs = pairs_for(model, self.kind.window)
+            q = rotate(q, context, pairs)
+            k = rotate(k, context, pairs)
+        q = scaled(q, model.query_scale)
+        sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
+        out_BTHK = context.attend(q.astype(v.dtype), k.astype(v.dtype), v, self.kind.window, sinks_H)
+        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
 
     def feed_forward(self, x_BTD: Array, context: Context) -> Array:
         if self.kind.experts:
@@ -87,17 +91,35 @@ class Block:
         return self.mlp(x_BTD)
 
     def mlp(self, x_BTD: Array) -> Array:
-        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up")
+        both_BTF = self.linear(self._branch_input(x_BTD, "mlp_norm"), "gate_up")
         gate_BTF, up_BTF = self._weights.runtime.halves(both_BTF, "mlp")
-        return self.linear(jax.nn.silu(gate_BTF) * up_BTF, "down")
+        return self._branch_output(self.linear(gated(gate_BTF, up_BTF, self.model), "down"), "mlp_post_norm")
 
     def experts(self, x_BTD: Array, context: Context) -> Array:
-        x_BTD = rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps)
+        x_BTD = self._branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
-        return mixed_BTD
+        return self._branch_output(mixed_BTD, "mlp_post_norm")
 
     def linear(self, x: Array, weight: str | Array, group: Group | None = None) -> Array:
         return self._weights.linear(x, weight, group)
+
+    def _branch_input(self, x_BTD: Array, gain: str) -> Array:
+        return x_BTD if self.model.norms == "post" else rms_norm(x_BTD, getattr(self, gain), self.model.norm_eps)
+
+    def _branch_output(self, y_BTD: Array, gain: str) -> Array:
+        if self.model.norms != "pre":
+            y_BTD = rms_norm(y_BTD, getattr(self, gain), self.model.norm_eps)
+        return scaled(y_BTD, self.model.residual_scale)
+
+    def _head_norm(self, x_BTHK: Array, gain: Array) -> Array:
+        """Across heads, the mean square is that of all ranks of tp."""
+        model, tp = self.model, self._weights.tp
+        if not model.qk_norm_across_heads:
+            return rms_norm(x_BTHK, gain, model.norm_eps)
+        x_BTHK = x_BTHK.astype(gain.dtype)
+        square_BT = tp.mean((x_BTHK * x_BTHK).mean((2, 3)))
+        gain_HK = tp.own_heads(gain.reshape(-1, model.head_dim), 0)
+        return x_BTHK * jax.lax.rsqrt(square_BT + model.norm_eps)[..., None, None] * gain_HK
 
     def __getattr__(self, leaf: str) -> Array:
         if leaf == "_weights" or leaf not in self._weights.rows:
@@ -146,12 +168,12 @@ class Transformer:
         x_BTD = weights.tp.embed(tokens_BT, weights.values["embed"])
         if (changes_RD := weights.values.get(TOKEN_ROWS["embed"])) is not None:
             x_BTD = x_BTD + embedded_changes(weights.tp.own_tokens(tokens_BT), changes_RD, self.runtime.model)
-        return x_BTD
+        return scaled(x_BTD, self.runtime.model.embedding_scale)
 
     def last_hidden(self, arrays: Arrays, x_BTD: Array) -> Array:
         runtime = self.runtime
         hidden_BTD = rms_norm(x_BTD, self.weights_of(None, arrays).whole("final_norm"), runtime.model.norm_eps)
-        return runtime.tp.gather(runtime.cast(hidden_BTD, "head"))
+        return runtime.tp.gather(runtime.cast(scaled(hidden_BTD, 1 / runtime.model.logit_divisor), "head"))
 
     def output_head(self, arrays: Arrays) -> Head:
         """The loss multiplies by it a chunk at a time."""

@@ -45,11 +45,11 @@ class SplitBlock:
         weights = self._model.weights_of(self._layer, by_slot)
         context, weights.rounded = constants
 
-        def attend(q: Array, k: Array, v: Array, window: int) -> Array:
+        def attend(q: Array, k: Array, v: Array, window: int, sinks: Array | None = None) -> Array:
             nonlocal arriving
             if self._hides_all_to_all:  # the last one of the backward pass, under this weight's gradient
                 q, k, v, weights.values["wo"] = _barrier_in_backward((q, k, v, weights.values["wo"]))
-            out = context.attend(q, k, v, window)
+            out = context.attend(q, k, v, window, sinks)
             if weights.tp.size > 1 and self._recomputes_products:  # in their first order, or tp's pieces would mingle
                 out, _ = jax.lax.optimization_barrier((out, q))
             if arriving is not None:

@@ -101,8 +101,8 @@ class TorchBackend:
             setup, mesh, precision, kernel, compiler, self.teacher._teach if self.teacher else None
         )
         self._optimizer = self.programs.optimizer
-        tables = rope_tables(config.rope, config.model.head_dim, layout.reachable_positions(self._rank))
-        self._rope = torch.tensor(np.array(tables, precision.wide), device=device)
+        tables = rope_tables(config.rope, config.model, layout.reachable_positions(self._rank))
+        self._rope = torch.tensor(tables.astype(precision.wide), device=device)
         self._has_garbage = device.type == "cuda"  # compiling leaves some of the first step's tensors in cycles
         self._saver = Saver(mesh, config.watchdog)
         self.platform = Platform("torch", device.type, name_of(device), kernel_name, {"torch": str(torch.__version__)})

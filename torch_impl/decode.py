@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from common.backend.decoding import Decoding, TokenShare
+from torch_impl.attention.sinks import with_sinks
 from torch_impl.model import Context
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.products import widen
@@ -34,10 +35,10 @@ class Decoder:
         self._fed = 0
         prompts = self._on_device(decoding.prompts(mesh.world.index))
 
-        def keep(window: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def keep(window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             rows = torch.arange(len(q), device=q.device)[:, None]
             self._caches.append(torch.stack([k, v])[:, rows, prompts.kept[window]])
-            return self._attention.over_ring(window, q, k, v)
+            return self._attention.over_ring(window, q, k, v, sinks)
 
         self._forward(prompts.tokens, prompts.rope, keep)
 
@@ -47,18 +48,24 @@ class Decoder:
         new = self._on_device(self._decoding.new_tokens(self._mesh.world.index, self._fed, tokens))
         self._fed += 1
         caches = iter(self._caches)
-        hidden = self._forward(new.tokens, new.rope, lambda *given: self._attend(next(caches), new, *given))
+
+        def attend(window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+            return with_sinks(*self._attend(next(caches), new, window, q, k, v), sinks)[0].to(q.dtype).expand_as(q)
+
+        hidden = self._forward(new.tokens, new.rope, attend)
         logits = widen(self._model.output_head().logits(hidden[:, 0]))
         return self._decoding.logits(self._mesh.world.gather(logits, "the logits")().cpu().numpy())
 
     def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any) -> Tensor:
-        def by_heads(q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
-            return self._attention.by_heads(partial(attend, window), q, k, v)
+        def by_heads(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
+            return self._attention.by_heads(partial(attend, window), q, k, v, sinks)
 
         return self._model(tokens_BT.long(), Context(rope[0], rope[1], by_heads))[0]
 
-    def _attend(self, cache: Tensor, new: TokenShare, window: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """One token of each row, whose copies are all alike."""
+    def _attend(
+        self, cache: Tensor, new: TokenShare, window: int, q: Tensor, k: Tensor, v: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The output and the log-sum-exp of one token of each row, whose copies are all alike."""
         cache[:, :, new.slot[window]] = torch.stack([k[:, :1], v[:, :1]])
         keys_BSGK, values_BSGK = widen(cache)
         q_BGRK = widen(q[:, 0]).unflatten(1, (k.shape[2], -1))
@@ -69,7 +76,8 @@ class Decoder:
         mine = torch.cat([out_BGRK, scores.logsumexp(dim=-1, keepdim=True)], dim=-1)
         by_rank = self._mesh.ring.gather(mine, "a token")()
         merged = (by_rank[..., :-1] * by_rank[..., -1:].softmax(dim=0)).sum(dim=0)
-        return merged.flatten(1, 2)[:, None].expand_as(q).to(q.dtype)
+        lse_BH1 = by_rank[..., -1:].logsumexp(dim=0).flatten(1, 2)
+        return merged.flatten(1, 2)[:, None], lse_BH1
 
     def _on_device(self, arrays: Any) -> Any:
         return tree_map(partial(torch.tensor, device=self._mesh.device), arrays)

@@ -14,7 +14,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from common.config.schema import ModelConfig
@@ -23,6 +22,7 @@ from torch_impl.chunks import in_chunks
 from torch_impl.grouped import grouped_linear
 from torch_impl.linear import Weights
 from torch_impl.parallel.rows import RowExchange
+from torch_impl.pointwise import gated
 
 
 def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -72,7 +72,7 @@ def _mix(weights: Weights, x_ND: Tensor, choices_NC: Tensor, shares_NC: Tensor) 
     if runtime.ep.size > 1:
         results = on_their_ranks(weights, pieces)
     else:
-        results = [_swiglu(weights, pieces[0].rows_MD, pieces[0].ends_E)]
+        results = [_own_experts(weights, pieces[0].rows_MD, pieces[0].ends_E)]
     mixed = []
     for order, shares in zip(orders, shares_NC.to(x_ND.dtype).tensor_split(len(orders)), strict=True):
         results_NCD = _Reordered.apply(results.pop(0), order.argsort(), 1).unflatten(0, shares.shape)
@@ -100,7 +100,7 @@ def _by_expert(weights: Weights, arrived_MD: Tensor, coming_RE: Tensor) -> Tenso
     ranks, count = coming_RE.shape
     own_experts = torch.arange(count, device=arrived_MD.device).repeat(ranks)
     experts_M, order = own_experts.repeat_interleave(coming_RE.flatten(), output_size=len(arrived_MD)).sort(stable=True)
-    results_MD = _swiglu(weights, _Reordered.apply(arrived_MD, order, 1), _ends(experts_M, count))
+    results_MD = _own_experts(weights, _Reordered.apply(arrived_MD, order, 1), _ends(experts_M, count))
     return _Reordered.apply(results_MD, order.argsort(), 1)
 
 
@@ -110,10 +110,9 @@ def rows_by_rank(counts_2RPE: Tensor) -> tuple[list[list[int]], list[list[int]]]
     return leaving, coming
 
 
-def _swiglu(weights: Weights, rows_MD: Tensor, ends_E: Tensor) -> Tensor:
-    """With this rank's own experts."""
+def _own_experts(weights: Weights, rows_MD: Tensor, ends_E: Tensor) -> Tensor:
     gate_MF, up_MF = grouped_linear(weights, rows_MD, "experts_gate_up", ends_E).chunk(2, dim=-1)
-    return grouped_linear(weights, F.silu(gate_MF) * up_MF, "experts_down", ends_E)
+    return grouped_linear(weights, gated(gate_MF, up_MF, weights.runtime.model), "experts_down", ends_E)
 
 
 def _ends(sorted_experts: Tensor, count: int) -> Tensor:

@@ -8,19 +8,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torch_impl.linear import Weights
+from common.config.schema import Group
+from torch_impl.linear import Runtime, Weights
 
 _STRIDE_BYTES = 16  # the grouped kernel's rows must be aligned to this
 
 
 def grouped_linear(weights: Weights, rows_MI: Tensor, leaf: str, ends_E: Tensor) -> Tensor:
-    """The rows up to each end meet that expert's matrix.
+    """The rows up to each end meet that expert's matrix, and its bias."""
+    runtime, row = weights.runtime, weights.rows[leaf]
 
-    What the grouped kernel cannot take goes expert by expert, for which the host must wait to read the ends. FP8 is
-    among that, since torch's grouped FP8 kernel takes no e5m2.
+    def by_expert(leaf: str) -> Tensor:
+        return runtime.cast(weights.values[leaf], row.group).unflatten(0, (len(ends_E), -1))
+
+    y_MO = _product(runtime, rows_MI, by_expert(leaf), ends_E, row.group)
+    if row.bias:
+        bias_EO = (
+            weights.tp.among_zeros(by_expert(row.bias), y_MO.shape[1]) if row.tp_axis == 1 else by_expert(row.bias)
+        )
+        y_MO = y_MO.addmm(_membership(ends_E, len(y_MO)).to(y_MO.dtype), bias_EO)
+    return y_MO
+
+
+def _membership(ends_E: Tensor, rows: int) -> Tensor:
+    """[M, E]. A product with it picks each row's bias, and its gradient needs no atomics, as a gather's would."""
+    places_M1 = torch.arange(rows, device=ends_E.device)[:, None]
+    return (places_M1 < ends_E).diff(prepend=places_M1 < 0)
+
+
+def _product(runtime: Runtime, rows_MI: Tensor, weights_EOI: Tensor, ends_E: Tensor, group: Group | None) -> Tensor:
+    """What the grouped kernel cannot take goes expert by expert, for which the host must wait to read the ends.
+
+    FP8 is among that, since torch's grouped FP8 kernel takes no e5m2.
     """
-    runtime, group = weights.runtime, weights.rows[leaf].group
-    weights_EOI = runtime.cast(weights.values[leaf], group).unflatten(0, (len(ends_E), -1))
     is_aligned = all(size * rows_MI.itemsize % _STRIDE_BYTES == 0 for size in weights_EOI.shape[1:])
     if len(rows_MI) and is_aligned and rows_MI.dtype != torch.float64 and group not in runtime.precision.fp8_groups:
         return _Grouped.apply(rows_MI, weights_EOI, ends_E)

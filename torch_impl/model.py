@@ -16,12 +16,14 @@ from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
+from common.model.rope import pairs_for
 from torch_impl.chunks import mlp_in_chunks
 from torch_impl.experts import mixture
 from torch_impl.fp8 import Rounded
 from torch_impl.linear import Runtime, Weights
 from torch_impl.lora import embedded_changes, hashable
 from torch_impl.loss import Head
+from torch_impl.pointwise import gated, scaled
 
 
 class Context(NamedTuple):
@@ -29,7 +31,7 @@ class Context(NamedTuple):
 
     cos_TK: Tensor  # or with the rows in front, where each has positions of its own
     sin_TK: Tensor
-    attend: Callable[[Tensor, Tensor, Tensor, int], Tensor]  # from q, k, v and the window
+    attend: Callable[..., Tensor]  # from q, k, v, the window, and any sinks
     dropout_keys_BT: Tensor | None = None  # this and the next only in training, for all the tokens of tp's ranks
     is_real_BT: Tensor | None = None  # False for padding
 
@@ -42,9 +44,9 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
     return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
 
 
-def rotate(x_BTHK: Tensor, context: Context) -> Tensor:
+def rotate(x_BTHK: Tensor, context: Context, pairs: slice = slice(None)) -> Tensor:
     """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
-    cos, sin = context.cos_TK[..., None, :], context.sin_TK[..., None, :]
+    cos, sin = context.cos_TK[..., None, pairs], context.sin_TK[..., None, pairs]
     first, second = x_BTHK.to(cos.dtype).chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
@@ -66,17 +68,19 @@ class Block:
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
-        model = self.model
-        qkv = self.linear(rms_norm(x_BTD, self.attn_norm, model.norm_eps), "qkv")
-        q, k, v = self._weights.tp.split_heads(qkv, model)
+        model, tp = self.model, self._weights.tp
+        q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
         if model.qk_norm:
-            q = rms_norm(q, self.q_norm, model.norm_eps)
-            k = rms_norm(k, self.k_norm, model.norm_eps)
+            q = self._head_norm(q, self.q_norm)
+            k = self._head_norm(k, self.k_norm)
         if self.kind.rope:
-            q = rotate(q, context)
-            k = rotate(k, context)
-        out_BTHK = context.attend(q.to(v.dtype), k.to(v.dtype), v, self.kind.window)
-        return self.linear(out_BTHK.flatten(2), "wo")
+            pairs = pairs_for(model, self.kind.window)
+            q = rotate(q, context, pairs)
+            k = rotate(k, context, pairs)
+        q = scaled(q, model.query_scale)
+        sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
+        out_BTHK = context.attend(q.to(v.dtype), k.to(v.dtype), v, self.kind.window, sinks_H)
+        return self._branch_output(self.linear(out_BTHK.flatten(2), "wo"), "attn_post_norm")
 
     def feed_forward(self, x_BTD: Tensor, context: Context) -> Tensor:
         if self.kind.experts:
@@ -86,17 +90,35 @@ class Block:
         return self.mlp(x_BTD)
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
-        both_BTF = self.linear(rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps), "gate_up")
+        both_BTF = self.linear(self._branch_input(x_BTD, "mlp_norm"), "gate_up")
         gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
-        return self.linear(F.silu(gate_BTF) * up_BTF, "down")
+        return self._branch_output(self.linear(gated(gate_BTF, up_BTF, self.model), "down"), "mlp_post_norm")
 
     def experts(self, x_BTD: Tensor, context: Context) -> Tensor:
-        x_BTD = rms_norm(x_BTD, self.mlp_norm, self.model.norm_eps)
+        x_BTD = self._branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
-        return mixed_BTD
+        return self._branch_output(mixed_BTD, "mlp_post_norm")
 
     def linear(self, x: Tensor, weight: str | Tensor, group: Group | None = None) -> Tensor:
         return self._weights.linear(x, weight, group)
+
+    def _branch_input(self, x_BTD: Tensor, gain: str) -> Tensor:
+        return x_BTD if self.model.norms == "post" else rms_norm(x_BTD, getattr(self, gain), self.model.norm_eps)
+
+    def _branch_output(self, y_BTD: Tensor, gain: str) -> Tensor:
+        if self.model.norms != "pre":
+            y_BTD = rms_norm(y_BTD, getattr(self, gain), self.model.norm_eps)
+        return scaled(y_BTD, self.model.residual_scale)
+
+    def _head_norm(self, x_BTHK: Tensor, gain: Tensor) -> Tensor:
+        """Across heads, the mean square is that of all ranks of tp."""
+        model, tp = self.model, self._weights.tp
+        if not model.qk_norm_across_heads:
+            return rms_norm(x_BTHK, gain, model.norm_eps)
+        x_BTHK = x_BTHK.to(gain.dtype)
+        square_BT = tp.mean((x_BTHK * x_BTHK).mean((2, 3)))
+        gain_HK = tp.own_heads(gain.reshape(-1, model.head_dim), 0)
+        return x_BTHK * torch.rsqrt(square_BT + model.norm_eps)[..., None, None] * gain_HK
 
     def __getattr__(self, leaf: str) -> Tensor:
         if leaf == "_weights" or leaf not in self._weights.rows:
@@ -164,12 +186,12 @@ class Transformer(Holder):
         x_BTD = weights.tp.embed(tokens_BT, weights.values["embed"])
         if (changes_RD := weights.values.get(TOKEN_ROWS["embed"])) is not None:
             x_BTD = x_BTD + embedded_changes(weights.tp.own_tokens(tokens_BT), changes_RD, self.runtime.model)
-        return x_BTD
+        return scaled(x_BTD, self.runtime.model.embedding_scale)
 
     def last_hidden(self, x_BTD: Tensor) -> Tensor:
         runtime = self.runtime
         hidden_BTD = rms_norm(x_BTD, self.own_weights().whole("final_norm"), runtime.model.norm_eps)
-        return runtime.tp.gather(runtime.cast(hidden_BTD, "head"))
+        return runtime.tp.gather(runtime.cast(scaled(hidden_BTD, 1 / runtime.model.logit_divisor), "head"))
 
     def output_head(self) -> Head:
         """The loss multiplies by it a chunk at a time."""

@@ -15,24 +15,36 @@ from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
 from jax_impl.model import rms_norm
-from twinring._ring import check_inputs, first_sound_kernel, ring_layout
+from jax_impl.products import widen
+from twinring._ring import Use, check_inputs, first_sound_kernel, ring_layout
 
 __all__ = ["ring_attention", "rms_norm"]
 
 
-def ring_attention(q: Array, k: Array, v: Array, axis_name: str, *, documents: Array | None = None) -> Array:
+def ring_attention(
+    q: Array,
+    k: Array,
+    v: Array,
+    axis_name: str,
+    *,
+    documents: Array | None = None,
+    window: int = 0,
+    sinks: Array | None = None,
+) -> Array:
     """Causal attention over the whole sequence, for this rank's tokens. Call it inside `jax.shard_map`.
 
     All are [batch, this rank's tokens, heads, size], with the tokens at `twinring.positions`. `documents` is
-    [batch, this rank's tokens]: a new document begins wherever it changes along the whole sequence.
+    [batch, this rank's tokens]: a new document begins wherever it changes along the whole sequence. `window` is the
+    number of keys that a query sees, its own included, or 0 for all. `sinks` has one more score for each query head.
     """
-    shape = None if documents is None else documents.shape
-    check_inputs(q.shape, k.shape, v.shape, shape, {x.dtype.name for x in (q, k, v)})
+    check_inputs((q, k, v, documents, sinks), {x.dtype.name for x in (q, k, v)})
     size = jax.lax.axis_size(axis_name)
-    layout = ring_layout(q.shape[1] * size, size)
-    kernel = _kernel(q.dtype.name, (q.shape[2], *k.shape[2:]), documents is not None)
+    layout = ring_layout(q.shape[1] * size, size, window)
+    kernel = _kernel(Use(q.dtype.name, (q.shape[2], *k.shape[2:]), documents is not None, bool(layout.windows)))
     numbered = None if documents is None else _numbered(documents, axis_name, layout)
-    return Attention(kernel, Transport(layout, (axis_name,)))(q, k, v, 0, numbered)
+    if sinks is not None:  # the sum gives them the mesh axes along which q varies, and so their gradient its own sum
+        sinks = sinks.astype(widen(q).dtype) + jnp.zeros_like(q[0, 0, :, 0])
+    return Attention(kernel, Transport(layout, (axis_name,)))(q, k, v, window, sinks, documents=numbered)
 
 
 def _numbered(documents: Array, axis_name: str, layout: Layout) -> Array:
@@ -44,12 +56,12 @@ def _numbered(documents: Array, axis_name: str, layout: Layout) -> Array:
 
 
 @cache
-def _kernel(dtype: str, heads: tuple[int, ...], masked: bool) -> Kernel:
-    device = jax.local_devices()[0]
+def _kernel(use: Use) -> Kernel:
+    dtype, device = use.dtype, jax.local_devices()[0]
 
     def run(name: str, case: Case) -> Attended:
         kernel = make_kernel(name, device, dtype)
         # In another thread, since this one is tracing the caller's program.
         return in_background(lambda: run_case(kernel, case, dtype), "kernel check").result()
 
-    return make_kernel(first_sound_kernel(KERNELS, run, heads, dtype, masked, device.platform != "cpu"), device, dtype)
+    return make_kernel(first_sound_kernel(KERNELS, run, use, device.platform != "cpu"), device, dtype)

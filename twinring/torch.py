@@ -1,5 +1,6 @@
 """The ring as a PyTorch function, and what a plugin's block needs."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,59 +13,79 @@ from common.cluster.progress import Progress
 from common.kernels.check import Attended, Case
 from common.mesh.layout import Layout
 from common.mesh.ring_plan import ring_plan
+from common.mesh.window import Chain, window_plan
 from torch_impl.attention.buffers import TwoInboxes
 from torch_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
 from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.ring import Ring
+from torch_impl.attention.sinks import sink_gradients, with_sinks
+from torch_impl.attention.window import Window
 from torch_impl.model import rms_norm
 from torch_impl.parallel.group import Group
-from twinring._ring import check_inputs, first_sound_kernel, ring_layout
+from twinring._ring import Use, check_inputs, first_sound_kernel, ring_layout
 
 __all__ = ["ring_attention", "rms_norm"]
 
 
 @torch.compiler.disable
 def ring_attention(
-    q: Tensor, k: Tensor, v: Tensor, group: dist.ProcessGroup | None = None, *, documents: Tensor | None = None
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    group: dist.ProcessGroup | None = None,
+    *,
+    documents: Tensor | None = None,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Causal attention over the whole sequence, for this rank's tokens. Every rank of the group calls it together.
 
     All are [batch, this rank's tokens, heads, size], with the tokens at `twinring.positions`. `documents` is
-    [batch, this rank's tokens]: a new document begins wherever it changes along the whole sequence.
+    [batch, this rank's tokens]: a new document begins wherever it changes along the whole sequence. `window` is the
+    number of keys that a query sees, its own included, or 0 for all. `sinks` has one more score for each query head.
     """
     if torch.is_autocast_enabled(q.device.type):
         q, k, v = (x.to(torch.get_autocast_dtype(q.device.type)) for x in (q, k, v))
-    shape = None if documents is None else documents.shape
-    check_inputs(q.shape, k.shape, v.shape, shape, {_name_of(x.dtype) for x in (q, k, v)})
+    check_inputs((q, k, v, documents, sinks), {_name_of(x.dtype) for x in (q, k, v)})
     ranks = _ranks_of(group)
-    layout = ring_layout(q.shape[1] * ranks.size, ranks.size)
+    layout = ring_layout(q.shape[1] * ranks.size, ranks.size, window)
     whole = None if documents is None else _numbered(documents.to(q.device), ranks, layout)
     with torch.autocast(q.device.type, enabled=False):
-        kernel = _kernel(q.device, q.dtype, (q.shape[2], *k.shape[2:]), documents is not None)
-        ring = Ring(kernel, TwoInboxes(ranks), ring_plan(layout, ranks.index, whole))
-        return _RingAttention.apply(ring, q.contiguous(), k.contiguous(), v.contiguous())
+        use = Use(_name_of(q.dtype), (q.shape[2], *k.shape[2:]), documents is not None, bool(layout.windows))
+        exchange = _exchange(_kernel(q.device, use), ranks, layout, len(q), whole)
+        sinks = None if sinks is None else sinks.to(torch.promote_types(q.dtype, torch.float32))
+        return _RingAttention.apply(exchange, q.contiguous(), k.contiguous(), v.contiguous(), sinks)
 
 
 class _RingAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        out, lse = ring.forward(q, k, v)
+    def forward(
+        ctx: Any, exchange: Callable[[], Ring | Window], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None
+    ) -> Tensor:
+        out, lse = with_sinks(*exchange().forward(q, k, v), sinks)
         out = out.contiguous()
-        ctx.save_for_backward(q, k, v, out, lse.contiguous())
-        ctx.ring = _with_new_buffers(ring)
+        ctx.save_for_backward(q, k, v, out, lse.contiguous(), sinks)
+        ctx.exchange = exchange
         return out
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, dout: Tensor) -> tuple[Tensor | None, ...]:
+        q, k, v, out, lse, sinks = ctx.saved_tensors
         with torch.autocast(dout.device.type, enabled=False):
-            return None, *_with_new_buffers(ctx.ring).backward(*ctx.saved_tensors, dout.contiguous())  # type: ignore[call-arg]
+            dsinks = None if sinks is None else sink_gradients(sinks, out, lse, dout)
+            return None, *ctx.exchange().backward(q, k, v, out, lse, dout.contiguous()), dsinks
 
 
-def _with_new_buffers(ring: Ring) -> Ring:
-    """So that no layer keeps messages from one pass to the other."""
-    assert isinstance(ring.transport, TwoInboxes)
-    return Ring(ring.kernel, TwoInboxes(ring.transport.group), ring.plan)
+def _exchange(
+    kernel: Kernel, ranks: Group, layout: Layout, rows: int, documents: np.ndarray | None
+) -> Callable[[], Ring | Window]:
+    """Each call has new buffers, so that no layer keeps messages from one pass to the other."""
+    if layout.windows:
+        band = window_plan(Chain(layout, *layout.windows), ranks.index, rows, documents)
+        return lambda: Window(kernel, ranks, band)
+    plan = ring_plan(layout, ranks.index, documents)
+    return lambda: Ring(kernel, TwoInboxes(ranks), plan)
 
 
 def _ranks_of(group: dist.ProcessGroup | None) -> Group:
@@ -81,11 +102,13 @@ def _numbered(documents: Tensor, ranks: Group, layout: Layout) -> np.ndarray:
 
 
 @cache
-def _kernel(device: torch.device, dtype: torch.dtype, heads: tuple[int, ...], masked: bool) -> Kernel:
+def _kernel(device: torch.device, use: Use) -> Kernel:
+    dtype, masked = getattr(torch, use.dtype), use.masked
+
     def run(name: str, case: Case) -> Attended:
         return run_case(make_kernel(name, device, dtype, masked), case, device, dtype)
 
-    name = first_sound_kernel(list(KERNELS), run, heads, _name_of(dtype), masked, device.type != "cpu")
+    name = first_sound_kernel(list(KERNELS), run, use, device.type != "cpu")
     return make_kernel(name, device, dtype, masked)
 
 

@@ -30,7 +30,7 @@ class PromptShare(NamedTuple):
     """One rank's share."""
 
     tokens: Any  # [rows, local_length], padded at the end
-    rope: Any  # [2, local_length, head_dim / 2], cosines over sines
+    rope: Any  # [2, local_length, pairs], cosines over sines
     kept: dict[int, Any]  # by window, [rows, slots]: the key that each slot starts with
 
 
@@ -38,7 +38,7 @@ class TokenShare(NamedTuple):
     """One rank's share: a token for each of its rows."""
 
     tokens: Any  # [rows, tp]: copies, so that each rank of tp has a token of its own
-    rope: Any  # [2, rows, 1, head_dim / 2]
+    rope: Any  # [2, rows, 1, pairs]
     slot: dict[int, Any]  # by window, where their keys go
     visible: dict[int, Any]  # by window, [rows, slots]
 
@@ -104,7 +104,7 @@ class Decoding:
         return self.layout.rows(rank, len(self._prompts), len(self._prompts) // self.layout.dp)[0]
 
     def _rope(self, positions: np.ndarray) -> np.ndarray:
-        return np.array(rope_tables(self._config.rope, self._config.model.head_dim, positions), self._wide)
+        return rope_tables(self._config.rope, self._config.model, positions).astype(self._wide)
 
 
 def greedy(

@@ -56,6 +56,8 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
         )
     if model.n_experts and model.expert_layers and not any(model.expert_layers[: model.n_layers]):
         raise InputError("model.expert_layers gives no layer experts; change it, or use model.n_experts=0")
+    if model.qk_norm_across_heads and not model.qk_norm:
+        raise InputError("model.qk_norm_across_heads does nothing alone; add --model.qk_norm=true")
     _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
     if rope.scaling in ("yarn", "llama3") and rope.original_context is None:
         raise InputError(f"rope.scaling={rope.scaling} needs rope.original_context, the length before the stretch")

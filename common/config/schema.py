@@ -1,10 +1,11 @@
 """Every config key, declared once with its type, default and help. `None` is written `auto` or `none`."""
 
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Group = Literal["qkv", "wo", "mlp", "head"]
-Biased = Literal["qkv", "wo", "mlp"]
+Biased = Literal["qkv", "wo", "mlp", "experts"]
 Target = Literal["q", "k", "v", "o", "gate", "up", "down", "plugins"]
 PROJECTIONS: tuple[Target, ...] = ("q", "k", "v", "o", "gate", "up", "down")
 
@@ -59,7 +60,7 @@ class ModelConfig:
     n_heads: int = key(8, "query heads", at_least=1)
     n_kv_heads: int = key(0, "key and value heads; 0: as many as query heads", at_least=0)
     head_dim: int = key(0, "size of a head; 0: d_model / n_heads", at_least=0)
-    ffn_hidden: int = key(1536, "width of the SwiGLU feed-forward layer", at_least=1)
+    ffn_hidden: int = key(1536, "width of the feed-forward layer", at_least=1)
     vocab_size: int = key(50304, "rows of the embedding; may exceed the tokenizer's size", at_least=2)
     qk_norm: bool = key(False, "RMSNorm on each query and key head, before RoPE")
     tie_embeddings: bool = key(False, "the head reuses the embedding")
@@ -68,7 +69,7 @@ class ModelConfig:
     lora: LoraConfig = LoraConfig()
     freeze: tuple[str, ...] = ()
     takes_plugins: bool = True  # no key either: False for a teacher that was trained without them
-    biases: tuple[Biased, ...] = key((), "the Linears that have a bias")
+    biases: tuple[Biased, ...] = key((), "the Linears that have a bias; experts covers their router too")
     windows: tuple[int, ...] = key(
         (), "keys that a query sees, its own included, by layer; 0: all. The list repeats", at_least=0, at_most=2**30
     )
@@ -81,6 +82,24 @@ class ModelConfig:
     expert_hidden: int = key(0, "width of an expert; 0: ffn_hidden", at_least=0)
     expert_layers: tuple[bool, ...] = key((), "whether a layer has experts. The list repeats; none: all have")
     normalize_choices: bool = key(True, "scale the chosen experts' probabilities to add up to 1")
+    norms: Literal["pre", "post", "both"] = key("pre", "whether a block norms each branch's input, its output or both")
+    qk_norm_across_heads: bool = key(False, "with qk_norm: one norm over all query heads, and one over all key heads")
+    sinks: bool = key(False, "each head has a learnt score that takes part in its softmax, and has no value")
+    window_rope_theta: float | None = key(
+        None, "windowed layers' own RoPE base, which `rope` never stretches; auto: they follow `rope`", above=1
+    )
+    activation: Literal["swiglu", "geglu", "clamped"] = key("swiglu", "of the MLP and experts; clamped is gpt-oss's")
+    clamp_limit: float = key(7.0, "clamped: the bound on the gate and on the up projection", above=0)
+    embedding_scale: float = key(1.0, "multiplies the embedding's output", above=0)
+    attention_scale: float | None = key(None, "multiplies attention's scores; auto: 1 / sqrt(head_dim)", above=0)
+    residual_scale: float = key(1.0, "multiplies each branch's output", above=0)
+    logit_divisor: float = key(1.0, "divides the logits", above=0)
+
+    @property
+    def query_scale(self) -> float:
+        """What multiplies the queries, since every kernel divides the scores by sqrt(head_dim) itself."""
+        scale = (self.attention_scale or self.head_dim**-0.5) * self.head_dim**0.5
+        return 1.0 if math.isclose(scale, 1, rel_tol=1e-14) else scale
 
     @property
     def expert_width(self) -> int:

@@ -88,11 +88,13 @@ def _random_inputs(model: ModelConfig, rows: int, length: int) -> list[np.ndarra
 
 
 def cases_for(config: Config) -> list[Case]:
+    return cases_of(config.model, config.data.document_mask, bool(narrow_windows(config.model, config.data.seq_len)))
+
+
+def cases_of(model: ModelConfig, masked: bool, windowed: bool) -> list[Case]:
     """With windows, also one whose band has every kind of block."""
-    case = make_case(config.model, config.data.document_mask)
-    if not narrow_windows(config.model, config.data.seq_len):
-        return [case]
-    return [case, replace(case, window=_WINDOW)]
+    case = make_case(model, masked)
+    return [case, replace(case, window=_WINDOW)] if windowed else [case]
 
 
 def own_cases(config: Config, layout: Layout) -> list[Case]:

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from common.config.schema import RopeConfig
+from common.config.schema import ModelConfig, RopeConfig
 
 
 def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[float, float]:
@@ -51,7 +51,16 @@ def frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
     return plain * (1 - slowed + slowed / rope.factor)
 
 
-def rope_tables(rope: RopeConfig, head_dim: int, positions: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Cosines and sines, [positions, head_dim / 2]. Element `i` of a head pairs with `i + head_dim / 2`."""
-    angles = np.multiply.outer(positions.astype(np.float64), frequencies(rope, head_dim))
-    return magnitude(rope) * np.cos(angles), magnitude(rope) * np.sin(angles)
+def rope_tables(rope: RopeConfig, model: ModelConfig, positions: np.ndarray) -> np.ndarray:
+    """Cosines over sines, [2, positions, pairs]. Where windowed layers have a RoPE of their own, its pairs follow."""
+    tables = []
+    for one in [rope, RopeConfig(model.window_rope_theta)] if model.window_rope_theta else [rope]:
+        angles = np.multiply.outer(positions.astype(np.float64), frequencies(one, model.head_dim))
+        tables.append(magnitude(one) * np.stack([np.cos(angles), np.sin(angles)]))
+    return np.concatenate(tables, axis=-1)
+
+
+def pairs_for(model: ModelConfig, window: int) -> slice:
+    """Those of `rope_tables` that turn a layer with this window."""
+    count = model.head_dim // 2
+    return slice(count, None) if window and model.window_rope_theta else slice(count)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from common.config.keys import show
 from common.config.models import shared_ids, teacher_of
 from common.config.schedule import Stretch, decay_steps, learning_rate, min_lr, planned_tokens, stretches_of
 from common.config.schema import Config, ModelConfig, RopeConfig
@@ -24,6 +25,10 @@ from common.training.start.run import Run
 
 Rows = Mapping[str, Sequence[str]]
 
+_ACTIVATIONS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "clamped": "clamped SwiGLU"}
+_SCALES = ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor")
+_VARIANTS = ("norms", "qk_norm_across_heads", "sinks", *_SCALES)  # named where they are not as in a Llama
+
 
 def banner(config: Config, layout: Layout, backend: str, device: str, extra: Rows, anchor: int | None = None) -> str:
     """The rows that follow from the config alone, and then `extra`."""
@@ -31,7 +36,7 @@ def banner(config: Config, layout: Layout, backend: str, device: str, extra: Row
     rows: Rows = {
         "model": _model(config, precision),
         "plugins": config.run.plugins,
-        "rope": [describe_rope(config.rope, config.model.head_dim)],
+        "rope": [describe_rope(config.rope, config.model)],
         "objective": _objective(config),
         "mesh": [_mesh(config, layout)],
         "batch": _batch(config, layout),
@@ -91,7 +96,7 @@ def _model(config: Config, precision: Precision) -> list[str]:
     narrow = sum(entry.size for entry in table if precision.dtype(entry.group) == "bfloat16")
     return [
         f"width {model.d_model}, {model.n_layers} layers, {model.n_heads} query and {model.n_kv_heads} KV heads of "
-        f"{model.head_dim}, SwiGLU {model.ffn_hidden}, vocabulary {model.vocab_size}, "
+        f"{model.head_dim}, {_ACTIVATIONS[model.activation]} {model.ffn_hidden}, vocabulary {model.vocab_size}, "
         f"{'tied' if model.tie_embeddings else 'untied'}, QK-norm {'on' if model.qk_norm else 'off'}",
         f"{total:,} parameters: {narrow:,} in bf16, {total - narrow:,} in {SHORT_NAMES[precision.wide]}",
         *_layers(model),
@@ -108,6 +113,8 @@ def _layers(model: ModelConfig) -> list[str]:
         facts.append(f"{sum(active_size(entry, model) for entry in parameters(model)):,} parameters are active")
     if without_rope := sum(not kind.rope for kind in kinds):
         facts.append(f"no RoPE in {_count(without_rope, 'layer', 'layers')}")
+    changed = (name for name in _VARIANTS if getattr(model, name) != getattr(ModelConfig, name))
+    facts += [f"{name}={show(getattr(model, name))}" for name in changed]
     if model.biases:
         facts.append(f"biases in {', '.join(model.biases)}")
     return ["; ".join(facts)] if facts else []
@@ -132,7 +139,16 @@ def _tuning(config: Config, total: int) -> list[str]:
     return [f"{adapters}{learnt:,} parameters train, and {total - learnt:,} are frozen"] if learnt < total else []
 
 
-def describe_rope(rope: RopeConfig, head_dim: int) -> str:
+def describe_rope(rope: RopeConfig, model: ModelConfig) -> str:
+    text = _one_rope(rope, model.head_dim)
+    if not (model.window_rope_theta and any(kind.window for kind in layer_kinds(model))):
+        return text
+    return (
+        f"{text} in the full-attention layers; the windowed ones keep base {model.window_rope_theta:.10g}, unstretched"
+    )
+
+
+def _one_rope(rope: RopeConfig, head_dim: int) -> str:
     text = f"base {rope.theta:.10g}"
     if rope.scaling == "none":
         return text + (f" (rope.factor={rope.factor} has no effect without rope.scaling)" if rope.factor != 1 else "")
@@ -157,7 +173,7 @@ def _objective(config: Config) -> list[str]:
         f"{shared_ids(config):,} ids"
         + (f" and a document's first {distill.context:,} tokens" if distill.context else ""),
         f"teacher {distill.teacher}: width {model.d_model}, {model.n_layers} layers, {size:,} frozen parameters; "
-        f"RoPE {describe_rope(teacher.rope, model.head_dim)}",
+        f"RoPE {describe_rope(teacher.rope, model)}",
     ]
 
 

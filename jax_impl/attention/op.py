@@ -1,6 +1,6 @@
 """Attention as one `custom_vjp` around the whole exchange. Autodiff through a merge would be silently wrong."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -17,6 +17,7 @@ from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
 from jax_impl.attention.kernels.interface import Gradients, Kernel
 from jax_impl.attention.ring import Ring
+from jax_impl.attention.sinks import sink_gradients, with_sinks
 from jax_impl.attention.transport import Transport
 from jax_impl.attention.ulysses import Ulysses
 from jax_impl.attention.window import Window
@@ -45,17 +46,37 @@ class Attention:
         return replace(self, window=window if window < self.transport.layout.seq_len else 0)
 
     def __call__(
-        self, q: Array, k: Array, v: Array, window: int, documents: Array | None, parts: Array | None = None
+        self,
+        q: Array,
+        k: Array,
+        v: Array,
+        window: int,
+        sinks: Array | None = None,
+        *,
+        documents: Array | None,
+        parts: Array | None = None,
     ) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
         attend = _attention if self.transport.layout.all_to_all_size == 1 else _attention_by_heads
-        return attend(self.with_window(window), q, *self._with_copies(k, v), (documents, parts))
+        return attend(self.with_window(window), q, *self._with_copies(k, v), self._own(sinks), (documents, parts))
 
-    def by_heads(self, attend: Callable[[Array, Array, Array], Array], q: Array, k: Array, v: Array) -> Array:
+    def by_heads(self, attend: Callable[..., Array], q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
         """`attend`, between the all-to-alls, if there are any. For decoding, so it has no gradient."""
+        attend = partial(attend, sinks=self._own(sinks))
         if self.transport.layout.all_to_all_size == 1:
             return attend(q, k, v)
         return Ulysses(self.transport).forward(attend, q, *self._with_copies(k, v))[0]
+
+    def _own(self, sinks: Array | None) -> Array | None:
+        """Those of the heads that the all-to-all brings to this rank."""
+        layout = self.transport.layout
+        if sinks is None or layout.all_to_all_size == 1:
+            return sinks
+        index = layout.index_along("all_to_all", jax.lax.axis_index(self.transport.axes))
+        return sinks.reshape(layout.all_to_all_size, -1)[index]
+
+    def by_group(self, sinks: Array | None) -> Iterator[Array | None]:
+        return (None if sinks is None else sinks[group.queries] for group in self.groups)
 
     def _with_copies(self, k: Array, v: Array) -> list[Array]:
         copies = self.transport.layout.kv_repeats(k.shape[2])
@@ -75,37 +96,40 @@ class Attention:
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention(attention: Attention, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    return _forward(attention, q, k, v, mask)[0]
+def _attention(attention: Attention, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> Array:
+    return _forward(attention, q, k, v, sinks, mask)[0]
 
 
-def _forward(attention: Attention, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Any]:
+def _forward(attention: Attention, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> tuple[Array, Any]:
     with jax.named_scope("attention"):
-        out, lse = checkpoint_name(attention.exchange(*mask).forward(q, k, v), "attention")
-    return out, (mask, (q, k, v, out, lse))
+        out, lse = checkpoint_name(with_sinks(*attention.exchange(*mask).forward(q, k, v), sinks), "attention")
+    return out, (mask, sinks, (q, k, v, out, lse))
 
 
 def _backward(attention: Attention, saved: Any, dout: Array) -> tuple[Array | None, ...]:
-    mask, tensors = saved
+    mask, sinks, tensors = saved
     with jax.named_scope("attention"):
         gradients = attention.exchange(*mask).backward(*tensors, dout)  # type: ignore[call-arg]
+        dsinks = None if sinks is None else sink_gradients(sinks, tensors[3], tensors[4], dout)
     # Several fusions read these. Without the barrier XLA would keep the ring's fp32 sums for them, at twice the size.
-    return *jax.lax.optimization_barrier(gradients), None
+    return *jax.lax.optimization_barrier(gradients), dsinks, None
 
 
 _attention.defvjp(_forward, _backward)
 
 
 @partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _attention_by_heads(attention: Attention, q: Array, k: Array, v: Array, mask: Mask) -> Array:
-    return _forward_by_heads(attention, q, k, v, mask)[0]
+def _attention_by_heads(attention: Attention, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask) -> Array:
+    return _forward_by_heads(attention, q, k, v, sinks, mask)[0]
 
 
-def _forward_by_heads(attention: Attention, q: Array, k: Array, v: Array, mask: Mask) -> tuple[Array, Any]:
-    lses = []
+def _forward_by_heads(
+    attention: Attention, q: Array, k: Array, v: Array, sinks: Array | None, mask: Mask
+) -> tuple[Array, Any]:
+    by_group, lses = attention.by_group(sinks), []
 
     def attend(q: Array, k: Array, v: Array) -> Array:
-        out, lse = attention.exchange(*mask).forward(q, k, v)
+        out, lse = with_sinks(*attention.exchange(*mask).forward(q, k, v), next(by_group))
         lses.append(lse)
         return out
 
@@ -113,18 +137,22 @@ def _forward_by_heads(attention: Attention, q: Array, k: Array, v: Array, mask: 
         out, kept = Ulysses(attention.transport, attention.groups).forward(attend, q, k, v)
     out, lses = checkpoint_name((out, lses), "attention")
     if attention.keeps_heads:
-        return out, (mask, lses, checkpoint_name(kept, "exchanged"), [])
-    return out, (mask, lses, [], [out, q, k, v])
+        return out, (mask, sinks, lses, checkpoint_name(kept, "exchanged"), [])
+    return out, (mask, sinks, lses, [], [out, q, k, v])
 
 
 def _backward_by_heads(attention: Attention, saved: Any, dout: Array) -> tuple[Array | None, ...]:
-    (documents, parts), lses, kept, again = saved
+    (documents, parts), sinks, lses, kept, again = saved
+    by_group, dsinks = attention.by_group(sinks), []
 
     def back(in_flight: list[Array], *tensors: Array) -> Gradients:
+        if (of_group := next(by_group)) is not None:
+            dsinks.append(sink_gradients(of_group, *tensors[3:]))
         return attention.exchange(documents, parts, in_flight).backward(*tensors)
 
     with jax.named_scope("attention"):
-        return *Ulysses(attention.transport, attention.groups).backward(back, lses, dout, kept, again), None
+        gradients = Ulysses(attention.transport, attention.groups).backward(back, lses, dout, kept, again)
+    return *gradients, jnp.concatenate(dsinks) if dsinks else None, None
 
 
 _attention_by_heads.defvjp(_forward_by_heads, _backward_by_heads)

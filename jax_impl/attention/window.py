@@ -249,7 +249,7 @@ class _Edges:
 
         arrived = jnp.zeros_like(message)
         if moves:
-            room = jax.tree.map(lambda x: jax.lax.empty(x.shape, x.dtype), [jax.eval_shape(x.run) for x in waiting])
+            room = jax.tree.map(partial(_room_for, beside=message), [jax.eval_shape(x.run) for x in waiting])
             arrived, results = by_itself(together, (message, room)) if any(room) else together((message, room))
             for work, done in zip(waiting, results, strict=True):
                 work.done = done
@@ -302,6 +302,12 @@ class _Call:
         of_keys = self._given(self.documents.of_keys, self.block.keys)
         # Reversed numbers would fall.
         return MirroredDocuments(-of_queries, -of_keys) if self.block.mirrored else Documents(of_queries, of_keys)
+
+
+def _room_for(result: Any, beside: Array) -> Array:
+    """Where `shard_map` checks types, it varies along the same mesh axes as `beside`."""
+    axes = tuple(jax.typeof(beside).manual_axis_type.varying)
+    return jax.lax.pcast(jax.lax.empty(result.shape, result.dtype), axes, to="varying")
 
 
 def _merge(merged: Pair, new: Pair) -> Pair:

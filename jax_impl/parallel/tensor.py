@@ -91,9 +91,24 @@ class TensorParallel:
         if model.n_kv_heads % self.size == 0:
             return x.reshape(by_head)
         heads = self.gather(x, axis=-1)[..., : model.n_kv_heads * model.head_dim].reshape(by_head)
-        heads = jnp.repeat(heads, self.size // math.gcd(model.n_kv_heads, self.size), axis=-2)
-        count = heads.shape[-2] // self.size
-        return jax.lax.dynamic_slice_in_dim(heads, jax.lax.axis_index("tp") * count, count, x.ndim - 1)
+        return self.own_heads(heads, heads.ndim - 2)
+
+    def own_heads(self, heads: Array, axis: int) -> Array:
+        """Of all of them. Where tp does not divide them, each is copied until it does."""
+        if self.size == 1:
+            return heads
+        heads = jnp.repeat(heads, self.size // math.gcd(heads.shape[axis], self.size), axis)
+        count = heads.shape[axis] // self.size
+        return jax.lax.dynamic_slice_in_dim(heads, self.index * count, count, axis)
+
+    def mean(self, x: Array) -> Array:
+        """Over the ranks."""
+        return self.gather(x[None], axis=0).mean(axis=0)
+
+    def among_zeros(self, mine: Array, width: int) -> Array:
+        """This rank's columns in their place, so that a sum over the ranks has all `width` of them."""
+        zeros = jnp.zeros((*mine.shape[:-1], self.size * mine.shape[-1]), mine.dtype)
+        return jax.lax.dynamic_update_slice_in_dim(zeros, mine, self.index * mine.shape[-1], -1)[..., :width]
 
     def embed(self, tokens: Array, rows: Array) -> Array:
         if self.size == 1:

@@ -12,11 +12,15 @@ from tests.backends.golden import DOCUMENTS, TEACHER, job_in
 from tests.support import TINY, column, train
 
 EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 12, "model.expert_layers": (True, False)}
+VARIANTS = {"norms": "both", "qk_norm": True, "qk_norm_across_heads": True, "sinks": True, "activation": "clamped"}
+VARIANTS |= {"window_rope_theta": 50, "embedding_scale": 3, "attention_scale": 0.3, "logit_divisor": 2}
+VARIANTS = {f"model.{name}": value for name, value in VARIANTS.items()}
 WHAT = {
     "documents": DOCUMENTS,
     "whole packing": DOCUMENTS | {"data.packing": "whole"},
     "windows": {"model.windows": (3, 3, 0)},
-    "biases": {"model.biases": ("qkv", "wo", "mlp")},
+    "biases": {"model.biases": ("qkv", "wo", "mlp", "experts")},
+    "other families": VARIANTS,
     "tied": {"model.tie_embeddings": True},
     "experts": EXPERTS,
     "Muon": {"optim.kind": "muon"},

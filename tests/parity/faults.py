@@ -76,8 +76,8 @@ def wrap(patch, target, wrapper):
 
 @fault("common", "rope_32k_bf16", "rope", tensor="rotated")
 def positions_in_bf16(patch):
-    def tables(real, rope, head_dim, positions):
-        return real(rope, head_dim, positions.astype(ml_dtypes.bfloat16))
+    def tables(real, rope, model, positions):
+        return real(rope, model, positions.astype(ml_dtypes.bfloat16))
 
     wrap(patch, "common.model.rope:rope_tables", tables)
 

@@ -1,5 +1,6 @@
 """Expected values are those of the plain formula in NumPy."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,6 +19,19 @@ HELD = [twinring.positions(48, CP, rank) for rank in range(CP)]
 def labels(case):
     """Labels that come back mean another document."""
     return None if case.documents is None else 7 - case.documents % 2
+
+
+SINKS = np.linspace(-1, 2, 6)
+
+
+def with_window_and_sinks(case, sinks=SINKS):
+    """The output, with the sink as one more key whose value is zero; and its gradient, by central differences."""
+    plain = plain_attention(replace(case, window=11))
+
+    def output(sinks):
+        return plain.out * (1 / (1 + np.exp(sinks[:, None] - plain.lse))).swapaxes(1, 2)[..., None]
+
+    return output(sinks), ((output(sinks + 1e-5) - output(sinks - 1e-5)) * case.dout).sum(axis=(0, 1, 3)) / 2e-5
 
 
 def test_a_rank_holds_an_early_chunk_and_a_late_one():
@@ -46,6 +60,13 @@ def in_torch(store, rank):
             (out, *torch.autograd.grad(out, heads, dout)), (expected.out, *expected[2:]), strict=True
         ):
             np.testing.assert_allclose(found.detach(), wanted[:, mine], atol=1e-12)
+        sinks = torch.tensor(SINKS, requires_grad=True)
+        out = twinring.torch.ring_attention(*heads, group, documents=documents, window=11, sinks=sinks)
+        out.backward(dout)
+        dist.all_reduce(sinks.grad, group=group)
+        wanted, dsinks = with_window_and_sinks(case)
+        np.testing.assert_allclose(out.detach(), wanted[:, mine], atol=1e-12)
+        np.testing.assert_allclose(sinks.grad, dsinks, rtol=1e-6)
     dist.barrier()
 
 
@@ -72,6 +93,16 @@ def in_jax(check_vma):
     expected = plain_attention(case)
     for ours, wanted in zip(found, (expected.out, *expected[2:]), strict=True):
         np.testing.assert_allclose(ours, wanted[:, order], atol=2e-5)
+
+    @jax.shard_map(mesh=mesh, in_specs=(*[spec] * 4, jax.sharding.PartitionSpec()), out_specs=spec, check_vma=check_vma)
+    def windowed(documents, q, k, v, sinks):
+        return twinring.jax.ring_attention(q, k, v, "ring", documents=documents, window=11, sinks=sinks)
+
+    *heads, dout = (x[:, order].astype(np.float32) for x in case.inputs())
+    out, backward = jax.vjp(jax.jit(partial(windowed, labels(case)[:, order], *heads)), SINKS.astype(np.float32))
+    wanted, dsinks = with_window_and_sinks(case)
+    np.testing.assert_allclose(out, wanted[:, order], atol=2e-5)
+    np.testing.assert_allclose(*backward(dout), dsinks, rtol=1e-4)
 
 
 def all_pass(works, folder):
@@ -116,7 +147,8 @@ def test_jaxs_ring_with_cudnn_keeps_shard_maps_types_on_a_mesh_with_another_axis
 
     @jax.shard_map(mesh=mesh, in_specs=spec, out_specs=spec)
     def ring(q, documents):
-        return twinring.jax.ring_attention(q, q, q, "ring", documents=documents if masked else None)
+        attend = partial(twinring.jax.ring_attention, axis_name="ring", documents=documents if masked else None)
+        return attend(q, q, q) + attend(q, q, q, window=100, sinks=jax.numpy.zeros(4))
 
     q, documents = jax.ShapeDtypeStruct((4, 512, 4, 64), "bfloat16"), jax.ShapeDtypeStruct((4, 512), "int32")
     assert jax.eval_shape(jax.grad(lambda *x: ring(*x).sum()), q, documents).shape == q.shape

@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.buffers import Buffer, TwoInboxes
 from torch_impl.attention.kernels.interface import Gradients, Kernel
 from torch_impl.attention.ring import Ring
+from torch_impl.attention.sinks import sink_gradients, with_sinks
 from torch_impl.attention.sums import Sums
 from torch_impl.attention.ulysses import Ulysses
 from torch_impl.attention.window import Window
@@ -87,50 +89,71 @@ class Attention:
         self._handle = torch.tensor(id(self))
         _LIVE[id(self)] = self
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
         k, v = self._with_copies(k, v)
-        return attention(q.contiguous(), k.contiguous(), v.contiguous(), self._handle, window, self._kept_heads)[0]
+        heads = (x.contiguous() for x in (q, k, v))
+        return attention(*heads, self._own(sinks), self._handle, window, self._kept_heads)[0]
 
-    def over_ring(self, window: int, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def over_ring(self, window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """This and the next are for decoding, and have no gradient."""
-        return self.by_window[window].forward(q.contiguous(), k.contiguous(), v.contiguous())[0]
+        return with_sinks(*self.by_window[window].forward(q.contiguous(), k.contiguous(), v.contiguous()), sinks)[0]
 
-    def by_heads(self, attend: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def by_heads(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """`attend`, between the all-to-alls, if there are any."""
+        attend = partial(attend, sinks=self._own(sinks))
         if not self._trades_heads:
             return attend(q, k, v)
         k, v = self._with_copies(k, v)
         return Ulysses(self._ulysses.ranks).forward(attend, q, k, v)[0]
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, window: int) -> list[Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, window: int) -> list[Tensor]:
         """The output, the log-sum-exp, and what Ulysses keeps. It gives those in the shapes of this rank's tokens."""
-        exchange = self.by_window[window]
-        if not self._trades_heads:
-            return [x.contiguous() for x in exchange.forward(q, k, v)]
-        lses = []
+        by_group, lses = iter(self._by_group(sinks)), []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out, lse = exchange.forward(q, k, v)
+            out, lse = with_sinks(*self.by_window[window].forward(q, k, v), next(by_group))
             lses.append(lse)
             return out.contiguous()
 
+        if not self._trades_heads:
+            return [attend(q, k, v), lses[0].contiguous()]
         out, kept = self._ulysses.forward(attend, q, k, v, keeps=bool(self._kept_heads))
         batch, tokens, heads, head_dim = q.shape
         return [out, torch.stack(lses).view(batch, heads, tokens), *(x.view(batch, tokens, -1, head_dim) for x in kept)]
 
-    def backward(self, saved: list[Tensor], lse: Tensor, dout: Tensor, window: int) -> Gradients:
-        """`saved` is what Ulysses kept, or else the output, queries, keys and values."""
-        back = self.by_window[window].backward
-        if not self._trades_heads:
+    def backward(
+        self, saved: list[Tensor], sinks: Tensor | None, lse: Tensor, dout: Tensor, window: int
+    ) -> list[Tensor]:
+        """The gradients of q, k, v and any sinks. `saved` is what Ulysses kept, or else the output, q, k and v."""
+        by_group, dsinks = iter(self._by_group(sinks)), []
+
+        def back(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
+            if (of_group := next(by_group)) is not None:
+                dsinks.append(sink_gradients(of_group, out, lse, dout))
+            return self.by_window[window].backward(q, k, v, out, lse, dout)
+
+        if self._trades_heads:
+            gradients = self._backward_by_heads(back, saved, lse, dout)
+        else:
             out, q, k, v = saved
-            return back(q, k, v, out, lse, dout)
+            gradients = back(q, k, v, out, lse, dout)
+        return [*gradients, torch.cat(dsinks)] if dsinks else [*gradients]
+
+    def _backward_by_heads(self, back: Callable, saved: list[Tensor], lse: Tensor, dout: Tensor) -> Gradients:
         batch, tokens, _, head_dim = dout.shape
         tokens *= self._ulysses.ranks.size
         lses = list(lse.view(len(self._ulysses.groups), batch, -1, tokens))
         if self._kept_heads:
             return self._ulysses.backward(back, lses, dout, [x.view(batch, tokens, -1, head_dim) for x in saved], [])
         return self._ulysses.backward(back, lses, dout, [], saved)
+
+    def _own(self, sinks: Tensor | None) -> Tensor | None:
+        """Those of the heads that the all-to-all brings to this rank."""
+        return None if sinks is None else sinks.chunk(self._ulysses.ranks.size)[self._ulysses.ranks.index]
+
+    def _by_group(self, sinks: Tensor | None) -> list[Tensor | None]:
+        return [None if sinks is None else sinks[group.queries] for group in self._ulysses.groups]
 
     def _with_copies(self, k: Tensor, v: Tensor) -> list[Tensor]:
         return [x.repeat_interleave(self._kv_repeats, dim=2) if self._kv_repeats > 1 else x for x in (k, v)]
@@ -140,16 +163,15 @@ _LIVE: weakref.WeakValueDictionary[int, Attention] = weakref.WeakValueDictionary
 
 
 def run_forward(
-    q: Tensor, k: Tensor, v: Tensor, handle: Tensor, window: int, kept_heads: list[int] | None
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, handle: Tensor, window: int, kept_heads: list[int] | None
 ) -> list[Tensor]:
-    return _LIVE[int(handle)].forward(q, k, v, window)
+    return _LIVE[int(handle)].forward(q, k, v, sinks, window)
 
 
 def run_backward(
-    saved: list[Tensor], lse: Tensor, dout: Tensor, handle: Tensor, window: int, kv_heads: int
-) -> Gradients:
-    dq, dk, dv = _LIVE[int(handle)].backward(saved, lse, dout, window)
-    return dq.contiguous(), dk.contiguous(), dv.contiguous()
+    saved: list[Tensor], sinks: Tensor | None, lse: Tensor, dout: Tensor, handle: Tensor, window: int, kv_heads: int
+) -> list[Tensor]:
+    return [x.contiguous() for x in _LIVE[int(handle)].backward(saved, sinks, lse, dout, window)]
 
 
 attention = torch.library.custom_op("twinring::attention", run_forward, mutates_args=())
@@ -158,35 +180,37 @@ ATTENTION = torch.ops.twinring.attention.default
 
 
 @attention.register_fake
-def _(q: Tensor, k: Tensor, v: Tensor, handle: Tensor, window: int, kept_heads: list[int] | None) -> list[Tensor]:
+def _(
+    q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None, handle: Tensor, window: int, kept_heads: list[int] | None
+) -> list[Tensor]:
     batch, tokens, heads, head_dim = q.shape
     lse = q.new_empty((batch, heads, tokens), dtype=torch.promote_types(q.dtype, torch.float32))
     return [q.new_empty(q.shape), lse, *(q.new_empty((batch, tokens, count, head_dim)) for count in kept_heads or ())]
 
 
 @attention_backward.register_fake
-def _(saved: list[Tensor], lse: Tensor, dout: Tensor, handle: Tensor, window: int, kv_heads: int) -> Gradients:
+def _(
+    saved: list[Tensor], sinks: Tensor | None, lse: Tensor, dout: Tensor, handle: Tensor, window: int, kv_heads: int
+) -> list[Tensor]:
     batch, tokens, _, head_dim = dout.shape
     dk, dv = (dout.new_empty((batch, tokens, kv_heads, head_dim)) for _ in range(2))
-    return dout.new_empty(dout.shape), dk, dv
+    dsinks = [] if sinks is None else [sinks.new_empty(sinks.shape)]
+    return [dout.new_empty(dout.shape), dk, dv, *dsinks]
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    (q, k, v, handle, ctx.window, _), (out, lse, *kept) = inputs, output
+    (q, k, v, sinks, handle, ctx.window, _), (out, lse, *kept) = inputs, output
     ctx.kv_heads = k.shape[2]
     ctx.mark_non_differentiable(lse, *kept)
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(handle, lse, *(kept or (out, q, k, v)))
+    ctx.save_for_backward(handle, sinks, lse, *(kept or (out, q, k, v)))
 
 
 def _attention_gradients(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ...]:
-    handle, lse, *saved = ctx.saved_tensors
-    return (
-        *attention_backward(saved, lse, gradients[0].contiguous(), handle, ctx.window, ctx.kv_heads),
-        None,
-        None,
-        None,
-    )
+    handle, sinks, lse, *saved = ctx.saved_tensors
+    dout = gradients[0].contiguous()
+    dq, dk, dv, *dsinks = attention_backward(saved, sinks, lse, dout, handle, ctx.window, ctx.kv_heads)
+    return dq, dk, dv, dsinks[0] if dsinks else None, None, None, None
 
 
 attention.register_autograd(_attention_gradients, setup_context=_save_attention)

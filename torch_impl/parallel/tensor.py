@@ -94,8 +94,23 @@ class TensorParallel:
         if model.n_kv_heads % self.size == 0:
             return x.unflatten(-1, (-1, model.head_dim))
         heads = self.gather(x, dim=-1)[..., : model.n_kv_heads * model.head_dim].unflatten(-1, (-1, model.head_dim))
-        copies = self.size // math.gcd(model.n_kv_heads, self.size)
-        return heads.repeat_interleave(copies, dim=-2).chunk(self.size, dim=-2)[self.index]
+        return self.own_heads(heads, -2)
+
+    def own_heads(self, heads: Tensor, dim: int) -> Tensor:
+        """Of all of them. Where tp does not divide them, each is copied until it does."""
+        if self.size == 1:
+            return heads
+        copies = self.size // math.gcd(heads.shape[dim], self.size)
+        return heads.repeat_interleave(copies, dim).chunk(self.size, dim)[self.index]
+
+    def mean(self, x: Tensor) -> Tensor:
+        """Over the ranks."""
+        return self.gather(x[None], dim=0).mean(dim=0)
+
+    def among_zeros(self, mine: Tensor, width: int) -> Tensor:
+        """This rank's columns in their place, so that a sum over the ranks has all `width` of them."""
+        count = mine.shape[-1]
+        return F.pad(mine, (self.index * count, (self.size - 1 - self.index) * count))[..., :width]
 
     def embed(self, tokens: Tensor, rows: Tensor) -> Tensor:
         if self.size == 1:

@@ -6,7 +6,7 @@ import numpy as np
 
 from common.config.schema import ModelConfig
 from common.model.parameters import Parameter, gain
-from common.model.parts.part import Part, Widths, from_stream, into_stream
+from common.model.parts.part import Part, Widths, between_norms, from_stream, into_stream
 
 
 @dataclass(frozen=True)
@@ -16,13 +16,13 @@ class Attention(Part):
     def parameters(self, model: ModelConfig) -> list[Parameter]:
         queries = model.n_heads * model.head_dim
         keys = model.n_kv_heads * model.head_dim
-        head_norms = [gain("q_norm", model.head_dim), gain("k_norm", model.head_dim)] if model.qk_norm else []
-        return [
-            gain("attn_norm", model.d_model),
-            *from_stream(model, "qkv", "qkv", q=queries, k=keys, v=keys),
-            *head_norms,
-            *into_stream(model, "wo", "wo", "o", queries),
-        ]
+        rows = from_stream(model, "qkv", "qkv", q=queries, k=keys, v=keys)
+        if model.qk_norm:
+            sizes = (queries, keys) if model.qk_norm_across_heads else (model.head_dim, model.head_dim)
+            rows += map(gain, ("q_norm", "k_norm"), sizes)
+        if model.sinks:
+            rows.append(Parameter("sinks", (model.n_heads,), init="zeros"))
+        return between_norms(model, "attn", rows + into_stream(model, "wo", "wo", "o", queries))
 
     def widths(self, model: ModelConfig) -> Widths:
         return Widths(model.n_heads * model.head_dim, model.n_kv_heads * model.head_dim, log_sum_exp=model.n_heads)

@@ -37,6 +37,13 @@ class Part(ABC):
         return None
 
 
+def between_norms(model: ModelConfig, branch: str, rows: list[Parameter]) -> list[Parameter]:
+    """A branch's parameters, with the gains of `model.norms` around them."""
+    before = [] if model.norms == "post" else [gain(f"{branch}_norm", model.d_model)]
+    after = [] if model.norms == "pre" else [gain(f"{branch}_post_norm", model.d_model)]
+    return [*before, *rows, *after]
+
+
 def from_stream(model: ModelConfig, leaf: str, group: Group, **rows: int) -> list[Parameter]:
     """The Linear that begins a branch. Projections that share this input are stacked in it, under their names."""
     weight = matrix(leaf, sum(rows.values()), model.d_model, group)
@@ -50,12 +57,15 @@ def into_stream(model: ModelConfig, leaf: str, group: Group, projection: str, co
 
 
 def _with_bias(model: ModelConfig, weight: Parameter) -> list[Parameter]:
-    if weight.group not in model.biases:
-        return [weight]
+    return with_bias(weight) if weight.group in model.biases else [weight]
+
+
+def with_bias(weight: Parameter) -> list[Parameter]:
     bias = replace(gain(weight.leaf + BIAS, weight.shape[0]), init="zeros")
     return [replace(weight, bias=bias.leaf), as_bias_of(weight, bias)]
 
 
 def as_bias_of(weight: Parameter, bias: Parameter) -> Parameter:
-    """tp cuts it as it cuts the matrix's rows."""
-    return replace(bias, parts=weight.parts, tp_axis=0 if weight.tp_axis == 0 else None)
+    """tp cuts it as it cuts the matrix's rows. The experts' is always cut, so that it has their matrices' holders."""
+    is_cut = weight.tp_axis == 0 or weight.experts
+    return replace(bias, parts=weight.parts, experts=weight.experts, tp_axis=0 if is_cut else None)

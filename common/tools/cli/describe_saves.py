@@ -49,7 +49,7 @@ def _describe_manifest(manifest: Manifest) -> list[str]:
     lines = [
         f"step {state.step} of {config.train.steps}; {state.tokens:,} tokens read; context {config.data.seq_len}",
         f"{size:,} parameters: width {model.d_model}, {model.n_layers} layers, vocabulary {model.vocab_size}",
-        f"RoPE {describe_rope(config.rope, model.head_dim)}",
+        f"RoPE {describe_rope(config.rope, model)}",
         f"data {', '.join(config.data.train)}, fingerprint {manifest.data_fingerprint}",
         f"{manifest.storage} storage; from {manifest.backend} at {Layout.of(config)}",
         ", ".join(f"{name} {version}" for name, version in manifest.versions.items()),

@@ -120,8 +120,8 @@ def test_a_family_lacks_only_what_would_compute_differently(family, settings, ke
 
 def test_every_family_lacks_a_key_that_it_has_never_heard_of():
     @dataclass(frozen=True)
-    class WithSinks(ModelConfig):
-        sinks: bool = False
+    class WithAlibi(ModelConfig):
+        alibi: bool = False
 
-    assert beyond_transformers(WithSinks(n_experts=4)) is None
-    assert "model.sinks=true" in beyond_transformers(WithSinks(n_experts=4, sinks=True))
+    assert beyond_transformers(WithAlibi(n_experts=4)) is None
+    assert "model.alibi=true" in beyond_transformers(WithAlibi(n_experts=4, alibi=True))
