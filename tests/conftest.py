@@ -1,10 +1,16 @@
+import gc
 import os
 import signal
+import sys
 
 import pytest
 from hypothesis import settings
 
 from parity_tests.processes import quick_compile_flags
+from tests.support import collect_garbage_seldom
+
+collect_garbage_seldom()
+sys.dont_write_bytecode = False  # or each suite would rewrite the tests' assertions again
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -12,6 +18,10 @@ settings.load_profile("seeded")
 # Under `&` or nohup these are ignored, and the processes that the tests send them to would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the frameworks' objects, which each full collection would walk
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -120,6 +120,12 @@ def stuck_under_short_transport_timeout():
     stuck_compute()
 
 
+def short_wait_for_the_hub():
+    import common.hub
+
+    common.hub._REACH_TIMEOUT_S = 0.5
+
+
 def nan_on_poison():
     """This rank's RoPE table is NaN for any batch that holds the token, and so are its loss and gradients."""
 

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import gc
 import multiprocessing
 import os
 import shutil
@@ -21,6 +22,7 @@ from experiments.helpers.ranks import SLOW_IMPORTS
 ROOT = Path(__file__).parents[1]
 PACKAGES = ("_twinring", "twinring", "common", "configs", "torch_impl", "jax_impl", "parity_tests", "experiments")
 _PATH_AT_START = list(sys.path)
+COUNT_TIMEOUT_S = 3600  # in CI, a count runs only while the other tests leave a core idle
 # Tests that keep these shapes share JAX's compiled programs.
 TINY = {
     "config": "demo",
@@ -67,8 +69,14 @@ def run_module(module, *arguments, status=0, cwd=None, timeout=300, **extra_envi
     return done.stdout + done.stderr
 
 
+def collect_garbage_seldom():
+    """Imports and JAX's tracing make many objects and little garbage."""
+    gc.set_threshold(50_000)
+
+
 def preload():
-    for name in ("common.training.main", *SLOW_IMPORTS["torch"], *SLOW_IMPORTS["jax"]):
+    collect_garbage_seldom()
+    for name in ("common.training.main", "matplotlib.figure", *SLOW_IMPORTS["torch"], *SLOW_IMPORTS["jax"]):
         import_for_good(name)
 
 
@@ -83,9 +91,13 @@ def run_forked(module, *arguments, status=0, before=None, timeout=300):
 
     Without that, its ranks are forks too. Tests of how ranks start and end use `run_module`.
     """
+    work = functools.partial(_forked_main, [module, *map(str, arguments)], environment(), Path.cwd(), before)
+    return printed_by_fork(server(), work, status, timeout)
+
+
+def printed_by_fork(forks, work, status=0, timeout=300):
     with tempfile.NamedTemporaryFile("r") as log:
-        work = functools.partial(_forked_main, [module, *map(str, arguments)], environment(), Path.cwd(), before)
-        process = server().fork(work, Path(log.name))
+        process = forks.fork(work, Path(log.name))
         wait_for_ranks([process], 0, timeout)
         kill_all([process])
         found, printed = process.wait(), log.read()

@@ -14,15 +14,16 @@ from common.runs.run_folder import read_status
 from common.runs.tables import read_rows
 from experiments.helpers.harness import flags
 from tests.jobs import PAIR, finish
-from tests.support import TINY, column, run_forked, run_module, train
+from tests.support import TINY, column, run_forked, train
 
 pytestmark = pytest.mark.slow
 COLUMNS = "step loss lr grad_norm tokens step_s tokens_per_s tflops_per_gpu mfu peak_mem_mb reserved_mem_mb"
 
 
-def test_a_run_learns_and_fills_a_numbered_folder(backend, tmp_path):
+def test_a_run_learns_and_fills_a_numbered_folder(backend, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     settings = TINY | {"train.steps": 40, "data.val": "builtin:stdlib-val", "eval.every": 25}
-    printed = run_module(f"{backend}_impl.train", *flags(settings), cwd=tmp_path)
+    printed = run_forked(f"{backend}_impl.train", *flags(settings))
     run = tmp_path / "runs/0001"
     rows = read_rows(run / "metrics.csv")
     assert list(rows[0])[:11] == COLUMNS.split() and printed.count("tokens/s") == len(rows) == 40

@@ -52,7 +52,8 @@ def test_out_of_reach_a_cache_with_no_weights_does_not_pass_for_the_model(hub, t
     assert not (tmp_path / "tokenizer/model.safetensors").exists()
     with socket.create_server(("127.0.0.1", 0)) as silent:  # takes the call, and never answers
         port = silent.getsockname()[1]
-        output = call(port, tmp_path, "torch_impl.train", "--checkpoint.init_from=open/model", status=2)
+        impatient = ("tests.saboteur", "short_wait_for_the_hub", "torch_impl.train")
+        output = call(port, tmp_path, *impatient, "--checkpoint.init_from=open/model", status=2)
     assert "out of reach" in output and "`twinring fetch open/model --out DIR`" in output
 
 

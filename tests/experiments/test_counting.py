@@ -14,7 +14,7 @@ from common.planning.timing import step_time
 from common.step.backend import BACKENDS
 from experiments.helpers.harness import flags
 from tests.mock_cuda import on_mock
-from tests.support import run_forked
+from tests.support import COUNT_TIMEOUT_S, run_forked
 
 pytestmark = [pytest.mark.mock_cuda, pytest.mark.xdist_group("counting")]
 
@@ -43,7 +43,9 @@ def in_jax(tmp_path_factory):
         arguments = ["--backend=jax", "--config=llama_1b_32k", f"--out={out}"]
         with pytest.MonkeyPatch.context() as patch:
             patch.delenv("XLA_FLAGS")  # the memory is that of the program as users get it
-            run_forked("experiments.counting", *arguments, *flags(TWO_MICRO_BATCHES), *settings)
+            run_forked(
+                "experiments.counting", *arguments, *flags(TWO_MICRO_BATCHES), *settings, timeout=COUNT_TIMEOUT_S
+            )
         return json.loads(out.read_text())
 
     return cache(lambda *settings: count(settings))

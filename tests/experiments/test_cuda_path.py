@@ -150,7 +150,7 @@ def test_each_objective_compiles_alike_on_all_ranks_hides_its_ring_and_never_has
 
 def test_a_plugins_loss_compiles_with_the_head(tmp_path):
     (tmp_path / "spread.py").write_text(PLUGIN)
-    counts = on_mock(REFERENCE, shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)}))
+    counts = on_mock(REFERENCE, shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)}), forked=False)
     assert (counts["host_waits"], counts["compilations"]) == (1, 0)
 
 
@@ -195,7 +195,7 @@ def test_a_rank_whose_experts_get_no_token_makes_every_call_and_waits_only_for_s
 @pytest.mark.parametrize(("target", "kernel"), [("a100", "aten_flash"), ("h200", "cudnn"), ("b200", "cudnn")])
 def test_the_other_cards_take_the_step(target, kernel):
     settings = shallow(REFERENCE, BALANCED | {"speed.compile": False, "speed.attention": kernel})
-    counts = on_mock(REFERENCE, settings, f"--target={target}")
+    counts = on_mock(REFERENCE, settings, f"--target={target}", forked=False)
     assert counts["kernel"] == kernel
     assert_a_card_would_take_it(counts, REFERENCE, settings)
 

@@ -10,7 +10,7 @@ from common.config.build import load_config
 from common.mesh.layout import Layout
 from common.planning.memory import footprint
 from experiments.helpers.harness import flags
-from tests.support import run_module
+from tests.support import COUNT_TIMEOUT_S, run_module
 
 pytestmark = pytest.mark.gpu_compiler
 
@@ -19,14 +19,16 @@ BALANCED = {"data.document_mask": True}
 DOCUMENTS = BALANCED | {"parallel.load_balance": "headtail"}
 TEACHER = {"d_model": 4096, "n_layers": 3, "n_heads": 32, "n_kv_heads": 8, "ffn_hidden": 14336}
 SHALLOW = {"model.n_layers": 3}  # every block is scheduled alike
+# The counts come from the schedule, which is fixed before any machine code is made.
+PLAIN_MACHINE_CODE = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
 
 
 @pytest.fixture
 def compiled(tmp_path):
-    def compile_step(preset, settings, target="h100"):
+    def compile_step(preset, settings, target="h100", xla_flags=PLAIN_MACHINE_CODE):
         out, hlo = tmp_path / "counts.json", tmp_path / "step.hlo"
         arguments = flags({"config": preset, "target": target, "out": out, "hlo": hlo} | settings)
-        printed = run_module("experiments.counting", *arguments, timeout=1200, XLA_FLAGS="")
+        printed = run_module("experiments.counting", *arguments, timeout=COUNT_TIMEOUT_S, XLA_FLAGS=xla_flags)
         assert "Counted, not timed" in printed and "is_scheduled=true" in hlo.read_text()
         counts, config = json.loads(out.read_text()), load_config(preset, settings)
         counts["planned_bytes"] = footprint(config, Layout.of(config), "jax").total
@@ -130,9 +132,8 @@ def test_most_of_the_all_to_all_of_heads_is_hidden(compiled, cp, mode):
 
 
 def test_fp8_is_refused_for_a_card_without_it():
-    printed = run_module(
-        "experiments.counting", "--config=demo", "--target=a100", "--precision.fp8_layers=wo", status=2
-    )
+    arguments = ("--config=demo", "--target=a100", "--precision.fp8_layers=wo")
+    printed = run_module("experiments.counting", *arguments, status=2, timeout=COUNT_TIMEOUT_S)
     assert "this is NVIDIA A100" in printed
 
 
@@ -148,7 +149,7 @@ def test_the_experts_run_in_the_grouped_kernel_with_little_padding(compiled, tmp
     """On one rank, where each expert has the fewest rows."""
     one_rank = {f"parallel.{axis}": 1 for axis in ("dp", "cp", "ep")} | {"parallel.sharding": "zero1"}
     one_pass = {"model.n_layers": 1, "train.global_batch_tokens": 32768, "speed.recompute": "none"}
-    assert compiled("moe_30b_32k", one_rank | one_pass)["kernels"]["the experts' grouped matmul"] == 2 * 3
+    assert compiled("moe_30b_32k", one_rank | one_pass, xla_flags="")["kernels"]["the experts' grouped matmul"] == 2 * 3
     lines = [line for line in (tmp_path / "step.hlo").read_text().splitlines() if "grouped_matmul" in line]
     rows = {int(found[1]) for line in lines if (found := re.search(r"= bf16\[(\d+),\d+\]\S* custom-call", line))}
     assert len(rows) == 1 and 32768 * 8 <= rows.pop() <= 1.15 * 32768 * 8

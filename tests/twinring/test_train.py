@@ -1,5 +1,6 @@
 """The loop's side of the interface needs no framework, so most of these run on the NumPy backend."""
 
+import gc
 import os
 import signal
 import subprocess
@@ -32,6 +33,7 @@ def traces():
 
 
 def test_rows_arrive_here_true_stops_the_run_and_nothing_is_left_behind(tmp_path, capsys):
+    gc.collect()  # what earlier tests have left may hold files
     config, rows, before = twinring.load_config(None, SETTINGS | ENDLESS | {"parallel.cp": 2}), [], traces()
     first = twinring.train(config, on_step=lambda row: rows.append(row) or row["step"] == 3)
     assert (first.run_dir, first.state) == (tmp_path / "run", "stopped") and first.step > 3

@@ -78,7 +78,7 @@ def test_plan_takes_the_shape_of_the_model_that_the_run_starts_from(tmp_path):
 
 def test_a_flag_that_is_given_twice_is_told_once_and_the_last_counts(tmp_path):
     twice = ["--train.steps", "9", *flags(TINY | {"parallel.cp": 2})]
-    said = run_module("torch_impl.train", *twice, f"--run.dir={tmp_path}")
+    said = run_forked("torch_impl.train", *twice, f"--run.dir={tmp_path}")
     assert said.count("--train.steps is given twice: 6 replaces 9") == said.count("twice") == 1
     assert len(column(tmp_path)) == 6
     assert "--gpus is given twice" in twinring("plan", "--config=demo", "--gpus", "2", "--gpus=4")
