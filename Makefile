@@ -5,12 +5,15 @@ CONSTRAINTS ?= constraints.txt
 INSTALL := $(BIN)/python -m pip install -qq --no-compile --constraint $(CONSTRAINTS)
 PYTEST := $(BIN)/python -m pytest --numprocesses 2 --dist loadgroup
 APART := thorough or gpu_compiler or mock_cuda or peers or rehearsal or cluster or fresh_install or oldest_install
+# The tests with a marker. Only the files that name it are collected, since the others' imports are slow.
+marked = -m $(1) $(sort $(shell grep -rlE --include='test_*.py' 'mark\.$(1)' tests))
+MYPY_WORKERS := --num-workers 2
 PEERS := .venv-peers
 # JAX's CUDA plugin is added where there is an NVIDIA driver. See docs/install.md for ROCm and for a site's own builds.
 EXTRAS ?= dev$(if $(shell command -v nvidia-smi),$(shell echo ,)jax-cuda)
 
 .PHONY: setup demo lint test gpu-compiler peers gpu-check docs
-.PHONY: test-quick test-thorough test-gpu-compiler test-mock-cuda test-peers test-rehearsals test-cluster
+.PHONY: test-usual test-quick test-thorough test-gpu-compiler test-mock-cuda test-peers test-rehearsals test-cluster
 .PHONY: test-fresh-install test-oldest test-other-versions test-frameworks
 
 setup: $(VENV)/.installed
@@ -30,11 +33,15 @@ demo: setup
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy --num-workers 2
+	$(NICE) $(BIN)/mypy $(MYPY_WORKERS)
 	$(BIN)/lint-imports
 	$(BIN)/vulture
 
-test: lint
+# mypy takes the time in which the tests wait.
+test: setup
+	$(MAKE) --no-print-directory --jobs=2 NICE=nice MYPY_WORKERS= lint test-usual
+
+test-usual: setup
 	$(PYTEST) -m 'not ($(APART))'
 
 test-quick: setup
@@ -44,26 +51,26 @@ test-thorough: setup
 	$(PYTEST) -m thorough
 
 test-gpu-compiler: gpu-compiler
-	$(PYTEST) -m gpu_compiler
+	$(PYTEST) $(call marked,gpu_compiler)
 
 # The first use installs PyTorch's CUDA build under ~/.cache/twinring: 4.5 GB.
 test-mock-cuda: setup
-	$(PYTEST) -m mock_cuda
+	$(PYTEST) $(call marked,mock_cuda)
 
 # A borrowed library may name a plugin that its older release lacks.
 test-peers: peers
 	$(PEERS)/bin/python -m pytest --disable-plugin-autoload -p xdist --numprocesses 2 tests/experiments/test_peers.py
 
 test-rehearsals: setup
-	$(PYTEST) -m rehearsal
+	$(PYTEST) $(call marked,rehearsal)
 
 # One at a time: the jobs' timeouts assume that they have first call on the machine.
 test-cluster: setup
-	$(BIN)/python -m pytest -m cluster
+	$(BIN)/python -m pytest $(call marked,cluster)
 
 # The wheel in new environments, one for each backend, with whatever pip resolves today.
 test-fresh-install: setup
-	$(PYTEST) -m fresh_install
+	$(PYTEST) $(call marked,fresh_install)
 
 # The oldest versions that pyproject.toml allows together, in an environment of their own: several GB with torch's CUDA
 # build. Libraries hold each other back there, so the wheel is then installed with each backend's oldest alone.
@@ -72,7 +79,7 @@ test-oldest: setup
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(OLDEST)
 	$(BIN)/uv pip install --quiet --python $(OLDEST) --resolution lowest-direct --editable '.[dev]'
 	$(MAKE) VENV=$(OLDEST) --assume-old=setup test-quick
-	$(PYTEST) -m oldest_install
+	$(PYTEST) $(call marked,oldest_install)
 
 # torch 2.11 and jax 0.11, in an environment of their own. That needs Python 3.12, and several GB for torch's CUDA build.
 PYTHON_3_12 ?= python3.12

@@ -46,6 +46,7 @@ def test_compare_backends_reports_each_backends_own_run(experiment, tmp_path, ca
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_scaling_measures_what_can_run_and_lists_what_cannot(experiment):
     grid = ("--backends=torch", "--lengths=30,32", "--cp=1,2", "--modes=ring", "--balances=headtail", "--steps=1")
     odd_alone, refused, alone, ring = experiment(scaling, *flags(TINY), *grid)
@@ -82,6 +83,7 @@ def test_the_precision_table_gives_the_spread_and_the_paired_error():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_extensions_leave_from_one_checkpoint_and_differ_only_as_named(experiment, tmp_path):
     arguments = ("--train.steps=8", "--train.stop_at=4", "--factor=2", "--rewarmup_steps=2")
     rows, out = experiment(context_extension, *VALIDATED, *arguments), tmp_path / "out"

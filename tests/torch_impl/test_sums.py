@@ -20,6 +20,7 @@ def test_parts_are_added_in_fp32_and_rounded_once():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_each_compiled_sum_is_one_pass_and_serves_every_length():
     torch.manual_seed(0)
     torch.compiler.reset()

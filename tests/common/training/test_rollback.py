@@ -9,7 +9,6 @@ from safetensors.numpy import load_file, save_file
 
 from common.checkpoints.catalog import list_checkpoints
 from common.runs.run_folder import read_events
-from common.step.backend import BACKENDS
 from experiments.helpers.harness import flags
 from tests.jobs import PAIR, finish, read
 from tests.saboteur import POISON, at_step, nan_on_poison
@@ -34,7 +33,7 @@ def events(run, kind):
     return [event["step"] for event in read_events(run) if event["kind"] == kind]
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", ["torch", pytest.param("jax", marks=pytest.mark.thorough)])
 def test_nan_on_one_rank_is_skipped_by_all_and_a_run_of_them_is_rolled_back(backend, tmp_path):
     settings, run = PAIR | {"schedule.kind": "constant", "schedule.warmup_steps": 0}, tmp_path / "run"
     bad = data(tmp_path / "bad.npy", poisoned=[1, 5, 6, 7])

@@ -55,7 +55,7 @@ def has_ended(process):
         ("torch", "stuck_with_a_send_posted", "stuck", "waiting for rank 1 in the forward keys"),
         ("torch", "other_collective", "mismatch", "in the agreement on something else"),
         ("torch", "crash", "failed", "ZeroDivisionError"),
-        ("jax", "stuck_compute", "stuck", "in stuck_compute.<locals>.spin"),
+        pytest.param("jax", "stuck_compute", "stuck", "in stuck_compute.<locals>.spin", marks=pytest.mark.thorough),
     ],
 )
 def test_a_rank_that_is_alive_is_named_with_its_fault(backend, fault, kind, words, tmp_path):
