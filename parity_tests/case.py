@@ -36,6 +36,12 @@ BY_STEP = ("training", "handover")  # the first axis of their tensors counts ste
 WHOLE_MODEL = LEVELS[LEVELS.index("block") :]  # the oracle needs `transformers` to know the model
 WHOLE_OBJECTIVE = LEVELS[LEVELS.index("gradients") :]  # and here to know every loss term
 _MOST_STEPS_HANDED_OVER = 20
+# The keys of `model` that the oracle composes itself, so no one family needs to have them all.
+_IN_ANY_COMBINATION = (
+    *("family", "biases", "norms", "embedding_scale", "residual_scale", "logit_divisor"),
+    *("windows", "rope_layers", "window_rope_theta", "qk_norm_across_heads", "sinks", "attention_scale"),
+    *("activation", "clamp_limit", "n_experts", "expert_layers", "normalize_choices"),
+)
 
 
 @dataclass(frozen=True)
@@ -119,9 +125,8 @@ def teacher_in(config: Config) -> Config | None:
 
 
 def _addition(model: ModelConfig) -> str | None:
-    """The oracle adds biases, windows and experts itself, in any combination."""
-    plain = replace(model, biases=(), windows=(), rope_layers=())
-    return beyond_transformers(replace(plain, n_experts=0, expert_layers=(), normalize_choices=True))
+    usual = ModelConfig()
+    return beyond_transformers(replace(model, **{name: getattr(usual, name) for name in _IN_ANY_COMBINATION}))
 
 
 def between(first: str, last: str) -> tuple[str, ...]:

@@ -51,6 +51,19 @@ FOUR_ROWS = {"train.micro_batch_size": 4}
 EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 13, "loss.balance_weight": 0.1}
 BITING_CLIP = {"optim.grad_clip": 0.25}
 YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
+SINKS = {"model.sinks": True}
+BIASES = {"model.biases": ("qkv", "wo", "mlp")}
+TWO_ROPES = YARN | {"model.window_rope_theta": 300}
+GEMMA = TWO_ROPES | {"model.norms": "both", "model.activation": "geglu"}
+OLMO = {"model.norms": "post", "model.qk_norm_across_heads": True}
+GRANITE = {
+    "model.embedding_scale": 3.3,
+    "model.attention_scale": 0.27,
+    "model.residual_scale": 0.6,
+    "model.logit_divisor": 1.7,
+}
+CLAMPED = {"model.activation": "clamped", "model.clamp_limit": 1.5}
+GPT_OSS = SINKS | CLAMPED | {"model.biases": ("qkv", "wo", "mlp", "experts")}
 
 STEP = between("ring", "update")
 BACKWARD = ("gradients", "update")
@@ -91,7 +104,7 @@ def _attention_cases() -> list[Case]:
     balanced = settings("fp64", packed, BY_DOCUMENTS, FOUR_ROWS, {"data.seq_len": 1104}, cp=4)
     return [
         Case("kernels_fp64", settings("fp64", packed), between("norm", "kernel")),
-        Case("kernels_fp32", settings("fp32", long), between("norm", "ring"), loopback=2),
+        Case("kernels_fp32", settings("fp32", long, SINKS), between("norm", "ring"), loopback=2),
         Case("kernels_bf16", settings("bf16", packed), between("norm", "kernel")),
         Case("ring8_documents", settings("fp64", DOCUMENTS, FOUR_ROWS, cp=8), ("ring",)),
         Case("ring4_balanced_documents", balanced, ("ring",)),
@@ -100,15 +113,15 @@ def _attention_cases() -> list[Case]:
         Case("ring2_bf16", settings("bf16", wide, cp=2), ("ring",)),
         Case("ring8_bf16", settings("bf16", wide, cp=8), ("ring",), smaller_ring="ring2_bf16"),
         Case("allgather4_unbalanced", settings("fp32", ALLGATHER, UNBALANCED, cp=4), ("ring",)),
-        Case("hybrid6_unbalanced", settings("fp64", HYBRID, UNBALANCED, cp=6), ("ring",)),
+        Case("hybrid6_unbalanced", settings("fp64", HYBRID, UNBALANCED, SINKS, cp=6), ("ring",)),
     ]
 
 
 def _step_cases() -> list[Case]:
     ring3 = settings("fp64", DOCUMENTS, ONE_KV_HEAD, SELECTIVE, cp=3, micro_batches=4)
     ring4 = settings("fp64", DOCUMENTS, UNBALANCED, UNSHARDED, FULL, TIED, cp=4)
-    allgather = settings("fp64", ALLGATHER, DOCUMENTS, MLP_CHUNKS, IN_PAIRS, dp=2, cp=2, micro_batches=2)
-    ulysses = settings("fp64", ULYSSES, PIECES, DOCUMENTS, FSDP, FULL, TIED, cp=3)
+    allgather = settings("fp64", ALLGATHER, DOCUMENTS, SINKS, MLP_CHUNKS, IN_PAIRS, dp=2, cp=2, micro_batches=2)
+    ulysses = settings("fp64", ULYSSES, PIECES, DOCUMENTS, SINKS, FSDP, FULL, TIED, cp=3)
     hybrid = settings("fp64", HYBRID, PIECES, ONE_KV_HEAD, DOCUMENTS, FSDP, IN_PAIRS, SELECTIVE, cp=4, micro_batches=2)
     balanced = settings("fp64", BY_DOCUMENTS, UNROLLED, cp=3, micro_batches=2)
     balanced_hybrid = settings("fp64", BY_DOCUMENTS, HYBRID, FSDP, UNROLLED, SELECTIVE, cp=4, micro_batches=2)
@@ -155,12 +168,13 @@ def _window_cases() -> list[Case]:
     def windows(*by_layer: int) -> Settings:
         return {"model.windows": by_layer}
 
-    other_family = LLAMA | {"model.biases": ("qkv", "wo", "mlp"), "model.rope_layers": (True, False)}
-    mixed = settings("fp64", windows(5, 0), other_family, BY_DOCUMENTS, FSDP, SELECTIVE, dp=2, cp=2)
-    hybrid = settings("bf16", windows(9), {"model.biases": ("qkv",)}, HYBRID, ONE_KV_HEAD, FULL, cp=4)
+    parts = LLAMA | BIASES | GEMMA | GRANITE | SINKS
+    other_parts = OLMO | GRANITE | SINKS | CLAMPED | TWO_ROPES | {"model.biases": ("qkv",)}
+    mixed = settings("fp64", windows(5, 0), parts, BY_DOCUMENTS, FSDP, SELECTIVE, dp=2, cp=2)
+    hybrid = settings("bf16", windows(9), other_parts, HYBRID, ONE_KV_HEAD, FULL, cp=4)
     return [
-        Case("windows_biases_fsdp", mixed, between("ring", "update")),
-        Case("window_bf16_hybrid", hybrid, ("ring", "gradients")),
+        Case("windows_gemma_sinks_fsdp", mixed, ("rope", *STEP)),
+        Case("window_olmo_sinks_bf16_hybrid", hybrid, ("ring", "gradients")),
         Case("window_of_one", settings("fp64", windows(1), DOCUMENTS, ALLGATHER, cp=2), ("loss",)),
         Case("window_of_a_chunk", settings("fp64", windows(6), BY_DOCUMENTS, FOUR_ROWS, cp=4), ("ring",)),
         Case("window_over_chunks", settings("fp64", windows(15), DOCUMENTS, FOUR_ROWS, cp=4), ("ring",)),
@@ -185,23 +199,26 @@ def _split_cases() -> list[Case]:
     """Tensor and expert parallelism. No tp here divides the vocabulary or the MLP's width."""
     tp2, tp3 = {"parallel.tp": 2}, {"parallel.tp": 3}
     ep2, ep4 = {"parallel.ep": 2}, {"parallel.ep": 4}
-    extras = {"model.biases": ("qkv", "wo", "mlp"), "model.windows": (9, 0), "loss.z_weight": 0.05}
+    extras = BIASES | {"model.windows": (9, 0), "model.rope_layers": (True, False), "loss.z_weight": 0.05}
     some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
     all_chosen = {"model.experts_per_token": 4}  # or a rounding could tip a choice
     in_chunks = settings("fp64", EXPERTS, ep2, MLP_CHUNKS, SELECTIVE, cp=2)
     whole = ("start", "loss", *BACKWARD)
     lora = settings("fp64", tp2, PIECES, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
-    both = settings("fp64", EXPERTS, some_dense, ep2, tp2, PIECES, MUON, UNSHARDED, dp=2)
+    olmo = settings("fp64", OLMO, GRANITE, SINKS, tp3, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=2)  # 2 KV heads
+    both = settings(
+        "fp64", EXPERTS, GPT_OSS, some_dense, {"model.d_model": 23}, ep2, tp2, PIECES, MUON, UNSHARDED, dp=2
+    )
     run = settings("fp64", EXPERTS, ep2, tp2, FSDP, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
     return [
         Case("tp3_muon_biases", settings("fp64", tp3, PIECES, MUON, extras, TIED, MLP_CHUNKS), whole, few_targets=True),
-        Case("tp2_ulysses_fsdp", settings("fp64", tp2, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=3), BACKWARD),
+        Case("tp3_olmo_ulysses_fsdp", olmo, BACKWARD),
         Case("tp2_lora_ring", lora, BACKWARD),
         Case("tp2_fp8", settings("bf16", tp2, PIECES, FP8), ("gradients",)),
         Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole, padded=True),
         Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
-        Case("experts_ep2_tp2", both, BACKWARD, padded=True),
+        Case("gpt_oss_ep2_tp2", both, BACKWARD, padded=True),
         Case("experts_chunks", in_chunks, ("gradients",), padded=True),
         Case("experts_fp8", settings("bf16", EXPERTS, all_chosen, FP8, ep2, dp=2), ("gradients",)),
         Case("run_experts", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}),
@@ -280,6 +297,7 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
     attention = ("kernel", "ring")
     window = {"model.windows": (longest // 8,)}
     experts = EXPERTS | {"model.expert_hidden": longest // 256}
+    parts = OLMO | GEMMA | GRANITE | GPT_OSS | {"model.windows": (longest // 128, 0)}
     sizes = {"d_model": 256, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "ffn_hidden": 512, "vocab_size": 73}
     teacher: Settings = {"distill.teacher": "seeded", "distill.model": sizes}
     return [
@@ -287,11 +305,11 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_32k_ring8", settings("bf16", long), ("rope", *attention), loopback=8, smaller_ring="gpu_32k_ring2"),
         Case("gpu_32k_ring2", settings("bf16", long), ("ring",), loopback=2),
         Case("gpu_32k_documents", settings("bf16", long, DOCUMENTS), attention, loopback=4),
-        Case("gpu_32k_balanced", settings("bf16", long, BY_DOCUMENTS), ("ring",), loopback=4),
+        Case("gpu_32k_balanced", settings("bf16", long, BY_DOCUMENTS, SINKS), ("ring",), loopback=4),
         Case("gpu_fp8", settings("bf16", base, FP8, compiled), ("linear", *_MODEL_STEP)),
         Case("gpu_deterministic", settings("bf16", base, {"speed.deterministic": True}), ("gradients",)),
-        Case("gpu_window", settings("bf16", long, DOCUMENTS, window), attention, loopback=4),
-        Case("gpu_experts", settings("bf16", base, experts, compiled), ("gradients",)),
+        Case("gpu_window", settings("bf16", long, DOCUMENTS, window, SINKS), attention, loopback=4),
+        Case("gpu_experts", settings("bf16", base, experts, parts, compiled), ("gradients",)),
         Case("gpu_muon_offload", settings("bf16", base, MUON, OFFLOADS, compiled), ("gradients", "update")),
         Case("gpu_pairs", settings("bf16", base, DOCUMENTS, {"data.pairs": True}, compiled), ("gradients",)),
         Case("gpu_teacher", settings("bf16", base, teacher, compiled), ("gradients",)),

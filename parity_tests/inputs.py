@@ -150,7 +150,10 @@ def _heads(case: Case, generator: np.random.Generator) -> Tensors:
         q[..., 0] = generator.choice([-1, 1], q.shape[:-1]) * 2 ** np.ceil(np.log2(1e4 * model.head_dim**0.5))
         k[..., 0] = (np.arange(length) * 5 // length % 2)[:, None]
     stride = -(-length // _MOST_POSITIONS_KEPT) | 1  # odd, so that it meets every place in a kernel's tile
-    return {"q": q, "k": k, "v": v, "dout": dout, "kept": np.arange(length - 1, -1, -stride)[::-1]}
+    given = {"q": q, "k": k, "v": v, "dout": dout, "kept": np.arange(length - 1, -1, -stride)[::-1]}
+    if model.sinks:  # each weighs as much as many keys, or a long row would hardly notice it
+        given["sinks"] = _normal(generator, (model.n_heads,), mean=np.log(length / 8))
+    return given
 
 
 def _hidden(case: Case, generator: np.random.Generator) -> Tensors:
@@ -163,16 +166,22 @@ def _initial(case: Case, _generator: np.random.Generator) -> Tensors:
 
 
 def _weights(case: Case, generator: np.random.Generator, of: Config | None = None) -> Tensors:
-    """Larger than initial weights, under which attention is nearly uniform and hides wrong positions and masks."""
+    """Larger than initial weights, under which attention is nearly uniform and hides wrong positions and masks.
+
+    Sinks and biases are not zero, and a clamp's limit lies two standard deviations out.
+    """
+    model = (of or case.config).model
+    gated = model.clamp_limit / 2 if model.activation == "clamped" else 1
+    sizes = {"qkv": case.sharpness, "gate_up": gated, "experts_gate_up": gated}
 
     def values(entry: Parameter) -> np.ndarray:
         if case.zero_gradients and entry.name in ("final_norm", "head"):
             return np.zeros(entry.shape, np.float32)
         if entry.init == "ones":
             return _normal(generator, entry.shape, 0.2, mean=1)
-        return _normal(generator, entry.shape, (case.sharpness if entry.leaf == "qkv" else 1) * entry.shape[-1] ** -0.5)
+        return _normal(generator, entry.shape, sizes.get(entry.leaf, 1) * entry.shape[-1] ** -0.5)
 
-    return {entry.name: values(entry) for entry in parameters((of or case.config).model)}
+    return {entry.name: values(entry) for entry in parameters(model)}
 
 
 def _reference(config: Config, weights: Tensors, generator: np.random.Generator) -> Tensors:

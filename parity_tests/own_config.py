@@ -141,6 +141,7 @@ def _made_small(settings: Settings, flags: Settings, on_gpu: bool) -> Settings:
     if _size(model) > _LARGE_MODEL:
         small["model.n_layers"] = min(model.n_layers, _LAYERS)
         small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
+    small |= _small_patterns(config, (small | flags).get("model.n_layers", model.n_layers), length)
     vocabulary = (small | flags).get("model.vocab_size", model.vocab_size)
     if teacher := teacher_in(config):
         small |= _small_teacher(config, teacher.model, vocabulary, length)
@@ -152,6 +153,16 @@ def _made_small(settings: Settings, flags: Settings, on_gpu: bool) -> Settings:
     if not on_gpu:
         small["parallel.symmetric_memory"] = False
     return small
+
+
+def _small_patterns(config: Config, layers: int, length: int) -> Settings:
+    """Fewer layers still have each value of a pattern, and a window that hid keys still hides some."""
+    model, longest = config.model, config.data.seq_len
+    windows = tuple(max(1, length // 3) if length <= window < longest else window for window in model.windows)
+    patterns = {"windows": windows, "rope_layers": model.rope_layers, "expert_layers": model.expert_layers}
+    if layers < model.n_layers:
+        patterns = {name: tuple(dict.fromkeys(values[: model.n_layers])) for name, values in patterns.items()}
+    return {f"model.{name}": values for name, values in patterns.items() if values}
 
 
 def _small_teacher(config: Config, teacher: ModelConfig, vocabulary: int, length: int) -> Settings:

@@ -74,7 +74,9 @@ class Recorder:
         wanted, held = given["positions"], [*map(self._layout.reachable_positions, range(self._layout.world))]
         places = np.stack([np.searchsorted(mine, wanted).clip(max=len(mine) - 1) for mine in held])
         holders = np.stack([mine[rows] == wanted for mine, rows in zip(held, places, strict=True)]).argmax(axis=0)
-        return {"rotated": self._probe.rotate(given["x"], places)[holders, 0, np.arange(len(wanted))][None]}
+        windows = {"rotated": 0} | ({"rotated in a window": 1} if self._config.model.window_rope_theta else {})
+        by_rank = {name: self._probe.rotate(given["x"], places, window) for name, window in windows.items()}
+        return {name: x[holders, 0, np.arange(len(wanted))][None] for name, x in by_rank.items()}
 
     def norm(self) -> Tensors:
         given = self._records.inputs("norm")
@@ -97,8 +99,11 @@ class Recorder:
             return self._every_kernel(self._case.loopback)
         given = self._records.inputs("heads")
         heads = (self._split(given[name]) for name in ("q", "k", "v", "dout"))
-        found = self._probe.attend(self._batch(self._rows), *heads)
-        return {name: self._join(by_rank)[:, given["kept"]] for name, by_rank in found.items()}
+        found = self._probe.attend(self._batch(self._rows), *heads, given.get("sinks"))
+        return {
+            name: by_rank.sum(axis=0) if name == "dsinks" else self._join(by_rank)[:, given["kept"]]
+            for name, by_rank in found.items()
+        }
 
     def start(self) -> Tensors:
         self._backend.load(initial_state(self._config.run.seed), 0)
@@ -149,12 +154,14 @@ class Recorder:
         asked = self._config.speed.attention
         for kernel in self._probe.kernels if asked == "auto" else [asked]:
             try:
-                attended = self._probe.loopback(kernel, heads, ring_size)
+                attended = self._probe.loopback(kernel, heads, ring_size, given.get("sinks"))
             except Unavailable as reason:
                 self.kernels_not_run[kernel] = str(reason)
                 continue
             by_token = attended._replace(lse=attended.lse.swapaxes(1, 2))._asdict()
             found |= {f"{kernel}: {name}": values[:, given["kept"]] for name, values in by_token.items()}
+            if "sinks" in given:
+                found[f"{kernel}: dsinks"] = self._probe.sink_gradients(given["sinks"], attended, given["dout"])
         return found
 
     def _batch(self, rows: int | None = None, name: str = "tokens") -> Batch:

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 
 from parity_tests.oracle import formulas
-from parity_tests.oracle.llama import Llama, rotate
+from parity_tests.oracle.mixers import rotate
+from parity_tests.oracle.model import Model
 from parity_tests.oracle.preferences import Preferences
 from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors, digest, prefixed, stacked
 
@@ -28,12 +29,12 @@ class Answers:
         self._settings = records.noted("inputs", "settings")
 
     @cached_property
-    def _model(self) -> Llama:
+    def _model(self) -> Model:
         teacher = None
         if self._settings["distill.teacher"]:
-            teacher = Llama(self._records.noted("inputs", "teacher"), self._in_bf16)
+            teacher = Model(self._records.noted("inputs", "teacher"), self._in_bf16)
             teacher.load(self._given("teacher"))
-        return Llama(self._settings, self._in_bf16, teacher)
+        return Model(self._settings, self._in_bf16, teacher)
 
     @cached_property
     def _tokens(self) -> np.ndarray:
@@ -51,7 +52,8 @@ class Answers:
 
     def rope(self) -> Tensors:
         given = self._records.inputs("rope")
-        return {"rotated": rotate(given["x"], given["positions"], self._settings)}
+        tables = {"rotated": False, "rotated in a window": True}
+        return {name: rotate(given["x"], given["positions"], self._settings, tables[name]) for name in tables}
 
     def norm(self) -> Tensors:
         given = self._records.inputs("norm")

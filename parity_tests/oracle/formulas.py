@@ -74,12 +74,13 @@ def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.T
 def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: torch.dtype) -> Tensors:
     """softmax(q k / sqrt(d)) v as in the first layer, and its gradients, with both products in `dtype`.
 
-    All are [rows, tokens, heads, ...].
+    All are [rows, tokens, heads, ...], but for any sinks: one more score for each head, which has no value.
     """
     device, wide = settings["run.device"], torch.promote_types(dtype, torch.float32)
     q, k, v = (torch.tensor(heads[name]).to(device, wide).transpose(1, 2).requires_grad_() for name in "qkv")
     dout = torch.tensor(heads["dout"]).to(device, dtype).transpose(1, 2)
     rows, count, length, size = q.shape
+    sinks = torch.tensor(heads.get("sinks", np.full(count, -math.inf))).to(device, wide).requires_grad_()
     outs, lses, strip = [], [], max(1, _SCORES_AT_ONCE // (rows * count * length))
     for start in range(0, length, strip):
         stop = min(start + strip, length)
@@ -89,13 +90,17 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
         if window := of_layer(0, settings["model.windows"], 0):
             mask = mask.triu(start - window + 1)
         scores = scores.masked_fill(~mask, -math.inf)
-        out = scores.softmax(dim=-1).to(dtype) @ values
+        scores = torch.cat([scores, sinks[:, None, None].expand(rows, -1, stop - start, 1)], dim=-1)
+        out = scores.softmax(dim=-1)[..., :-1].to(dtype) @ values
         out.backward(dout[:, :, start:stop])
         outs.append(out.detach())
         lses.append(scores.detach().logsumexp(dim=-1))
     found = {"out": torch.cat(outs, dim=2), "lse": torch.cat(lses, dim=2)}
     found |= {name: x.grad.to(dtype) for name, x in {"dq": q, "dk": k, "dv": v}.items() if x.grad is not None}
-    return {name: x.transpose(1, 2)[:, heads["kept"]].double().cpu().numpy() for name, x in found.items()}
+    found = {name: x.transpose(1, 2)[:, heads["kept"]] for name, x in found.items()}
+    if "sinks" in heads and sinks.grad is not None:
+        found["dsinks"] = sinks.grad
+    return {name: x.double().cpu().numpy() for name, x in found.items()}
 
 
 def balance_by_sequence(logits: torch.Tensor, settings: Settings) -> torch.Tensor:

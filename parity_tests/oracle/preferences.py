@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from parity_tests.oracle.formulas import Settings
-from parity_tests.oracle.llama import Llama
+from parity_tests.oracle.model import Model
 from parity_tests.records import Pair, Tensors
 
 
@@ -14,7 +14,7 @@ class Preferences:
     def __init__(self, settings: Settings, in_bf16: bool) -> None:
         self._kind, self._beta = settings["preference.kind"], settings["preference.beta"]
         self._device = settings["run.device"]
-        self.model, self.reference = (Llama(settings | {"data.document_mask": False}, in_bf16) for _ in range(2))
+        self.model, self.reference = (Model(settings | {"data.document_mask": False}, in_bf16) for _ in range(2))
 
     @torch.no_grad()
     def loss_by_token(self, pairs: list[Pair]) -> np.ndarray:
@@ -49,6 +49,6 @@ class Preferences:
         by_token = theirs["loss"] - ours["loss"]  # a loss is minus a log-probability
         return by_token.mean() if self._kind == "ipo" else by_token.sum(), ours["z_loss"].sum()
 
-    def _counted(self, model: Llama, tokens: np.ndarray, counted: np.ndarray) -> dict[str, torch.Tensor]:
+    def _counted(self, model: Model, tokens: np.ndarray, counted: np.ndarray) -> dict[str, torch.Tensor]:
         window, counts = (torch.tensor(values, device=self._device)[None] for values in (tokens, counted[1:]))
         return {name: values[counts] for name, values in model.terms(window).items()}

@@ -22,8 +22,8 @@ class Probe(Protocol):
 
     def matmul_precision(self) -> str: ...
 
-    def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
-        """By rank: `x` under those rows of the rank's own RoPE tables that `places` names for it."""
+    def rotate(self, x: np.ndarray, places: np.ndarray, window: int) -> np.ndarray:
+        """By rank: `x` under those rows of the rank's own RoPE tables that `places` names for it, and this window."""
 
     def norm(self, x: np.ndarray, gain: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
         """The output, and the gradients of `x` and of the gain."""
@@ -31,10 +31,17 @@ class Probe(Protocol):
     def linear(self, group: Group, x: np.ndarray, weight: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
         """The output of a Linear of that group, and the gradients of `x` and of the weight."""
 
-    def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended: ...
+    def loopback(self, kernel: str, heads: KernelCase, size: int, sinks: np.ndarray | None) -> Attended: ...
 
-    def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
-        """By rank, in and out. The log-sum-exp is [rows, tokens, heads]; behind an all-to-all there is none."""
+    def sink_gradients(self, sinks: np.ndarray, attended: Attended, dout: np.ndarray) -> np.ndarray: ...
+
+    def attend(
+        self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray, sinks: np.ndarray | None
+    ) -> Tensors:
+        """By rank, in and out, but the sinks come whole.
+
+        The log-sum-exp is [rows, tokens, heads]; behind an all-to-all there is none.
+        """
 
     def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
         """By rank, in and out: each block's attention, MLP and output, all from the same input."""

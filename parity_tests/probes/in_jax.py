@@ -15,12 +15,15 @@ from common.kernels.check import Case as KernelCase
 from common.model.layers import layer_kinds
 from common.model.parameters import Parameter
 from common.model.precision import Precision
+from common.model.rope import pairs_for
 from common.plugins import through_plugins
 from common.step.backend import Setup
 from common.step.batch import Batch
 from common.step.inputs import Inputs
 from jax_impl import model
+from jax_impl.attention import op
 from jax_impl.attention.kernels import choice
+from jax_impl.attention.sinks import sink_gradients
 from jax_impl.backend import JaxBackend
 from jax_impl.linear import Arrays, Weights
 from jax_impl.loops import Layer, Stack
@@ -49,13 +52,18 @@ class Probe:
         on_mesh = jax.shard_map(program, mesh=self._backend._mesh, check_vma=False, **specs)  # type: ignore[call-overload]
         return jax.device_get(jax.jit(on_mesh)(masters, by_rank))
 
+    def _whole(self, sinks: np.ndarray | None) -> Array | None:
+        return None if sinks is None else jax.numpy.asarray(sinks, self._precision.wide)
+
     def matmul_precision(self) -> str:
         return str(jax.default_matmul_precision.value)
 
-    def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def rotate(self, x: np.ndarray, places: np.ndarray, window: int) -> np.ndarray:
         def rank_main(rope: Array, rows: Array) -> Array:
             context = model.Context(rope[0][rows], rope[1][rows], None)  # type: ignore[arg-type]
-            return model.rotate(jax.numpy.asarray(x, self._precision.attention), context)
+            return model.rotate(
+                jax.numpy.asarray(x, self._precision.attention), context, pairs_for(self._config.model, window)
+            )
 
         return self._on_every_rank(rank_main, self._backend._rope, places)
 
@@ -77,28 +85,41 @@ class Probe:
 
         return jax.device_get(jax.jit(program)(*(a.astype(self._precision.dtype(group)) for a in (x, weight, dout))))
 
-    def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
+    def loopback(self, kernel: str, heads: KernelCase, size: int, sinks: np.ndarray | None) -> Attended:
         made = choice.make_kernel(kernel, jax.local_devices()[0], self._precision.attention)
         balance = (self._layout.headtail, self._layout.by_documents)
-        return choice.run_case(made, heads, self._precision.attention, size, *balance)
+        return choice.run_case(made, heads, self._precision.attention, size, *balance, sinks=self._whole(sinks))
 
-    def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
+    def sink_gradients(self, sinks: np.ndarray, attended: Attended, dout: np.ndarray) -> np.ndarray:
+        wide, narrow = self._precision.wide, self._precision.attention
+        types = ((sinks, wide), (attended.out, narrow), (attended.lse, wide), (dout, narrow))
+        return jax.device_get(jax.jit(sink_gradients)(*(x.astype(dtype) for x, dtype in types)))
+
+    def attend(
+        self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray, sinks: np.ndarray | None
+    ) -> Tensors:
         window = layer_kinds(self._config.model)[0].window
         attention = self._programs.attention
 
         def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> dict[str, Array]:
             documents = None if documents is None else documents[0]
+            scores = self._whole(sinks)
             if self._layout.all_to_all_size == 1:
-                exchange = attention.with_window(window).exchange(documents)
-                out, lse = exchange.forward(q, k, v)
-                dq, dk, dv = exchange.backward(q, k, v, out, lse, dout)
-                return {"out": out, "lse": lse.swapaxes(1, 2), "dq": dq, "dk": dk, "dv": dv}
-            out, backward = jax.vjp(partial(attention, window=window, documents=documents), q, k, v)
-            return dict(zip(("out", "dq", "dk", "dv"), (out, *backward(dout)), strict=True))
+                windowed = attention.with_window(window)
+                out, saved = op._forward(windowed, q, k, v, scores, (documents, None))
+                found = {"out": out, "lse": saved[-1][-1].swapaxes(1, 2)}
+                gradients = op._backward(windowed, saved, dout)[:-1]
+            else:
+                out, backward = jax.vjp(
+                    lambda *x: attention(*x[:3], window, x[3], documents=documents), q, k, v, scores
+                )
+                found, gradients = {"out": out}, backward(dout)
+            named = zip(("dq", "dk", "dv", "dsinks"), gradients, strict=True)
+            return found | {name: x for name, x in named if x is not None}
 
         heads = (x.astype(self._precision.attention) for x in (q, k, v, dout))
         found = self._on_every_rank(rank_main, self._inputs(batch).documents, *heads)
-        return {name: found[name] for name in Attended._fields if name in found}
+        return {name: found[name] for name in (*Attended._fields, "dsinks") if name in found}
 
     def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
         config, programs = self._config, self._programs

@@ -13,12 +13,14 @@ from common.kernels.check import Case as KernelCase
 from common.model.layers import layer_kinds
 from common.model.parameters import Parameter
 from common.model.precision import Precision
+from common.model.rope import pairs_for
 from common.plugins import through_plugins
 from common.step.backend import Setup
 from common.step.batch import Batch
 from parity_tests.records import Tensors
 from torch_impl import model
 from torch_impl.attention.kernels import choice
+from torch_impl.attention.sinks import sink_gradients
 from torch_impl.backend import TorchBackend
 from torch_impl.linear import Weights
 from torch_impl.products import widen
@@ -37,16 +39,20 @@ class Probe:
     def _mine(self, by_rank: np.ndarray, dtype: torch.dtype) -> Tensor:
         return torch.tensor(by_rank[self._world.index]).to(self._device, dtype).contiguous()
 
+    def _whole(self, sinks: np.ndarray | None) -> Tensor | None:
+        return None if sinks is None else torch.tensor(sinks).to(self._device, self._wide)
+
     def _by_rank(self, mine: Tensor) -> np.ndarray:
         return self._world.gather(widen(mine.detach()).contiguous(), "a probe")().cpu().numpy()
 
     def matmul_precision(self) -> str:
         return torch.get_float32_matmul_precision()
 
-    def rotate(self, x: np.ndarray, places: np.ndarray) -> np.ndarray:
+    def rotate(self, x: np.ndarray, places: np.ndarray, window: int) -> np.ndarray:
         rows = self._mine(places, torch.int64)
         context = model.Context(*self._backend._rope[:, rows], None)  # type: ignore[call-arg]
-        return self._by_rank(model.rotate(torch.tensor(x).to(self._device, self._narrow), context))
+        heads = torch.tensor(x).to(self._device, self._narrow)
+        return self._by_rank(model.rotate(heads, context, pairs_for(self._config.model, window)))
 
     def norm(self, x: np.ndarray, gain: np.ndarray, dout: np.ndarray) -> Sequence[np.ndarray]:
         rows, gains, douts = (torch.tensor(values).to(self._device, self._wide) for values in (x, gain, dout))
@@ -60,21 +66,31 @@ class Probe:
         gradients = torch.autograd.grad(out, (rows, weights), torch.tensor(dout).to(out))
         return [widen(values.detach()).cpu().numpy() for values in (out, *gradients)]
 
-    def loopback(self, kernel: str, heads: KernelCase, size: int) -> Attended:
+    def loopback(self, kernel: str, heads: KernelCase, size: int, sinks: np.ndarray | None) -> Attended:
         made = choice.make_kernel(kernel, self._device, self._narrow, heads.documents is not None)
         balance = (self._layout.headtail, self._layout.by_documents)
-        return choice.run_case(made, heads, self._device, self._narrow, size, *balance)
+        return choice.run_case(made, heads, self._device, self._narrow, size, *balance, sinks=self._whole(sinks))
 
-    def attend(self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray) -> Tensors:
+    def sink_gradients(self, sinks: np.ndarray, attended: Attended, dout: np.ndarray) -> np.ndarray:
+        types = ((sinks, self._wide), (attended.out, self._narrow), (attended.lse, self._wide), (dout, self._narrow))
+        return sink_gradients(*(torch.tensor(x).to(self._device, dtype) for x, dtype in types)).cpu().numpy()
+
+    def attend(
+        self, batch: Batch, q: np.ndarray, k: np.ndarray, v: np.ndarray, dout: np.ndarray, sinks: np.ndarray | None
+    ) -> Tensors:
         attention = self._programs.exchanges.attention(self._backend._for_scoring(batch).documents)
         queries, keys, values = (self._mine(x, self._narrow).requires_grad_() for x in (q, k, v))
         window = layer_kinds(self._config.model)[0].window
-        found = {"out": attention(queries, keys, values, window)}
+        scores = self._whole(sinks)
+        inputs = {"dq": queries, "dk": keys, "dv": values}
+        if scores is not None:
+            inputs["dsinks"] = scores.requires_grad_()
+        found = {"out": attention(queries, keys, values, window, scores)}
         if self._layout.all_to_all_size == 1:
             with torch.no_grad():
-                found["lse"] = attention.by_window[window].forward(queries, keys, values)[1].transpose(1, 2)
-        gradients = torch.autograd.grad(found["out"], (queries, keys, values), self._mine(dout, self._narrow))
-        found |= zip(("dq", "dk", "dv"), gradients, strict=True)
+                found["lse"] = attention.forward(queries, keys, values, scores, window)[1].transpose(1, 2)
+        gradients = torch.autograd.grad(found["out"], [*inputs.values()], self._mine(dout, self._narrow))
+        found |= zip(inputs, gradients, strict=True)
         return {name: self._by_rank(values) for name, values in found.items()}
 
     def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:

@@ -299,7 +299,7 @@ def balance_counts_only_a_ranks_own_tokens(patch):
     wrap(patch, "torch_impl.parallel.group:Group.all_reduce", all_reduce)
 
 
-@fault("common", "experts_ep2_tp2", "gradients", lowest="gradients", backends=("torch",), tensor="balance_loss")
+@fault("common", "gpt_oss_ep2_tp2", "gradients", lowest="gradients", backends=("torch",), tensor="balance_loss")
 def padding_counts_in_the_balance(patch):
     def share(real, splitter, batch, rank):
         return real(splitter, replace(batch, filled=None), rank)
@@ -393,7 +393,7 @@ def stacked_gains_decay(patch):
     wrap(patch, "jax_impl.step:update", update)
 
 
-# In the objectives. What each backend does for itself is planted in both.
+# In the objectives and the parts of other families. What each backend does for itself is planted in both.
 
 
 def fault_in_each(case, level, **expected):
@@ -465,6 +465,58 @@ def teacher_ignores_the_documents(patch, backend):
         return real(programs, inputs._replace(documents=None), *args)
 
     wrap(patch, f"{backend}_impl.step:Programs.teach", teach)
+
+
+ONE_RING = {"model.windows": (), "parallel.dp": 1}
+
+
+@fault_in_each("windows_gemma_sinks_fsdp", "ring", tensor="out", settings=ONE_RING)
+def sink_is_merged_at_both_hops(patch, backend):
+    def twice(real, out, lse, sinks):
+        return real(*real(out, lse, sinks), sinks)
+
+    wrap(patch, f"{backend}_impl.attention.op:with_sinks", twice)
+
+
+@fault_in_each("windows_gemma_sinks_fsdp", "ring", tensor="dq", settings=ONE_RING)
+def sink_is_left_out_of_the_backward_pass(patch, backend):
+    def backward(real, ring, q, k, v, out, lse, dout):
+        return real(ring, q, k, v, *ring.forward(q, k, v), dout)
+
+    wrap(patch, f"{backend}_impl.attention.ring:Ring.backward", backward)
+
+
+@fault(
+    "common", "windows_gemma_sinks_fsdp", "rope", backends=("torch",), tensor="rotated in a window", settings=ONE_RING
+)
+def one_rope_table_for_both_kinds(patch):
+    wrap(patch, "common.model.rope:pairs_for", lambda real, model, window: real(model, 0))
+
+
+@fault(
+    "torch", "tp3_olmo_ulysses_fsdp", "gradients", "gradients", tensor="loss", settings=ONE_RANK | {"parallel.tp": 2}
+)
+def qk_norm_is_not_summed_across_tp(patch):
+    wrap(patch, "torch_impl.parallel.tensor:TensorParallel.mean", lambda real, tp, x: x)
+
+
+NO_EP = ONE_LAYER | {"model.expert_layers": (), "parallel.dp": 1, "parallel.ep": 1}
+
+
+@fault("torch", "gpt_oss_ep2_tp2", "gradients", "gradients", tensor="loss", settings=NO_EP)
+def every_rank_of_tp_adds_the_experts_down_bias(patch):
+    def whole(real, tp, mine, width):
+        return tp.gather(mine, dim=-1)[..., :width]
+
+    wrap(patch, "torch_impl.parallel.tensor:TensorParallel.among_zeros", whole)
+
+
+@fault("torch", "gpt_oss_ep2_tp2", "gradients", "gradients", tensor="loss", settings=NO_EP | {"parallel.tp": 1})
+def experts_are_not_clamped(patch):
+    def gated(real, gate, up, model):
+        return real(gate, up, replace(model, clamp_limit=np.inf))
+
+    wrap(patch, "torch_impl.experts:gated", gated)
 
 
 def run_frozen(task):

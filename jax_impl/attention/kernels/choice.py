@@ -20,6 +20,7 @@ from jax_impl.attention.kernels.flash3 import Flash3, is_installed
 from jax_impl.attention.kernels.interface import Gradients, Kernel
 from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
+from jax_impl.attention.sinks import with_sinks
 from jax_impl.attention.transport import Transport
 from jax_impl.parallel.mesh import capability_of
 
@@ -70,25 +71,32 @@ class _Loopback(Transport):
         return jax.numpy.zeros_like(everyone).at[receivers].set(everyone[senders])[self.ring_rank()]
 
 
-def loopback_ring(kernel: Kernel, layout: Layout, window: int = 0) -> Any:
+def loopback_ring(kernel: Kernel, layout: Layout, window: int = 0, sinks: Array | None = None) -> Any:
     """A whole ring on one device: (documents, q, k, v, dout), all but the first by rank, to (out, lse, dq, dk, dv)."""
     attention = Attention(_RankByRank(kernel), _Loopback(layout, ("ring",))).with_window(window)
 
     def rank_main(documents: Array | None, q: Array, k: Array, v: Array, dout: Array) -> list[Array]:
         ring = attention.exchange(documents)
-        out, lse = ring.forward(q, k, v)
+        out, lse = with_sinks(*ring.forward(q, k, v), sinks)
         return [out, lse.swapaxes(1, 2), *ring.backward(q, k, v, out, lse, dout)]
 
     return jax.jit(jax.vmap(rank_main, in_axes=(None, 0, 0, 0, 0), axis_name="ring"))
 
 
 def run_case(
-    kernel: Kernel, case: Case, dtype: str, cp: int = 2, headtail: bool = True, by_documents: bool = False
+    kernel: Kernel,
+    case: Case,
+    dtype: str,
+    cp: int = 2,
+    headtail: bool = True,
+    by_documents: bool = False,
+    sinks: Array | None = None,
 ) -> Attended:
     """The case through a ring on one device, put back in order. A case with a layout of its own keeps it."""
     layout = case.layout_for(cp, headtail, by_documents)
     documents = None if case.documents is None else ring_documents(layout, case.documents)
-    by_rank = loopback_ring(kernel, layout, case.window)(documents, *(x.astype(dtype) for x in case.split(layout)))
+    ring = loopback_ring(kernel, layout, case.window, sinks)
+    by_rank = ring(documents, *(x.astype(dtype) for x in case.split(layout)))
     return case.join(layout, [np.asarray(x, np.float64) for x in by_rank])
 
 

@@ -17,6 +17,7 @@ from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.kernels.onednn import OneDnn, outruns_fused
 from torch_impl.attention.kernels.tiled import Tiled
 from torch_impl.attention.ring import Ring
+from torch_impl.attention.sinks import with_sinks
 from torch_impl.attention.transport import Loopback, run_loopback
 from torch_impl.attention.window import Window
 
@@ -54,6 +55,7 @@ def run_case(
     cp: int = 2,
     headtail: bool = True,
     by_documents: bool = False,
+    sinks: Tensor | None = None,
 ) -> Attended:
     """The case through a ring on one device, put back in order. A case with a layout of its own keeps it."""
     layout = case.layout_for(cp, headtail, by_documents)
@@ -66,7 +68,7 @@ def run_case(
         ring: Ring | Window = Ring(kernel, transport, ring_plan(layout, rank, case.documents))
         if case.window:
             ring = Window(kernel, transport, window_plan(Chain(layout, case.window), rank, len(q), case.documents))
-        out, lse = ring.forward(q, k, v)
+        out, lse = with_sinks(*ring.forward(q, k, v), sinks)
         return [out, lse.transpose(1, 2), *ring.backward(q, k, v, out, lse, dout)]
 
     by_rank = run_loopback(layout.cp, device, rank_main)

@@ -1,0 +1,55 @@
+"""The parts that take each token alone. No module of `transformers` has all their options at once."""
+
+import torch
+from torch.nn import Linear
+from transformers.activations import ACT2FN
+
+from parity_tests.oracle.formulas import Settings
+from parity_tests.oracle.modules import Leaves, leaves_of
+
+
+class Mlp(torch.nn.Module):
+    def __init__(self, settings: Settings, width: int, bias: bool) -> None:
+        super().__init__()
+        self._activation, self._limit = settings["model.activation"], settings["model.clamp_limit"]
+        self.gate_proj, self.up_proj = (Linear(settings["model.d_model"], width, bias) for _ in range(2))
+        self.down_proj = Linear(width, settings["model.d_model"], bias)
+
+    def leaves(self) -> Leaves:
+        return leaves_of(gate_up=[self.gate_proj, self.up_proj], down=[self.down_proj])
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        gate, up = self.gate_proj(x), self.up_proj(x)
+        if self._activation == "clamped":
+            gate, up = gate.clamp(max=self._limit), up.clamp(-self._limit, self._limit) + 1
+        name = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh", "clamped": "quick_gelu"}[self._activation]
+        return self.down_proj(ACT2FN[name](gate) * up)
+
+
+class Mixture(torch.nn.Module):
+    """`logits` are the router's in the last forward pass."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__()
+        self._settings = settings
+        count, bias = settings["model.n_experts"], "experts" in settings["model.biases"]
+        width = settings["model.expert_hidden"] or settings["model.ffn_hidden"]
+        self.router = Linear(settings["model.d_model"], count, bias)
+        self._experts = [Mlp(settings, width, bias) for _ in range(count)]
+        self.experts = torch.nn.ModuleList(self._experts)
+
+    def leaves(self) -> Leaves:
+        by_expert = [expert.leaves() for expert in self._experts]
+        stacked = {f"experts_{leaf}": [x for leaves in by_expert for x in leaves[leaf]] for leaf in by_expert[0]}
+        return leaves_of(router=[self.router]) | stacked
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        self.logits = self.router(x)
+        shares, choices = self.logits.softmax(dim=-1, dtype=x.dtype).topk(self._settings["model.experts_per_token"])
+        if self._settings["model.normalize_choices"]:
+            shares = shares / shares.sum(dim=-1, keepdim=True)
+        mixed = torch.zeros_like(x)
+        for index in choices.unique().tolist():
+            row, token, place = torch.where(choices == index)
+            mixed[row, token] += shares[row, token, place, None] * self._experts[index](x[row, token])
+        return mixed

@@ -1,0 +1,85 @@
+"""The parts that mix tokens, by `transformers`. Each takes the stream and the keys that each query may see."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AttentionInterface, Qwen3Config
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attend_with_sinks
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding, apply_rotary_pos_emb
+from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention
+from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+
+from parity_tests.oracle.formulas import Settings, of_layer
+from parity_tests.oracle.modules import InFloat64, Leaves, leaves_of
+
+AttentionInterface.register("with_sinks", attend_with_sinks)
+
+
+class Attention(torch.nn.Module):
+    """Llama's, or with a QK-norm Qwen3's or OLMo 2's. With sinks, its softmax is gpt-oss's."""
+
+    def __init__(self, layer: int, settings: Settings) -> None:
+        super().__init__()
+        self._window = of_layer(layer, settings["model.windows"], 0)
+        self._has_rope = of_layer(layer, settings["model.rope_layers"], True)
+        config = _config(settings, bool(self._window))
+        normed = Olmo2Attention if settings["model.qk_norm_across_heads"] else Qwen3Attention
+        self.rope = LlamaRotaryEmbedding(config)
+        self.heads: Any = (normed if settings["model.qk_norm"] else LlamaAttention)(config, layer)
+        self.heads.scaling = settings["model.attention_scale"] or self.heads.scaling
+        if settings["model.sinks"]:
+            self.heads.sinks = torch.nn.Parameter(torch.zeros(settings["model.n_heads"]))
+        for group in settings["model.biases"]:
+            for linear in self._linears().get(group, ()):
+                linear.bias = torch.nn.Parameter(torch.zeros(linear.out_features))
+
+    def _linears(self) -> dict[str, list[torch.nn.Linear]]:
+        return {"qkv": [self.heads.q_proj, self.heads.k_proj, self.heads.v_proj], "wo": [self.heads.o_proj]}
+
+    def leaves(self) -> Leaves:
+        norms = {name: [module] for name, module in self.heads.named_children() if name.endswith("_norm")}
+        sinks = {"sinks": [self.heads.sinks]} if hasattr(self.heads, "sinks") else {}
+        return leaves_of(**self._linears(), **norms) | sinks
+
+    def forward(self, x: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
+        seen = seen.triu(1 - self._window) if self._window else seen
+        mask = torch.zeros_like(seen, dtype=x.dtype).masked_fill(~seen, -torch.inf)
+        cos, sin = self.rope(x, torch.arange(x.shape[1], device=x.device)[None])
+        if not self._has_rope:
+            cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
+        return self.heads(x, position_embeddings=(cos, sin), attention_mask=mask)[0]
+
+
+def rotate(x: np.ndarray, positions: np.ndarray, settings: Settings, windowed: bool) -> np.ndarray:
+    heads = torch.tensor(x, dtype=torch.float64)
+    with InFloat64():
+        cos, sin = LlamaRotaryEmbedding(_config(settings, windowed))(heads, torch.tensor(positions)[None])
+    return apply_rotary_pos_emb(heads, heads, cos, sin, unsqueeze_dim=2)[0].numpy()
+
+
+def _config(settings: Settings, windowed: bool) -> Qwen3Config:
+    if windowed and settings["model.window_rope_theta"]:
+        settings = settings | {"rope.scaling": "none", "rope.theta": settings["model.window_rope_theta"]}
+    scaling = settings["rope.scaling"]
+    yarn = ("beta_fast", "beta_slow", "attention_factor", "mscale", "mscale_all_dim", "truncate")
+    extras = {"yarn": yarn, "llama3": ("low_freq_factor", "high_freq_factor")}.get(scaling, ())
+    rope = {"rope_type": "default" if scaling == "none" else scaling, "rope_theta": settings["rope.theta"]}
+    rope |= {name: settings[f"rope.{name}"] for name in (() if scaling == "none" else ("factor", *extras))}
+    longest = settings["data.seq_len"]
+    if extras:
+        rope["original_max_position_embeddings"] = settings["rope.original_context"]
+        longest = round(settings["rope.factor"] * settings["rope.original_context"])
+    config = Qwen3Config(
+        hidden_size=settings["model.n_heads"],  # a config may want a multiple of the heads; the modules do not
+        num_hidden_layers=settings["model.n_layers"],
+        num_attention_heads=settings["model.n_heads"],
+        num_key_value_heads=settings["model.n_kv_heads"],
+        head_dim=settings["model.head_dim"],
+        rms_norm_eps=settings["model.norm_eps"],
+        max_position_embeddings=longest,
+        rope_parameters=rope,
+    )
+    config.hidden_size = settings["model.d_model"]
+    config._attn_implementation = "with_sinks" if settings["model.sinks"] else "eager"
+    return config
