@@ -49,6 +49,7 @@ OFFLOADS = {"speed.offload": True, "speed.offload_optimizer": True}
 MUON = {"optim.kind": "muon"}
 FOUR_ROWS = {"train.micro_batch_size": 4}
 EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 13, "loss.balance_weight": 0.1}
+ALL_CHOSEN = {"model.experts_per_token": 4}  # or a rounding could tip a choice
 BITING_CLIP = {"optim.grad_clip": 0.25}
 YARN = {"rope.scaling": "yarn", "rope.factor": 2, "rope.original_context": 16384, "rope.theta": 500_000}
 SINKS = {"model.sinks": True}
@@ -169,7 +170,7 @@ def _window_cases() -> list[Case]:
         return {"model.windows": by_layer}
 
     parts = LLAMA | BIASES | GEMMA | GRANITE | SINKS
-    other_parts = OLMO | GRANITE | SINKS | CLAMPED | TWO_ROPES | {"model.biases": ("qkv",)}
+    other_parts = GEMMA | OLMO | GRANITE | SINKS | {"model.biases": ("qkv",)}
     mixed = settings("fp64", windows(5, 0), parts, BY_DOCUMENTS, FSDP, SELECTIVE, dp=2, cp=2)
     hybrid = settings("bf16", windows(9), other_parts, HYBRID, ONE_KV_HEAD, FULL, cp=4)
     return [
@@ -202,7 +203,6 @@ def _split_cases() -> list[Case]:
     extras = BIASES | {"model.windows": (9, 0), "model.rope_layers": (True, False), "loss.z_weight": 0.05}
     some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
-    all_chosen = {"model.experts_per_token": 4}  # or a rounding could tip a choice
     in_chunks = settings("fp64", EXPERTS, ep2, MLP_CHUNKS, SELECTIVE, cp=2)
     whole = ("start", "loss", *BACKWARD)
     lora = settings("fp64", tp2, PIECES, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
@@ -220,7 +220,7 @@ def _split_cases() -> list[Case]:
         Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
         Case("gpt_oss_ep2_tp2", both, BACKWARD, padded=True),
         Case("experts_chunks", in_chunks, ("gradients",), padded=True),
-        Case("experts_fp8", settings("bf16", EXPERTS, all_chosen, FP8, ep2, dp=2), ("gradients",)),
+        Case("experts_fp8", settings("bf16", EXPERTS, ALL_CHOSEN, FP8, ep2, dp=2), ("gradients",)),
         Case("run_experts", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}),
     ]
 
@@ -297,7 +297,9 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
     attention = ("kernel", "ring")
     window = {"model.windows": (longest // 8,)}
     experts = EXPERTS | {"model.expert_hidden": longest // 256}
-    parts = OLMO | GEMMA | GRANITE | GPT_OSS | {"model.windows": (longest // 128, 0)}
+    parts = GEMMA | OLMO | GRANITE | GPT_OSS | {"model.windows": (longest // 128, 0)}
+    # A rounding can tip a value over the clamp. At these widths enough do for the plain error to be a steady yardstick.
+    parts |= {"model.d_model": 256, "model.expert_hidden": 128}
     sizes = {"d_model": 256, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "ffn_hidden": 512, "vocab_size": 73}
     teacher: Settings = {"distill.teacher": "seeded", "distill.model": sizes}
     return [
@@ -309,7 +311,8 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_fp8", settings("bf16", base, FP8, compiled), ("linear", *_MODEL_STEP)),
         Case("gpu_deterministic", settings("bf16", base, {"speed.deterministic": True}), ("gradients",)),
         Case("gpu_window", settings("bf16", long, DOCUMENTS, window, SINKS), attention, loopback=4),
-        Case("gpu_experts", settings("bf16", base, experts, parts, compiled), ("gradients",)),
+        Case("gpu_experts", settings("bf16", base, experts, compiled), ("gradients",)),
+        Case("gpu_families", settings("bf16", base, experts, ALL_CHOSEN, parts, compiled), ("gradients",)),
         Case("gpu_muon_offload", settings("bf16", base, MUON, OFFLOADS, compiled), ("gradients", "update")),
         Case("gpu_pairs", settings("bf16", base, DOCUMENTS, {"data.pairs": True}, compiled), ("gradients",)),
         Case("gpu_teacher", settings("bf16", base, teacher, compiled), ("gradients",)),

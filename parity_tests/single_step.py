@@ -98,8 +98,8 @@ class Recorder:
         if self._case.loopback:
             return self._every_kernel(self._case.loopback)
         given = self._records.inputs("heads")
-        heads = (self._split(given[name]) for name in ("q", "k", "v", "dout"))
-        found = self._probe.attend(self._batch(self._rows), *heads, given.get("sinks"))
+        q, k, v, dout = (self._split(given[name]) for name in ("q", "k", "v", "dout"))
+        found = self._probe.attend(self._batch(self._rows), q, k, v, dout, given.get("sinks"))
         return {
             name: by_rank.sum(axis=0) if name == "dsinks" else self._join(by_rank)[:, given["kept"]]
             for name, by_rank in found.items()

@@ -110,9 +110,8 @@ class Probe:
                 found = {"out": out, "lse": saved[-1][-1].swapaxes(1, 2)}
                 gradients = op._backward(windowed, saved, dout)[:-1]
             else:
-                out, backward = jax.vjp(
-                    lambda *x: attention(*x[:3], window, x[3], documents=documents), q, k, v, scores
-                )
+                attend = partial(attention, documents=documents)
+                out, backward = jax.vjp(lambda q, k, v, sinks: attend(q, k, v, window, sinks), q, k, v, scores)
                 found, gradients = {"out": out}, backward(dout)
             named = zip(("dq", "dk", "dv", "dsinks"), gradients, strict=True)
             return found | {name: x for name, x in named if x is not None}

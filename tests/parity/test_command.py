@@ -106,6 +106,13 @@ def test_what_was_made_smaller_is_told_and_a_flag_is_never_changed(plenty_of_mem
     assert "model.vocab_size: 50304 -> 1024" in changes
 
 
+def test_a_model_made_smaller_keeps_both_kinds_of_layer_and_the_oracle_takes_any_mix_of_parts(plenty_of_memory):
+    parts = {"model.windows": (1024,) * 5 + (0,), "model.sinks": True, "model.norms": "post", "model.logit_divisor": 2}
+    case = cases_for(read_config("llama_1b_32k") | parts, {}, on_gpu=False)[0][0]
+    assert (case.config.model.n_layers, case.config.model.windows, case.config.data.seq_len) == (2, (85, 0), 256)
+    assert case.beyond_oracle is None
+
+
 def test_a_config_that_starts_from_a_model_checks_that_model(plenty_of_memory, tmp_path):
     sizes = {"hidden_size": 40, "num_hidden_layers": 3, "num_attention_heads": 5, "intermediate_size": 24}
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 99, **sizes}))
