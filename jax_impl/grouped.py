@@ -21,6 +21,7 @@ from common.model.fp8 import FORWARD, GRADIENT
 from jax_impl.fp8 import Quantized, quantize
 from jax_impl.products import widen
 
+_BLOCK = 128  # rows and columns of the result that one program computes
 _SHALLOWEST_IN_FP8 = 32  # of the sums that tensor cores make
 
 
@@ -56,6 +57,25 @@ class TileByTile:
         return jax.lax.fori_loop(0, ends_E[-1], one_tile, zeros).astype(dtype)
 
 
+class _Blocks:
+    """Cuts an axis of a result. Where the blocks do not divide it, as at 2880, the last overlaps the one before it.
+
+    Both then write the same values there. Blocks of half the size would read their operands twice as often.
+    """
+
+    def __init__(self, length: int) -> None:
+        self._length = length
+        self._unit = math.gcd(length, _BLOCK)
+        self.size = _BLOCK if length > _BLOCK else self._unit
+        self.count = -(-length // self.size)
+
+    def at(self, number: Array) -> Any:
+        from jax.experimental import pallas as pl
+
+        first = jnp.minimum(number * (self.size // self._unit), (self._length - self.size) // self._unit)
+        return pl.ds(first * self._unit, self.size)  # a product, from which Triton can tell that it is aligned
+
+
 @dataclass(frozen=True)
 class Triton(TileByTile):
     """One GPU kernel for all tiles, written in Pallas. Each program computes one block of the result, in fp32."""
@@ -66,12 +86,12 @@ class Triton(TileByTile):
         from jax.experimental import pallas as pl
 
         inputs, outputs = rows_MI.shape[1], weights_EOI.shape[2 if transposed else 1]
-        depth, width = math.gcd(inputs, 64), math.gcd(outputs, 128)
+        depth, across = math.gcd(inputs, 64), _Blocks(outputs)
         tiles = len(rows_MI) // self.tile
 
         def program(rows: Any, weights: Any, experts: Any, ends: Any, result: Any) -> None:
-            tile = pl.program_id(0) // (outputs // width)
-            columns = pl.ds(pl.program_id(0) % (outputs // width) * width, width)
+            tile = pl.program_id(0) // across.count
+            columns = across.at(pl.program_id(0) % across.count)
             mine = pl.ds(tile * self.tile, self.tile)
             expert = experts[tile]
 
@@ -82,29 +102,29 @@ class Triton(TileByTile):
 
             is_used = tile < ends[len(ends_E) - 1]
             steps = is_used.astype(jnp.int32) * (inputs // depth)  # Pallas lowers a `where` of two constants wrongly
-            total = jax.lax.fori_loop(0, steps, add, jnp.zeros((self.tile, width), jnp.float32))
+            total = jax.lax.fori_loop(0, steps, add, jnp.zeros((self.tile, across.size), jnp.float32))
             result[mine, columns] = total.astype(result.dtype)
 
-        call = self._call(program, tiles * (outputs // width), (len(rows_MI), outputs), dtype)
+        call = self._call(program, tiles * across.count, (len(rows_MI), outputs), dtype)
         return call(rows_MI, weights_EOI, _expert_of_tile(ends_E, tiles), ends_E)
 
     def weight_gradients(self, dy_MO: Array, rows_MI: Array, ends_E: Array, dtype: Any) -> Array:
         from jax.experimental import pallas as pl
 
         outputs, inputs = dy_MO.shape[1], rows_MI.shape[1]
-        height, width, depth = math.gcd(outputs, 128), math.gcd(inputs, 128), math.gcd(self.tile, 64)
-        blocks = (outputs // height) * (inputs // width)
+        down, across, depth = _Blocks(outputs), _Blocks(inputs), math.gcd(self.tile, 64)
+        blocks = down.count * across.count
 
         def program(dys: Any, rows: Any, edges: Any, result: Any) -> None:
             expert, block = pl.program_id(0) // blocks, pl.program_id(0) % blocks
-            of_outputs = pl.ds(block // (inputs // width) * height, height)
-            of_inputs = pl.ds(block % (inputs // width) * width, width)
+            of_outputs, of_inputs = down.at(block // across.count), across.at(block % across.count)
 
             def add(step: Array, total: Array) -> Array:
                 some = pl.ds(step * depth, depth)
                 return total + _product(dys[some, of_outputs].T, rows[some, of_inputs], dtype)
 
-            total = jax.lax.fori_loop(edges[expert], edges[expert + 1], add, jnp.zeros((height, width), jnp.float32))
+            zeros = jnp.zeros((down.size, across.size), jnp.float32)
+            total = jax.lax.fori_loop(edges[expert], edges[expert + 1], add, zeros)
             result[expert, of_outputs, of_inputs] = total.astype(result.dtype)
 
         call = self._call(program, len(ends_E) * blocks, (len(ends_E), outputs, inputs), dtype)

@@ -26,7 +26,7 @@ def grouped_linear(weights: Weights, rows_MI: Tensor, leaf: str, ends_E: Tensor)
         bias_EO = (
             weights.tp.among_zeros(by_expert(row.bias), y_MO.shape[1]) if row.tp_axis == 1 else by_expert(row.bias)
         )
-        y_MO = y_MO.addmm(_membership(ends_E, len(y_MO)).to(y_MO.dtype), bias_EO)
+        y_MO.addmm_(_membership(ends_E, len(y_MO)).to(y_MO.dtype), bias_EO)
     return y_MO
 
 

@@ -63,7 +63,7 @@ def _recomputing(run: Callable, recompute: str, kept: list[Any]) -> Callable:
 
 
 def _with_compiled_halves(block_class: type[Block], runtime: Runtime) -> type[Block]:
-    """For a block that is not one graph. The experts' shapes follow the router, so they are not compiled at all."""
+    """For a block that is not one graph. The experts' shapes follow the router, so experts.py sees to them."""
 
     class HalfCompiled(block_class):  # type: ignore[valid-type, misc]
         attention = runtime.compile(block_class.attention)

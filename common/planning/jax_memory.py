@@ -33,7 +33,7 @@ class JaxMemory:
         self._wide = BYTES[precision.wide]
         self._tensors = x = Tensors.of(config, layout, precision, device)
         exchanged = (layout.all_to_all_size > 1) * (x.rotated + x.queries)
-        of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched
+        of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched + x.from_mlp
         whole_block = x.stream + x.projected + exchanged + x.attended + x.from_wo + of_mlp + self._inputs_in_fp8()
         self.kept = x.kept(config.speed.recompute, whole_block)
 
@@ -108,7 +108,7 @@ class JaxMemory:
         elif sums_on_host(self._config) and x.chunked == 1 and self._config.speed.recompute != "none":
             of_mlp = 2 * x.hidden  # the rest shares their room
         of_tp = 4 * layout.tp * x.into_mlp if layout.tp > 1 else 0  # a branch's input and output, and their gradients
-        return 2 * (of_attention + x.chunked * of_mlp) + of_tp + self._wide * x.trained_head
+        return 2 * (of_attention + x.chunked * (of_mlp + x.from_mlp)) + of_tp + self._wide * x.trained_head
 
     def _in_loss(self) -> float:
         x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]

@@ -31,6 +31,7 @@ class Tensors:
     into_mlp: float
     hidden: float  # each of the gate, the up projection and their product
     dispatched: float  # the copies that go to the experts; their results are as large
+    from_mlp: float  # only where a norm follows, whose backward pass needs it
     into_head: float
     widening: float  # from attention's type to the residual stream's
     chunked: float  # the share of the tokens that the MLP takes at a time
@@ -60,6 +61,7 @@ class Tensors:
             into_mlp=model.d_model * mlp,
             hidden=widths.hidden * mlp,
             dispatched=widths.dispatched * mlp * layout.tp,
+            from_mlp=model.d_model * mlp if model.norms != "pre" else 0,
             into_head=model.d_model * head,
             widening=BYTES[precision.wide] / BYTES[precision.dtype("qkv")],
             chunked=min(1, rows * config.speed.mlp_chunk_tokens / max(1, tokens)) or 1,

@@ -129,8 +129,10 @@ class TorchMemory:
         x, has_norms = self._tensors, self._config.model.qk_norm
         exchanged = (self._layout.all_to_all_size > 1) * x.queries  # the output, once by heads and once by tokens
         total = x.stream + x.into_qkv + x.rotated + x.attended + exchanged
-        if self._compiled:
-            return total + has_norms * x.projected
+        if self._compiled:  # if the MLP is in the same graph, it counts what a norm after `wo` needs
+            is_apart = self._in_halves or x.dispatched
+            return total + has_norms * x.projected + (x.from_wo if x.from_mlp and is_apart else 0)
+        total += self._second_norm()
         widened = x.widening * (x.queries + x.keys)
         if self._on_gpu:
             return total + has_norms * widened
@@ -139,9 +141,17 @@ class TorchMemory:
     def _of_mlp(self) -> float:
         x = self._tensors
         if self._compiled and not x.dispatched:
-            return x.from_wo + x.into_mlp + 3 * x.hidden
+            return x.from_wo + x.into_mlp + 3 * x.hidden + x.from_mlp
         streams = 1 if self._on_gpu and not x.dispatched else 2
-        return streams * x.stream + x.into_mlp + 4 * self._load * x.hidden + (1 + self._load) * x.dispatched
+        hidden = 4  # the gate, the up projection, the activation and the product
+        if self._config.model.activation == "clamped":  # two clamps and a sigmoid more, unless it is compiled
+            hidden = 3 if self._compiled else 7
+        of_stream = streams * x.stream + self._second_norm() + x.into_mlp
+        return of_stream + hidden * self._load * x.hidden + (1 + self._load) * x.dispatched
+
+    def _second_norm(self) -> float:
+        """In eager mode a norm keeps its widened input, wherever in the branch it stands. A CPU's keeps its result too."""
+        return (self._config.model.norms == "both") * (1 if self._on_gpu else 2) * self._tensors.stream
 
     def _inputs_computed_again(self) -> float:
         """Compiled, a Linear's input is not kept if the backward pass has to round it to FP8, or to mask it."""
@@ -270,7 +280,8 @@ class TorchMemory:
         """The RoPE tables, weights in FP8, and the buffers that the ring and the windows keep."""
         config, layout, x = self._config, self._layout, self._tensors
         positions = layout.seq_len if layout.has_moving_positions else layout.local_length
-        total: float = positions * config.model.head_dim * self._wide
+        tables = 2 if config.model.window_rope_theta else 1
+        total: float = tables * positions * config.model.head_dim * self._wide
         total += 2 * elements([entry for entry in self._trained if rounded_once(config, entry)])
         if layout.ring_size == 1:
             return total
