@@ -42,6 +42,8 @@ COUNTED: dict[str, tuple[str, Settings]] = {
     "8B at 128K, on one GPU": ("llama_8b_128k", _ALONE),
     "70B at 128K, on 64 GPUs": ("llama_70b_128k", {}),
     "30B of experts, on 16 GPUs": ("moe_30b_32k", {}),
+    "gpt-oss-20b at 128K, on 16 GPUs": ("gpt_oss_20b_128k", {}),
+    "Gemma 3 27B at 128K, on 16 GPUs": ("gemma3_27b_128k", {}),
 }
 _MANY_TOKENS = {"train.micro_batch_size": 32, "train.global_batch_tokens": 16384}
 _WIDE = {"model.d_model": 1024, "model.n_heads": 16, "model.ffn_hidden": 3072, "model.n_layers": 8}

@@ -15,6 +15,7 @@ from common.config.models import teacher_of
 from common.config.schema import Config, Group
 from common.mesh.layout import Layout
 from common.model.precision import Precision
+from common.model.rope import rope_tables
 from common.step.choices import objective_of
 from common.step.inputs import Inputs, Splitter
 from experiments.counting.tally import Tally
@@ -81,7 +82,8 @@ def trace_step(
         return {name: array(stack.shape, stack.dtype, specs[name]) for name, stack in programs.sharding.frozen.items()}
 
     def rope_of(programs: Programs) -> Any:
-        shape = (layout.world, 2, len(layout.reachable_positions(0)), programs.config.model.head_dim // 2)
+        table = rope_tables(programs.config.rope, programs.config.model, layout.reachable_positions(0))
+        shape = (layout.world, *table.shape)
         return array(shape, precision.wide, BY_RANK)
 
     of_teacher = teacher_of(config)

@@ -1,4 +1,4 @@
-"""PyTorch's CUDA path, over the mock runtime: every preset with a few layers, every feature, and each objective."""
+"""PyTorch's CUDA path, over the mock runtime: the presets with a few layers, every feature, and each objective."""
 
 import re
 from itertools import pairwise
@@ -23,13 +23,21 @@ PLUGIN = """
 def torch_loss_terms(terms, logits, targets):
     return terms | {"spread_loss": 1e-4 * logits.square().mean(dim=-1)}
 """
+# These presets take minutes, so other cases carry their parts.
+FOLDED = ("gemma3_27b_128k", "gpt_oss_20b_128k")
+CLAMPED_EXPERTS = {"model.activation": "clamped", "model.biases": ("experts",)}
 FEATURES = {
     "documents": BALANCED | {"parallel.cp": 4, "speed.recompute": "selective", "loss.z_weight": 1e-4},
-    "a window as long as a chunk, with documents": {
+    "a window as long as a chunk, with documents, sinks and Gemma's parts": {
         "model.windows": (4096, 0),
         "data.document_mask": True,
         "parallel.cp": 4,
         "model.biases": ("qkv",),
+        "model.sinks": True,
+        "model.norms": "both",
+        "model.activation": "geglu",
+        "model.window_rope_theta": 1e4,
+        "model.attention_scale": 0.08,
     },
     "FP8, Ulysses and offload": {
         "model.n_layers": 4,
@@ -70,7 +78,7 @@ OBJECTIVES = {
     "distill_32k": {"distill.teacher": "absent", "distill.model": TEACHER},
 }
 PRESETS = sorted(path.stem for path in Path(configs.__file__).parent.glob("*.toml"))
-CASES = {preset: (preset, {}) for preset in PRESETS if preset not in OBJECTIVES}
+CASES = {preset: (preset, {}) for preset in PRESETS if preset not in (*OBJECTIVES, *FOLDED)}
 CASES |= {name: (REFERENCE, settings) for name, settings in FEATURES.items()}
 # They would compile another case's blocks again, at most at another length.
 ONLY_EAGER = ("chat_32k", "demo_stage1", "demo_stage2", "llama_1b_stage1_16k", "llama_1b_stage2_32k")
@@ -169,9 +177,9 @@ def test_with_both_offloads_all_weights_of_the_8b_model_train_on_one_card(change
     assert counts["host_bytes"] == pytest.approx(sum(offloaded(config, Layout.of(config), "torch")), rel=0.05)
 
 
-def test_experts_take_fp8_and_chunks_in_the_memory_planned():
+def test_clamped_experts_take_fp8_and_chunks_in_the_memory_planned():
     changes = {"precision.fp8_layers": ("mlp",), "speed.mlp_chunk_tokens": 4096}
-    settings = shallow("moe_30b_32k", changes | {"model.vocab_size": 1024})
+    settings = shallow("moe_30b_32k", changes | CLAMPED_EXPERTS | {"model.vocab_size": 1024})
     counts = on_mock("moe_30b_32k", settings)
     assert counts["waits_by_line"]["torch_impl/grouped.py:group_ends"]
     assert_a_card_would_take_it(counts, "moe_30b_32k", settings)
@@ -187,7 +195,8 @@ def test_the_manuals_plugin_compiles_under_tp_with_adapters(tmp_path):
 
 def test_a_rank_whose_experts_get_no_token_makes_every_call_and_waits_only_for_sizes():
     mesh = {"parallel.dp": 1, "parallel.cp": 4, "parallel.ep": 4, "speed.compile": False, "speed.recompute": "none"}
-    first, *_, last = on_mock("moe_30b_32k", shallow("moe_30b_32k", mesh), "--all_ranks", "--expert_load=2")["ranks"]
+    settings = shallow("moe_30b_32k", mesh | CLAMPED_EXPERTS)
+    first, *_, last = on_mock("moe_30b_32k", settings, "--all_ranks", "--expert_load=2")["ranks"]
     assert first["host_waits"] == last["host_waits"] == 1 + 2 * 2  # for each layer and micro-batch
     assert first["peak_gb"] > last["peak_gb"] + 1
 

@@ -97,9 +97,12 @@ def test_the_ring_is_hidden_on_other_cards_and_meshes(compiled, target, settings
 
 
 def test_a_windows_edges_are_hidden_and_no_longer_than_the_window(compiled):
-    counts = compiled("llama_1b_32k_windows", BALANCED | {"model.n_layers": 2, "model.windows": (4096, 0)})
+    """With sinks, and with Gemma's parts."""
+    parts = {"model.sinks": True, "model.norms": "both", "model.activation": "geglu", "model.window_rope_theta": 1e4}
+    counts = compiled("llama_1b_32k_windows", BALANCED | parts | {"model.n_layers": 2, "model.windows": (4096, 0)})
     assert counts["sent"][RING] == 16 * 3 * 2 * (4095 + 16384) * 4 * 128 * 2
     assert exposed_share(counts, RING) <= 0.02
+    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
 
 
 def test_windows_leave_fsdp_the_compute_that_hides_its_transfers(compiled):
@@ -155,7 +158,9 @@ def test_the_experts_run_in_the_grouped_kernel_with_little_padding(compiled, tmp
 
 
 def test_experts_in_fp8_and_in_chunks_give_the_grouped_kernel_fp8_operands(compiled, tmp_path):
-    compiled("moe_30b_32k", {"model.n_layers": 1, "precision.fp8_layers": ("mlp",), "speed.mlp_chunk_tokens": 4096})
+    """gpt-oss's are clamped and have biases, and the kernel's blocks do not divide their width."""
+    changes = {"model.n_layers": 1, "precision.fp8_layers": ("mlp",), "speed.mlp_chunk_tokens": 4096}
+    compiled("gpt_oss_20b_128k", changes)
     lines = (tmp_path / "step.hlo").read_text().splitlines()
     calls = [line for line in lines if "grouped_matmul" in line and " custom-call(" in line]
     assert len(calls) >= 6 and all("f8e4m3fn[" in line for line in calls)

@@ -8,8 +8,10 @@ from common.config.flags import parse_request
 from common.errors import InputError
 from common.mesh.cards import CARDS, peak_tflops
 from common.mesh.layout import Layout
+from common.model.table import parameters
 from common.planning.advice import advice
 from common.planning.estimate import estimate
+from common.planning.memory import footprint
 from common.planning.timing import step_time
 from common.step.backend import BACKENDS
 from common.tools.cli import plan
@@ -19,6 +21,13 @@ H100 = CARDS["h100"]
 
 def with_flags(preset, flags):
     return assemble(parse_request([f"--config={preset}", *flags.split()]).settings)
+
+
+@pytest.mark.parametrize(("preset", "published"), [("gpt_oss_20b_128k", 20.91e9), ("gemma3_27b_128k", 27.01e9)])
+def test_the_presets_of_published_models_have_their_size_and_fit(preset, published):
+    config = with_flags(preset, "")
+    assert sum(row.size for row in parameters(config.model)) == pytest.approx(published, abs=0.005e9)
+    assert all(footprint(config, Layout.of(config), backend).fits(H100) for backend in BACKENDS)
 
 
 def test_the_plan_is_labelled_and_its_flags_give_the_layouts_that_it_ranked(capsys):
