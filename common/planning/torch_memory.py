@@ -150,7 +150,7 @@ class TorchMemory:
         return of_stream + hidden * self._load * x.hidden + (1 + self._load) * x.dispatched
 
     def _second_norm(self) -> float:
-        """In eager mode a norm keeps its widened input, wherever in the branch it stands. A CPU's keeps its result too."""
+        """An eager norm keeps its widened input, before a branch or after it. A CPU's keeps its result too."""
         return (self._config.model.norms == "both") * (1 if self._on_gpu else 2) * self._tensors.stream
 
     def _inputs_computed_again(self) -> float:

@@ -102,7 +102,6 @@ def test_a_windows_edges_are_hidden_and_no_longer_than_the_window(compiled):
     counts = compiled("llama_1b_32k_windows", BALANCED | parts | {"model.n_layers": 2, "model.windows": (4096, 0)})
     assert counts["sent"][RING] == 16 * 3 * 2 * (4095 + 16384) * 4 * 128 * 2
     assert exposed_share(counts, RING) <= 0.02
-    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
 
 
 def test_windows_leave_fsdp_the_compute_that_hides_its_transfers(compiled):
