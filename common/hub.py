@@ -19,10 +19,19 @@ TOKENIZER_FILES = (
     "chat_template.jinja",
 )
 # A tokenizer that is saved takes these into its tokenizer_config.json.
-TEMPLATE_FILES = ("chat_template.json", "additional_chat_templates/*.jinja")
+PROCESSOR_TEMPLATE = "chat_template.json"
+TEMPLATE_FILES = (PROCESSOR_TEMPLATE, "additional_chat_templates/*.jinja")
+PROCESSOR_FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 CONFIG_FILES = ("config.json", "generation_config.json")
-_WEIGHTS = "model*.safetensors"
-MODEL_FILES = (*CONFIG_FILES, _WEIGHTS, "model.safetensors.index.json", *TOKENIZER_FILES, *TEMPLATE_FILES)
+_WEIGHTS = "model*.safetensors"  # at the top only: some repositories have other copies in folders
+MODEL_FILES = (
+    *CONFIG_FILES,
+    _WEIGHTS,
+    "model.safetensors.index.json",
+    *TOKENIZER_FILES,
+    *TEMPLATE_FILES,
+    *PROCESSOR_FILES,
+)
 _REACH_TIMEOUT_S = 8
 
 

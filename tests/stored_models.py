@@ -17,10 +17,12 @@ def save_llama(folder, family="Llama", **changes):
     rest = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 32, "initializer_range": 0.3}
     ids = {"bos_token_id": None, "eos_token_id": 256, "pad_token_id": None}
     config = getattr(transformers, f"{family}Config")(**sizes | rest | ids | changes)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
     for name, parameter in model.named_parameters():
-        if name.endswith(".bias"):
+        if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(parameter)
+        elif family.startswith(("Gemma", "Olmo")) and "norm" in name:  # so that two that are swapped show
+            parameter.data += 0.3 * torch.randn_like(parameter)
     model.save_pretrained(folder)
     ByteTokenizer().save(folder)
     return model

@@ -2,10 +2,10 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  teaches NumPy bfloat16
 import numpy as np
@@ -16,8 +16,9 @@ from common.config.keys import Settings, parse_settings
 from common.config.schema import PROJECTIONS, ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
+from common.model.families.base import Family, Wrapper
 from common.model.lora import TOKEN_ROWS, token_slots, trained_tokens
-from common.model.parameters import Kind, Parameter, StateReader, read_whole, with_zero_moments
+from common.model.parameters import Adapter, Kind, Parameter, StateReader, read_whole, with_zero_moments
 from common.model.table import parameters
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -31,10 +32,22 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others rewrite the base weights
 }
-_TOKEN_MODULES = {"embed": "model.embed_tokens", "head": "lm_head"}
+_TOKEN_MODULES = {"embed": "embed_tokens", "head": "lm_head"}
+_STACKED = {"qkv": ("q", "k", "v"), "wo": ("o",), "gate_up": ("gate", "up"), "down": ("down",)}
+_PREFIX = "base_model.model."
+_PLAIN = Family()
 
 
-def peft_settings(folder: Path) -> Settings:
+class _Linear(NamedTuple):
+    """One of transformers' that has an adapter. It is a part of our matrix, or the whole if the family stacks too."""
+
+    module: str  # within its layer
+    name: str  # of its tensors in a PEFT folder, without their endings
+    shape: tuple[int, int]
+    adapters: list[tuple[str, str, slice]]  # the names of our A and B, and the rows that they change
+
+
+def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
     """`lora.rank`, `alpha`, `targets` and `dropout`, and `tokens` if it has trained any."""
     if not (folder / CONFIG).is_file():
         raise InputError(f"lora.init_from={folder} has no {CONFIG}; give a folder that PEFT saved")
@@ -50,7 +63,11 @@ def peft_settings(folder: Path) -> Settings:
             )
     asked = content.get("target_modules") or ["q_proj", "v_proj"]
     try:
-        targets = [target for target in PROJECTIONS if _is_target(f"model.layers.0.{_module(target)}", asked)]
+        targets = [
+            target
+            for target in PROJECTIONS
+            if _is_target(f"{family.layers}.0.{_module(target, family)}", asked, family)
+        ]
         rank, alpha = content.get("r", 8), content.get("lora_alpha", 8)
         alpha *= math.sqrt(rank) if content.get("use_rslora") else 1
         if not (targets and rank):
@@ -67,18 +84,27 @@ def peft_settings(folder: Path) -> Settings:
         ) from None
 
 
-def peft_reader(folder: Path, model: ModelConfig, base: StateReader) -> StateReader:
+def peft_reader(
+    folder: Path, model: ModelConfig, base: StateReader, family: Family = _PLAIN, warn: Callable[[str], None] = print
+) -> StateReader:
     """PEFT stores a token's whole row, so its change needs the `base`. A row that the folder lacks starts unchanged."""
     table = {entry.name: entry for entry in parameters(model)}
     tokens = _tokens_that_fit(folder, model)
-    names = {entry.name: _tensor_name(entry) for entry in _thin_matrices(model)}
-    expected = {tensor: table[name].shape for name, tensor in names.items()}
-    expected |= {_rows_name(leaf): (len(ids), model.d_model) for leaf, ids in tokens.items()}
-    found = _load_tensors(folder, expected)
-    values = {name: found[tensor] for name, tensor in names.items()}
+    linears = list(_adapted(model, family))
+    expected = {_rows_name(leaf, family): (len(ids), model.d_model) for leaf, ids in tokens.items()}
+    for linear in linears:
+        expected[f"{linear.name}.lora_A.weight"] = (model.lora.rank, linear.shape[1])
+        expected[f"{linear.name}.lora_B.weight"] = (linear.shape[0], model.lora.rank)
+    found = _of_the_text_model(folder, model, family, warn)
+    _require_tensors(folder, found, expected)
+    values = {}
+    for linear in linears:
+        for a, b, rows in linear.adapters:
+            values[a], values[b] = found[f"{linear.name}.lora_A.weight"], found[f"{linear.name}.lora_B.weight"][rows]
     for leaf, ids in tokens.items():
         changes = values[TOKEN_ROWS[leaf]] = np.zeros(table[TOKEN_ROWS[leaf]].shape)
-        changes[token_slots(model)[ids]] = found[_rows_name(leaf)].astype(np.float64) - _rows(base, table[leaf], ids)
+        trained = found[_rows_name(leaf, family)].astype(np.float64)
+        changes[token_slots(model)[ids]] = trained - _rows(base, table[leaf], ids)
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         if parameter.name not in values:
@@ -89,14 +115,30 @@ def peft_reader(folder: Path, model: ModelConfig, base: StateReader) -> StateRea
     return with_zero_moments(read)
 
 
-def _load_tensors(folder: Path, expected: dict[str, tuple[int, ...]]) -> dict[str, np.ndarray]:
-    """PEFT itself only warns of tensors that do not fit."""
+def _of_the_text_model(
+    folder: Path, model: ModelConfig, family: Family, warn: Callable[[str], None]
+) -> dict[str, np.ndarray]:
+    """PEFT adapts a vision tower too if its modules have the same names. Training on text leaves those at zero."""
     if not (folder / WEIGHTS).is_file():
         raise InputError(f"{folder} has no {WEIGHTS}. A pickled adapter is never loaded: save it again with PEFT")
     try:
         found = load_file(folder / WEIGHTS)
     except (OSError, SafetensorError, TypeError) as error:
         raise InputError(f"cannot read {folder / WEIGHTS}: {error}; copy it again") from None
+    found = {family.as_written(name.removeprefix(_PREFIX)): values for name, values in found.items()}
+    carried = {name for name in found if family.carries(name, model)}
+    if learnt := [name for name in carried if ".lora_A." not in name and found[name].any()]:
+        raise InputError(
+            f"{folder / WEIGHTS} has trained {min(learnt)}, but {family.carried} is only carried; merge that adapter "
+            "with PEFT, and give the result as checkpoint.init_from"
+        )
+    if carried:
+        warn(f"the adapters of {folder} on {family.carried} are still zero, and are left out")
+    return {_PREFIX + family.in_memory(name): values for name, values in found.items() if name not in carried}
+
+
+def _require_tensors(folder: Path, found: dict[str, np.ndarray], expected: dict[str, tuple[int, ...]]) -> None:
+    """PEFT itself only warns of tensors that do not fit."""
     for name in sorted(found.keys() | expected.keys()):
         shape = found[name].shape if name in found else None
         if shape != expected.get(name):
@@ -106,7 +148,6 @@ def _load_tensors(folder: Path, expected: dict[str, tuple[int, ...]]) -> dict[st
             )
         if not np.isfinite(found[name]).all():
             raise InputError(f"{folder / WEIGHTS} holds NaN or infinity in {name}; use an earlier save")
-    return found
 
 
 def _tokens_by_matrix(content: dict[str, Any]) -> dict[str, list[int]]:
@@ -114,7 +155,7 @@ def _tokens_by_matrix(content: dict[str, Any]) -> dict[str, list[int]]:
     asked = content.get("trainable_token_indices") or {}
     tokens = {}
     for end, ids in (asked if isinstance(asked, dict) else {"embed_tokens": asked}).items():
-        leaves = [leaf for leaf, module in _TOKEN_MODULES.items() if module.endswith(end)]
+        leaves = [leaf for leaf, module in _TOKEN_MODULES.items() if module.endswith(end.rpartition(".")[2])]
         if len(leaves) != 1:
             raise InputError(f"it trains tokens of {end!r}, which is neither embed_tokens nor lm_head")
         if not all(type(token) is int for token in ids) or len(set(ids)) < len(ids):
@@ -135,19 +176,26 @@ def _tokens_that_fit(folder: Path, model: ModelConfig) -> dict[str, list[int]]:
     return tokens
 
 
-def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, base: str | None) -> None:
+def write_peft(
+    folder: Path, read: StateReader, model: ModelConfig, dtype: str, base: str | None, family: Family = _PLAIN
+) -> None:
     """`read` serves the frozen weights too."""
-    adapters = _thin_matrices(model)
-    tensors = {_tensor_name(entry): read_whole(read, "weights", entry) for entry in adapters}
-    table = {entry.name: entry for entry in parameters(model)}
+    table, lora = {entry.name: entry for entry in parameters(model)}, model.lora
+    tensors, ranks = {}, {}
+    for linear in _adapted(model, family):  # several adapters on one Linear make one of a higher rank
+        a = np.concatenate([read_whole(read, "weights", table[name]) for name, _, _ in linear.adapters])
+        b = np.zeros((linear.shape[0], len(a)), a.dtype)
+        for (_, name, rows), columns in zip(linear.adapters, np.hsplit(b, len(linear.adapters)), strict=True):
+            columns[rows] = read_whole(read, "weights", table[name])
+        tensors |= {f"{linear.name}.lora_A.weight": a, f"{linear.name}.lora_B.weight": b}
+        ranks[linear.module.rpartition(".")[2]] = len(a)
     ids = trained_tokens(model)
     with_rows = [leaf for leaf, changes in TOKEN_ROWS.items() if changes in table]
     for leaf in with_rows:
         changes = read_whole(read, "weights", table[TOKEN_ROWS[leaf]])
-        tensors[_rows_name(leaf)] = _rows(read, table[leaf], ids) + changes
+        tensors[_rows_name(leaf, family)] = _rows(read, table[leaf], ids) + changes
     save_file({name: values.astype(dtype) for name, values in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
-    lora = model.lora
-    adapted = {entry.leaf.split("_")[1] for entry in adapters}  # experts have none
+    only_text = rf"{re.escape(family.in_memory(family.layers))}\..*\.({'|'.join(ranks)})"
     description: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -155,10 +203,13 @@ def write_peft(folder: Path, read: StateReader, model: ModelConfig, dtype: str, 
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": lora.dropout,
-        "target_modules": [f"{target}_proj" for target in lora.targets if target in adapted],
+        "target_modules": only_text if isinstance(family, Wrapper) else list(ranks),
     }
+    if higher := {module: rank for module, rank in ranks.items() if rank != lora.rank}:
+        description["rank_pattern"] = higher
+        description["alpha_pattern"] = {module: lora.scale * rank for module, rank in higher.items()}
     if with_rows:  # PEFT lets a tied head follow the embedding
-        description["trainable_token_indices"] = {_TOKEN_MODULES[leaf].rpartition(".")[2]: ids for leaf in with_rows}
+        description["trainable_token_indices"] = {_TOKEN_MODULES[leaf]: ids for leaf in with_rows}
     write_json(folder / CONFIG, description)
 
 
@@ -201,28 +252,39 @@ def _rows(read: StateReader, entry: Parameter, ids: list[int]) -> np.ndarray:
     return np.array([read("weights", entry, row * width, (row + 1) * width) for row in ids]).reshape(-1, width)
 
 
-def _thin_matrices(model: ModelConfig) -> list[Parameter]:
+def _adapted(model: ModelConfig, family: Family) -> Iterator[_Linear]:
     """PEFT knows no plugin's matrices."""
     stock = replace(model.lora, targets=tuple(target for target in model.lora.targets if target in PROJECTIONS))
-    return [entry for entry in parameters(replace(model, lora=stock)) if entry.is_adapter and entry.layer is not None]
+    for entry in parameters(replace(model, lora=stock)):
+        by_module: dict[str, list[tuple[Adapter | None, int]]] = {}
+        for target, adapter, rows in zip(entry.projections, entry.adapters, entry.part_rows, strict=False):
+            by_module.setdefault(_module(target, family), []).append((adapter, rows))
+        for module, parts in by_module.items():
+            adapters, end = [], 0
+            for adapter, rows in parts:
+                if adapter:
+                    a, b = (f"layers.{entry.layer}.{leaf}" for leaf in adapter)
+                    adapters.append((a, b, slice(end, end + rows)))
+                end += rows
+            if adapters:
+                name = _PREFIX + family.in_memory(f"{family.layers}.{entry.layer}.{module}")
+                yield _Linear(module, name, (end, entry.shape[1]), adapters)
 
 
-def _rows_name(leaf: str) -> str:
+def _rows_name(leaf: str, family: Family) -> str:
     """Despite its name, that tensor holds whole rows."""
-    return f"base_model.model.{_TOKEN_MODULES[leaf]}.token_adapter.trainable_tokens_delta"
+    return f"{_PREFIX}{family.in_memory(family.modules[leaf][0])}.token_adapter.trainable_tokens_delta"
 
 
-def _module(target: str) -> str:
-    return f"{'self_attn' if target in ('q', 'k', 'v', 'o') else 'mlp'}.{target}_proj"
+def _module(target: str, family: Family) -> str:
+    leaf = next(leaf for leaf, targets in _STACKED.items() if target in targets)
+    modules = family.modules[leaf]
+    return modules[_STACKED[leaf].index(target)] if len(modules) > 1 else modules[0]
 
 
-def _tensor_name(entry: Parameter) -> str:
-    _, target, side = entry.leaf.split("_")
-    return f"base_model.model.model.layers.{entry.layer}.{_module(target)}.lora_{side.upper()}.weight"
-
-
-def _is_target(module: str, asked: str | list[str]) -> bool:
-    """A text is a regular expression, and a list holds ends of names."""
+def _is_target(module: str, asked: str | list[str], family: Family) -> bool:
+    """A text is a regular expression, and a list holds ends of names. An older folder may go by the files' names."""
+    names = (module, family.in_memory(module))
     if isinstance(asked, str):
-        return asked == "all-linear" or bool(re.fullmatch(asked, module))
-    return any(module == end or module.endswith(f".{end}") for end in asked)
+        return asked == "all-linear" or any(re.fullmatch(asked, name) for name in names)
+    return any(f".{name}".endswith(f".{end}") for name in names for end in asked)

@@ -20,8 +20,9 @@ from common.config.keys import Settings, settings_of, show
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
 from common.files import draft_folder, require_new_folder, user_path, write_json
-from common.hub import CONFIG_FILES, TOKENIZER_FILES
+from common.hub import CONFIG_FILES, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES
 from common.model.families import from_hf_config, to_hf_config
+from common.model.families.base import Family, Wrapper
 from common.model.parameters import MOMENTS
 
 _MERGE = "drop --adapter, for the merged model"
@@ -61,8 +62,9 @@ def export(
     if adapter and not model.lora.rank:
         raise InputError(f"{checkpoint.path} was trained without lora.rank, so it has no adapter; drop --adapter")
     require_new_folder(out)
+    family = stored.family
     if adapter:
-        stored = _with_peft_base(stored)
+        stored, family = _with_peft_base(stored)
     stored.require_same_base()
     with draft_folder(out) as draft:
         loaded = Trained(stored).tokenizer(tokenizer) if tokenizer or tokenizer_name(stored) else None
@@ -73,13 +75,18 @@ def export(
         ids, generation = special_tokens(stored, loaded)
         write_json(draft / "generation_config.json", generation | _raised_limits(generation, ["max_length"], length))
         if adapter:
-            write_peft(draft, stored.reader(moments=False), model, dtype, stored.base_name())
+            write_peft(draft, stored.reader(moments=False), model, dtype, stored.base_name(), family)
             _tell_of_new_ends(stored, as_ids(generation.get("eos_token_id")))
             return
-        description = to_hf_config(model, rope, max(length, Trained(stored).context or 0))
-        write_json(draft / "config.json", description | ids | {"dtype": dtype, "torch_dtype": dtype})
+        context, extra = max(length, Trained(stored).context or 0), ids | {"dtype": dtype, "torch_dtype": dtype}
+        write_json(draft / "config.json", to_hf_config(model, rope, context, extra, described(stored, "config.json")))
+        if key := family.needs_transformers_5(model, rope):
+            print(f"load this export with transformers 5: version 4 has no place for its {key}")
+        for name, content in stored.source_files().items():
+            if name in PROCESSOR_FILES:
+                (draft / name).write_bytes(content)
         read = stored.reader(moments=True) if with_optimizer else stored.plain_reader()
-        write_tensors(draft, read, "weights", model, dtype, file_bytes)
+        write_tensors(draft, read, "weights", model, dtype, file_bytes, stored.carried())
         if with_optimizer:
             for kind in MOMENTS:
                 write_tensors(draft / MOMENTS_PART / kind, read, kind, model, dtype, file_bytes)
@@ -96,14 +103,19 @@ def _tell_of_new_ends(stored: Stored, ends: list[int]) -> None:
 
 def _tokenizer_files(stored: Stored, tokenizer: Tokenizer | None) -> dict[str, bytes]:
     """The source's own files wherever they serve, since they may hold forms that other programs need."""
-    source = {name: content for name, content in stored.source_files().items() if name in TOKENIZER_FILES}
+    names = (*TOKENIZER_FILES, PROCESSOR_TEMPLATE)
+    source = {name: content for name, content in stored.source_files().items() if name in names}
     if tokenizer is None and not source:
         print("the tokenizer is not known, or was replaced since, so the export has none; --tokenizer adds one")
     if tokenizer is None or came_with(stored, tokenizer):
         return source
     if source:
         print("the export's tokenizer is not the one that came with checkpoint.init_from; --tokenizer chooses another")
-    return tokenizer.files()
+    files = tokenizer.files()
+    template = _parsed(files, "tokenizer_config.json").get("chat_template")
+    if isinstance(stored.family, Wrapper) and isinstance(template, str):
+        files["chat_template.jinja"] = template.encode()  # a processor does not look into the tokenizer's config
+    return files
 
 
 def _raised_limits(settings: dict[str, Any], names: list[str], length: int) -> dict[str, int]:
@@ -131,8 +143,11 @@ def _parsed(files: dict[str, bytes], name: str) -> dict[str, Any]:
         raise InputError(f"the {name} that came with the model is not valid JSON; give --tokenizer") from None
 
 
-def _with_peft_base(stored: Stored) -> Stored:
-    """With `base_at` as PEFT finds it from any folder. Refuses a base on which the adapter would compute otherwise."""
+def _with_peft_base(stored: Stored) -> tuple[Stored, Family]:
+    """With `base_at` as PEFT finds it from any folder, and that base's family, whose modules the adapter must name.
+
+    Refuses a base on which the adapter would compute otherwise.
+    """
     assert stored.base
     started_from = [name for name in stored.base.names[:1] if Path(name, "config.json").is_file()]
     if not (name := stored.base_at or next(iter(started_from), None) or stored.base_name()):
@@ -155,7 +170,7 @@ def _with_peft_base(stored: Stored) -> Stored:
             f"the base of {stored.path} is left only as the run's own copy; "
             f"copy {base.path} to a DIR that stays and add --base DIR, or {_MERGE}"
         )
-    return replace(stored, base_at=str(base.path.resolve()) if user_path(name).exists() else name)
+    return replace(stored, base_at=str(base.path.resolve()) if user_path(name).exists() else name), base.family
 
 
 def _as_transformers_reads(settings: Settings) -> Settings:

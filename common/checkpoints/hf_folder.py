@@ -1,61 +1,37 @@
 """Reads and writes the safetensors files of a Hugging Face folder, never more than one parameter at a time."""
 
-import json
 import math
-import struct
+from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
-import ml_dtypes  # noqa: F401  teaches NumPy bfloat16
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
+from common.checkpoints.tensor_files import FLOAT_CODES, InFile, Listed, header, of_floats, tensors_in
 from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
 from common.model.families import require_family
-from common.model.families.base import Family, Tensor
+from common.model.families.base import Family
+from common.model.families.tensors import Entry, Tensor
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.table import stock_parameters
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
-_TYPE_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _COMPARED_AT_ONCE = 2**23  # elements
-
-
-class _InFile(NamedTuple):
-    path: Path
-    key: str
-    shape: tuple[int, ...]
-    code: str
-
-    def elements(self, start: int, stop: int) -> np.ndarray:
-        """Of the flattened tensor. The library reads by axes, so this takes the smallest block that holds them."""
-        block = []
-        for axis in range(len(self.shape)):
-            width = math.prod(self.shape[axis + 1 :])
-            first, last = start // width, -(-stop // width)
-            block.append(slice(first, last))
-            start, stop = start - first * width, stop - first * width
-            if last - first > 1:
-                break
-        try:
-            with safe_open(self.path, "numpy") as file:
-                values = file.get_slice(self.key)[tuple(block)].ravel()[start:stop]
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {self.path} any more: {error}; restore it") from None
-        return values if values.dtype == np.float64 else values.astype(np.float32, copy=False)
 
 
 def has_own_head(folder: Path, family: Family) -> bool:
     """Whether a head is stored that is no copy of the embedding. transformers then leaves the two untied."""
-    found = _list_tensors(folder) if (folder / _SINGLE).exists() or (folder / _INDEX).exists() else {}
+    found = _list_tensors(folder, family) if (folder / _SINGLE).exists() or (folder / _INDEX).exists() else {}
     head, embedding = (found.get(name) for name in _head_and_embedding(family))
     if not (head and embedding):
         return False
-    if head.shape != embedding.shape or not {head.code, embedding.code} <= set(_TYPE_CODES.values()):
+    shape, codes = head.listed.shape, {head.listed.code, embedding.listed.code}
+    if shape != embedding.listed.shape or not codes <= set(FLOAT_CODES.values()):
         return True
-    size = math.prod(head.shape)
+    size = math.prod(shape)
     spans = ((start, min(size, start + _COMPARED_AT_ONCE)) for start in range(0, size, _COMPARED_AT_ONCE))
     return not all(np.array_equal(head.elements(*span), embedding.elements(*span), equal_nan=True) for span in spans)
 
@@ -64,26 +40,29 @@ def _head_and_embedding(family: Family) -> list[str]:
     return [f"{family.modules[leaf][0]}.weight" for leaf in ("head", "embed")]
 
 
+def carried_in(folder: Path, model: ModelConfig) -> list[InFile]:
+    family = require_family(model)
+    return [held for name, held in _list_tensors(folder, family).items() if family.carries(name, model)]
+
+
 def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     """Checks at once that the files hold this model's tensors, in its shapes, and nothing that it would ignore."""
-    family, found = require_family(model), _list_tensors(folder)
+    family = require_family(model)
+    found = _list_tensors(folder, family)
     head, embedding = _head_and_embedding(family)
     if model.tie_embeddings and head in found and not has_own_head(folder, family):
         found.setdefault(embedding, found.pop(head))  # a tied matrix may be stored under either name, or both
     tensors = {}
-    for entry in stock_parameters(model):
-        other = family.other_tensors(entry)
-        tensors[entry.name] = other if other and other[0].name in found else family.tensors(entry)
-    expected = {tensor.name: tensor.shape for some in tensors.values() for tensor in some}
-    for name, shape in expected.items():
-        if not (held := found.get(name)):
-            raise InputError(f"{folder} lacks the tensor {name}; download or export the model again")
-        if held.shape != shape or held.code not in _TYPE_CODES.values():
-            raise InputError(
-                f"{held.path} holds {name} as {held.code} {held.shape}, but config.json means floats of shape "
-                f"{shape}; use the unquantised model with its own config.json"
-            )
-    if extra := [name for name in found if name not in expected and not family.ignores(name)]:
+    for parameter in stock_parameters(model):
+        other = family.other_tensors(parameter)
+        is_other = other and all(entry.name in found for entry in other[0].entries)
+        tensors[parameter.name] = other if is_other else family.tensors(parameter)
+    expected = {entry.name: entry for some in tensors.values() for tensor in some for entry in tensor.entries}
+    for entry in expected.values():
+        _require_entry(folder, entry, found.get(entry.name))
+    if extra := [
+        name for name in found if not (name in expected or family.ignores(name) or family.carries(name, model))
+    ]:
         raise InputError(
             f"{folder} holds {extra[0]}, which its config.json has no place for; use the model with its own config.json"
         )
@@ -93,56 +72,81 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
         for tensor in tensors[parameter.name]:
             first, last = max(start, 0), min(stop, tensor.size)
             if first < last:
-                parts.append(tensor.load(kind, found[tensor.name].elements, first, last))
+                stored = partial(tensor.widened, [found[entry.name].elements for entry in tensor.entries])
+                parts.append(tensor.load(kind, stored, first, last))
             start, stop = start - tensor.size, stop - tensor.size
         return np.concatenate(parts)
 
     return read
 
 
-def write_tensors(folder: Path, read: StateReader, kind: Kind, model: ModelConfig, dtype: str, file_bytes: int) -> None:
-    family, width = require_family(model), np.dtype(dtype).itemsize
-    files: list[list[Parameter]] = [[]]
-    for entry in stock_parameters(model):
-        if files[-1] and width * sum(member.size for member in (*files[-1], entry)) > file_bytes:
-            files.append([])
-        files[-1].append(entry)
+def _require_entry(folder: Path, entry: Entry, held: InFile | None) -> None:
+    if not held:
+        raise InputError(f"{folder} lacks the tensor {entry.name}; download or export the model again")
+    code, shape = held.listed.code, held.listed.shape
+    if shape != entry.shape or code not in ([entry.code] if entry.code else FLOAT_CODES.values()):
+        raise InputError(
+            f"{held.path} holds {entry.name} as {code} {shape}, but config.json means {entry.code or 'floats'} "
+            f"of shape {entry.shape}; use the unquantised model with its own config.json"
+        )
+
+
+def write_tensors(
+    folder: Path,
+    read: StateReader,
+    kind: Kind,
+    model: ModelConfig,
+    dtype: str,
+    file_bytes: int,
+    carried: Sequence[InFile] = (),
+) -> None:
+    """What is `carried` keeps its names and its types."""
+    family = require_family(model)
+
+    def listed(member: Parameter | InFile) -> list[Listed]:
+        if isinstance(member, InFile):
+            return [member.listed]
+        return [of_floats(tensor.name, tensor.shape, dtype) for tensor in family.tensors(member)]
+
+    members: list[Parameter | InFile] = [*stock_parameters(model), *carried]
+    sizes = [sum(tensor.nbytes for tensor in listed(member)) for member in members]
+    files = [members[span] for span in _spans_within(sizes, file_bytes)]
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
-    for number, members in enumerate(files, start=1):
+    for number, some in enumerate(files, start=1):
         name = _SINGLE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        shapes = {tensor.name: tensor.shape for entry in members for tensor in family.tensors(entry)}
-        weight_map |= dict.fromkeys(shapes, name)
-        # The library wants a file's tensors all in memory. Its header is simple, and the tensors follow in order.
+        contents = [tensor for member in some for tensor in listed(member)]
+        weight_map |= {tensor.name: name for tensor in contents}
         with (folder / name).open("wb") as file:
-            file.write(_header(shapes, dtype))
-            for entry in members:
-                _write_parameter(file, family.tensors(entry), kind, read(kind, entry, 0, entry.size), dtype)
+            file.write(header(contents))
+            for member in some:
+                if isinstance(member, InFile):
+                    member.copy_to(file)
+                else:
+                    _write_parameter(file, family.tensors(member), kind, read(kind, member, 0, member.size), dtype)
     if len(files) > 1:
-        total = width * sum(entry.size for entry in stock_parameters(model))
-        write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
+        write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map})
+
+
+def _spans_within(sizes: list[int], limit: int) -> list[slice]:
+    """One that is larger than the limit stands alone."""
+    spans, start, total = [], 0, 0
+    for index, size in enumerate(sizes):
+        if total and total + size > limit:
+            spans.append(slice(start, index))
+            start, total = index, 0
+        total += size
+    return [*spans, slice(start, None)]
 
 
 def _write_parameter(file: BinaryIO, tensors: list[Tensor], kind: Kind, values: np.ndarray, dtype: str) -> None:
     for tensor in tensors:
         part, values = np.split(values, [tensor.size])
-        file.write(tensor.store(kind, part).astype(dtype, copy=False).ravel().view(np.uint8).data)
+        file.write(np.ascontiguousarray(tensor.store(kind, part), dtype).ravel().view(np.uint8).data)
 
 
-def _header(shapes: dict[str, tuple[int, ...]], dtype: str) -> bytes:
-    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for name, shape in shapes.items():
-        end = offset + math.prod(shape) * np.dtype(dtype).itemsize
-        entries[name] = {"dtype": _TYPE_CODES[dtype], "shape": shape, "data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
-
-
-def _list_tensors(folder: Path) -> dict[str, _InFile]:
-    """By the names of a causal language model; a folder saved from its base model has them without `model.`."""
+def _list_tensors(folder: Path, family: Family) -> dict[str, InFile]:
+    """By the names that the family writes."""
     if (folder / _SINGLE).exists():
         names = [_SINGLE]
     elif (folder / _INDEX).exists():
@@ -155,14 +159,4 @@ def _list_tensors(folder: Path) -> dict[str, _InFile]:
             f"{folder} has no {_SINGLE}. Pickled weights (.bin, .pt) are never loaded: convert them with "
             "transformers' from_pretrained and save_pretrained"
         )
-    found: dict[str, _InFile] = {}
-    for path in (folder / name for name in names):
-        try:
-            with safe_open(path, "numpy") as file:
-                for key in file.keys():  # noqa: SIM118
-                    name = f"model.{key}" if key.startswith(("embed_tokens.", "layers.", "norm.")) else key
-                    part = file.get_slice(key)
-                    found[name] = _InFile(path, key, tuple(part.get_shape()), part.get_dtype())
-        except (OSError, SafetensorError) as error:
-            raise InputError(f"cannot read {path}: {error}; download or export the model again") from None
-    return found
+    return {family.as_written(held.listed.name): held for name in names for held in tensors_in(folder / name)}

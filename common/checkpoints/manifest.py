@@ -20,6 +20,7 @@ from common.plugins import Plugin
 
 MANIFEST = "manifest.json"
 WEIGHTS, MOMENTS_PART, SOURCE, TOKENIZER = "weights", "moments", "source", "tokenizer"  # a checkpoint's folders
+CARRIED = f"{SOURCE}/carried.safetensors"
 _THREADS = 4
 
 

@@ -8,13 +8,22 @@ from dataclasses import replace
 from pathlib import Path
 
 from common.checkpoints.catalog import CHECKPOINTS, WEIGHTS_ONLY, checkpoint_name
-from common.checkpoints.manifest import MOMENTS_PART, SOURCE, TOKENIZER, WEIGHTS, Manifest, seal_files, write_manifest
+from common.checkpoints.manifest import (
+    CARRIED,
+    MOMENTS_PART,
+    SOURCE,
+    TOKENIZER,
+    WEIGHTS,
+    Manifest,
+    seal_files,
+    write_manifest,
+)
 from common.checkpoints.reference import REFERENCE, ReferenceScores
 from common.checkpoints.retention import DRAFT, apply_retention
 from common.cluster.peers import AgreedFault, Peers
 from common.config.schema import CheckpointConfig
 from common.errors import Cause, cause_of
-from common.files import sync
+from common.files import link_or_copy, sync
 from common.model.parameters import MOMENTS
 from common.process import in_background
 from common.step.backend import Backend
@@ -38,6 +47,7 @@ class Saver:
         source_files: dict[str, bytes],
         on_saved: Callable[[Path, Manifest, float, float], None],
         tokenizer_files: dict[str, bytes] | None = None,
+        carried: Path | None = None,
     ) -> None:
         """`on_saved` hears the checkpoint, its manifest, and the seconds of the pause and of the whole save."""
         self._run = run
@@ -45,6 +55,7 @@ class Saver:
         self._backend = backend
         self._peers = peers
         self._small_files = {SOURCE: source_files, TOKENIZER: tokenizer_files or {}}
+        self._carried = carried
         self._on_saved = on_saved
         self._is_own: dict[Path, bool] = {}  # what retention has learnt of the older checkpoints
         self._background_peers = peers.channel("save")
@@ -126,6 +137,8 @@ class Saver:
         peers = self._background_peers
         while writers:
             writers.pop(0)()
+        if self._carried:
+            link_or_copy(self._carried, self._draft / CARRIED)
         peers.gather("written", None)
         parts = peers.gather("sealed", seal_files(self._draft, peers.rank, peers.world))
         if peers.rank == 0:

@@ -20,17 +20,28 @@ from common.checkpoints.catalog import (
     newest_sound,
 )
 from common.checkpoints.dcp_reader import dcp_reader
-from common.checkpoints.hf_folder import has_own_head, hf_reader
-from common.checkpoints.manifest import MOMENTS_PART, SOURCE, WEIGHTS, Base, Manifest, json_digest
+from common.checkpoints.hf_folder import carried_in, has_own_head, hf_reader
+from common.checkpoints.manifest import CARRIED, MOMENTS_PART, SOURCE, WEIGHTS, Base, Manifest, json_digest
+from common.checkpoints.tensor_files import InFile, tensors_in
 from common.cluster.peers import Peers
 from common.config.build import assemble
 from common.config.keys import Settings
 from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json
-from common.hub import CONFIG_FILES, MODEL_FILES, TOKENIZER_FILES, is_hub_name, locate
-from common.model.families import FAMILIES, from_hf_config, require_family
+from common.hub import (
+    CONFIG_FILES,
+    MODEL_FILES,
+    PROCESSOR_FILES,
+    PROCESSOR_TEMPLATE,
+    TOKENIZER_FILES,
+    is_hub_name,
+    locate,
+)
+from common.model.families import FAMILIES, family_of, from_hf_config, require_family
+from common.model.families.base import Family
 from common.model.initial import initial_state
+from common.model.layers import stock_kinds
 from common.model.lora import untuned
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, with_zero_moments
 from common.model.slices import Split, joining
@@ -78,9 +89,40 @@ class Stored:
         """Holds what came with the model that the run started from: its config, tokenizer and generation config."""
         return self.path / SOURCE if self.is_native else self.path
 
+    @property
+    def family(self) -> Family:
+        """The plain one, if none can express the model."""
+        return family_of(self.model) or Family()
+
     def source_files(self) -> dict[str, bytes]:
-        paths = (self.source_folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES))
+        of_processor = (*PROCESSOR_FILES, PROCESSOR_TEMPLATE) if self.family.carried else ()
+        paths = (self.source_folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES, *of_processor))
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
+
+    def carried(self) -> list[InFile]:
+        """The tensors that came with the model and are no part of it, such as a vision tower's."""
+        if not (self.manifest and self.is_native):
+            return carried_in(self.path, self.model)
+        return tensors_in(self.path / CARRIED) if CARRIED in self.manifest.files else []
+
+    def carries_into(self, model: ModelConfig) -> bool:
+        return bool(self.family.carried) and self.settings.get("model.family") == model.family
+
+    def require_same_rope_tables(self, changed: Settings) -> None:
+        """Where windowed layers have a RoPE of their own, a change of model.windows could swap a layer's."""
+        if not (theta := self.settings.get("model.window_rope_theta")):
+            return
+        own = {name: value for name, value in changed.items() if name.startswith(("model.", "rope."))}
+        before, now = assemble(self.settings), assemble(self.settings | own)
+        if all((rope.scaling, rope.theta) == ("none", theta) for rope in (before.rope, now.rope)):
+            return
+        for layer, (old, new) in enumerate(zip(stock_kinds(before.model), stock_kinds(now.model), strict=False)):
+            if old.rope and bool(old.window) != bool(new.window):
+                raise InputError(
+                    f"model.windows gives layer {layer} the window {new.window} in place of {old.window}, and so "
+                    f"another RoPE, since the windowed layers of {self.path} have their own; keep the zeros where they "
+                    "are. A window as long as the sequence hides nothing"
+                )
 
     def require_sound_description(self) -> None:
         """What an export will need is checked now, and not after days of training."""

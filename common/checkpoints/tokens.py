@@ -21,6 +21,7 @@ from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import read_json
 from common.hub import CONFIG_FILES
+from common.model.families import about_the_text_model
 
 TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 _OTHER_VOCABULARIES = ("tokenizer.model", "vocab.json")
@@ -128,7 +129,7 @@ def special_tokens(
     if trained_end is not None:
         ids["eos_token_id"] = trained_end
     config, generation = (described(stored, name) if stored else {} for name in CONFIG_FILES)
-    ids |= _holding({name: config.get(name) for name in TOKEN_IDS}, still_holds)
+    ids |= _holding({name: about_the_text_model(config).get(name) for name in TOKEN_IDS}, still_holds)
     generation = {name: value for name, value in ids.items() if value is not None} | _holding(generation, still_holds)
 
     ends = as_ids(generation.get("eos_token_id"))

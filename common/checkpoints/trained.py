@@ -14,6 +14,7 @@ from common.config.checks import check_stretch
 from common.config.keys import Settings
 from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError
+from common.model.families import about_the_text_model
 from common.model.parameters import StateReader
 from common.plugins import changed_plugins
 
@@ -48,6 +49,7 @@ class Trained:
         settings = self.stored.settings | asked
         if settings.get("rope.scaling") in ("yarn", "llama3") and not settings.get("rope.original_context"):
             settings["rope.original_context"] = self.context
+        self.stored.require_same_rope_tables(settings)
         return settings
 
     def weights(self, peers: Peers) -> StateReader:
@@ -84,7 +86,7 @@ class Trained:
     def context(self) -> int | None:
         """The longest sequence that it was trained on, if that is known."""
         own = self.stored.manifest.state.longest_context if self.stored.manifest else 0
-        stated = described(self.stored, "config.json").get("max_position_embeddings")
+        stated = about_the_text_model(described(self.stored, "config.json")).get("max_position_embeddings")
         return max(own, stated if isinstance(stated, int) else 0) or None
 
     @property

@@ -12,6 +12,7 @@ from common.mesh.cards import peak_tflops
 from common.mesh.layout import USUAL, Layout, kv_heads_of_rank
 from common.model.buckets import flat_groups, state_bytes_per_element
 from common.model.families import FAMILIES, beyond_transformers, family_of
+from common.model.families.base import Wrapper
 from common.model.flops import active_size, attention_flops_per_token, step_flops_per_token
 from common.model.layers import layer_kinds, layers_by_part
 from common.model.parameters import rule_for
@@ -127,7 +128,8 @@ def _export(model: ModelConfig) -> str:
     assert family is not None
     asked = FAMILIES.get(model.family or family.name, family)
     reason = "" if asked is family else f", since {asked.name} cannot express this {asked.lacks(model)}"
-    return f"exports as {family.architecture}{reason}"
+    carried = f", with {family.carried} unchanged" if isinstance(family, Wrapper) else ""
+    return f"exports as {family.architecture}{carried}{reason}"
 
 
 def _tuning(config: Config, total: int) -> list[str]:

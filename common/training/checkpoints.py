@@ -33,7 +33,7 @@ class Checkpoints(Callback[RunState]):
         self._run, self._backend, self._log = run, backend, log
         self._config = run.config.checkpoint
         self.saver = Saver(
-            run.path, self._config, backend, run.peers, run.source_files, self._saved, run.tokenizer_files
+            run.path, self._config, backend, run.peers, run.source_files, self._saved, run.tokenizer_files, run.carried
         )
         self.longest_save_s = 0.0
         self._warned_of_grace = False

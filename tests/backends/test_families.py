@@ -1,17 +1,31 @@
 """Models that transformers wrote, of each family, through the commands."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 
+from common.checkpoints.adapters import merged, peft_reader, peft_settings, write_peft
+from common.checkpoints.catalog import manifest_only
+from common.checkpoints.stored import open_weights
+from common.config.build import assemble
 from common.data.tokenizer import ByteTokenizer
+from common.errors import InputError
+from common.model.parameters import read_whole
+from common.model.table import stock_parameters
+from common.tools.cli import export
+from tests.outputs import edit_json, short_run
 from tests.stored_models import save_llama, token_losses
 from tests.support import column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
 MIXED = ["sliding_attention", "full_attention"]
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 16, "rope_theta": 100.0}
+WINDOWS = {"sliding_window": 9, "layer_types": MIXED}
+TWO_TABLES = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 30.0}}
+SCALES = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2}
+DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 24, "mamba_n_heads": 2}
 MODELS = {
     "Llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN | {"attention_factor": 1.4}},
     "Qwen2": {"rope_parameters": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5, "truncate": False}},
@@ -21,6 +35,12 @@ MODELS = {
     "SmolLM3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3},
     "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "mlp_only_layers": [0]},
     "Mixtral": {"num_local_experts": 3, "sliding_window": 9},
+    "Gemma3Text": WINDOWS | {"rope_parameters": TWO_TABLES, "query_pre_attn_scalar": 12},
+    "Olmo2": {"attention_bias": True},
+    "Olmo3": WINDOWS | {"rope_parameters": TWO_TABLES},
+    "Granite": SCALES,
+    "GraniteMoeHybrid": SCALES | DENSE | {"position_embedding_type": "rope"},
+    "GptOss": WINDOWS | {"num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
 }
 
 
@@ -36,7 +56,7 @@ def test_a_family_gives_transformers_loss_and_exports_as_itself(family, tmp_path
     settings |= {"train.global_batch_tokens": 128, "train.steps": 1, "schedule.warmup_steps": 0, "schedule.max_lr": 0}
     flags = [f"--{name}={value}" for name, value in settings.items()]
     printed = run_forked("torch_impl.train", *flags, f"--run.dir={tmp_path / 'run'}")
-    assert f"exports as {family}ForCausalLM" in printed
+    assert f"exports as {type(model).__name__}" in printed
     expected = token_losses(model, windows)
     assert column(tmp_path / "run") == pytest.approx([expected.mean()], rel=1e-5)
 
@@ -46,18 +66,138 @@ def test_a_family_gives_transformers_loss_and_exports_as_itself(family, tmp_path
     np.testing.assert_allclose(token_losses(exported, windows), expected, rtol=1e-5)
 
 
-@pytest.mark.parametrize("family", ["Ministral", "Mixtral"])
+@pytest.mark.parametrize("family", ["Gemma3Text", "GptOss"])
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_text_from_a_cache_that_keeps_only_the_window_is_that_of_transformers(backend, family, tmp_path):
     import torch
 
-    model = save_llama(tmp_path, family, **MODELS[family], max_position_embeddings=1024)
+    model = save_llama(tmp_path, family, **MODELS[family], max_position_embeddings=1024, tie_word_embeddings=False)
     prompt = "A window slides over the keys, one at a time. " * 12  # the cache wraps twice
     ids = torch.tensor([list(prompt.encode())])
     tokens = model.generate(ids, max_new_tokens=30, do_sample=False, suppress_tokens=list(range(256, 272)))
     expected = ByteTokenizer().decode(tokens[0, ids.shape[1] :].tolist()).replace("\r", "\n")
     printed = run_forked(f"{backend}_impl.generate", tmp_path, "--prompt", prompt, "--max_new_tokens=30", "--top_k=1")
     assert len(set(expected)) > 8 and expected in printed
+
+
+def save_vision_model(folder, original_names):
+    import transformers
+
+    text = save_llama(folder, "Gemma3Text", **MODELS["Gemma3Text"])
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(text_config=text.config.to_dict(), vision_config=vision, mm_tokens_per_image=4)
+    model = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    model.model.vision_tower.half()
+    model.save_pretrained(folder, save_original_format=original_names)
+    edit_json(folder / "preprocessor_config.json", size=8)
+    return model
+
+
+def vision_in(folder):
+    from safetensors.numpy import load_file
+
+    tensors = {name: values for path in folder.glob("*.safetensors") for name, values in load_file(path).items()}
+    return {name: (values.dtype, values.tobytes()) for name, values in tensors.items() if "language" not in name}
+
+
+def test_a_vision_tower_outlives_its_source_and_every_kind_of_start(tmp_path):
+    import transformers
+
+    model = save_vision_model(source := tmp_path / "source", original_names=False)
+    vision, stretch = vision_in(source), {"rope.factor": 4, "schedule.max_lr": 0}
+    first = short_run(tmp_path / "first", {"checkpoint.init_from": source, "train.stop_at": 1} | stretch)
+    shutil.rmtree(source)
+    short_run(first, {})
+    assert len({path.stat().st_ino for path in first.rglob("carried.safetensors")}) == 1
+    export.run([str(first), str(tmp_path / "portable"), "--with_optimizer", "--max_file_mb=0.02"])
+    branch = short_run(tmp_path / "branch", {"checkpoint.resume_from": tmp_path / "portable", "train.steps": 3})
+    last = short_run(tmp_path / "last", {"checkpoint.init_from": branch, "lora.rank": 2, "schedule.max_lr": 0})
+    for folder in (first, branch, tmp_path / "portable"):
+        shutil.rmtree(folder)
+    export.run([str(last), str(out := tmp_path / "out")])
+    assert len(vision) > 20 and vision_in(out) == vision
+    assert json.loads((out / "preprocessor_config.json").read_text()) == {"size": 8}
+
+    model.config.text_config.rope_parameters["full_attention"]["factor"] = 4.0
+    stretched = type(model)(model.config).eval()
+    stretched.load_state_dict(model.state_dict())
+    exported = transformers.AutoModelForImageTextToText.from_pretrained(out)
+    tokens = np.random.default_rng(0).integers(0, 256, (1, 40))
+    np.testing.assert_allclose(token_losses(exported, tokens), token_losses(stretched, tokens), rtol=1e-4)
+
+
+@pytest.mark.parametrize("family", ["Gemma3", "GraniteMoeHybrid"])
+def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family, tmp_path):
+    import peft
+    import torch
+
+    folder, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
+    model = save_vision_model(folder, True) if family == "Gemma3" else save_llama(folder, family, **MODELS[family])
+    targets = ["q_proj", "up_proj", "input_linear"]
+    config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, trainable_token_indices=[5])
+    theirs = peft.get_peft_model(model, config)
+    for name, parameter in theirs.named_parameters():
+        if parameter.requires_grad and "vision" not in name:
+            torch.nn.init.normal_(parameter, std=0.3)
+    theirs.save_pretrained(adapter)
+    base = open_weights(str(folder), "base", manifest_only)
+    ours, frozen = assemble(base.settings | peft_settings(adapter, base.family)).model, base.plain_reader()
+    thin = peft_reader(adapter, ours, frozen, base.family)
+
+    def read(kind, entry, start, stop):
+        return (thin if entry.is_adapter else frozen)(kind, entry, start, stop)
+
+    out.mkdir()
+    write_peft(out, read, ours, "float32", None, base.family)
+    back = peft.PeftModel.from_pretrained(type(model).from_pretrained(folder, dtype=torch.float32), out)
+    tokens = np.random.default_rng(0).integers(0, 8, (1, 20))
+    np.testing.assert_allclose(token_losses(back, tokens), token_losses(theirs, tokens), rtol=1e-4)
+    [gate_up] = [entry for entry in stock_parameters(ours) if entry.name == "layers.1.gate_up"]
+    [expected] = [x for name, x in theirs.named_modules() if "layers.1" in name and name.endswith(tuple(targets[1:]))]
+    expected = (expected.weight + expected.get_delta_weight("default")).detach()
+    np.testing.assert_allclose(
+        read_whole(merged(read, ours), "weights", gate_up)[-len(expected) :], expected, atol=1e-6
+    )
+
+    if family == "Gemma3":
+        torch.nn.init.ones_(next(x for name, x in theirs.named_parameters() if "vision" in name and "lora_B" in name))
+        theirs.save_pretrained(adapter)
+        with pytest.raises(InputError, match="the vision tower is only carried"):
+            peft_reader(adapter, ours, frozen, base.family)
+
+
+def test_mxfp4_is_widened_as_transformers_widens_it(tmp_path):
+    import torch
+    from safetensors.torch import load_file, save_file
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    save_llama(plain := tmp_path / "plain", "GptOss", **MODELS["GptOss"], intermediate_size=64)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "mxfp4"})
+    wide, narrow = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")
+    for name in [name for name in wide if name.endswith("_proj")]:
+        experts, columns, rows = narrow.pop(name).shape
+        blocks = narrow[f"{name}_blocks"] = torch.randint(256, (experts, rows, columns // 32, 16), dtype=torch.uint8)
+        scales = narrow[f"{name}_scales"] = torch.randint(118, 130, blocks.shape[:-1], dtype=torch.uint8)
+        wide[name] = convert_moe_packed_tensors(blocks, scales)
+    save_file(wide, plain / "model.safetensors")
+    save_file(narrow, packed / "model.safetensors")
+    theirs, ours = (open_weights(str(folder), "model", manifest_only) for folder in (plain, packed))
+    expected, found = theirs.plain_reader(), ours.plain_reader()
+    for entry in ours.table:
+        whole = expected("weights", entry, 0, entry.size)
+        for start, stop in ((0, entry.size), (entry.size // 3 - 1, entry.size - 1)):
+            np.testing.assert_array_equal(found("weights", entry, start, stop), whole[start:stop])
+
+
+def test_a_window_may_change_its_size_but_not_move_a_layer_to_the_other_rope(tmp_path):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 2, "vocab_size": 272, "layer_types": MIXED}
+    edit_json(tmp_path / "config.json", model_type="gemma3", text_config=sizes)
+    flags = ["tests.numpy_impl.train", f"--checkpoint.init_from={tmp_path}", "--dry_run"]
+    assert "with the vision tower unchanged" in run_forked(*flags, "--model.windows=8,0")
+    assert "layer 1 the window 8 in place of 0" in run_forked(*flags, "--model.windows=8", status=2)
 
 
 def test_a_model_that_no_family_has_is_told_so_at_the_start(tmp_path):

@@ -12,6 +12,8 @@ from tests.hub import Answers, call, etag, serving
 
 COMMIT = "a" * 40
 FILES = {name: name.encode() for name in ("config.json", "tokenizer.json", "model.safetensors", "pytorch_model.bin")}
+COPIES = ("original/model.safetensors", "original/config.json", "metal/model.bin")  # as gpt-oss has
+FILES |= dict.fromkeys(COPIES, b"another copy")
 
 
 class Hub(Answers):
@@ -43,7 +45,10 @@ def hub():
 def test_fetch_stages_real_files_and_no_pickle(hub, tmp_path):
     call(hub, tmp_path, "common", "fetch", "open/model", "--out", "staged")
     staged = {path.name: path.read_bytes() for path in (tmp_path / "staged").iterdir() if not path.is_symlink()}
-    assert staged == {name: content for name, content in FILES.items() if not name.endswith(".bin")}
+    assert staged == {
+        name: content for name, content in FILES.items() if not name.endswith(".bin") and name not in COPIES
+    }
+    assert not [*tmp_path.rglob("original"), *tmp_path.rglob("metal")]
 
 
 @pytest.mark.slow

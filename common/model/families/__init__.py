@@ -5,9 +5,10 @@ from dataclasses import fields
 from common.config.keys import Settings, parse_settings, show
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
-from common.model.families import llama, mistral, mixtral, qwen, smollm
+from common.model.families import gemma, gpt_oss, granite, llama, mistral, mixtral, olmo, qwen, smollm
 from common.model.families.base import Family
 from common.model.families.config_json import ConfigJson, Content
+from common.model.families.unknown import what_it_needs
 from common.model.lora import untuned
 from common.model.table import parameters, stock_parameters
 
@@ -23,13 +24,22 @@ FAMILIES: dict[str, Family] = {
         smollm.SmolLM3(),
         qwen.Qwen3Moe(),
         mixtral.Mixtral(),
+        gemma.Gemma3Text(),
+        gemma.Gemma3(),
+        olmo.Olmo2(),
+        olmo.Olmo3(),
+        granite.Granite(),
+        granite.GraniteHybrid(),
+        gpt_oss.GptOss(),
     )
 }
 
 
-def check_family(model: ModelConfig) -> None:
+def check_family(model: ModelConfig, rope: RopeConfig) -> None:
     if model.family not in (None, *FAMILIES):
         raise InputError(f"model.family={model.family} must be auto or one of {', '.join(FAMILIES)}")
+    if model.family and (family := family_of(model)):
+        family.write_rope(model, rope)  # what it refuses is refused now, and not after the training
 
 
 def family_of(model: ModelConfig) -> Family | None:
@@ -59,10 +69,9 @@ def beyond_transformers(model: ModelConfig) -> str | None:
 def from_hf_config(content: Content, origin: str) -> Settings:
     """The `model` and `rope` settings. Whatever would compute differently here is refused by name."""
     try:
-        family = next((family for family in FAMILIES.values() if family.recognizes(content)), None)
-        if family is None:
-            raise InputError(f"its model_type is {content.get('model_type')!r}")
-        config = ConfigJson(content, family.defaults)
+        if not (family := _recognized(content)):
+            raise InputError(f"its model_type is {content.get('model_type')!r}, and {what_it_needs(content)}")
+        config = ConfigJson(family.text_config(content), family.defaults)
         settings = family.read(config) | family.read_rope(config)
         config.refuse_unread()
         return parse_settings(settings)
@@ -72,11 +81,30 @@ def from_hf_config(content: Content, origin: str) -> Settings:
         ) from None
 
 
-def to_hf_config(model: ModelConfig, rope: RopeConfig, max_positions: int) -> Content:
+def about_the_text_model(content: Content) -> Content:
+    """The keys of a config.json, over those of any text_config in it, over the family's defaults."""
+    family, text = _recognized(content), content.get("text_config")
+    stated = {name: value for name, value in content.items() if value is not None}
+    return (family.defaults if family else {}) | (text if isinstance(text, dict) else {}) | stated
+
+
+def _recognized(content: Content) -> Family | None:
+    return next((family for family in FAMILIES.values() if family.recognizes(content)), None)
+
+
+def to_hf_config(
+    model: ModelConfig,
+    rope: RopeConfig,
+    max_positions: int,
+    extra: Content | None = None,
+    source: Content | None = None,
+) -> Content:
+    """`extra` has further keys of the text model. `source` is the config.json that describes what is carried."""
     if beyond_transformers(model):
         raise _no_form(model)
     family = require_family(model)
-    return family.write(model) | {"max_position_embeddings": max_positions} | family.write_rope(rope)
+    text = family.write(model) | {"max_position_embeddings": max_positions} | family.write_rope(model, rope)
+    return family.whole_config(text | (extra or {}), source or {})
 
 
 def _no_form(model: ModelConfig) -> InputError:

@@ -1,8 +1,6 @@
 """A family says how `transformers` spells a model: its config.json, and the tensors in its files."""
 
-import math
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,8 +9,9 @@ from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
 from common.model.families.config_json import ConfigJson, Content, read_rope, write_rope
+from common.model.families.tensors import Tensor
 from common.model.layers import stock_kinds
-from common.model.parameters import BIAS, Kind, Parameter
+from common.model.parameters import BIAS, Parameter
 
 _SIZES = {
     "d_model": "hidden_size",
@@ -30,32 +29,13 @@ _NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling
 _OF_EXPERTS = ("n_experts", "experts_per_token", "expert_hidden", "expert_layers", "normalize_choices")
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A run of a parameter's elements, as a file holds it. For other order or values, override `load` and `store`."""
-
-    name: str
-    shape: tuple[int, ...]  # in the file
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    def load(self, kind: Kind, stored: Callable[[int, int], np.ndarray], start: int, stop: int) -> np.ndarray:
-        """Our elements `start` to `stop`. `stored` gives such a range of the file's; both count flattened."""
-        return stored(start, stop)
-
-    def store(self, kind: Kind, values: np.ndarray) -> np.ndarray:
-        """The file's elements, from all of ours."""
-        return values
-
-
 class Family:
     """What all families have in common. Each overrides what it spells otherwise, or has besides."""
 
     name: str  # config.json's model_type
     architecture: str
     defaults: ClassVar[Content] = {}  # what transformers assumes where config.json is silent
+    carried = ""  # in words, what its files hold beside the model. That never trains, and an export has it unchanged
     layers = "model.layers"
     modules: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, one for each of its parts
         "embed": ("model.embed_tokens",),
@@ -74,6 +54,14 @@ class Family:
     def recognizes(self, content: Content) -> bool:
         return content.get("model_type") == self.name
 
+    def text_config(self, content: Content) -> Content:
+        """The part of config.json that `read` gets."""
+        return content
+
+    def whole_config(self, text: Content, source: Content) -> Content:
+        """config.json, from what `write` gave and from that of the model whose other parts are carried."""
+        return text
+
     def read(self, config: ConfigJson) -> Settings:
         """The `model` settings."""
         sizes = {name: config[name] for name in _SIZES.values()} | {name: config[name] or 0 for name in _DERIVED}
@@ -91,8 +79,12 @@ class Family:
     def read_rope(self, config: ConfigJson) -> Settings:
         return read_rope(config)
 
-    def write_rope(self, rope: RopeConfig) -> Content:
+    def write_rope(self, model: ModelConfig, rope: RopeConfig) -> Content:
         return write_rope(rope)
+
+    def needs_transformers_5(self, model: ModelConfig, rope: RopeConfig) -> str | None:
+        """A key of this model that transformers 4 would pass over, and so compute something else."""
+        return None
 
     def tensors(self, parameter: Parameter) -> list[Tensor]:
         """Those that, one after another, make this parameter."""
@@ -114,9 +106,22 @@ class Family:
         """Whether a file may hold this tensor, though no parameter comes from it."""
         return tensor.endswith("rotary_emb.inv_freq")
 
+    def carries(self, tensor: str, model: ModelConfig) -> bool:
+        """Whether this tensor belongs to what is `carried`."""
+        return False
+
+    def as_written(self, name: str) -> str:
+        """Our name for what a file may spell otherwise. A folder saved from the base model has no `model.`."""
+        return f"model.{name}" if name.startswith(("embed_tokens.", "layers.", "norm.")) else name
+
+    def in_memory(self, name: str) -> str:
+        """What transformers calls this module once it is loaded. PEFT goes by that."""
+        return name
+
     def lacks(self, model: ModelConfig) -> str | None:
         """A key of this model that does not come back from the family's config.json, if there is one."""
-        settings = parse_settings(self.read(ConfigJson(self.write(model), self.defaults)))
+        content = self.write(model) | self.write_rope(model, RopeConfig())
+        settings = parse_settings(self.read(ConfigJson(content, self.defaults)))
         wanted = _architecture(model)
         found = _architecture(ModelConfig(**{name.removeprefix("model."): value for name, value in settings.items()}))
         return next((f"model.{name}" for name in wanted | found if wanted.get(name) != found.get(name)), None)
@@ -149,11 +154,41 @@ class ExpertFamily(Family):
         return super().lacks(model) if model.n_experts else "model.n_experts"
 
 
+class Wrapper(Family):
+    """A text model inside a larger one, of which the rest is carried. List it before the text model's family."""
+
+    text_type: str  # the model_type of its text_config
+    carried_modules: tuple[str, ...]  # the beginnings of those tensors' names
+
+    def text_config(self, content: Content) -> Content:
+        ConfigJson(content, {}).refuse_unread()
+        text = content.get("text_config") or {}
+        if text.get("model_type", self.text_type) != self.text_type:
+            raise InputError(f"the model_type of its text_config is {text['model_type']!r}")
+        tied = (self.defaults | content).get("tie_word_embeddings", False)  # the head is the outer model's
+        return text | {"tie_word_embeddings": bool(tied)}
+
+    def whole_config(self, text: Content, source: Content) -> Content:
+        outer = ("architectures", "model_type", "tie_word_embeddings", "dtype", "torch_dtype")
+        shared = {name: value for name, value in text.items() if name in outer or name.endswith("_token_id")}
+        inner = {name: value for name, value in text.items() if name != "architectures"}
+        return source | shared | {"text_config": inner | {"model_type": self.text_type}}
+
+    def carries(self, tensor: str, model: ModelConfig) -> bool:
+        return tensor.removeprefix("model.").startswith(self.carried_modules)
+
+
 def _architecture(model: ModelConfig) -> dict[str, Any]:
     """The keys that differ from their defaults, spelled so that models which compute the same are equal."""
     kinds = stock_kinds(model)
+    groups = {"qkv", "wo", *("experts" if kind.experts else "mlp" for kind in kinds)}
     values = {entry.name: getattr(model, entry.name) for entry in fields(model)} | {
-        "biases": tuple(sorted(set(model.biases))),
+        "biases": tuple(sorted(groups.intersection(model.biases))),
+        # Families derive these two through a square root, so their last digits may differ.
+        "attention_scale": None
+        if model.attention_scale is None or model.query_scale == 1
+        else np.float32(model.query_scale),
+        "embedding_scale": np.float32(model.embedding_scale),
         "windows": [kind.window for kind in kinds],
         "rope_layers": [kind.rope for kind in kinds],
         "expert_layers": [kind.experts for kind in kinds],
@@ -163,6 +198,10 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
     unused = [*_NOT_ARCHITECTURE, "ffn_hidden"]
     if not any(kind.experts for kind in kinds):
         unused += _OF_EXPERTS
+    if model.activation != "clamped":
+        unused.append("clamp_limit")
+    if not any(kind.window and kind.rope for kind in kinds):
+        unused.append("window_rope_theta")
     changed = {name: value for name, value in values.items() if name not in unused and value != defaults[name]}
     if not all(kind.experts for kind in kinds):
         changed["ffn_hidden"] = model.ffn_hidden  # last, so that a difference in the experts is named as that

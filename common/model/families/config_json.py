@@ -61,6 +61,10 @@ class ConfigJson:
     def ignore(self, *names: str) -> None:
         self._read.update(names)
 
+    def require(self, name: str, *allowed: Any) -> None:
+        if self[name] not in allowed:
+            raise InputError(f"it sets {name}={self[name]!r:.100}")
+
     def nonzero(self, name: str) -> Any:
         if not self[name]:
             raise InputError(f"it sets {name}={self[name]!r}")
@@ -139,9 +143,58 @@ def write_layer_types(model: ModelConfig) -> Content:
     return {"layer_types": [_SLIDING if kind.window else _FULL for kind in stock_kinds(model)]}
 
 
-def read_rope(config: ConfigJson) -> Settings:
-    config.ignore("rope_parameters", "rope_theta", "max_position_embeddings")  # others may outrank them
-    rope = config["rope_scaling"] or config["rope_parameters"] or {}
+def write_windows_by_layer(model: ModelConfig, unused: int) -> Content:
+    """For a class that builds the window's mask even if no layer takes it, and so needs some size."""
+    return write_layer_types(model) | {"sliding_window": write_window(model)["sliding_window"] or unused}
+
+
+def read_rope(config: ConfigJson, usual: Content | None = None) -> Settings:
+    """`usual` is the family's scaling where the file has none."""
+    config.ignore("rope_parameters")  # rope_scaling outranks it
+    return _read_one_rope(config, config["rope_scaling"] or config["rope_parameters"] or usual or {})
+
+
+def read_full_rope(config: ConfigJson) -> Settings:
+    """That of the full-attention layers, in a family that has a RoPE for each type of layer."""
+    scaling = config["rope_scaling"] or {}
+    if "type" in scaling and "rope_type" not in scaling:
+        raise InputError("its rope_scaling has type, which only transformers 4 follows here; rename that to rope_type")
+    settings = _read_one_rope(config, _rope_of(config, _FULL) | scaling)
+    if settings.get("rope.truncate") is False:
+        raise InputError("its RoPE sets truncate=False, which only transformers 4 follows here")
+    return settings
+
+
+def write_full_rope(rope: RopeConfig) -> Content:
+    if rope.scaling == "yarn" and not rope.truncate:
+        raise InputError("transformers 5 ignores rope.truncate=false in this model's family; drop that key")
+    return write_rope(rope)
+
+
+def read_window_rope(config: ConfigJson, theta: float) -> Settings:
+    """That of the windowed layers in such a family. `theta` is their base unless rope_parameters has one."""
+    rope = _read_one_rope(config, {"rope_theta": theta} | _rope_of(config, _SLIDING))
+    if rope["rope.scaling"] != "none":
+        raise InputError(f"it stretches the RoPE of its sliding_attention layers by {rope['rope.scaling']}")
+    return {"model.window_rope_theta": rope["rope.theta"]}
+
+
+def write_rope_by_layer_type(rope: RopeConfig, window_theta: float) -> Content:
+    """Only transformers 5 reads it."""
+    plain = {"rope_type": "default"}
+    full = (write_rope(rope)["rope_scaling"] or plain) | {"rope_theta": rope.theta}
+    return {"rope_parameters": {_FULL: full, _SLIDING: plain | {"rope_theta": window_theta}}}
+
+
+def _rope_of(config: ConfigJson, layer_type: str) -> Content:
+    by_type = config["rope_parameters"] or {}
+    if unknown := by_type.keys() - {_FULL, _SLIDING}:
+        raise InputError(f"its rope_parameters has {min(unknown)!r}, which is no type of layer")
+    return by_type.get(layer_type) or {}
+
+
+def _read_one_rope(config: ConfigJson, rope: Content) -> Settings:
+    config.ignore("rope_theta", "max_position_embeddings")  # others may outrank them
     scaling = rope.get("rope_type", rope.get("type", "default")).replace("default", "none")
     if scaling not in _ROPE_KEYS:
         raise InputError(f"its RoPE type is {scaling!r}")

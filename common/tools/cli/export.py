@@ -49,4 +49,4 @@ def export_newest(
         adapter=adapter,
         base=base,
     )
-    print(f"exported step {checkpoint.manifest.step} of {checkpoint.path} to {out}")
+    print(f"exported step {checkpoint.manifest.step} of {checkpoint.path} to {out}, with its weights in {dtype}")

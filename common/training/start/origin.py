@@ -20,6 +20,8 @@ from common.data.corpus import absolute_patterns, holds_conversations
 from common.data.validation import USUAL_TOKENS
 from common.errors import InputError
 from common.files import user_path
+from common.model.families import FAMILIES
+from common.model.families.base import Wrapper
 from common.planning.space import MESH_KEYS
 from common.plugins import is_file, load_plugins, plugin_name
 from common.training.start.defaults import (
@@ -163,6 +165,7 @@ def find_origin(request: Request, folder: Path | None, backend: str, job_size: i
     origin = Origin(kind, stored, original, inherited, {}, asked, preset, said)
     origin = _with_defaults(_with_adapter(origin, request.flags))
     origin = _with_teacher(_with_prompts_for_plugins(origin, request), request)
+    _require_something_to_carry(origin)
     if stored:
         _require_sound_branch(origin, stored)
         stored.require_plugins(asked.get("run.plugins", ()), weights_only=kind == "init")
@@ -190,6 +193,8 @@ def origin_to_plan(request: Request, backend: str, warn: Callable[[str], None], 
             raise
         warn(f"the model's shape is the config's own, unchecked: {error}")
         return Origin("init", None, None, {}, {}, request.settings, *_preset_and_said(request))
+    if origin.stored and (carried := origin.stored.family.carried):
+        warn(f"{carried} is carried to the export and never loaded, so no count here includes it")
     return origin if origin.stored or request.config else replace(origin, inherited={})  # the defaults, not the demo
 
 
@@ -245,7 +250,7 @@ def _with_adapter(origin: Origin, flags: Settings) -> Origin:
         raise InputError("lora.init_from needs the adapter's base model; give that as checkpoint.init_from")
     if origin.continued and not _same_place(adapter, origin.inherited.get("lora.init_from")):
         raise InputError(f"{origin.source} did not start from lora.init_from={adapter}; drop that key")
-    implied = peft_settings(user_path(adapter)) if origin.kind == "init" else {}
+    implied = peft_settings(user_path(adapter), origin.stored.family) if origin.stored and origin.kind == "init" else {}
     theirs = settings_of(assemble(origin.inherited | implied))
     for name in _OF_AN_ADAPTER:
         if flags.get(name, theirs[name]) != theirs[name]:
@@ -384,6 +389,16 @@ def _require_same_model(origin: Origin, stored: Stored) -> None:
                 f"{name}={show(now[name])}, but the weights in {stored.path} have {show(before[name])}; "
                 "drop that key, or train a new model in a new run.dir"
             )
+    stored.require_same_rope_tables(now)
+
+
+def _require_something_to_carry(origin: Origin) -> None:
+    family = FAMILIES.get(origin.settings.get("model.family", ""))
+    if isinstance(family, Wrapper) and not (origin.stored and origin.stored.carries_into(origin.config().model)):
+        raise InputError(
+            f"model.family={family.name} needs {family.carried} of a model that the run starts from; "
+            f"give such a checkpoint.init_from, or use model.family={family.text_type}"
+        )
 
 
 def _what_trains(model: ModelConfig) -> tuple[object, ...]:

@@ -63,7 +63,8 @@ class Start:
         if origin.kind == "init":
             stored = origin.stored.plain_reader()
             if config.lora.init_from:
-                adapters = peft_reader(user_path(config.lora.init_from), config.model, stored)
+                folder = user_path(config.lora.init_from)
+                adapters = peft_reader(folder, config.model, stored, origin.stored.family, warn)
         else:
             stored = adapters = origin.stored.reader(origin.keeps_moments)
         new = {entry.name for entry in origin.stored.new_parameters()}
@@ -141,7 +142,7 @@ def _with_dp(config: Config, job_size: int | None, count_gpus: Callable[[], int]
 
 def _checked(config: Config) -> Config:
     check_config(config)
-    check_family(config.model)
+    check_family(config.model, config.rope)
     return config
 
 

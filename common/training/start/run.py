@@ -24,7 +24,7 @@ from common.training.start.new_tokens import with_new_tokens
 from common.training.start.origin import Origin, Planned, find_origin
 from common.training.start.planned import plan_in_job
 from common.training.start.resolve import Start, resolve
-from common.training.start.start_copy import keep_start_copy
+from common.training.start.start_copy import keep_carried, keep_start_copy
 from common.training.start.teacher import Teacher, open_teacher
 
 
@@ -40,6 +40,7 @@ class Run:
     base: Base | None
     tasks: RunTasks | None
     teacher: Teacher | None
+    carried: Path | None  # on rank 0: the tensors that every checkpoint holds, and nothing trains
     # Small files for every checkpoint, by name, on rank 0. They are read once, so nothing can swap them later.
     source_files: dict[str, bytes]
     tokenizer_files: dict[str, bytes]
@@ -108,10 +109,13 @@ def prepare_run(
         prove_shared_folder(peers, path)
         base = hold_base(start, digests, path, peers)
         start = replace(start, origin=_reading_own_copy(origin, path, peers))
+        carried = peers.agree("the carried tensors", lambda: None if peers.rank else _own_carried(start, path))
         layout = Layout.of(config, peers.ranks_per_node)
         if peers.world > 1 and (peers.ranks_per_node or layout.tp) % layout.tp:
             warnings.append(f"parallel.tp={layout.tp} reaches across nodes, which is slow; use one that divides a node")
-        yield Run(start, layout, peers, progress, path, run_id, folder, base, tasks, teacher, *files, tuple(warnings))
+        yield Run(
+            start, layout, peers, progress, path, run_id, folder, base, tasks, teacher, carried, *files, tuple(warnings)
+        )
 
 
 def _sound_origin(request: Request, folder: Path | None, backend: str, peers: Peers, job_size: int | None) -> Origin:
@@ -149,6 +153,13 @@ def _small_files(start: Start, warn: Callable[[str], None]) -> tuple[dict[str, b
     if corpus.made and tokenizer is None:
         warn(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
     return stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {}
+
+
+def _own_carried(start: Start, run: Path) -> Path | None:
+    """They are left behind if the run exports as another family, or saves nothing."""
+    stored, saves = start.origin.stored, start.config.checkpoint
+    is_needed = stored and stored.carries_into(start.config.model) and (saves.every or saves.weights_every)
+    return keep_carried(run, stored if is_needed else None)
 
 
 def _reading_own_copy(origin: Origin, run: Path, peers: Peers) -> Origin:

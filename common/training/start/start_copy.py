@@ -5,15 +5,17 @@ second start before its own first save; the other for ever. Hard links cost noth
 copied.
 """
 
-import os
 import shutil
 from pathlib import Path
 
 from common.checkpoints.catalog import BASE, CHECKPOINTS, START, WEIGHTS_ONLY
+from common.checkpoints.manifest import CARRIED
+from common.checkpoints.stored import Stored
+from common.checkpoints.tensor_files import copy_tensors
 from common.errors import InputError
-from common.files import read_json, write_json
+from common.files import link_or_copy, read_json, write_json
 
-_RECORD = "source.json"
+_RECORD, _CARRIED_COPY = "source.json", ".carried.safetensors"
 
 
 def find_start_copy(run: Path, asked: Path) -> tuple[Path, Path] | None:
@@ -34,7 +36,7 @@ def keep_start_copy(run: Path, asked: Path, checkpoint: Path) -> Path:
         return checkpoint
     copy = run / START / checkpoint.name
     try:
-        shutil.copytree(checkpoint, copy, copy_function=_link_or_copy)
+        shutil.copytree(checkpoint, copy, copy_function=link_or_copy)
         write_json(run / START / _RECORD, {"asked": _plain(asked), "checkpoint": str(checkpoint.absolute())})
     except OSError as error:
         drop_start_copy(run)
@@ -51,11 +53,28 @@ def keep_base_copy(run: Path, base: Path) -> Path | None:
         return None
     draft = run / BASE / "draft"
     try:
-        shutil.copytree(base, draft, copy_function=_link_or_copy)
+        shutil.copytree(base, draft, copy_function=link_or_copy)
         return draft.rename(run / BASE / base.name)
     except OSError as error:
         shutil.rmtree(run / BASE, ignore_errors=True)
         raise _no_room(base, run, error) from None
+
+
+def keep_carried(run: Path, stored: Stored | None) -> Path | None:
+    """The one file of the tensors that `stored` carries, if it has any. Every checkpoint links to it."""
+    copy = run / _CARRIED_COPY
+    copy.unlink(missing_ok=True)  # checkpoints may share it, so it is never overwritten
+    if not (stored and (tensors := stored.carried())):
+        return None
+    try:
+        if stored.is_native:
+            link_or_copy(stored.path / CARRIED, copy)
+        else:
+            copy_tensors(tensors, copy)
+    except OSError as error:
+        copy.unlink(missing_ok=True)
+        raise _no_room(stored.path, run, error) from None
+    return copy
 
 
 def drop_start_copy(run: Path, and_base: bool = False) -> None:
@@ -73,10 +92,3 @@ def _no_room(checkpoint: Path, run: Path, error: OSError) -> InputError:
 def _plain(path: Path) -> str:
     """With its last part unresolved: `checkpoints/best` is the same request wherever it points by now."""
     return str(path.parent.resolve() / path.name)
-
-
-def _link_or_copy(source: str, target: str) -> None:
-    try:
-        os.link(source, target)
-    except OSError:
-        shutil.copyfile(source, target)

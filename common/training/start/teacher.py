@@ -53,6 +53,13 @@ def described_teacher(settings: Settings, may_be_absent: bool) -> Settings:
                 f"distill.model has {key}={show(value)}, but the weights of {TEACHER}={name} have "
                 f"{show(own.get(f'model.{key}'))}; give --distill.model=auto --distill.rope=auto"
             )
+    stored.require_same_rope_tables(
+        {
+            f"{section}.{key}": value
+            for section in ("model", "rope")
+            for key, value in described[f"distill.{section}"].items()
+        }
+    )
     return described
 
 

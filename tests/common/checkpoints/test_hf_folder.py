@@ -7,7 +7,8 @@ from safetensors.numpy import load_file
 from common.checkpoints.hf_folder import hf_reader, write_tensors
 from common.config.build import assemble
 from common.model.families import FAMILIES, from_hf_config
-from common.model.families.base import Family, Tensor
+from common.model.families.base import Family
+from common.model.families.tensors import Tensor
 from common.model.initial import initial_state
 from common.model.parameters import read_whole
 from common.model.table import stock_parameters

@@ -53,8 +53,39 @@ def settings_of_file(**content):
 
 
 @pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ({"model_type": "gemma2", "attn_logit_softcapping": 50.0}, "'gemma2', and it needs softcapping.*llama, qwen3"),
+        ({"model_type": "other", "text_config": {"kv_lora_rank": 8, "mamba_d_state": 4}}, "Mamba.*latent attention"),
+        ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "hidden_activation"),
+        (
+            {"model_type": "olmo3", "rope_parameters": {"sliding_attention": {"type": "linear", "factor": 2}}},
+            "stretches",
+        ),
+        ({"model_type": "olmo3", "rope_parameters": {"rope_theta": 9}}, "no type of layer"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["mamba", "attention"] * 2}, "Mamba layers"),
+        ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4}, "experts"),
+        ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
+        ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "gptq"}}, "gptq"),
+    ],
+)
+def test_a_refusal_names_what_the_model_needs(content, words):
+    with pytest.raises(InputError, match=words):
+        settings_of_file(**content)
+
+
+@pytest.mark.parametrize(
     ("content", "expected"),
     [
+        (
+            {"model_type": "gemma3_text", "sliding_window_pattern": 2, "rope_local_base_freq": 50},
+            {"model.windows": (4096, 0), "model.window_rope_theta": 50, "rope.theta": 1e6},
+        ),
+        ({"model_type": "olmo3"}, {"model.windows": (4096, 4096, 4096, 0), "model.window_rope_theta": 5e5}),
+        ({"model_type": "gpt_oss"}, {"model.windows": (128, 0), "rope.factor": 32, "rope.truncate": False}),
+        ({"model_type": "granite"}, {"model.attention_scale": 1}),
         ({"model_type": "mistral"}, {"model.windows": (4096,), "model.n_kv_heads": 8}),
         ({"model_type": "mistral", "sliding_window": None}, {"model.windows": ()}),
         (
@@ -106,6 +137,10 @@ def test_a_model_from_scratch_is_the_first_family_that_fits_and_comes_back_the_s
         ("llama", {"model.biases": "qkv"}, "model.biases"),
         ("llama", {"model.n_experts": 4}, "model.n_experts"),
         ("llama", {"model.windows": "0", "model.rope_layers": "1", "model.expert_hidden": 8}, None),
+        ("llama", {"model.clamp_limit": 3, "model.window_rope_theta": 9, "model.biases": "experts"}, None),
+        ("llama", {"model.head_dim": 16, "model.attention_scale": 0.25}, None),
+        ("llama", {"model.head_dim": 16, "model.attention_scale": 0.5}, "model.attention_scale"),
+        ("granite", {"model.residual_scale": 0.5}, None),
         ("mistral", {"model.windows": "8,0"}, "model.windows"),
         ("ministral", {"model.windows": "8,4"}, "model.windows"),
         ("mixtral", {}, "model.n_experts"),
