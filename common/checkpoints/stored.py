@@ -91,8 +91,8 @@ class Stored:
 
     @property
     def family(self) -> Family:
-        """The plain one, if none can express the model."""
-        return family_of(self.model) or Family()
+        """If none can express the model, the one that it came from, or else the plain one."""
+        return family_of(self.model) or FAMILIES.get(self.model.family or "", Family())
 
     def source_files(self) -> dict[str, bytes]:
         of_processor = (*PROCESSOR_FILES, PROCESSOR_TEMPLATE) if self.family.carried else ()

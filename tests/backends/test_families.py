@@ -35,7 +35,7 @@ MODELS = {
     "SmolLM3": {"no_rope_layers": [1, 0], "use_sliding_window": True, "sliding_window": 3},
     "Qwen3Moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "mlp_only_layers": [0]},
     "Mixtral": {"num_local_experts": 3, "sliding_window": 9},
-    "Gemma3Text": WINDOWS | {"rope_parameters": TWO_TABLES, "query_pre_attn_scalar": 12},
+    "Gemma3Text": WINDOWS | {"rope_parameters": TWO_TABLES, "query_pre_attn_scalar": 5},
     "Olmo2": {"attention_bias": True},
     "Olmo3": WINDOWS | {"rope_parameters": TWO_TABLES},
     "Granite": SCALES,

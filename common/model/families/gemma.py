@@ -63,7 +63,7 @@ class Gemma3Text(Family):
             **config_json.write_biases(model, "attention_bias"),
             **config_json.write_windows_by_layer(model, self.defaults["sliding_window"]),
             "hidden_activation": _GELU,
-            "query_pre_attn_scalar": scalar or 1,
+            "query_pre_attn_scalar": scalar or 1,  # head_dim is 0 until the config is assembled
         }
 
     def read_rope(self, config: ConfigJson) -> Settings:

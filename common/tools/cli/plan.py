@@ -11,6 +11,7 @@ from common.config.schedule import planned_tokens
 from common.config.schema import Config
 from common.errors import InputError
 from common.mesh.cards import CARDS, Card
+from common.model.table import parameters
 from common.planning.as_json import plan_as_json
 from common.planning.choice import open_keys
 from common.planning.description import assumptions, describe_layout, describe_nearest, describe_ranking
@@ -67,7 +68,8 @@ def _plan_in_words(plan: Plan, base: Config, backend: str, card: Card, mfu: floa
             choices += [f"On {larger.layout.world} cards:", *describe_ranking([larger], base, budget)]
         else:
             choices.append("No number of these cards is enough; lower data.seq_len or the model's size.")
-    parts = (assumptions(card, plan.count, backend, mfu), configured, choices)
+    size = f"The model has {sum(entry.size for entry in parameters(base.model)):,} parameters."
+    parts = ([*assumptions(card, plan.count, backend, mfu), size], configured, choices)
     return "\n\n".join(map("\n".join, parts))
 
 

@@ -32,7 +32,7 @@ def samples(out):
     ("family", "changes", "mesh"),
     [
         ("Qwen2", WINDOWS, "cp=2"),
-        pytest.param("Llama", {}, "cp=2 cp_mode=ulysses dp=2 sharding=fsdp", marks=thorough),
+        pytest.param("GptOss", EXPERTS, "cp=2 cp_mode=ulysses dp=2 sharding=fsdp", marks=thorough),
         pytest.param("Mixtral", EXPERTS, "cp=2 cp_mode=allgather tp=2 ep=2", marks=thorough),
     ],
     ids=["windows", "ulysses", "experts"],
