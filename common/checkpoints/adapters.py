@@ -91,7 +91,9 @@ def peft_reader(
     table = {entry.name: entry for entry in parameters(model)}
     tokens = _tokens_that_fit(folder, model)
     linears = list(_adapted(model, family))
-    expected = {_rows_name(leaf, family): (len(ids), model.d_model) for leaf, ids in tokens.items()}
+    expected: dict[str, tuple[int, ...]] = {
+        _rows_name(leaf, family): (len(ids), model.d_model) for leaf, ids in tokens.items()
+    }
     for linear in linears:
         expected[f"{linear.name}.lora_A.weight"] = (model.lora.rank, linear.shape[1])
         expected[f"{linear.name}.lora_B.weight"] = (linear.shape[0], model.lora.rank)
@@ -181,7 +183,8 @@ def write_peft(
 ) -> None:
     """`read` serves the frozen weights too."""
     table, lora = {entry.name: entry for entry in parameters(model)}, model.lora
-    tensors, ranks = {}, {}
+    tensors: dict[str, np.ndarray] = {}
+    ranks = {}
     for linear in _adapted(model, family):  # several adapters on one Linear make one of a higher rank
         a = np.concatenate([read_whole(read, "weights", table[name]) for name, _, _ in linear.adapters])
         b = np.zeros((linear.shape[0], len(a)), a.dtype)

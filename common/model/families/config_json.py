@@ -195,7 +195,7 @@ def _rope_of(config: ConfigJson, layer_type: str) -> Content:
 
 def _read_one_rope(config: ConfigJson, rope: Content) -> Settings:
     config.ignore("rope_theta", "max_position_embeddings")  # others may outrank them
-    scaling = rope.get("rope_type", rope.get("type", "default")).replace("default", "none")
+    scaling = str(rope.get("rope_type", rope.get("type", "default"))).replace("default", "none")
     if scaling not in _ROPE_KEYS:
         raise InputError(f"its RoPE type is {scaling!r}")
     for name in rope.keys() - {*_ROPE_KEYS[scaling], *_HARMLESS_IN_ROPE}:
