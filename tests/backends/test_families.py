@@ -72,6 +72,8 @@ def test_text_from_a_cache_that_keeps_only_the_window_is_that_of_transformers(ba
     import torch
 
     model = save_llama(tmp_path, family, **MODELS[family], max_position_embeddings=1024, tie_word_embeddings=False)
+    model.lm_head.weight.data[256:] = 0  # so that the end token never wins
+    model.save_pretrained(tmp_path)
     prompt = "A window slides over the keys, one at a time. " * 12  # the cache wraps twice
     ids = torch.tensor([list(prompt.encode())])
     tokens = model.generate(ids, max_new_tokens=30, do_sample=False, suppress_tokens=list(range(256, 272)))
