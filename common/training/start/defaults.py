@@ -8,10 +8,11 @@ from common.config.build import assemble
 from common.config.checks import divisors, hides_keys
 from common.config.keys import KEYS, Settings
 from common.config.schedule import decay_steps
-from common.config.schema import Config, ScheduleConfig
+from common.config.schema import Config, LossConfig, ScheduleConfig
 from common.data.corpus import holds_conversations, holds_pairs
 from common.files import read_json
 
+_MOST_INHERITED_BALANCE = 0.1
 BATCH, WARMUP, DECAY = "train.global_batch_tokens", "schedule.warmup_steps", "schedule.decay_steps"
 TUNING_RATE = 2e-5
 LORA_RATE = 2e-4
@@ -48,7 +49,9 @@ def _balance_weight(source: Stored) -> float:
     if source.manifest:
         return source.manifest.saved_config().loss.balance_weight
     stated = read_json(source.path / "config.json").get("router_aux_loss_coef")
-    return KEYS["loss.balance_weight"].parse(0.001 if stated is None else stated)  # as transformers has it
+    weight = KEYS["loss.balance_weight"].parse(0.001 if stated is None else stated)  # as transformers has it
+    # gpt-oss states 0.9, which transformers leaves switched off. Such a term would outweigh a fine-tuning's own loss.
+    return weight if weight <= _MOST_INHERITED_BALANCE else LossConfig.balance_weight
 
 
 @dataclass(frozen=True)
