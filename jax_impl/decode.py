@@ -6,6 +6,7 @@ B is rows, S a cache's slots, G key heads, R the query heads of each, and K the 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,7 @@ from jax import Array
 
 from common.backend.decoding import PromptShare, TokenShare
 from common.mesh.layout import Layout
+from common.model.delta_rule import Memory, Tokens
 from jax_impl.attention.sinks import with_sinks
 from jax_impl.linear import Arrays, Weights
 from jax_impl.loops import Layer, Stack
@@ -21,9 +23,14 @@ from jax_impl.parallel.mesh import AXES
 from jax_impl.products import widen
 from jax_impl.step import BY_RANK, SAME, Programs, first_of
 
-Caches = dict[int, Stack]  # by window. A layer's is keys over values: [2, B, S, G, K]
 # From a layer's cache, its window, q, k and v, to the output, its log-sum-exp and the cache.
 Attend = Callable[..., tuple[Array, Array, Array]]
+Recur = Callable[..., tuple[Array, Any]]  # from a layer's tokens, filters and memory, to the output and the memory
+
+
+class Caches(NamedTuple):
+    by_window: dict[int, Stack]  # a layer's is keys over values: [2, B, S, G, K]
+    memories: list[Stack]  # the fields of the recurrent layers' `Memory`
 
 
 class Decoder:
@@ -49,26 +56,42 @@ class Decoder:
         caches = {}
         _, (_, _, *heads) = self._layout.attention_shapes(self._programs.config)
         for window, kept in prompts.kept.items():
-            layers = tuple(layer for layer, kind in enumerate(model.kinds) if kind.window == window)
+            layers = tuple(
+                layer for layer, kind in enumerate(model.kinds) if kind.window == window and not kind.recurrent
+            )
             caches[window] = Stack(
                 jnp.zeros((len(layers), 2, *kept.shape, *heads), model.runtime.precision.attention), layers
             )
-        return self._forward(self._programs.sharding.gather(masters), prompts.tokens, prompts.rope, caches, keep)[1]
+
+        def remember(tokens: Tokens, filters: Array, _empty: Memory) -> tuple[Array, Any]:
+            return self._programs.delta_rule.forward(tokens, filters, prompts.spans)
+
+        empty = Caches(caches, self._empty_memories(len(prompts.tokens)))
+        arrays = self._programs.sharding.gather(masters)
+        return self._forward(arrays, prompts.tokens, prompts.rope, empty, keep, remember)[1]
+
+    def _empty_memories(self, rows: int) -> list[Stack]:
+        model, heads = self._programs.model, self._programs.delta_rule.heads
+        layers, precision = tuple(i for i, kind in enumerate(model.kinds) if kind.recurrent), model.runtime.precision
+        tokens = jnp.zeros((len(layers), rows, self._layout.reach, sum(heads.convolved)), precision.attention)
+        states = jnp.zeros((len(layers), rows, heads.value_heads, heads.key_dim, heads.value_dim), precision.wide)
+        return [Stack(tokens, layers), Stack(states, layers)] if layers else []
 
     def _feed(self, masters: Arrays, caches: Caches, new: TokenShare) -> tuple[Caches, Array]:
         new = first_of(new)
         arrays = self._programs.sharding.gather(masters)
-        hidden, caches = self._forward(arrays, new.tokens, new.rope, caches, partial(self._attend, new))
+        attend, recur = partial(self._attend, new), self._programs.delta_rule.step
+        hidden, caches = self._forward(arrays, new.tokens, new.rope, caches, attend, recur)
         logits = widen(self._programs.model.output_head(arrays).logits(hidden[:, 0]))
         return caches, jax.lax.all_gather(logits, AXES)
 
     def _forward(
-        self, arrays: Arrays, tokens_BT: Array, rope: Array, caches: Caches, attend: Attend
+        self, arrays: Arrays, tokens_BT: Array, rope: Array, caches: Caches, attend: Attend, recur: Recur
     ) -> tuple[Array, Caches]:
         model = self._programs.model
 
         def run(layer: Layer, weights: Weights, state: tuple[Array, Caches]) -> tuple[Array, Caches]:
-            x_BTD, caches = state[0], dict(state[1])
+            x_BTD, caches, memories = state[0], dict(state[1].by_window), list(state[1].memories)
             kind = model.kinds[layer.like]
 
             def with_cache(q: Array, k: Array, v: Array, sinks: Array | None) -> Array:
@@ -80,8 +103,13 @@ class Decoder:
                 assert window == kind.window, "a layer's cache is made for the window of its kind"
                 return self._attention.by_heads(with_cache, q, k, v, sinks)
 
-            context = Context(rope[0], rope[1], by_heads)
-            return model.run_block(kind, weights, x_BTD, context)[0], caches
+            def with_memory(x: Array, filters: Array, *gates: Array) -> Array:
+                out, memory = recur(Tokens(x, *gates), filters, Memory(*(stack.get(layer) for stack in memories)))
+                memories[:] = [stack.put(layer, one) for stack, one in zip(memories, memory, strict=True)]
+                return out
+
+            x_BTD, _ = model.run_block(kind, weights, x_BTD, Context(rope[0], rope[1], by_heads, recur=with_memory))
+            return x_BTD, Caches(caches, memories)
 
         x_BTD, caches = model.over_blocks(arrays, run, (model.embed_tokens(arrays, tokens_BT), caches))
         return model.last_hidden(arrays, x_BTD), caches

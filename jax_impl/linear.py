@@ -123,7 +123,7 @@ class Weights:
         return (linear.scattering if row.tp_axis == 1 else linear.gathering)(x, runtime.cast(weight, group))
 
     def _with_adapters(self, y: Array, x: Array, row: Parameter) -> Array:
-        outputs = list(jnp.split(y, list(accumulate(row.part_rows[:-1])), axis=-1))
+        outputs = list(jnp.split(y, list(accumulate(row.projection_rows[:-1])), axis=-1))
         for index, adapter in enumerate(row.adapters):
             if adapter:
                 thin = self._into_adapter(x, adapter.a, is_cut=row.tp_axis == 1) * self.runtime.model.lora.scale

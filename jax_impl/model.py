@@ -5,17 +5,19 @@ What crosses ranks is inside `linear` and `attend`. Training runs the same block
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from common.config.schema import Group
+from common.model.delta_rule import unpacked
 from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
+from common.model.parts.delta_net import DeltaHeads
 from common.model.rope import pairs_for
 from common.plugins import may_mix_tokens, through_plugins
 from jax_impl.chunks import mlp_in_chunks
@@ -25,6 +27,7 @@ from jax_impl.loops import Layer, Rolled, Stack
 from jax_impl.lora import embedded_changes
 from jax_impl.loss import Head
 from jax_impl.pointwise import gated, scaled
+from jax_impl.products import widen
 
 T = TypeVar("T")
 
@@ -37,6 +40,7 @@ class Context(NamedTuple):
     attend: Callable[..., Array]  # from q, k, v, the window, and any sinks
     dropout_keys_BT: Array | None = None  # this and the next only in training, for all the tokens of tp's ranks
     is_real_BT: Array | None = None  # False for padding
+    recur: Any = None  # a `DeltaRule` along these tokens
 
     def in_layer(self, layer: Array | int) -> "Context":
         keys_BT = self.dropout_keys_BT
@@ -49,10 +53,11 @@ def rms_norm(x: Array, gain: Array, eps: float) -> Array:
 
 
 def rotate(x_BTHK: Array, context: Context, pairs: slice = slice(None)) -> Array:
-    """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
+    """RoPE. Of a head's first 2P elements, `i` pairs with `i + P`, and each pair turns by its position's angle."""
     cos, sin = context.cos_TK[..., None, pairs], context.sin_TK[..., None, pairs]
-    first, second = jnp.split(x_BTHK.astype(cos.dtype), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1)
+    count = cos.shape[-1]
+    first, second, *rest = jnp.split(x_BTHK.astype(cos.dtype), [*range(count, x_BTHK.shape[-1], count)][:2], axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, *rest], axis=-1)
 
 
 class Block:
@@ -69,8 +74,14 @@ class Block:
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
+        """The branch that mixes tokens."""
+        return self._delta_net(x_BTD, context) if self.kind.recurrent else self._softmax_attention(x_BTD, context)
+
+    def _softmax_attention(self, x_BTD: Array, context: Context) -> Array:
         model, tp = self.model, self._weights.tp
         q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
+        if model.attention_gate:
+            q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if model.qk_norm:
             q = self._head_norm(q, self.q_norm)
             k = self._head_norm(k, self.k_norm)
@@ -81,7 +92,27 @@ class Block:
         q = scaled(q, model.query_scale)
         sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
         out_BTHK = context.attend(q.astype(v.dtype), k.astype(v.dtype), v, self.kind.window, sinks_H)
+        if model.attention_gate:
+            out_BTHK = out_BTHK * jax.nn.sigmoid(gate)
         return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
+
+    def _delta_net(self, x_BTD: Array, context: Context) -> Array:
+        qkv, z_BTHV, log_decay, strength = self._delta_inputs(x_BTD)
+        out_BTHV = context.recur(qkv, self._weights.values["delta_conv"], log_decay, strength)
+        return self._delta_output(out_BTHV, z_BTHV)
+
+    def _delta_inputs(self, x_BTD: Array) -> tuple[Array, ...]:
+        model, tp = self.model, self._weights.tp
+        projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
+        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, jnp)
+        steps = jax.nn.softplus(a + tp.own_heads(self.delta_step_bias, 0))
+        return qkv, z_BTHV, -jnp.exp(tp.own_heads(self.delta_log_rate, 0)) * steps, jax.nn.sigmoid(widen(b))
+
+    def _delta_output(self, out_BTHV: Array, z_BTHV: Array) -> Array:
+        gated_BTHV = rms_norm(out_BTHV, self.delta_norm, self.model.norm_eps) * jax.nn.silu(widen(z_BTHV))
+        return self._branch_output(
+            self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out"), "attn_post_norm"
+        )
 
     def feed_forward(self, x_BTD: Array, context: Context) -> Array:
         if self.kind.experts:
@@ -91,14 +122,23 @@ class Block:
         return self.mlp(x_BTD)
 
     def mlp(self, x_BTD: Array) -> Array:
-        both_BTF = self.linear(self._branch_input(x_BTD, "mlp_norm"), "gate_up")
-        gate_BTF, up_BTF = self._weights.runtime.halves(both_BTF, "mlp")
-        return self._branch_output(self.linear(gated(gate_BTF, up_BTF, self.model), "down"), "mlp_post_norm")
+        y_BTD = self._gated_mlp(self._branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
+        return self._branch_output(y_BTD, "mlp_post_norm")
 
     def experts(self, x_BTD: Array, context: Context) -> Array:
         x_BTD = self._branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
+        if self.model.shared_expert_hidden:
+            mixed_BTD = mixed_BTD + self._shared_expert(x_BTD)
         return self._branch_output(mixed_BTD, "mlp_post_norm")
+
+    def _shared_expert(self, x_BTD: Array) -> Array:
+        y_BTD = self._gated_mlp(x_BTD, "shared_gate_up", "shared_down")
+        return y_BTD * jax.nn.sigmoid(self.linear(x_BTD, "shared_share")) if self.model.shared_expert_gate else y_BTD
+
+    def _gated_mlp(self, x_BTD: Array, gate_up: str, down: str) -> Array:
+        gate_BTF, up_BTF = self._weights.runtime.halves(self.linear(x_BTD, gate_up), "mlp")
+        return self.linear(gated(gate_BTF, up_BTF, self.model), down)
 
     def linear(self, x: Array, weight: str | Array, group: Group | None = None) -> Array:
         return self._weights.linear(x, weight, group)

@@ -27,6 +27,7 @@ from common.step.choices import loss_chunk_tokens
 from common.step.inputs import Inputs
 from common.step.objective import LookAhead, Objective, Terms, Tokens
 from jax_impl.attention.op import Attention
+from jax_impl.delta_rule import delta_rule
 from jax_impl.host import map_rows
 from jax_impl.layers import Buffers, Layers
 from jax_impl.linear import Arrays, Runtime, Weights
@@ -65,6 +66,7 @@ class Programs:
         self.trained = [entry for entry in table if entry.trains]
         self.sharding = Sharding(config, runtime.precision, mesh)
         self.model = Transformer(runtime, table, self.sharding.gather_block)
+        self.delta_rule = delta_rule(runtime, self._layout, device)
         self._loss = Loss(objective, runtime, loss_chunk_tokens(config, device))
 
         # Without check_vma, no collective is implied: a gradient is this rank's own until we reduce it.
@@ -183,7 +185,8 @@ class Programs:
         """`rope` is cosines over sines. The result is a pytree, so it can pass through `jit` and `checkpoint`."""
         cos, sin = rope if inputs.positions is None else rope[:, inputs.positions]
         attend = jax.tree_util.Partial(self.attention, documents=inputs.documents, parts=inputs.parts)
-        return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real)
+        recur = jax.tree_util.Partial(self.delta_rule, spans=inputs.spans)
+        return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real, recur)
 
     def teach(self, inputs: Inputs, masters: Arrays, rope: Array) -> Taught:
         """As the teacher of another model, within the step of that one, which has these inputs."""

@@ -6,7 +6,7 @@ import psutil
 
 from common.checkpoints.catalog import manifest_only
 from common.config.build import assemble
-from common.config.checks import check_config, check_length, hides_keys
+from common.config.checks import check_config, check_length, key_against_shared_prompts
 from common.config.keys import Settings, show
 from common.config.models import shared_ids
 from common.config.schema import Config, ModelConfig, Table
@@ -116,7 +116,7 @@ def _with_objective(kept: Settings, given: Settings) -> Settings:
     if not given.get("data.pairs", means_pairs or holds_pairs(given.get("data.train", ()))):
         return kept
     config = assemble(kept)
-    is_apart = config.run.plugins or hides_keys(config.model, config.data.seq_len)
+    is_apart = config.run.plugins or key_against_shared_prompts(config.model, config.data.seq_len)
     return {"data.share_prompts": not is_apart} | kept | {"data.pairs": True, "data.document_mask": True}
 
 

@@ -3,15 +3,17 @@
 B is rows, S a cache's slots, G key heads, R the query heads of each, and K the head size.
 """
 
+from collections import deque
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map_only
 
 from common.backend.decoding import Decoding, TokenShare
+from common.model.delta_rule import Tokens
 from torch_impl.attention.sinks import with_sinks
 from torch_impl.model import Context
 from torch_impl.parallel.mesh import Mesh
@@ -22,7 +24,7 @@ _eager = torch.compiler.set_stance("force_eager")  # or each length would be a n
 
 
 class Decoder:
-    """The blocks come in order, so each call of `attend` is for the next layer's cache."""
+    """The blocks come in order, so each call of `attend` or `recur` is for the next cache or memory."""
 
     @torch.no_grad()
     @_eager
@@ -32,6 +34,8 @@ class Decoder:
         self._decoding = decoding
         self._attention = programs.exchanges.attention(None, decoding.layout)
         self._caches: list[Tensor] = []  # by layer, keys over values: [2, B, S, G, K]
+        self._rule = programs.delta_rule
+        self._memories: deque[Any] = deque()
         self._fed = 0
         prompts = self._on_device(decoding.prompts(mesh.world.index))
 
@@ -40,7 +44,12 @@ class Decoder:
             self._caches.append(torch.stack([k, v])[:, rows, prompts.kept[window]])
             return self._attention.over_ring(window, q, k, v, sinks)
 
-        self._forward(prompts.tokens, prompts.rope, keep)
+        def remember(x: Tensor, filters: Tensor, *gates: Tensor) -> Tensor:
+            out, memory = self._rule.forward(Tokens(x, *gates), filters, prompts.spans)
+            self._memories.append(memory)
+            return out
+
+        self._forward(prompts.tokens, prompts.rope, keep, remember)
 
     @torch.no_grad()
     @_eager
@@ -52,15 +61,20 @@ class Decoder:
         def attend(window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
             return with_sinks(*self._attend(next(caches), new, window, q, k, v), sinks)[0].to(q.dtype).expand_as(q)
 
-        hidden = self._forward(new.tokens, new.rope, attend)
+        hidden = self._forward(new.tokens, new.rope, attend, self._recur)
         logits = widen(self._model.output_head().logits(hidden[:, 0]))
         return self._decoding.logits(self._mesh.world.gather(logits, "the logits")().cpu().numpy())
 
-    def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any) -> Tensor:
+    def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any, recur: Any) -> Tensor:
         def by_heads(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
             return self._attention.by_heads(partial(attend, window), q, k, v, sinks)
 
-        return self._model(tokens_BT.long(), Context(rope[0], rope[1], by_heads))[0]
+        return self._model(tokens_BT.long(), Context(rope[0], rope[1], by_heads, recur=recur))[0]
+
+    def _recur(self, x: Tensor, filters: Tensor, *gates: Tensor) -> Tensor:
+        out, memory = self._rule.step(Tokens(x, *gates), filters, self._memories.popleft())
+        self._memories.append(memory)
+        return out
 
     def _attend(
         self, cache: Tensor, new: TokenShare, window: int, q: Tensor, k: Tensor, v: Tensor
@@ -80,4 +94,4 @@ class Decoder:
         return merged.flatten(1, 2)[:, None], lse_BH1
 
     def _on_device(self, arrays: Any) -> Any:
-        return tree_map(partial(torch.tensor, device=self._mesh.device), arrays)
+        return tree_map_only(np.ndarray, partial(torch.tensor, device=self._mesh.device), arrays)

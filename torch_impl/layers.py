@@ -1,7 +1,7 @@
 """How the blocks run in training: recomputed, compiled and offloaded. None of it changes a result."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -26,13 +26,17 @@ def block_runs(runtime: Runtime, config: Config, device: torch.device) -> list[R
     run = _run_on_all_tokens if runtime.tp.size > 1 and may_mix_tokens(block_class, Block) else run_block
     kept = [ATTENTION] if speed.recompute == "selective" else []
     recomputed = _recomputing(run, speed.recompute, kept)
-    dense = partial(runtime.compile(recomputed), block_class)
-    if compiles_chunks_apart(config):
-        dense = partial(recomputed, _with_compiled_halves(block_class, runtime))
+    whole = partial(runtime.compile(recomputed), block_class)
     # A near tie could fall the other way the second time, and the backward pass would then meet other experts.
     keeps_choices = _recomputing(run, speed.recompute, [*kept, torch.ops.aten.topk.default])
-    with_experts = partial(keeps_choices, _with_compiled_halves(block_class, runtime))
-    runs: list[RunBlock] = [with_experts if kind.experts else dense for kind in layer_kinds(runtime.model)]
+
+    @cache
+    def run_of(kind: LayerKind) -> RunBlock:
+        if not (kind.experts or kind.recurrent or compiles_chunks_apart(config)):
+            return whole
+        return partial(keeps_choices if kind.experts else recomputed, _compiled_in_parts(block_class, runtime, kind))
+
+    runs = [*map(run_of, layer_kinds(runtime.model))]
     if speed.offload:
         offload = Offload(device, len(runs), fetches_ahead(config))
         runs = [partial(offload.run, layer, one) for layer, one in enumerate(runs)]
@@ -62,11 +66,8 @@ def _recomputing(run: Callable, recompute: str, kept: list[Any]) -> Callable:
     return keeping_more if kept else keeping_input
 
 
-def _with_compiled_halves(block_class: type[Block], runtime: Runtime) -> type[Block]:
-    """For a block that is not one graph. The experts' shapes follow the router, so experts.py sees to them."""
-
-    class HalfCompiled(block_class):  # type: ignore[valid-type, misc]
-        attention = runtime.compile(block_class.attention)
-        mlp = runtime.compile(block_class.mlp)
-
-    return HalfCompiled
+def _compiled_in_parts(block_class: type[Block], runtime: Runtime, kind: LayerKind) -> type[Block]:
+    """For a block that is not one graph. The experts' shapes follow the router, and a recurrence is a long loop."""
+    mixer = ("_delta_inputs", "_delta_output") if kind.recurrent else ("attention",)
+    methods = {name: runtime.compile(getattr(block_class, name)) for name in (*mixer, "mlp", "_shared_expert")}
+    return type("CompiledInParts", (block_class,), methods)

@@ -110,7 +110,7 @@ class Weights:
         return (linear.scattering if row.tp_axis == 1 else linear.gathering)(x, runtime.cast(weight, group))
 
     def _with_adapters(self, y: Tensor, x: Tensor, row: Parameter) -> Tensor:
-        outputs = list(y.split(list(row.part_rows), dim=-1))
+        outputs = list(y.split(row.projection_rows, dim=-1))
         for index, adapter in enumerate(row.adapters):
             if adapter:
                 thin = self._into_adapter(x, adapter.a, is_cut=row.tp_axis == 1) * self.runtime.model.lora.scale

@@ -5,17 +5,19 @@ What crosses ranks is inside `linear` and `attend`. layers.py compiles, recomput
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config.schema import Group
+from common.model.delta_rule import unpacked
 from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
+from common.model.parts.delta_net import DeltaHeads
 from common.model.rope import pairs_for
 from torch_impl.chunks import mlp_in_chunks
 from torch_impl.experts import mixture
@@ -24,6 +26,7 @@ from torch_impl.linear import Runtime, Weights
 from torch_impl.lora import embedded_changes, hashable
 from torch_impl.loss import Head
 from torch_impl.pointwise import gated, scaled
+from torch_impl.products import widen
 
 
 class Context(NamedTuple):
@@ -34,6 +37,7 @@ class Context(NamedTuple):
     attend: Callable[..., Tensor]  # from q, k, v, the window, and any sinks
     dropout_keys_BT: Tensor | None = None  # this and the next only in training, for all the tokens of tp's ranks
     is_real_BT: Tensor | None = None  # False for padding
+    recur: Any = None  # a `DeltaRule` along these tokens
 
     def in_layer(self, layer: int) -> "Context":
         keys_BT = self.dropout_keys_BT
@@ -45,10 +49,10 @@ def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
 
 
 def rotate(x_BTHK: Tensor, context: Context, pairs: slice = slice(None)) -> Tensor:
-    """RoPE. Element `i` of a head pairs with element `i + K/2`, and each pair turns by its position's angle."""
+    """RoPE. Of a head's first 2P elements, `i` pairs with `i + P`, and each pair turns by its position's angle."""
     cos, sin = context.cos_TK[..., None, pairs], context.sin_TK[..., None, pairs]
-    first, second = x_BTHK.to(cos.dtype).chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    first, second, *rest = x_BTHK.to(cos.dtype).split(cos.shape[-1], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, *rest], dim=-1)
 
 
 class Block:
@@ -68,8 +72,14 @@ class Block:
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
+        """The branch that mixes tokens."""
+        return self._delta_net(x_BTD, context) if self.kind.recurrent else self._softmax_attention(x_BTD, context)
+
+    def _softmax_attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model, tp = self.model, self._weights.tp
         q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
+        if model.attention_gate:
+            q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if model.qk_norm:
             q = self._head_norm(q, self.q_norm)
             k = self._head_norm(k, self.k_norm)
@@ -80,7 +90,27 @@ class Block:
         q = scaled(q, model.query_scale)
         sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
         out_BTHK = context.attend(q.to(v.dtype), k.to(v.dtype), v, self.kind.window, sinks_H)
+        if model.attention_gate:
+            out_BTHK = out_BTHK * torch.sigmoid(gate)
         return self._branch_output(self.linear(out_BTHK.flatten(2), "wo"), "attn_post_norm")
+
+    def _delta_net(self, x_BTD: Tensor, context: Context) -> Tensor:
+        qkv, z_BTHV, log_decay, strength = self._delta_inputs(x_BTD)
+        out_BTHV = context.recur(qkv, self._weights.values["delta_conv"], log_decay, strength)
+        return self._delta_output(out_BTHV, z_BTHV)
+
+    def _delta_inputs(self, x_BTD: Tensor) -> tuple[Tensor, ...]:
+        model, tp = self.model, self._weights.tp
+        projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
+        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, torch)
+        steps = F.softplus(a + tp.own_heads(self.delta_step_bias, 0), threshold=40)
+        return qkv, z_BTHV, -torch.exp(tp.own_heads(self.delta_log_rate, 0)) * steps, torch.sigmoid(widen(b))
+
+    def _delta_output(self, out_BTHV: Tensor, z_BTHV: Tensor) -> Tensor:
+        gated_BTHV = rms_norm(out_BTHV, self.delta_norm, self.model.norm_eps) * F.silu(widen(z_BTHV))
+        return self._branch_output(
+            self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out"), "attn_post_norm"
+        )
 
     def feed_forward(self, x_BTD: Tensor, context: Context) -> Tensor:
         if self.kind.experts:
@@ -90,14 +120,23 @@ class Block:
         return self.mlp(x_BTD)
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
-        both_BTF = self.linear(self._branch_input(x_BTD, "mlp_norm"), "gate_up")
-        gate_BTF, up_BTF = both_BTF.chunk(2, dim=-1)
-        return self._branch_output(self.linear(gated(gate_BTF, up_BTF, self.model), "down"), "mlp_post_norm")
+        y_BTD = self._gated_mlp(self._branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
+        return self._branch_output(y_BTD, "mlp_post_norm")
 
     def experts(self, x_BTD: Tensor, context: Context) -> Tensor:
         x_BTD = self._branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
+        if self.model.shared_expert_hidden:
+            mixed_BTD = mixed_BTD + self._shared_expert(x_BTD)
         return self._branch_output(mixed_BTD, "mlp_post_norm")
+
+    def _shared_expert(self, x_BTD: Tensor) -> Tensor:
+        y_BTD = self._gated_mlp(x_BTD, "shared_gate_up", "shared_down")
+        return y_BTD * torch.sigmoid(self.linear(x_BTD, "shared_share")) if self.model.shared_expert_gate else y_BTD
+
+    def _gated_mlp(self, x_BTD: Tensor, gate_up: str, down: str) -> Tensor:
+        gate_BTF, up_BTF = self.linear(x_BTD, gate_up).chunk(2, dim=-1)
+        return self.linear(gated(gate_BTF, up_BTF, self.model), down)
 
     def linear(self, x: Tensor, weight: str | Tensor, group: Group | None = None) -> Tensor:
         return self._weights.linear(x, weight, group)

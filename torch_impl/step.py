@@ -10,6 +10,7 @@ A step has four parts. The host only queues them, and waits once, for the result
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ from common.step.inputs import Inputs
 from common.step.objective import LookAhead, Terms, Tokens
 from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.op import Exchanges
+from torch_impl.delta_rule import delta_rule
 from torch_impl.fp8 import Rounded
 from torch_impl.host import Host
 from torch_impl.layers import block_runs
@@ -61,6 +63,7 @@ class Programs:
         table = layout.slices_at(mesh.world.index, parameters(config.model))
         self.model = Transformer(runtime, table, block_runs(runtime, config, mesh.device))
         self.exchanges = Exchanges(config, layout, mesh, kernel, runtime)
+        self.delta_rule = delta_rule(runtime, mesh)
         self._loss = Loss(setup.objective, runtime, loss_chunk_tokens(config, mesh.device.type))
         self._rounded_once = [row for row in table if rounded_once(config, row)]
         self._round = compile(Rounded.of)
@@ -174,7 +177,8 @@ class Programs:
         """`rope` is cosines over sines."""
         cos, sin = rope if inputs.positions is None else rope[:, inputs.positions]
         attend = self.exchanges.attention(inputs.documents, parts=inputs.parts)
-        return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real)
+        recur = partial(self.delta_rule, spans=inputs.spans) if self.model.runtime.model.is_recurrent else None
+        return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real, recur)
 
     @torch.no_grad()
     def teach(self, inputs: Inputs, rope: Tensor) -> Taught:

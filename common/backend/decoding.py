@@ -9,6 +9,7 @@ A layer's cache has slots for the prompt, and then slots for new tokens, which c
     | this rank's keys of the prompt | new tokens |
 
 Under a window both parts are at most that long, and a new token takes the slot of one that has left the window.
+A recurrent layer has no cache. Every rank gets the state that the prompt leaves, and carries it on.
 """
 
 from collections.abc import Collection, Sequence
@@ -19,6 +20,7 @@ import numpy as np
 
 from common.config.schema import Config
 from common.mesh.layout import Layout
+from common.mesh.spans import Spans, spans_of
 from common.model.layers import layer_kinds, narrow_windows
 from common.model.rope import rope_tables
 from common.step.backend import Backend
@@ -32,6 +34,7 @@ class PromptShare(NamedTuple):
     tokens: Any  # [rows, local_length], padded at the end
     rope: Any  # [2, local_length, pairs], cosines over sines
     kept: dict[int, Any]  # by window, [rows, slots]: the key that each slot starts with
+    spans: Spans | None  # for recurrent layers
 
 
 class TokenShare(NamedTuple):
@@ -57,14 +60,16 @@ class Decoding:
         self._prompts = prompts
         self._last = np.array([len(ids) - 1 for ids in prompts])
         self._room = most + -most % _ROOM_STEP
-        self._windows = sorted({kind.window for kind in layer_kinds(config.model)})
+        self._windows = sorted({kind.window for kind in layer_kinds(config.model) if not kind.recurrent})
 
     def prompts(self, rank: int) -> PromptShare:
         mine = [np.array(self._prompts[row], np.int32) for row in self._rows(rank)]
         padded = np.stack([np.pad(ids, (0, self.layout.seq_len - len(ids))) for ids in mine])
         positions = self.layout.positions(rank)
         kept = {w: np.pad(self._kept(rank, w), [(0, 0), (0, self._new_slots(w))]) for w in self._windows}
-        return PromptShare(padded[:, positions], self._rope(positions), kept)
+        stops = self._last[self._rows(rank)]
+        spans = spans_of(self.layout, rank, np.zeros_like(padded), stops) if self._config.model.is_recurrent else None
+        return PromptShare(padded[:, positions], self._rope(positions), kept, spans)
 
     def new_tokens(self, rank: int, number: int, tokens: np.ndarray) -> TokenShare:
         rows = self._rows(rank)

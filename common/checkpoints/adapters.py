@@ -229,7 +229,7 @@ def merged(read: StateReader, model: ModelConfig) -> StateReader:
             rows = np.array(trained_tokens(model))
             is_here = (first <= rows) & (rows < last)
             yield rows[is_here], whole(TOKEN_ROWS[parameter.name])[is_here]
-        by_part = np.split(np.arange(parameter.shape[0]), np.cumsum(parameter.part_rows))
+        by_part = np.split(np.arange(parameter.shape[0]), np.cumsum(parameter.projection_rows))
         for adapter, rows in zip(parameter.adapters, by_part, strict=False):
             if adapter and (is_here := (first <= rows) & (rows < last)).any():
                 a, b = (f"layers.{parameter.layer}.{leaf}" for leaf in adapter)

@@ -58,7 +58,16 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
         raise InputError("model.expert_layers gives no layer experts; change it, or use model.n_experts=0")
     if model.qk_norm_across_heads and not model.qk_norm:
         raise InputError("model.qk_norm_across_heads does nothing alone; add --model.qk_norm=true")
+    if model.shared_expert_hidden and not model.n_experts:
+        raise InputError("model.shared_expert_hidden stands beside other experts; give model.n_experts too")
+    if model.shared_expert_gate and not model.shared_expert_hidden:
+        raise InputError("model.shared_expert_gate does nothing alone; give model.shared_expert_hidden too")
+    key_heads = model.delta_key_heads or model.n_heads
+    _require_multiple("model.delta_value_heads", model.delta_value_heads, key_heads, "model.delta_key_heads")
     _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
+    _require_multiple("model.rope_dim", model.rope_dim, 2, "RoPE's pair size")
+    if model.rope_dim > model.head_dim:
+        raise InputError(f"model.rope_dim={model.rope_dim} exceeds model.head_dim={model.head_dim}; lower it")
     if rope.scaling in ("yarn", "llama3") and rope.original_context is None:
         raise InputError(f"rope.scaling={rope.scaling} needs rope.original_context, the length before the stretch")
     if rope.scaling == "yarn" and rope.beta_fast <= rope.beta_slow:
@@ -77,6 +86,11 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
         raise InputError(
             f"parallel.tp={parallel.tp} must divide model.n_heads={model.n_heads}; "
             f"try {_listed(divisors(model.n_heads))}"
+        )
+    if model.is_recurrent and model.delta_key_heads % parallel.tp:
+        raise InputError(
+            f"parallel.tp={parallel.tp} must divide model.delta_key_heads={model.delta_key_heads}; "
+            f"try {_listed(divisors(math.gcd(model.n_heads, model.delta_key_heads)))}"
         )
     world = parallel.ranks // parallel.tp
     if parallel.dp and parallel.shard_size and world % parallel.shard_size:
@@ -134,6 +148,8 @@ def check_length(seq_len: int, parallel: ParallelConfig) -> None:
 def _rough_size(model: ModelConfig) -> int:
     mlp = max(model.ffn_hidden, model.n_experts * model.expert_width)
     in_block = 2 * (model.n_heads + model.n_kv_heads) * model.head_dim + 3 * mlp
+    delta_heads = max(model.delta_value_heads, model.delta_key_heads, model.n_heads) * model.is_recurrent
+    in_block += 3 * model.shared_expert_hidden + 5 * delta_heads * max(model.delta_key_dim, model.delta_value_dim)
     return model.d_model * (model.n_layers * in_block + 2 * model.vocab_size)
 
 
@@ -186,16 +202,19 @@ def _check_documents(config: Config) -> None:
         raise InputError(f"data.eod_id={eod_id} must be below model.vocab_size={vocab_size}")
 
 
-def hides_keys(model: ModelConfig, seq_len: int) -> bool:
-    return any(0 < window < seq_len for window in model.windows[: model.n_layers])
+def key_against_shared_prompts(model: ModelConfig, seq_len: int) -> str | None:
+    """Under these, the rejected answer would have to follow its prompt directly."""
+    if model.is_recurrent:
+        return "model.delta_layers"
+    return "model.windows" if any(0 < window < seq_len for window in model.windows[: model.n_layers]) else None
 
 
 def _check_pairs(config: Config) -> None:
     data = config.data
     if data.pairs and config.distill.teacher:
         raise InputError("distill.teacher needs text or conversations, and the data holds pairs; drop that key")
-    if data.pairs and data.share_prompts and hides_keys(config.model, data.seq_len):
-        raise InputError("under model.windows two answers cannot share their prompt; give --data.share_prompts=false")
+    if data.pairs and data.share_prompts and (key := key_against_shared_prompts(config.model, data.seq_len)):
+        raise InputError(f"under {key} two answers cannot share their prompt; give --data.share_prompts=false")
 
 
 def _check_teacher(config: Config) -> None:
@@ -206,6 +225,12 @@ def _check_teacher(config: Config) -> None:
     try:
         check_model(teacher.model, teacher.rope)
         check_mesh(parallel, teacher.model)
+        if (
+            teacher.model.is_recurrent
+            and config.model.is_recurrent
+            and teacher.model.delta_conv != config.model.delta_conv
+        ):
+            raise InputError(f"model.delta_conv must be the student's, {config.model.delta_conv}; take another teacher")
     except InputError as error:
         raise InputError(f"for distill.teacher, {error}") from None
 

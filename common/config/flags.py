@@ -27,7 +27,7 @@ _ONE_INPUT = (
 )
 _LISTS_OF_TOOLS = ("tasks", "lengths", "depths")
 # These have an entry for each source or layer, so two of them cannot add up.
-_BY_POSITION = ("data.weights", "model.windows", "model.rope_layers", "model.expert_layers")
+_BY_POSITION = ("data.weights", "model.windows", "model.rope_layers", "model.expert_layers", "model.delta_layers")
 _UNSET = ("", "none", "auto", "[]")
 
 

@@ -24,7 +24,7 @@ A run records it, and keeps it at every resume.
 | unless you give | it is |
 |---|---|
 | `schedule.max_lr` | from `checkpoint.init_from`, 2e-5, or 2e-4 with LoRA; for pairs 1e-6, or 1e-5 |
-| `loss.balance_weight` | from `checkpoint.init_from`, the source's `router_aux_loss_coef` |
+| `loss.balance_weight` | from `checkpoint.init_from`, the source's `router_aux_loss_coef`, if that is at most 0.1 |
 | `train.steps` or `train.epochs` | 3 epochs of conversations, or 1 of pairs |
 | `train.global_batch_tokens` | 65,536, or a sixteenth of a small epoch; rounded up to whole micro-batches |
 | `schedule.warmup_steps` | 100, or a tenth of a shorter run |

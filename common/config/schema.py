@@ -6,7 +6,9 @@ from typing import Any, Literal
 
 Group = Literal["qkv", "wo", "mlp", "head"]
 Biased = Literal["qkv", "wo", "mlp", "experts"]
-Target = Literal["q", "k", "v", "o", "gate", "up", "down", "plugins"]
+Target = Literal[
+    "q", "k", "v", "o", "gate", "up", "down", "in_qkv", "in_z", "in_b", "in_a", "in_qkvz", "in_ba", "out", "plugins"
+]
 PROJECTIONS: tuple[Target, ...] = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -39,7 +41,9 @@ class RunConfig:
 class LoraConfig:
     rank: int = key(0, "train adapters of this rank, and freeze the model; 0: none", at_least=0, at_most=4096)
     alpha: float | None = key(None, "an adapter's output is scaled by alpha / rank; auto: twice the rank", above=0)
-    targets: tuple[Target, ...] = key(PROJECTIONS, "the projections that get an adapter; by default a plugin's too")
+    targets: tuple[Target, ...] = key(
+        PROJECTIONS, "the projections that get an adapter; by default also a family's own, and a plugin's"
+    )
     dropout: float = key(0.0, "the share of an adapter's inputs that training drops", at_least=0, below=1)
     tokens: tuple[int, ...] = key(
         (),
@@ -94,6 +98,25 @@ class ModelConfig:
     attention_scale: float | None = key(None, "multiplies attention's scores; auto: 1 / sqrt(head_dim)", above=0)
     residual_scale: float = key(1.0, "multiplies each branch's output", above=0)
     logit_divisor: float = key(1.0, "divides the logits", above=0)
+    rope_dim: int = key(0, "the first so many elements of a head are rotated; 0: all", at_least=0)
+    attention_gate: bool = key(False, "the queries' Linear also gives a sigmoid gate for attention's output")
+    shared_expert_hidden: int = key(0, "width of one more expert, which takes every token; 0: none", at_least=0)
+    shared_expert_gate: bool = key(False, "a sigmoid gate scales that expert's output")
+    delta_layers: tuple[bool, ...] = key(
+        (), "whether Gated DeltaNet takes attention's place, by layer. The list repeats"
+    )
+    delta_key_heads: int = key(0, "its heads of queries and keys; 0: n_heads", at_least=0)
+    delta_value_heads: int = key(0, "its heads of values, a multiple of those; 0: as many", at_least=0)
+    delta_key_dim: int = key(0, "size of its key heads; 0: head_dim", at_least=0)
+    delta_value_dim: int = key(0, "size of its value heads; 0: as the keys", at_least=0)
+    delta_conv: int = key(4, "tokens that its convolution sees, its own included", at_least=2, at_most=8)
+    delta_packing: Literal["apart", "by_head"] = key(
+        "apart", "its projections are stored, and adapted, as in Qwen3.5, or as in Qwen3-Next"
+    )
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(self.delta_layers[: self.n_layers])
 
     @property
     def query_scale(self) -> float:
@@ -150,7 +173,7 @@ class DataConfig:
     )
     pairs: bool = key(False, "the data holds preference pairs; shards of pairs switch it on")
     share_prompts: bool = key(
-        True, "a pair's prompt stands once for both answers; sliding windows and run.plugins switch it off"
+        True, "a pair's prompt stands once for both answers; windows, DeltaNet and run.plugins switch it off"
     )
 
 

@@ -59,6 +59,7 @@ class Layout:
     ep: int = 1
     layers: LayersByWindow = ONE_FULL_LAYER  # what the balance evens out
     shares_prompts: bool = False  # a document may be a pair, whose answers do not see each other
+    reach: int = 0  # of the convolution in any recurrent layers, a teacher's too
 
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
@@ -83,7 +84,8 @@ class Layout:
             windows=tuple(sorted({size for model in models for size in narrow_windows(model, config.data.seq_len)})),
             tp=parallel.tp,
             ep=parallel.ep,
-            layers=tuple(sorted(layers_by_window(config.model, config.data.seq_len).items())),
+            layers=tuple(sorted(layers_by_window(config.model, config.data.seq_len).items())) or ONE_FULL_LAYER,
+            reach=max((model.delta_conv - 1 for model in models if model.is_recurrent), default=0),
             shares_prompts=config.data.pairs and config.data.share_prompts,
         )
 
@@ -135,7 +137,7 @@ class Layout:
     @property
     def shortest_chunk(self) -> int:
         """Of a spine. Shorter ones would balance better, but a window would span more of them, and each costs a hop."""
-        reach, quarter = max(1, max(self.windows) - 1), max(1, self.ring_length // 4)
+        reach, quarter = max(1, max(self.windows, default=0) - 1), max(1, self.ring_length // 4)
         hops = min(-(-reach // quarter), 4)
         return min(-(-reach // hops), self.ring_length // 2)
 
@@ -154,7 +156,7 @@ class Layout:
     def chunks(self, documents: np.ndarray) -> np.ndarray:
         """For one row, [documents, 2n] sizes. Of each document, ring rank `r` holds chunks `r` and `2n - 1 - r`."""
         lengths = np.bincount(documents)
-        if self.moves_with_documents and self.windows:
+        if self.moves_with_documents and (self.windows or self.reach):
             return spine_chunks(tuple(lengths.tolist()), self.ring_size, self.layers, self.shortest_chunk)
         if self.moves_with_documents:
             return balanced_chunks(tuple(lengths.tolist()), self.ring_size)

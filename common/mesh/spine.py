@@ -1,8 +1,8 @@
-"""Balances packed documents for a model with sliding windows.
+"""Balances packed documents for a model with sliding windows or recurrent layers.
 
-Wherever a document is cut, a window's worth of keys must cross the cut. balance.py cuts each long document `2n - 1`
-times, so the traffic would grow with their number. Here the longest are laid end to end, as one spine, and it is the
-spine that is cut `2n - 1` times. That costs no more traffic than head-tail balance. The other documents stay whole.
+Wherever a document is cut, a window's worth of keys, or a state, must cross the cut. balance.py cuts each long document
+`2n - 1` times, so the traffic would grow with their number. Here the longest are laid end to end, as one spine, and
+that is cut `2n - 1` times, which costs no more traffic than head-tail balance. The other documents stay whole.
 
     the spine     aaaaaaaaaaaaaaaaaaaaaaaaaaa bbbbbbbbbbbbbbbb      whole:  cccc  ddd  ee
     its ranks     |   0    |  1  |  2  |   2   |   1    |  0  |              0     1    2

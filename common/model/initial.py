@@ -18,14 +18,23 @@ def initial_std(entry: Parameter, model: ModelConfig) -> float:
     return (model.init_std or INIT_STD) / math.sqrt(branches)
 
 
+def _from_uniform(draws: np.ndarray, parameter: Parameter) -> np.ndarray:
+    """From draws between -1 and 1. DeltaNet's heads start as Mamba-2's do, with memories of one to 1,000 tokens."""
+    if parameter.init == "log_rates":  # of 1 to 16
+        return np.log(8.5 + 7.5 * draws)
+    if parameter.init == "steps":  # whose softplus is 0.001 to 0.1
+        return np.log(np.expm1(10 ** (draws - 2)))
+    return draws / math.sqrt(parameter.shape[-1])  # as PEFT starts an adapter
+
+
 def initial_state(seed: int) -> StateReader:
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         if parameter.init in ("ones", "zeros"):
             return np.full(stop - start, parameter.init == "ones", np.float32)
         name_key = int.from_bytes(hashlib.sha256(parameter.name.encode()).digest()[:8], "little")
-        if parameter.init == "uniform":  # within 1 / sqrt(inputs), as PEFT starts an adapter
-            values = np.random.default_rng((seed, name_key)).uniform(-1, 1, parameter.size)[start:stop]
-            return (values / math.sqrt(parameter.shape[-1])).astype(np.float32)
+        if parameter.init != "normal":
+            draws = np.random.default_rng((seed, name_key)).uniform(-1, 1, parameter.size)[start:stop]
+            return _from_uniform(draws, parameter).astype(np.float32)
         # A generator for each block, so that a shard costs only its own size.
         blocks = [
             np.random.default_rng((seed, name_key, block)).standard_normal(_BLOCK, np.float32)

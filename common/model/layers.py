@@ -10,6 +10,7 @@ from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.model.parameters import Parameter
 from common.model.parts.attention import Attention
+from common.model.parts.delta_net import DeltaNet
 from common.model.parts.experts import Experts
 from common.model.parts.mlp import Mlp
 from common.model.parts.part import Part
@@ -20,7 +21,7 @@ from common.plugins import through_plugins
 class LayerKind:
     rope: bool = True  # False: its queries and keys are not rotated
     tag: str = ""  # a plugin's own name for a kind
-    mixer: Attention = Attention()  # noqa: RUF009  the part that mixes tokens
+    mixer: Attention | DeltaNet = Attention()  # noqa: RUF009  the part that mixes tokens
     ffn: Mlp | Experts = Mlp()  # noqa: RUF009  the part that takes each token alone
     frozen: tuple[str, ...] = ()  # patterns of the leaves that train.freeze names in this layer
 
@@ -30,7 +31,11 @@ class LayerKind:
 
     @property
     def window(self) -> int:
-        return self.mixer.window
+        return self.mixer.window if isinstance(self.mixer, Attention) else 0
+
+    @property
+    def recurrent(self) -> bool:
+        return isinstance(self.mixer, DeltaNet)
 
     @property
     def experts(self) -> bool:
@@ -47,11 +52,20 @@ def stock_kinds(model: ModelConfig) -> list[LayerKind]:
 
 @lru_cache(maxsize=8)  # the planner asks thousands of times
 def _stock_kinds(model: ModelConfig) -> list[LayerKind]:
-    patterns = (model.rope_layers or [True], model.windows or [0], model.expert_layers or [True])
+    patterns = (
+        model.rope_layers or [True],
+        model.windows or [0],
+        model.expert_layers or [True],
+        model.delta_layers or [False],
+    )
     by_layer = islice(zip(*map(cycle, patterns), strict=False), model.n_layers)
     return [
-        LayerKind(rope, mixer=Attention(window), ffn=Experts() if has_experts and model.n_experts else Mlp())
-        for rope, window, has_experts in by_layer
+        LayerKind(
+            rope or is_recurrent,  # which has no use for it
+            mixer=DeltaNet() if is_recurrent else Attention(window),
+            ffn=Experts() if has_experts and model.n_experts else Mlp(),
+        )
+        for rope, window, has_experts, is_recurrent in by_layer
     ]
 
 
@@ -82,8 +96,8 @@ def layers_by_part(model: ModelConfig) -> Counter[Part]:
 
 
 def layers_by_window(model: ModelConfig, length: float) -> Counter[int]:
-    """How many layers have each window. One that covers the whole length is no window, and counts under 0."""
-    return Counter(kind.window if kind.window < length else 0 for kind in layer_kinds(model))
+    """How many layers of attention have each window. One that covers the whole length is none, and counts under 0."""
+    return Counter(kind.window if kind.window < length else 0 for kind in layer_kinds(model) if not kind.recurrent)
 
 
 def narrow_windows(model: ModelConfig, length: int) -> list[int]:

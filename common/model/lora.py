@@ -10,10 +10,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from common.config.schema import LoraConfig, ModelConfig
+from common.config.schema import PROJECTIONS, LoraConfig, ModelConfig
 from common.errors import InputError
-from common.model.layers import LayerKind
+from common.model.layers import LayerKind, stock_kinds
 from common.model.parameters import Adapter, Parameter, matrix
+from common.model.parts.experts import SHARED
 
 TOKEN_ROWS = {"embed": "lora_embed_rows", "head": "lora_head_rows"}  # by a frozen matrix, the leaf of its changes
 
@@ -24,6 +25,13 @@ def with_adapters(block: list[Parameter], model: ModelConfig) -> list[Parameter]
         return block
     frozen = [replace(entry, trains=False, adapters=_adapters_of(entry, block, model)) for entry in block]
     return frozen + [thin for entry in frozen for thin in _thin_matrices(entry, model.lora.rank)]
+
+
+def own_projections(model: ModelConfig) -> list[str]:
+    """Those of this model that a Llama lacks."""
+    rows = (entry for kind in dict.fromkeys(stock_kinds(model)) for entry in kind.parameters(model))
+    names = dict.fromkeys(name.removeprefix(SHARED) for entry in rows for name in entry.projections)
+    return [name for name in names if name not in PROJECTIONS]
 
 
 def with_token_rows(entry: Parameter, model: ModelConfig) -> list[Parameter]:
@@ -39,7 +47,9 @@ def with_token_rows(entry: Parameter, model: ModelConfig) -> list[Parameter]:
 
 def _adapters_of(entry: Parameter, block: list[Parameter], model: ModelConfig) -> tuple[Adapter | None, ...]:
     targets = model.lora.targets
-    names: list[str | None] = [name if name in targets else None for name in entry.projections]
+    names: list[str | None] = [
+        name if name.removeprefix(SHARED) in targets else None for name in dict.fromkeys(entry.projections)
+    ]
     is_plugins_linear = not (entry.projections or entry.parts) and entry.group and len(entry.shape) == 2
     if is_plugins_linear and "plugins" in targets:
         names = [f"{entry.leaf}2" if _clashes(entry, block, model) else entry.leaf]
@@ -59,10 +69,10 @@ def _clashes(entry: Parameter, block: list[Parameter], model: ModelConfig) -> bo
 def _thin_matrices(entry: Parameter, rank: int) -> list[Parameter]:
     """B starts at zero, so a new adapter changes nothing. They are too small to be worth FSDP's gathers."""
     thin = []
-    for adapter, rows in zip(entry.adapters, entry.part_rows, strict=False):
+    for adapter, parts in zip(entry.adapters, entry.projection_parts, strict=False):
         if adapter:
             a = matrix(adapter.a, rank, entry.shape[1], entry.group)
-            b = matrix(adapter.b, rows, rank, entry.group)
+            b = replace(matrix(adapter.b, sum(parts), rank, entry.group), parts=parts if len(parts) > 1 else ())
             # The one that has the axis which parallel.tp cuts in the matrix is cut alike.
             thin.append(replace(a, init="uniform", cut_by_fsdp=False, tp_axis=1 if entry.tp_axis == 1 else None))
             thin.append(replace(b, init="zeros", cut_by_fsdp=False, tp_axis=0 if entry.tp_axis == 0 else None))

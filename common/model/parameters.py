@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -38,7 +40,7 @@ class Parameter:
     group: Group | None = None  # the precision group; None is never bf16
     layer: int | None = None
     # Where one of the next three is left out, it is that of a `matrix` or a `gain` of this shape.
-    init: Literal["normal", "ones", "zeros", "uniform"] | None = None
+    init: Literal["normal", "ones", "zeros", "uniform", "log_rates", "steps"] | None = None
     decays: bool | None = None
     cut_by_fsdp: bool | None = None  # along its first axis; otherwise every rank computes with its own whole copy
     optimizer: str = "adamw"  # under optim.kind=muon; otherwise AdamW takes all
@@ -52,8 +54,8 @@ class Parameter:
     slice: "Slice | None" = None  # where this is only what one rank computes with
     # What `linear` adds to its product.
     bias: str | None = field(default=None, compare=False)  # a leaf
-    projections: tuple[str, ...] = ()  # what lora.targets calls each part
-    adapters: tuple[Adapter | None, ...] = field(default=(), compare=False)  # of each part, if any has one
+    projections: tuple[str, ...] = ()  # what lora.targets calls each part; neighbours of one name are one
+    adapters: tuple[Adapter | None, ...] = field(default=(), compare=False)  # of each projection, if any has one
 
     def __post_init__(self) -> None:
         usual = _MATRIX if self.is_matrix else _GAIN
@@ -64,6 +66,16 @@ class Parameter:
     @property
     def part_rows(self) -> tuple[int, ...]:
         return self.parts or self.shape[:1]
+
+    @property
+    def projection_parts(self) -> list[tuple[int, ...]]:
+        """The rows of each projection's parts."""
+        named = zip(self.projections or range(len(self.part_rows)), self.part_rows, strict=True)
+        return [tuple(rows for _, rows in parts) for _, parts in groupby(named, itemgetter(0))]
+
+    @property
+    def projection_rows(self) -> list[int]:
+        return [*map(sum, self.projection_parts)]
 
     @property
     def name(self) -> str:

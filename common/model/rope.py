@@ -55,12 +55,16 @@ def rope_tables(rope: RopeConfig, model: ModelConfig, positions: np.ndarray) -> 
     """Cosines over sines, [2, positions, pairs]. Where windowed layers have a RoPE of their own, its pairs follow."""
     tables = []
     for one in [rope, RopeConfig(model.window_rope_theta)] if model.window_rope_theta else [rope]:
-        angles = np.multiply.outer(positions.astype(np.float64), frequencies(one, model.head_dim))
+        angles = np.multiply.outer(positions.astype(np.float64), frequencies(one, rotated_size(model)))
         tables.append(magnitude(one) * np.stack([np.cos(angles), np.sin(angles)]))
     return np.concatenate(tables, axis=-1)
 
 
+def rotated_size(model: ModelConfig) -> int:
+    return model.rope_dim or model.head_dim
+
+
 def pairs_for(model: ModelConfig, window: int) -> slice:
     """Those of `rope_tables` that turn a layer with this window."""
-    count = model.head_dim // 2
+    count = rotated_size(model) // 2
     return slice(count, None) if window and model.window_rope_theta else slice(count)

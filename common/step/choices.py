@@ -26,6 +26,11 @@ def loss_chunk_tokens(config: Config, device: str) -> int:
     return config.speed.loss_chunk_tokens or max(128, 1 << (logits // config.model.vocab_size).bit_length() >> 1)
 
 
+def delta_group_tokens(device: str) -> int:
+    """The tokens whose chunks DeltaNet takes at once: enough to fill a GPU, or few enough for a CPU's cache."""
+    return 512 if device == "cpu" else 2048
+
+
 def compiles(config: Config, device: str) -> bool:
     """Whether PyTorch compiles the blocks."""
     return device != "cpu" if config.speed.compile is None else config.speed.compile

@@ -7,6 +7,7 @@ import numpy as np
 
 from common.config.schema import Config
 from common.mesh.layout import Layout
+from common.mesh.spans import Spans, spans_of
 from common.model.dropout import token_keys
 from common.model.experts import balance_factors
 from common.step.backend import Scores, StepResult
@@ -27,6 +28,7 @@ class Inputs(NamedTuple):
     weights: Any = None  # [B, T]: each target's in the loss; in scoring, None where all targets count
     counted: Any = None  # []: how many of those are not 0; None where all targets count
     parts: Any = None  # [B, seq_len]: prompt, chosen or rejected, where a pair's answers share their prompt
+    spans: Any = None  # for recurrent layers; see common/mesh/spans.py
     # The rest only in training.
     extras: Any = None  # the objective's, by name, each [B, T]
     dropout_keys: Any = None  # [B, T]; see common/model/dropout.py
@@ -50,6 +52,8 @@ class Splitter:
         inputs = Inputs(tokens, targets, None, None if batch.documents is None else batch.documents[rows[..., 0]])
         if layout.has_moving_positions:
             inputs = inputs._replace(positions=positions.astype(np.int32))
+        if layout.reach:
+            inputs = inputs._replace(spans=self._spans(rank, inputs.documents, len(tokens)))
         if layout.shares_prompts and batch.answers is not None:
             parts = parts_of(batch.answers)[rows[..., 0]]
             inputs = inputs._replace(positions=batch.positions()[rows, positions], parts=parts)
@@ -57,6 +61,13 @@ class Splitter:
             counted = batch.counted[rows, positions]
             inputs = inputs._replace(weights=counted.astype(self.wide), counted=counted.sum((1, 2), np.int32))
         return inputs
+
+    def _spans(self, rank: int, documents: np.ndarray | None, micro_batches: int) -> Spans:
+        layout = self.layout
+        if documents is None and layout.cp == 1:
+            return Spans()
+        whole_rows = np.zeros((micro_batches, self.config.train.micro_batch_size, layout.seq_len), np.int32)
+        return spans_of(layout, rank, whole_rows if documents is None else documents)
 
     def for_training(self, batch: Batch, rank: int) -> Inputs:
         """A batch that does not say where it is from is that of step 0."""

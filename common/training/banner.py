@@ -17,7 +17,7 @@ from common.model.flops import active_size, attention_flops_per_token, step_flop
 from common.model.layers import layer_kinds, layers_by_part
 from common.model.parameters import rule_for
 from common.model.precision import SHORT_NAMES, Precision
-from common.model.rope import magnitude, yarn_ramp
+from common.model.rope import magnitude, rotated_size, yarn_ramp
 from common.model.table import parameters, trained
 from common.planning.choice import short_names
 from common.step.backend import Platform
@@ -28,7 +28,14 @@ Rows = Mapping[str, Sequence[str]]
 
 _ACTIVATIONS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "clamped": "clamped SwiGLU"}
 _SCALES = ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor")
-_VARIANTS = ("norms", "qk_norm_across_heads", "sinks", *_SCALES)  # named where they are not as in a Llama
+_VARIANTS = (
+    "norms",
+    "qk_norm_across_heads",
+    "sinks",
+    "attention_gate",
+    "rope_dim",
+    *_SCALES,
+)  # named where they are not as in a Llama
 
 
 def banner(config: Config, layout: Layout, backend: str, device: str, extra: Rows, anchor: int | None = None) -> str:
@@ -142,7 +149,7 @@ def _tuning(config: Config, total: int) -> list[str]:
 
 
 def describe_rope(rope: RopeConfig, model: ModelConfig) -> str:
-    text = _one_rope(rope, model.head_dim)
+    text = _one_rope(rope, rotated_size(model))
     if not (model.window_rope_theta and any(kind.window for kind in layer_kinds(model))):
         return text
     return (

@@ -12,15 +12,19 @@ from tests.backends.golden import DOCUMENTS, TEACHER, job_in
 from tests.support import TINY, column, train
 
 EXPERTS = {"model.n_experts": 4, "model.expert_hidden": 12, "model.expert_layers": (True, False)}
+EXPERTS |= {"model.shared_expert_hidden": 6, "model.shared_expert_gate": True}
 VARIANTS = {"norms": "both", "qk_norm": True, "qk_norm_across_heads": True, "sinks": True, "activation": "clamped"}
 VARIANTS |= {"window_rope_theta": 50, "embedding_scale": 3, "attention_scale": 0.3, "logit_divisor": 2}
 VARIANTS = {f"model.{name}": value for name, value in VARIANTS.items()}
+DELTA = {"model.delta_layers": (False, True, False), "model.delta_key_heads": 2, "model.delta_value_heads": 4}
+DELTA |= {"model.delta_value_dim": 6, "model.attention_gate": True, "model.rope_dim": 4}
 WHAT = {
     "documents": DOCUMENTS,
     "whole packing": DOCUMENTS | {"data.packing": "whole"},
     "windows": {"model.windows": (3, 3, 0)},
     "biases": {"model.biases": ("qkv", "wo", "mlp", "experts")},
     "other families": VARIANTS,
+    "DeltaNet": DELTA,
     "tied": {"model.tie_embeddings": True},
     "experts": EXPERTS,
     "Muon": {"optim.kind": "muon"},
@@ -96,9 +100,13 @@ def covering_jobs():
         yield job
 
 
-def test_only_fp8_in_fp64_and_a_shared_prompt_under_windows_are_refused():
+def test_only_fp8_in_fp64_and_a_shared_prompt_under_windows_or_delta_net_are_refused():
     pairs = [pair for pair in combinations(FEATURES, 2) if settings_of(pair) is not None]
-    assert [pair for pair in pairs if not can_run(pair)] == [("windows", "pairs"), ("fp64", "FP8")]
+    assert [pair for pair in pairs if not can_run(pair)] == [
+        ("windows", "pairs"),
+        ("DeltaNet", "pairs"),
+        ("fp64", "FP8"),
+    ]
     with pytest.raises(InputError, match=r"use precision\.fp8_layers=none"):
         config_of(settings_of(("fp64", "FP8")))
 

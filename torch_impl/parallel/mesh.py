@@ -29,7 +29,7 @@ class Mesh:
     replica: Group
     tp: Group = ALONE
     ep: Group = ALONE
-    sequence: Group = ALONE  # the ranks of cp, where experts or pairs need sums over a row
+    sequence: Group = ALONE  # the ranks of cp, where experts, pairs or a recurrence need them
     other_holders: Mapping[Holders, tuple[Group, Group]] = field(default_factory=dict)
 
     def of(self, holders: Holders) -> "Mesh":
@@ -85,7 +85,7 @@ def mesh_of(
         mesh = replace(mesh, ep=group("ep", layout.groups_over(EP_AXES)))
         shard = group("shard of experts", layout.groups_over(OF_EXPERTS.shard))
         others[OF_EXPERTS] = shard, group("replica of experts", layout.groups_over(OF_EXPERTS.replica))
-    if config.model.n_experts or config.data.pairs:
+    if config.model.n_experts or config.data.pairs or layout.reach:
         mesh = replace(mesh, sequence=group("sequence", layout.sequence_groups()))
     return replace(mesh, other_holders=others)
 

@@ -14,9 +14,10 @@ class Attention(Part):
     window: int = 0  # the keys that a query sees, its own included; 0: all
 
     def parameters(self, model: ModelConfig) -> list[Parameter]:
+        """With a gate, each head's queries are followed by its gate."""
         queries = model.n_heads * model.head_dim
         keys = model.n_kv_heads * model.head_dim
-        rows = from_stream(model, "qkv", "qkv", q=queries, k=keys, v=keys)
+        rows = from_stream(model, "qkv", "qkv", q=2 * queries if model.attention_gate else queries, k=keys, v=keys)
         if model.qk_norm:
             sizes = (queries, keys) if model.qk_norm_across_heads else (model.head_dim, model.head_dim)
             rows += map(gain, ("q_norm", "k_norm"), sizes)

@@ -4,7 +4,9 @@ from dataclasses import dataclass, replace
 
 from common.config.schema import ModelConfig
 from common.model.parameters import Parameter, matrix
-from common.model.parts.part import Part, Widths, between_norms, with_bias
+from common.model.parts.part import Part, Widths, between_norms, from_stream, into_stream, with_bias
+
+SHARED = "shared_"  # before the shared expert's projections, which `lora.targets` names as an MLP's
 
 
 @dataclass(frozen=True)
@@ -21,11 +23,20 @@ class Experts(Part):
         ]
         if "experts" in model.biases:
             rows = [row for weight in rows for row in with_bias(weight)]
+        if shared := model.shared_expert_hidden:
+            plain = replace(model, biases=())
+            rows += from_stream(plain, "shared_gate_up", "mlp", shared_gate=shared, shared_up=shared)
+            rows += into_stream(plain, "shared_down", "mlp", "shared_down", shared)
+        if model.shared_expert_gate:
+            rows.append(Parameter("shared_share", (1, width), cut_by_fsdp=False))
         return between_norms(model, "mlp", rows)
 
     def widths(self, model: ModelConfig) -> Widths:
         copies = model.experts_per_token
-        return Widths(hidden=copies * model.expert_width, dispatched=copies * model.d_model)
+        return Widths(
+            hidden=copies * model.expert_width + model.shared_expert_hidden, dispatched=copies * model.d_model
+        )
 
     def describe(self, model: ModelConfig) -> str:
-        return f"{model.experts_per_token} of {model.n_experts} experts of width {model.expert_width}"
+        shared = f", and a shared one of {model.shared_expert_hidden}," if model.shared_expert_hidden else ""
+        return f"{model.experts_per_token} of {model.n_experts} experts of width {model.expert_width}{shared}"

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from common.checkpoints.stored import Stored
 from common.config.build import assemble
-from common.config.checks import divisors, hides_keys
+from common.config.checks import divisors, key_against_shared_prompts
 from common.config.keys import KEYS, Settings
 from common.config.schedule import decay_steps
 from common.config.schema import Config, LossConfig, ScheduleConfig
@@ -30,7 +30,11 @@ def following_the_data(patterns: Sequence[str], settings: Settings) -> Settings:
     if not holds_pairs(patterns):
         return {"data.document_mask": True, "data.pairs": False}
     config = assemble(settings)
-    is_apart = not config.data.share_prompts or config.run.plugins or hides_keys(config.model, config.data.seq_len)
+    is_apart = (
+        not config.data.share_prompts
+        or config.run.plugins
+        or key_against_shared_prompts(config.model, config.data.seq_len)
+    )
     return {"data.document_mask": True, "data.pairs": True, "data.share_prompts": not is_apart}
 
 

@@ -22,6 +22,7 @@ from common.errors import InputError
 from common.files import user_path
 from common.model.families import FAMILIES
 from common.model.families.base import Wrapper
+from common.model.lora import own_projections
 from common.planning.space import MESH_KEYS
 from common.plugins import is_file, load_plugins, plugin_name
 from common.training.start.defaults import (
@@ -303,8 +304,10 @@ def _with_defaults(origin: Origin) -> Origin:
     has_pairs = (origin.inherited | chosen | origin.asked).get("data.pairs", False)
     if stored and origin.kind == "init":
         chosen |= _without(from_a_trained_model(stored, settings.get("lora.rank", 0), has_pairs), settings)
-    if settings.get("run.plugins") and settings.get("lora.rank") and "lora.targets" not in settings:
-        chosen["lora.targets"] = (*PROJECTIONS, "plugins")
+    if settings.get("lora.rank") and "lora.targets" not in settings:
+        of_plugins = ["plugins"] if settings.get("run.plugins") else []
+        if others := [*own_projections(assemble(settings).model), *of_plugins]:
+            chosen["lora.targets"] = (*PROJECTIONS, *others)
     if not ("train.steps" in settings or "train.epochs" in settings) and holds_conversations(data):
         chosen["train.epochs"] = EPOCHS_OF_PAIRS if has_pairs else EPOCHS_OF_CONVERSATIONS
     if stored and settings.get("rope.scaling") in ("yarn", "llama3") and not settings.get("rope.original_context"):

@@ -62,9 +62,10 @@ def test_the_rate_follows_where_the_run_starts(base, tmp_path, asked, rate):
     assert config.schedule.max_lr == rate
 
 
-def test_the_balance_weight_is_the_sources(tmp_path):
-    save_llama(tmp_path, "Mixtral", num_local_experts=2, router_aux_loss_coef=0.02)
-    assert twinring.load_config(None, {"checkpoint.init_from": str(tmp_path)}).loss.balance_weight == 0.02
+@pytest.mark.parametrize(("stated", "taken"), [(0.02, 0.02), (0.9, 0.01)])
+def test_the_balance_weight_is_the_sources_unless_it_would_outweigh_the_loss(tmp_path, stated, taken):
+    save_llama(tmp_path, "Mixtral", num_local_experts=2, router_aux_loss_coef=stated)
+    assert twinring.load_config(None, {"checkpoint.init_from": str(tmp_path)}).loss.balance_weight == taken
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,53 @@
+"""JAX's operations for common/model/delta_rule.py. torch_impl/delta_rule.py matches it."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.ad_checkpoint import checkpoint_name
+
+from common.mesh.layout import Layout
+from common.model.delta_rule import DeltaRule, Ops
+from common.model.parts.delta_net import DeltaHeads
+from common.step.choices import delta_group_tokens
+from jax_impl.linear import Runtime
+from jax_impl.parallel.mesh import AXES
+
+
+def delta_rule(runtime: Runtime, layout: Layout, device: str) -> DeltaRule:
+    # Under bf16 the chunks' products take tensor cores, at three more digits than bf16 has. The sums stay fp32.
+    precision = "tensorfloat32" if runtime.precision.attention == "bfloat16" else "highest"
+
+    def recomputed(function: Callable) -> Callable:
+        return jax.checkpoint(jax.default_matmul_precision(precision)(function), prevent_cse=False)
+
+    ops = Ops(
+        xp=jnp,
+        scan=jax.lax.scan,
+        fused=lambda function: function,
+        recomputed=recomputed,
+        kept=partial(checkpoint_name, name="attention"),
+        arange=jnp.arange,
+        cast=jnp.astype,
+        pad=lambda x, before, after: jnp.pad(x, [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2)),
+        silu=jax.nn.silu,
+        invert=_invert,
+        gather=partial(jax.lax.all_gather, axis_name=AXES, axis_index_groups=layout.sequence_groups()),
+    )
+    return DeltaRule(ops, DeltaHeads.of(runtime.model, runtime.tp.size), delta_group_tokens(device))
+
+
+@jax.custom_jvp
+def _invert(lower: Array) -> Array:
+    identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
+    return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
+
+
+@_invert.defjvp
+def _change_of_inverse(lower: Any, change: Any) -> tuple[Array, Array]:
+    """Two matmuls, where autodiff would solve again."""
+    inverse = _invert(*lower)
+    return inverse, -inverse @ jnp.tril(change[0], -1) @ inverse

@@ -1,0 +1,71 @@
+"""PyTorch's operations for common/model/delta_rule.py. jax_impl/delta_rule.py matches it."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.checkpoint import checkpoint
+
+from common.model.delta_rule import DeltaRule, Ops
+from common.model.parts.delta_net import DeltaHeads
+from common.step.choices import delta_group_tokens
+from torch_impl.linear import Runtime
+from torch_impl.parallel.group import Group
+from torch_impl.parallel.mesh import Mesh
+
+
+def delta_rule(runtime: Runtime, mesh: Mesh) -> DeltaRule:
+    ops = Ops(
+        xp=torch,
+        scan=_scan,
+        fused=cache(runtime.compile),
+        recomputed=lambda function: partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False),
+        kept=lambda x: x,
+        arange=partial(torch.arange, device=mesh.device),
+        cast=Tensor.to,
+        pad=_pad,
+        silu=F.silu,
+        invert=_invert,
+        gather=partial(_Gathered.apply, mesh.sequence),
+    )
+    return DeltaRule(ops, DeltaHeads.of(runtime.model, runtime.tp.size), delta_group_tokens(mesh.device.type))
+
+
+def _scan(body: Callable[[Any, Any], tuple[Any, Any]], state: Any, stacked: Any) -> tuple[Any, Any]:
+    """With `unbind`, whose gradient is one `stack`. Each index's would be as large as the whole tensor."""
+    leaves, structure = tree_flatten(stacked)
+    columns = [[None] * len(leaves[0]) if x is None else x.unbind() for x in leaves]
+    results = []
+    for given in zip(*columns, strict=True):
+        state, result = body(state, tree_unflatten(given, structure))
+        results.append(result)
+    leaves, structure = tree_flatten(results[0])
+    by_leaf = zip(*(tree_flatten(result)[0] for result in results), strict=True)
+    return state, tree_unflatten([None if one[0] is None else torch.stack(one) for one in by_leaf], structure)
+
+
+def _pad(x: Tensor, before: int, after: int) -> Tensor:
+    return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after)) if before or after else x
+
+
+def _invert(lower: Tensor) -> Tensor:
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    return torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
+
+
+class _Gathered(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, ranks: Group, mine: Tensor) -> Tensor:
+        ctx.ranks = ranks
+        return ranks.gather(mine.contiguous(), "DeltaNet's spans")()
+
+    @staticmethod
+    def backward(ctx: Any, gradients: Tensor) -> tuple[None, Tensor]:
+        gradients = gradients.contiguous()
+        mine = gradients[0].clone()
+        ctx.ranks.reduce_scatter(mine.view(-1), gradients.view(-1), "DeltaNet's spans")()
+        return None, mine
