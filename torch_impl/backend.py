@@ -155,6 +155,8 @@ class TorchBackend:
         on_host = {name: getattr(inputs, name) for name in ("documents", "parts", "counted")}
         leaving = inputs._replace(**as_indices, **dict.fromkeys(on_host))
         moved = tree_map_only(np.ndarray, self._to_device, leaving)._replace(**on_host)
+        if inputs.spans and (crossings := inputs.spans.crossings):
+            moved = moved._replace(spans=moved.spans._replace(on_host=(crossings.entering, crossings.leaving)))
         return [tree_map_only((Tensor, np.ndarray), itemgetter(i), moved) for i in range(len(inputs.tokens))]
 
     def _to_device(self, values: np.ndarray) -> Tensor:

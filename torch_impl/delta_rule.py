@@ -19,20 +19,28 @@ from torch_impl.parallel.mesh import Mesh
 
 
 def delta_rule(runtime: Runtime, mesh: Mesh) -> DeltaRule:
+    heads = DeltaHeads.of(runtime.model, runtime.tp.size)
+    return plain_rule(heads, mesh.device, cache(runtime.compile), partial(_Gathered.apply, mesh.sequence))
+
+
+def plain_rule(
+    heads: DeltaHeads, device: torch.device, fused: Callable = lambda f: f, gather: Callable = lambda x: x[None]
+) -> DeltaRule:
+    """By default it is eager, and on one rank."""
     ops = Ops(
         xp=torch,
         scan=_scan,
-        fused=cache(runtime.compile),
+        fused=fused,
         recomputed=lambda function: partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False),
         kept=lambda x: x,
-        arange=partial(torch.arange, device=mesh.device),
+        arange=partial(torch.arange, device=device),
         cast=Tensor.to,
         pad=_pad,
         silu=F.silu,
         invert=_invert,
-        gather=partial(_Gathered.apply, mesh.sequence),
+        gather=gather,
     )
-    return DeltaRule(ops, DeltaHeads.of(runtime.model, runtime.tp.size), delta_group_tokens(mesh.device.type))
+    return DeltaRule(ops, heads, delta_group_tokens(device.type))
 
 
 def _scan(body: Callable[[Any, Any], tuple[Any, Any]], state: Any, stacked: Any) -> tuple[Any, Any]:

@@ -25,16 +25,16 @@ def block_runs(runtime: Runtime, config: Config, device: torch.device) -> list[R
     block_class = through_plugins("torch_block", Block, apply=config.model.takes_plugins)
     run = _run_on_all_tokens if runtime.tp.size > 1 and may_mix_tokens(block_class, Block) else run_block
     kept = [ATTENTION] if speed.recompute == "selective" else []
-    recomputed = _recomputing(run, speed.recompute, kept)
-    whole = partial(runtime.compile(recomputed), block_class)
-    # A near tie could fall the other way the second time, and the backward pass would then meet other experts.
-    keeps_choices = _recomputing(run, speed.recompute, [*kept, torch.ops.aten.topk.default])
+    whole = partial(runtime.compile(_recomputing(run, speed.recompute, kept)), block_class)
 
     @cache
     def run_of(kind: LayerKind) -> RunBlock:
         if not (kind.experts or kind.recurrent or compiles_chunks_apart(config)):
             return whole
-        return partial(keeps_choices if kind.experts else recomputed, _compiled_in_parts(block_class, runtime, kind))
+        own: list[Any] = [] if kind.recurrent else [*kept]  # looking for attention would slow each of its launches
+        if kind.experts:  # a near tie could fall the other way the second time, and meet other experts
+            own.append(torch.ops.aten.topk.default)
+        return partial(_recomputing(run, speed.recompute, own), _compiled_in_parts(block_class, runtime, kind))
 
     runs = [*map(run_of, layer_kinds(runtime.model))]
     if speed.offload:

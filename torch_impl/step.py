@@ -26,6 +26,7 @@ from common.step.objective import LookAhead, Terms, Tokens
 from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.op import Exchanges
 from torch_impl.delta_rule import delta_rule
+from torch_impl.fla_rule import fastest_rule
 from torch_impl.fp8 import Rounded
 from torch_impl.host import Host
 from torch_impl.layers import block_runs
@@ -64,6 +65,8 @@ class Programs:
         self.model = Transformer(runtime, table, block_runs(runtime, config, mesh.device))
         self.exchanges = Exchanges(config, layout, mesh, kernel, runtime)
         self.delta_rule = delta_rule(runtime, mesh)
+        if config.model.is_recurrent and mesh.device.type == "cuda" and precision.attention == "bfloat16":
+            self.delta_rule = fastest_rule(self.delta_rule, setup, mesh.device)
         self._loss = Loss(setup.objective, runtime, loss_chunk_tokens(config, mesh.device.type))
         self._rounded_once = [row for row in table if rounded_once(config, row)]
         self._round = compile(Rounded.of)

@@ -33,6 +33,7 @@ class Crossings(NamedTuple):
 class Spans(NamedTuple):
     depth: Any = None  # [B, T]: the tokens before each in its span; None where every row is one span
     crossings: Crossings | None = None
+    on_host: Any = None  # a copy of `entering` and `leaving`, for kernels that are planned there
 
 
 def slot_count(layout: Layout) -> int:

@@ -95,6 +95,10 @@ def layers_by_part(model: ModelConfig) -> Counter[Part]:
     return Counter(part for kind in layer_kinds(model) for part in kind.parts)
 
 
+def recurrent_layers(model: ModelConfig) -> int:
+    return sum(kind.recurrent for kind in layer_kinds(model)) if model.is_recurrent else 0
+
+
 def layers_by_window(model: ModelConfig, length: float) -> Counter[int]:
     """How many layers of attention have each window. One that covers the whole length is none, and counts under 0."""
     return Counter(kind.window if kind.window < length else 0 for kind in layer_kinds(model) if not kind.recurrent)

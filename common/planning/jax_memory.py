@@ -4,6 +4,7 @@ from common.config.schema import Config
 from common.kernels.workspace import attention_workspace_bytes
 from common.mesh.layout import Layout
 from common.model.precision import BYTES, Precision
+from common.planning.recurrence import Recurrence
 from common.planning.tensors import (
     NO_TEACHER,
     Teaching,
@@ -35,7 +36,11 @@ class JaxMemory:
         exchanged = (layout.all_to_all_size > 1) * (x.rotated + x.queries)
         of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched + x.from_mlp
         whole_block = x.stream + x.projected + exchanged + x.attended + x.from_wo + of_mlp + self._inputs_in_fp8()
-        self.kept = x.kept(config.speed.recompute, whole_block)
+        self._recurrence = r = Recurrence.of(config, layout, precision, device)
+        results = x.stream + r.read + r.states
+        recurrent_block = results + r.convolved + 2 * r.values + r.gathered + x.from_wo + of_mlp
+        of_recurrent = {"none": recurrent_block, "selective": results, "full": x.stream}[config.speed.recompute]
+        self.kept = r.mean(x.kept(config.speed.recompute, whole_block), of_recurrent)
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
@@ -73,7 +78,9 @@ class JaxMemory:
         x, tp = self._tensors, self._layout.tp
         of_tp = 2 * tp * x.into_mlp if tp > 1 else 0
         of_mlp = x.chunked * (of_tp + x.dispatched + max(3 * x.hidden, x.dispatched))
-        in_block = 2 * x.stream + max(of_mlp, x.projected + x.rotated + x.widening * x.queries)
+        r = self._recurrence
+        of_recurrence = r.convolved + 2 * r.values + r.read + r.group / 2
+        in_block = 2 * x.stream + max(of_mlp, of_recurrence, x.projected + x.rotated + x.widening * x.queries)
         block = as_computed(largest_block(of_rank(self._config, self._layout, trains=False)), self._precision)
         logits = x.logits * BYTES[self._precision.dtype("head")]
         return Teaching(in_block + block, tp * x.into_head, logits)
@@ -102,6 +109,9 @@ class JaxMemory:
         x, layout = self._tensors, self._layout
         of_attention = x.stream + x.into_qkv + self._config.model.qk_norm * x.projected + x.rotated + x.attended
         of_attention += (layout.all_to_all_size > 1) * x.queries
+        if (r := self._recurrence).share:
+            of_recurrence = x.stream + x.into_qkv + r.convolved + 2 * r.values + r.read + r.gathered + r.group / 2
+            of_attention = max(of_attention, of_recurrence)
         of_mlp = x.from_wo + x.into_mlp + 3 * x.hidden
         if x.dispatched:
             of_mlp = 2 * x.stream + x.into_mlp + 4 * x.hidden + 2 * x.dispatched

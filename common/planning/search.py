@@ -141,14 +141,14 @@ class Search:
         return round(self._once((frame, stretch), together) + recomputing, _DIGITS)
 
     def _compute_s(self, frame: Point, saving: Saving) -> float:
-        """With the ranks in balance, it is the same on every mesh."""
+        """With the ranks in balance, it is the same on every mesh, but for a recurrence's wider state."""
 
         def in_balance() -> float:
             config = self._space.config_at(frame._replace(saving=saving))
             config = replace(config, parallel=replace(config.parallel, load_balance="headtail"))
             return time_of(config, self._backend, self._card, self._mfu).compute_s
 
-        return self._once(saving, in_balance)
+        return self._once((saving, frame.mesh.cp > 1 and self._space.config.model.is_recurrent), in_balance)
 
     def _least_state(self, point: Point) -> Need:
         def without_a_step() -> Need:

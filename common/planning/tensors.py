@@ -6,9 +6,10 @@ from typing import NamedTuple
 
 from common.config.schema import Config, ModelConfig
 from common.mesh.layout import OF_EXPERTS, Layout, kv_heads_of_rank
-from common.model.layers import layers_by_part
+from common.model.layers import layers_by_part, recurrent_layers
 from common.model.parameters import Parameter
-from common.model.parts.part import Widths
+from common.model.parts.attention import Attention
+from common.model.parts.part import Part, Widths
 from common.model.precision import BYTES, Precision
 from common.model.slices import first_slices
 from common.model.table import head_trains
@@ -26,6 +27,7 @@ class Tensors:
     queries: float
     keys: float  # as the projection gives them; the values are the same
     sent_keys: float  # with the copies that an all-to-all needs
+    gate: float  # of attention's output
     attended: float  # attention's output and log-sum-exp
     from_wo: float
     into_mlp: float
@@ -56,6 +58,7 @@ class Tensors:
             queries=queries,
             keys=keys,
             sent_keys=keys * layout.kv_repeats(kv_heads) * kv_heads * layout.tp / model.n_kv_heads,
+            gate=model.attention_gate * queries,
             attended=queries + widths.log_sum_exp * wide,
             from_wo=model.d_model * wo,
             into_mlp=model.d_model * mlp,
@@ -71,7 +74,7 @@ class Tensors:
 
     @property
     def projected(self) -> float:
-        return self.queries + 2 * self.keys
+        return self.queries + self.gate + 2 * self.keys
 
     @property
     def rotated(self) -> float:
@@ -96,9 +99,16 @@ NO_TEACHER = Teaching()
 
 
 def _of_mean_block(model: ModelConfig) -> Widths:
-    """It stands for every kind."""
-    by_part = [[layers * width for width in part.widths(model)] for part, layers in layers_by_part(model).items()]
-    return Widths(*(sum(column) / model.n_layers for column in zip(*by_part, strict=True)))
+    """It stands for every kind. Attention's widths are the mean of the layers that have it."""
+    by_part = [
+        [layers * width / _alike(model, part) for width in part.widths(model)]
+        for part, layers in layers_by_part(model).items()
+    ]
+    return Widths(*map(sum, zip(*by_part, strict=True)))
+
+
+def _alike(model: ModelConfig, part: Part) -> int:
+    return model.n_layers - (recurrent_layers(model) if isinstance(part, Attention) else 0)
 
 
 def of_rank(config: Config, layout: Layout, trains: bool = True) -> list[Parameter]:

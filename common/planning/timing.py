@@ -13,17 +13,20 @@ from common.mesh.window import Chain
 from common.model import muon
 from common.model.experts import ROOM, expert_layers
 from common.model.flops import attention_flops_by_window, forward_flops_per_token, matmul_flops_per_token
-from common.model.layers import layers_by_window
+from common.model.layers import layers_by_window, recurrent_layers
 from common.model.parameters import Parameter, rule_for
+from common.model.parts.delta_net import DeltaHeads
 from common.model.precision import BYTES, Precision
 from common.model.slices import first_slices
 from common.model.table import trained
 from common.planning.memory import offloaded
+from common.planning.recurrence import leaving_bytes
 from common.step.choices import fetches_ahead
 
 DEFAULT_MFU = 0.45
 LINK_EFFICIENCY = 0.7
 FP8_SPEEDUP = 1.2  # of a Linear: twice the rate, less the passes that scale and round its operands
+_RECURRENCE_SLOWDOWN = 2  # its products are at best in TF32, at half the rate
 
 
 class Transfer(NamedTuple):
@@ -104,10 +107,12 @@ def _through_model(
     if not layout.headtail:
         attention_s *= (2 * layout.ring_size - 1) / layout.ring_size  # all wait for the last rank
     windows_s = sum(flops.values()) * of_attention
-    compute_s = matmul_s + attention_s + windows_s
+    recurrence_s = _recurrence_flops(config, layout, backend, passes) * seconds_a_flop
+    compute_s = matmul_s + attention_s + windows_s + recurrence_s
     transfers = [
         *_of_attention(config, layout, card, attention_s, passes),
         _of_windows(config, layout, card, windows_s, passes),
+        _of_spans(config, layout, card, passes),
         *_of_slices(config, layout, backend, card, matmul_s, passes),
         *_of_state(config, layout, backend, card, compute_s, passes),
     ]
@@ -130,6 +135,25 @@ def _matmul_flops(config: Config, passes: _Passes) -> float:
     return flops
 
 
+def _recurrences(backend: str, passes: _Passes) -> int:
+    """How often a block runs it forward. Under selective recomputation only JAX keeps its results."""
+    return passes.attention if backend == "jax" else passes.linears
+
+
+def _recurrence_flops(config: Config, layout: Layout, backend: str, passes: _Passes) -> float:
+    """A token's, with one in fp32 as more than one. The backward pass computes each group again."""
+    a_pass = recurrent_layers(config.model) * DeltaHeads.of(config.model).chunked_flops(layout.cp)
+    return a_pass * (_recurrences(backend, passes) + 3 * passes.backward) * _RECURRENCE_SLOWDOWN
+
+
+def _of_spans(config: Config, layout: Layout, card: Card, passes: _Passes) -> Transfer:
+    """Every rank gathers each slot's map and last tokens, and their gradients come back. Nothing runs meanwhile."""
+    a_pass = recurrent_layers(config.model) * layout.micro_batches(config.train) * (layout.cp - 1)
+    sent = a_pass * leaving_bytes(config, layout, Precision.of(config.precision, "cuda"))
+    sent *= passes.linears + passes.backward
+    return _transfer("DeltaNet's states", sent, layout.sequence_groups() if sent else [], card)
+
+
 def _transfer(
     name: str, sent: float, groups: list[list[int]], card: Card, cover_s: float = 0, pools_links: bool = True
 ) -> Transfer:
@@ -148,11 +172,13 @@ def _transfer(
 def _of_attention(config: Config, layout: Layout, card: Card, attention_s: float, passes: _Passes) -> list[Transfer]:
     model, precision = config.model, Precision.of(config.precision, "cuda")
     narrow, wide = BYTES[precision.attention], BYTES[precision.wide]
-    elements_a_head = config.train.global_batch_tokens / layout.world * model.n_layers * model.head_dim
+    if not (layers := model.n_layers - recurrent_layers(model)):
+        return []
+    elements_a_head = config.train.global_batch_tokens / layout.world * layers * model.head_dim
     kv_heads = 2 * layout.attention_shapes(config)[1][2] * layout.all_to_all_size * layout.tp
     gathers = config.parallel.cp_mode == "allgather"
     an_element = (layout.ring_size - 1) * _bytes_of_key(passes, narrow, wide if layout.sums_over_hops else narrow)
-    full_share = layers_by_window(model, layout.seq_len)[0] / model.n_layers
+    full_share = layers_by_window(model, layout.seq_len)[0] / layers
     groups = head_groups(config, layout)
     key_groups = sum(group.is_first_with_keys for group in groups)
     keys = full_share * elements_a_head * kv_heads * an_element * len(groups) / key_groups

@@ -19,6 +19,7 @@ from common.mesh.window import Chain
 from common.model.layers import layer_kinds, narrow_windows
 from common.model.parameters import rule_for
 from common.model.precision import BYTES, Precision
+from common.planning.recurrence import Recurrence
 from common.planning.tensors import (
     NO_TEACHER,
     Teaching,
@@ -58,18 +59,21 @@ class TorchMemory:
         self._wide = BYTES[precision.wide]
         self._load = PLANNED_EXPERT_LOAD if layout.ep > 1 else 1
         self._tensors = x = Tensors.of(config, layout, precision, device)
+        self._recurrence = r = Recurrence.of(config, layout, precision, device)
         self._trained = of_rank(config, layout)
         self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
         self._in_halves = compiles_chunks_apart(config)
         into_chunks = x.from_wo if self._compiled and not self._in_halves else x.stream
         self._whole_block = self._of_attention() + (into_chunks if config.speed.mlp_chunk_tokens else self._of_mlp())
+        self._recurrent_block = self._whole_block - self._of_attention() + self._of_recurrence()
         self._dropped = set(config.lora.targets) if config.lora.rank and config.lora.dropout else set()
         self.kept = x.kept(config.speed.recompute, self._whole_block - self._inputs_computed_again())
         # Outside a compiled graph, selective recomputation holds attention's output where offload cannot see it.
         is_one_graph = self._compiled and not self._in_halves and not x.dispatched
         is_unseen = config.speed.offload and config.speed.recompute == "selective" and not is_one_graph
         self._staying = x.attended if is_unseen and self._on_gpu else 0
-        self.kept -= self._staying
+        of_recurrent = self._recurrent_block if config.speed.recompute == "none" else x.stream
+        self.kept, self._staying = r.mean(self.kept - self._staying, of_recurrent), r.mean(self._staying, 0)
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
@@ -95,7 +99,7 @@ class TorchMemory:
         offloads = self._config.speed.offload and self._on_gpu
         # Under offload the last block stays for the loss, and each fetches the one before it.
         at_loss, at_block = (1, min(1 + fetches_ahead(self._config), layers)) if offloads else (layers, layers)
-        in_block = max(self._in_mlp(), self._in_attention())
+        in_block = max(self._in_mlp(), self._in_attention(), self._in_recurrence())
         if self._config.model.tie_embeddings:  # the head's gradient waits for the embedding's
             in_block += self._wide * self._tensors.trained_head
         in_loss = self._in_loss(teacher)
@@ -120,6 +124,8 @@ class TorchMemory:
         of_tp = tp * x.into_mlp if tp > 1 else 0
         in_mlp = x.stream + attended + x.chunked * (of_tp + self._load * (hidden + 2 * x.dispatched))
         in_attention = x.stream + x.projected + x.rotated + (1 + x.widening) * x.queries
+        r = self._recurrence
+        in_attention = max(in_attention, x.stream + r.convolved + 3 * r.values + 2 * r.read + r.group / 2)
         gathered, _ = self._fsdp_block
         logits = x.logits * BYTES[self._precision.dtype("head")]
         return Teaching(max(in_mlp, in_attention) + 2 * gathered, tp * x.into_head, logits, self._throughout())
@@ -128,15 +134,32 @@ class TorchMemory:
         """What the first half of a block keeps, the block's input included."""
         x, has_norms = self._tensors, self._config.model.qk_norm
         exchanged = (self._layout.all_to_all_size > 1) * x.queries  # the output, once by heads and once by tokens
-        total = x.stream + x.into_qkv + x.rotated + x.attended + exchanged
+        total = x.stream + x.into_qkv + x.rotated + x.attended + exchanged + 2 * x.gate
         if self._compiled:  # if the MLP is in the same graph, it counts what a norm after `wo` needs
             is_apart = self._in_halves or x.dispatched
-            return total + has_norms * x.projected + (x.from_wo if x.from_mlp and is_apart else 0)
+            return total + has_norms * (x.projected - x.gate) + (x.from_wo if x.from_mlp and is_apart else 0)
         total += self._second_norm()
         widened = x.widening * (x.queries + x.keys)
         if self._on_gpu:
             return total + has_norms * widened
         return total + x.stream + has_norms * (2 * widened + x.keys)  # a CPU's norm keeps its result too
+
+    def _of_recurrence(self) -> float:
+        """The same for DeltaNet: its projections, a state a group, the maps, and its output before and after a gate."""
+        x, r = self._tensors, self._recurrence
+        if not r.share:
+            return 0
+        of_output = (2 if self._compiled else 2 + 3 * x.widening) * r.values + (r.read if r.gathered else 0)
+        return x.stream + x.into_qkv + r.convolved + r.values + r.states + 2 * r.gathered + of_output
+
+    def _in_recurrence(self) -> float:
+        """The fuller of its two halves' backward passes. The first has one group's tensors, and the gradients."""
+        x, r = self._tensors, self._recurrence
+        if not r.share:
+            return 0
+        in_mlp = self._recurrent_block + x.stream + x.chunked * self._mlp_gradients() + self._block_gradients() / 3
+        in_groups = self._of_recurrence() + x.stream + r.convolved + r.group + self._block_gradients()
+        return max(in_mlp, in_groups)
 
     def _of_mlp(self) -> float:
         x = self._tensors
@@ -286,7 +309,7 @@ class TorchMemory:
         if layout.ring_size == 1:
             return total
         keys_and_values = 2 * x.sent_keys
-        has_ring = any(kind.window not in layout.windows for kind in layer_kinds(config.model))
+        has_ring = any(not kind.recurrent and kind.window not in layout.windows for kind in layer_kinds(config.model))
         if has_ring and config.parallel.cp_mode != "allgather":  # in a longer ring the sums travel with the keys
             total += 3 * keys_and_values * {2: 1, 3: x.widening}.get(layout.ring_size, 1 + x.widening)
         for window in narrow_windows(config.model, layout.seq_len):

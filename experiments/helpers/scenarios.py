@@ -1,6 +1,6 @@
 """What the GPU check asks of one backend, each scenario in a process of its own. They give the rows of its report."""
 
-import importlib
+import importlib.util
 import json
 import math
 import os
@@ -25,6 +25,7 @@ from common.errors import FAULT, Fault, InputError, exit_status
 from common.files import read_json, write_outputs
 from common.kernels.check import Attended, Case, check_kernel, make_case
 from common.kernels.choice import Unavailable
+from common.model.parts.delta_net import DeltaHeads
 from common.planning.choice import USUAL_LAYOUT
 from common.profiling.summary import describe
 from common.runs.run_folder import read_status
@@ -91,6 +92,19 @@ class Scenarios:
             for kernel in importlib.import_module(f"{self.backend}_impl.attention.kernels.choice").KERNELS:
                 name = ", ".join(filter(None, (kernel, f"ring of {cp}", documents)))
                 yield name, partial(_largest_error, attend, kernel, case)
+        if self.backend == "torch":
+            yield "flash-linear-attention", self._delta_kernels
+
+    def _delta_kernels(self) -> str:
+        import torch
+
+        from torch_impl.delta_rule import plain_rule
+        from torch_impl.fla_rule import check_rule, with_kernels
+
+        if not (self.cards and importlib.util.find_spec("fla")):
+            raise Unavailable("needs a GPU and the extra `fla`")
+        device, heads = torch.device("cuda:0"), DeltaHeads.of(load_config("qwen3_5_9b_256k").model)
+        return f"largest error {check_rule(with_kernels(plain_rule(heads, device)), device):.1e}"
 
     def _attend(self, cp: int, by_documents: bool, name: str, case: Case) -> Attended:
         if self.backend == "torch":

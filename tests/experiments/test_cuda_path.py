@@ -24,8 +24,9 @@ def torch_loss_terms(terms, logits, targets):
     return terms | {"spread_loss": 1e-4 * logits.square().mean(dim=-1)}
 """
 # These presets take minutes, so other cases carry their parts.
-FOLDED = ("gemma3_27b_128k", "gpt_oss_20b_128k")
+FOLDED = ("gemma3_27b_128k", "gpt_oss_20b_128k", "qwen3_5_9b_256k")
 CLAMPED_EXPERTS = {"model.activation": "clamped", "model.biases": ("experts",)}
+HYBRID = {"model.delta_layers": (True, False), "model.attention_gate": True, "model.rope_dim": 16}
 FEATURES = {
     "documents": BALANCED | {"parallel.cp": 4, "speed.recompute": "selective", "loss.z_weight": 1e-4},
     "a window as long as a chunk, with documents, sinks and Gemma's parts": {
@@ -79,6 +80,7 @@ OBJECTIVES = {
 }
 PRESETS = sorted(path.stem for path in Path(configs.__file__).parent.glob("*.toml"))
 CASES = {preset: (preset, {}) for preset in PRESETS if preset not in (*OBJECTIVES, *FOLDED)}
+CASES["benchmark"] = ("benchmark", BALANCED | HYBRID | {"parallel.cp": 2, "data.seq_len": 1024})
 CASES |= {name: (REFERENCE, settings) for name, settings in FEATURES.items()}
 # They would compile another case's blocks again, at most at another length.
 ONLY_EAGER = ("chat_32k", "demo_stage1", "demo_stage2", "llama_1b_stage1_16k", "llama_1b_stage2_32k")

@@ -18,6 +18,7 @@ RING, GATHERS, REDUCTIONS, ALL_TO_ALL = "collective-permute", "all-gather", "red
 BALANCED = {"data.document_mask": True}
 DOCUMENTS = BALANCED | {"parallel.load_balance": "headtail"}
 TEACHER = {"d_model": 4096, "n_layers": 3, "n_heads": 32, "n_kv_heads": 8, "ffn_hidden": 14336}
+HYBRID = {"model.n_layers": 2, "model.delta_layers": (True, False), "model.attention_gate": True, "model.rope_dim": 32}
 SHALLOW = {"model.n_layers": 3}  # every block is scheduled alike
 # The counts come from the schedule, which is fixed before any machine code is made.
 PLAIN_MACHINE_CODE = "--xla_backend_optimization_level=0 --xla_gpu_disable_gpuasm_optimizations=true"
@@ -88,7 +89,7 @@ def test_the_8b_step_hides_its_ring_and_fsdps_transfers(compiled, settings):
 @pytest.mark.parametrize(
     ("target", "settings"),
     [
-        ("h200", DOCUMENTS | {"parallel.cp": 4, "parallel.dp": 2, "speed.recompute": "full"}),
+        ("h200", DOCUMENTS | HYBRID | {"parallel.cp": 4, "parallel.dp": 2, "speed.recompute": "full"}),
         ("b200", {"parallel.cp": 8, "parallel.cp_mode": "hybrid", "parallel.pieces": 1}),
         ("a100", {"parallel.cp": 4, "parallel.load_balance": "none"}),
         ("a100", BALANCED),

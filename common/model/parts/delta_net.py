@@ -41,6 +41,16 @@ class DeltaHeads(NamedTuple):
         """The widths of q, k and v."""
         return self.keys, self.keys, self.values
 
+    def state_width(self, cp: int) -> int:
+        """Across ranks, more columns carry the dependence on the state that enters."""
+        return self.value_dim + (self.key_dim if cp > 1 else 0)
+
+    def chunked_flops(self, cp: int) -> int:
+        """A token's in one forward pass: the scores, the solve, and the products with the state and within a chunk."""
+        width = self.state_width(cp)
+        a_head = CHUNK**2 + 2 * CHUNK * self.key_dim + 6 * self.key_dim * width + 4 * CHUNK * width
+        return 4 * CHUNK * self.keys + self.value_heads * a_head
+
 
 @dataclass(frozen=True)
 class DeltaNet(Part):
@@ -69,8 +79,8 @@ class DeltaNet(Part):
         return between_norms(model, "attn", rows)
 
     def widths(self, model: ModelConfig) -> Widths:
-        heads = DeltaHeads.of(model)
-        return Widths(heads.values, heads.keys)
+        """It has none of those tensors. common/planning/recurrence.py counts its own."""
+        return Widths()
 
     def flops_per_token(self, model: ModelConfig, lengths: np.ndarray) -> float:
         """The convolution, and the recurrence as it is defined: it reads its state twice and writes it once.

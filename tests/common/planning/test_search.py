@@ -12,6 +12,7 @@ from common.model.table import parameters
 from common.planning.advice import advice
 from common.planning.estimate import estimate
 from common.planning.memory import footprint
+from common.planning.plan import make_plan
 from common.planning.timing import step_time
 from common.step.backend import BACKENDS
 from common.tools.cli import plan
@@ -23,11 +24,32 @@ def with_flags(preset, flags):
     return assemble(parse_request([f"--config={preset}", *flags.split()]).settings)
 
 
-@pytest.mark.parametrize(("preset", "published"), [("gpt_oss_20b_128k", 20.91e9), ("gemma3_27b_128k", 27.01e9)])
+@pytest.mark.parametrize(("preset", "published"), [("gpt_oss_20b_128k", 20.91e9), ("gemma3_27b_128k", 27.01e9), ("qwen3_5_9b_256k", 8.95e9)])
 def test_the_presets_of_published_models_have_their_size_and_fit(preset, published):
     config = with_flags(preset, "")
     assert sum(row.size for row in parameters(config.model)) == pytest.approx(published, abs=0.005e9)
     assert all(footprint(config, Layout.of(config), backend).fits(H100) for backend in BACKENDS)
+
+
+def test_deltanet_sends_only_states_and_hides_no_ring():
+    def transfers(flags):
+        time = estimate(with_flags("qwen3_5_9b_256k", f"--parallel.dp=1 {flags}"), "torch", H100).time
+        return {one.name: one for one in time.transfers}, time.total_s
+
+    hybrid, step_s = transfers("")
+    a_slot = 32 * 128 * 256 * 4 + 3 * 8192 * 2
+    states = hybrid["DeltaNet's states"]  # of 16 rows and 24 layers, thrice, from 2 slots of 15 other ranks
+    assert states.sent_bytes == 16 * 24 * 3 * 2 * 15 * a_slot and states.exposed_s < 0.01 * step_s
+    only_attention, _ = transfers("--model.delta_layers=false --model.n_layers=8")
+    assert hybrid["keys, round the ring"][1:] == pytest.approx(only_attention["keys, round the ring"][1:])
+    assert not any("keys" in name for name in transfers("--model.delta_layers=true")[0])
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_without_any_attention_there_is_a_plan_whose_tp_divides_the_key_heads(backend):
+    config = with_flags("qwen3_5_9b_256k", "--model.delta_layers=true --model.delta_key_heads=1 --model.n_layers=2")
+    ranked = make_plan(config, backend, H100, 4, 0.45).ranked
+    assert ranked and {found.layout.tp for found in ranked} == {1}
 
 
 def test_the_plan_is_labelled_and_its_flags_give_the_layouts_that_it_ranked(capsys):
