@@ -33,6 +33,7 @@ def delta_rule(runtime: Runtime, layout: Layout, device: str) -> DeltaRule:
         arange=jnp.arange,
         cast=jnp.astype,
         pad=lambda x, before, after: jnp.pad(x, [(0, 0), (before, after)] + [(0, 0)] * (x.ndim - 2)),
+        split=jax.lax.split,
         silu=jax.nn.silu,
         invert=_invert,
         gather=partial(jax.lax.all_gather, axis_name=AXES, axis_index_groups=layout.sequence_groups()),

@@ -104,7 +104,7 @@ class Block:
     def _delta_inputs(self, x_BTD: Array) -> tuple[Array, ...]:
         model, tp = self.model, self._weights.tp
         projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
-        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, jnp)
+        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, jnp, jax.lax.split)
         steps = jax.nn.softplus(a + tp.own_heads(self.delta_step_bias, 0))
         return qkv, z_BTHV, -jnp.exp(tp.own_heads(self.delta_log_rate, 0)) * steps, jax.nn.sigmoid(widen(b))
 

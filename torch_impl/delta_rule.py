@@ -28,9 +28,11 @@ def delta_rule(runtime: Runtime, mesh: Mesh) -> DeltaRule:
         arange=partial(torch.arange, device=mesh.device),
         cast=Tensor.to,
         pad=_pad,
+        split=torch.split,
         silu=F.silu,
-        invert=_invert,
+        invert=_Inverse.apply,
         gather=partial(_Gathered.apply, mesh.sequence),
+        convolve=_convolve if mesh.device.type == "cpu" else None,  # a GPU's compiler fuses the slices
     )
     return DeltaRule(ops, DeltaHeads.of(runtime.model, runtime.tp.size), delta_group_tokens(mesh.device.type))
 
@@ -52,9 +54,26 @@ def _pad(x: Tensor, before: int, after: int) -> Tensor:
     return F.pad(x, (0, 0) * (x.ndim - 2) + (before, after)) if before or after else x
 
 
-def _invert(lower: Tensor) -> Tensor:
-    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
-    return torch.linalg.solve_triangular(lower, identity, upper=False, unitriangular=True)
+def _convolve(x_BTX: Tensor, filters: Tensor) -> Tensor:
+    """As an image of one column with its channels last, which oneDNN takes as it lies."""
+    image = x_BTX.to(filters.dtype).unsqueeze(2).permute(0, 3, 1, 2)
+    return F.conv2d(image, filters[:, None, :, None], groups=len(filters)).permute(0, 2, 3, 1).squeeze(2)
+
+
+class _Inverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, lower: Tensor) -> Tensor:
+        identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+        # Solved for its transpose: LAPACK writes by columns, and all that follows reads by rows.
+        inverse = torch.linalg.solve_triangular(lower.mT, identity, upper=True, unitriangular=True).mT
+        ctx.save_for_backward(inverse)
+        return inverse
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        """Two matmuls, where autograd would solve again."""
+        (inverse,) = ctx.saved_tensors
+        return -(inverse.mT @ gradient @ inverse.mT).tril(-1)
 
 
 class _Gathered(torch.autograd.Function):

@@ -102,7 +102,7 @@ class Block:
     def _delta_inputs(self, x_BTD: Tensor) -> tuple[Tensor, ...]:
         model, tp = self.model, self._weights.tp
         projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
-        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, torch)
+        qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, torch, torch.split)
         steps = F.softplus(a + tp.own_heads(self.delta_step_bias, 0), threshold=40)
         return qkv, z_BTHV, -torch.exp(tp.own_heads(self.delta_log_rate, 0)) * steps, torch.sigmoid(widen(b))
 

@@ -39,9 +39,11 @@ class Ops(NamedTuple):
     arange: Callable[[int], Array]
     cast: Callable[[Array, Any], Array]
     pad: Callable[[Array, int, int], Array]  # with zeros before and after, along the second axis
+    split: Callable[[Array, list[int], int], Any]  # by sizes. Each slice's gradient would be as large as the whole
     silu: Callable[[Array], Array]
     invert: Callable[[Array], Array]  # a lower triangle, with ones in place of its diagonal
     gather: Callable[[Array], Array]  # stacked, from the ranks of a sequence
+    convolve: Callable[[Array, Array], Array] | None = None  # within one span, where that beats shifted slices
 
 
 class Memory(NamedTuple):
@@ -137,14 +139,18 @@ class DeltaRule:
         y_BTX = self._convolution(ops.xp.concatenate([before_BWX, tokens.x], axis=1), filters, tokens.depth)
         if from_halos is not None:
             y_BTX = y_BTX + ops.cast(tokens.near_start, y_BTX.dtype) @ from_halos
-        y_BTX = ops.silu(y_BTX)
-        both = y_BTX[..., : 2 * heads.keys].reshape(*y_BTX.shape[:2], -1, heads.key_dim)
-        both = both * ((both * both).sum(-1)[..., None] + _UNIT_EPSILON) ** -0.5
-        v = y_BTX[..., 2 * heads.keys :].reshape(*y_BTX.shape[:2], -1, heads.value_dim)
-        return [both[:, :, : heads.key_heads] * heads.key_dim**-0.5, both[:, :, heads.key_heads :], v]
+        q, k, v = ops.split(ops.silu(y_BTX), list(heads.convolved), 2)
+
+        def of_length(x: Array, length: float) -> Array:
+            x = x.reshape(*x.shape[:2], -1, heads.key_dim)
+            return x * (length * ((x * x).sum(-1)[..., None] + _UNIT_EPSILON) ** -0.5)
+
+        return [of_length(q, heads.key_dim**-0.5), of_length(k, 1), v.reshape(*v.shape[:2], -1, heads.value_dim)]
 
     def _convolution(self, x: Array, filters: Array, depth_BT: Array | None) -> Array:
         """Of all but the first W tokens. None reaches back beyond its span."""
+        if self.ops.convolve and depth_BT is None:
+            return self.ops.convolve(x, filters)
         reach = filters.shape[1] - 1
         by_lag = self.ops.xp.stack([filters[:, reach - lag] for lag in range(reach + 1)])
         y = x[:, reach:] * by_lag[0]
@@ -163,7 +169,8 @@ class DeltaRule:
         def by_chunk(x: Array, groups: int = key_heads) -> Array:
             """From [B, T, heads, size] to [N, B, G, R, C, size]."""
             x = x.reshape(rows, length // chunk, chunk, groups, -1, x.shape[-1])
-            return xp.moveaxis(x, (1, 2), (0, 4))
+            x = xp.moveaxis(x, (1, 2), (0, 4))
+            return x.ravel().reshape(x.shape)  # one copy now, and not one for each matmul
 
         q, k, v, g, beta = map(by_chunk, (q, k, v, tokens.log_decay[..., None], tokens.strength[..., None]))
 
@@ -251,23 +258,19 @@ class DeltaRule:
         return xp.where(crossings.takes[..., None, None, None] >= 0, states[crossings.takes, rows], 0)
 
 
-def unpacked(y: Array, heads: DeltaHeads, packing: str, xp: Any) -> list[Array]:
+def unpacked(y: Array, heads: DeltaHeads, packing: str, xp: Any, split: Callable) -> list[Array]:
     """From the layer's first Linear: q, k and v side by side; z, [B, T, H, V]; and b and a."""
     tokens, convolved, gates = y.shape[:2], sum(heads.convolved), 2 * heads.value_heads
+
+    def cut(x: Array, *widths: int) -> Any:
+        """Along the last axis: these, and the rest."""
+        return split(x, [*widths, x.shape[-1] - sum(widths)], x.ndim - 1)
+
     if packing == "apart":
-        x, z, b, a = _split(y, convolved, heads.values, heads.value_heads)
+        x, z, b, a = cut(y, convolved, heads.values, heads.value_heads)
     else:
-        wide, thin = (part.reshape(*tokens, heads.key_heads, -1) for part in _split(y, y.shape[2] - gates))
-        parts = [
-            *_split(wide, *(size // heads.key_heads for size in heads.convolved)),
-            *_split(thin, thin.shape[3] // 2),
-        ]
+        wide, thin = (part.reshape(*tokens, heads.key_heads, -1) for part in cut(y, y.shape[2] - gates))
+        parts = [*cut(wide, *(size // heads.key_heads for size in heads.convolved)), *cut(thin, thin.shape[3] // 2)]
         q, k, v, z, b, a = (part.reshape(*tokens, -1) for part in parts)
         x = xp.concatenate([q, k, v], axis=-1)
     return [x, z.reshape(*tokens, -1, heads.value_dim), b, a]
-
-
-def _split(x: Array, *widths: int) -> list[Array]:
-    """Along the last axis: these, and the rest."""
-    edges = [sum(widths[:count]) for count in range(len(widths) + 1)]
-    return [x[..., first:stop] for first, stop in zip(edges, [*edges[1:], None], strict=True)]
