@@ -6,6 +6,15 @@ import numpy as np
 
 from common.data.tokenizer import ByteTokenizer
 
+HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 6,
+    "linear_value_head_dim": 10,
+    "partial_rotary_factor": 0.5,
+}
+
 
 def save_llama(folder, family="Llama", **changes):
     """Written by transformers. Its weights are large, so that attention is sharp and a wrong position shows."""
@@ -21,8 +30,10 @@ def save_llama(folder, family="Llama", **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(parameter)
-        elif family.startswith(("Gemma", "Olmo")) and "norm" in name:  # so that two that are swapped show
+        elif family.startswith(("Gemma", "Olmo", "Qwen3_5", "Qwen3Next")) and "norm" in name:  # so that two that are swapped show
             parameter.data += 0.3 * torch.randn_like(parameter)
+        elif name.endswith("A_log"):  # so that a state lasts for many tokens
+            torch.nn.init.uniform_(parameter, -5, 0)
     model.save_pretrained(folder)
     ByteTokenizer().save(folder)
     return model

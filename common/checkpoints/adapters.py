@@ -13,12 +13,13 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file, save_file
 
 from common.config.keys import Settings, parse_settings
-from common.config.schema import PROJECTIONS, ModelConfig
+from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
 from common.model.families.base import Family, Wrapper
 from common.model.lora import TOKEN_ROWS, token_slots, trained_tokens
 from common.model.parameters import Adapter, Kind, Parameter, StateReader, read_whole, with_zero_moments
+from common.model.parts.experts import SHARED
 from common.model.table import parameters
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -33,7 +34,6 @@ _OFF: dict[str, tuple[Any, ...]] = {
     "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others rewrite the base weights
 }
 _TOKEN_MODULES = {"embed": "embed_tokens", "head": "lm_head"}
-_STACKED = {"qkv": ("q", "k", "v"), "wo": ("o",), "gate_up": ("gate", "up"), "down": ("down",)}
 _PREFIX = "base_model.model."
 _PLAIN = Family()
 
@@ -63,11 +63,9 @@ def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
             )
     asked = content.get("target_modules") or ["q_proj", "v_proj"]
     try:
-        targets = [
-            target
-            for target in PROJECTIONS
-            if _is_target(f"{family.layers}.0.{_module(target, family)}", asked, family)
-        ]
+        modules = family.adaptable()
+        adapted = [name for name in modules if _is_target(f"{family.layers}.0.{modules[name]}", asked, family)]
+        targets = list(dict.fromkeys(name.removeprefix(SHARED) for name in adapted))
         rank, alpha = content.get("r", 8), content.get("lora_alpha", 8)
         alpha *= math.sqrt(rank) if content.get("use_rslora") else 1
         if not (targets and rank):
@@ -191,7 +189,8 @@ def write_peft(
         for (_, name, rows), columns in zip(linear.adapters, np.hsplit(b, len(linear.adapters)), strict=True):
             columns[rows] = read_whole(read, "weights", table[name])
         tensors |= {f"{linear.name}.lora_A.weight": a, f"{linear.name}.lora_B.weight": b}
-        ranks[linear.module.rpartition(".")[2]] = len(a)
+        # To PEFT, the bare name of a shared expert's projection would mean the other experts too.
+        ranks[linear.module if model.shared_expert_hidden else linear.module.rpartition(".")[2]] = len(a)
     ids = trained_tokens(model)
     with_rows = [leaf for leaf, changes in TOKEN_ROWS.items() if changes in table]
     for leaf in with_rows:
@@ -257,11 +256,14 @@ def _rows(read: StateReader, entry: Parameter, ids: list[int]) -> np.ndarray:
 
 def _adapted(model: ModelConfig, family: Family) -> Iterator[_Linear]:
     """PEFT knows no plugin's matrices."""
-    stock = replace(model.lora, targets=tuple(target for target in model.lora.targets if target in PROJECTIONS))
+    stock = replace(model.lora, targets=tuple(target for target in model.lora.targets if target != "plugins"))
+    modules = family.adaptable()
     for entry in parameters(replace(model, lora=stock)):
         by_module: dict[str, list[tuple[Adapter | None, int]]] = {}
-        for target, adapter, rows in zip(entry.projections, entry.adapters, entry.part_rows, strict=False):
-            by_module.setdefault(_module(target, family), []).append((adapter, rows))
+        names = dict.fromkeys(entry.projections)
+        for name, adapter, rows in zip(names, entry.adapters, entry.projection_rows, strict=False):
+            if name in modules:
+                by_module.setdefault(modules[name], []).append((adapter, rows))
         for module, parts in by_module.items():
             adapters, end = [], 0
             for adapter, rows in parts:
@@ -277,12 +279,6 @@ def _adapted(model: ModelConfig, family: Family) -> Iterator[_Linear]:
 def _rows_name(leaf: str, family: Family) -> str:
     """Despite its name, that tensor holds whole rows."""
     return f"{_PREFIX}{family.in_memory(family.modules[leaf][0])}.token_adapter.trainable_tokens_delta"
-
-
-def _module(target: str, family: Family) -> str:
-    leaf = next(leaf for leaf, targets in _STACKED.items() if target in targets)
-    modules = family.modules[leaf]
-    return modules[_STACKED[leaf].index(target)] if len(modules) > 1 else modules[0]
 
 
 def _is_target(module: str, asked: str | list[str], family: Family) -> bool:

@@ -28,14 +28,8 @@ Rows = Mapping[str, Sequence[str]]
 
 _ACTIVATIONS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "clamped": "clamped SwiGLU"}
 _SCALES = ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor")
-_VARIANTS = (
-    "norms",
-    "qk_norm_across_heads",
-    "sinks",
-    "attention_gate",
-    "rope_dim",
-    *_SCALES,
-)  # named where they are not as in a Llama
+# These are named where they are not as in a Llama.
+_VARIANTS = ("norms", "qk_norm_across_heads", "sinks", "attention_gate", "rope_dim", *_SCALES)
 
 
 def banner(config: Config, layout: Layout, backend: str, device: str, extra: Rows, anchor: int | None = None) -> str:

@@ -8,15 +8,14 @@ import pytest
 
 from common.checkpoints.adapters import merged, peft_reader, peft_settings, write_peft
 from common.checkpoints.catalog import manifest_only
+from common.checkpoints.hf_folder import write_tensors
 from common.checkpoints.stored import open_weights
 from common.config.build import assemble
 from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
-from common.model.parameters import read_whole
-from common.model.table import stock_parameters
 from common.tools.cli import export
 from tests.outputs import edit_json, short_run
-from tests.stored_models import save_llama, token_losses
+from tests.stored_models import HYBRID, save_llama, token_losses
 from tests.support import column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -26,6 +25,7 @@ WINDOWS = {"sliding_window": 9, "layer_types": MIXED}
 TWO_TABLES = {"full_attention": YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 30.0}}
 SCALES = {"embedding_multiplier": 3, "attention_multiplier": 0.2, "residual_multiplier": 0.4, "logits_scaling": 2}
 DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "shared_intermediate_size": 24, "mamba_n_heads": 2}
+SHARED = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 12, "shared_expert_intermediate_size": 6}
 MODELS = {
     "Llama": {"attention_bias": True, "mlp_bias": True, "rope_parameters": YARN | {"attention_factor": 1.4}},
     "Qwen2": {"rope_parameters": YARN | {"mscale": 3.0, "mscale_all_dim": 0.5, "truncate": False}},
@@ -41,6 +41,8 @@ MODELS = {
     "Granite": SCALES,
     "GraniteMoeHybrid": SCALES | DENSE | {"position_embedding_type": "rope"},
     "GptOss": WINDOWS | {"num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
+    "Qwen3Next": HYBRID | SHARED | {"mlp_only_layers": [1], "rope_parameters": dict(YARN), "attention_bias": True},
+    "Qwen3_5MoeText": HYBRID | SHARED | {"rope_parameters": dict(YARN), "linear_conv_kernel_dim": 3},
 }
 
 
@@ -97,6 +99,23 @@ def save_vision_model(folder, original_names):
     return model
 
 
+def save_hybrid_vision_model(folder):
+    """As published: the experts fused, and a further layer that transformers does not load."""
+    import torch
+    import transformers
+    from safetensors.torch import save_file
+
+    rope = {"rope_type": "default", "mrope_section": [1, 1, 0], "mrope_interleaved": True}
+    text = save_llama(folder, "Qwen3_5MoeText", **HYBRID | SHARED, rope_parameters=rope, mtp_num_hidden_layers=1)
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2, "num_position_embeddings": 4}
+    config = transformers.Qwen3_5MoeConfig(text_config=text.config.to_dict(), vision_config=vision)
+    model = transformers.Qwen3_5MoeForConditionalGeneration(config).eval()
+    model.model.language_model.load_state_dict(text.model.state_dict())
+    config.save_pretrained(folder)
+    save_file(model.state_dict() | {"mtp.fc.weight": torch.randn(3, 2).half()}, folder / "model.safetensors")
+    return model
+
+
 def vision_in(folder):
     from safetensors.numpy import load_file
 
@@ -130,14 +149,62 @@ def test_a_vision_tower_outlives_its_source_and_every_kind_of_start(tmp_path):
     np.testing.assert_allclose(token_losses(exported, tokens), token_losses(stretched, tokens), rtol=1e-4)
 
 
-@pytest.mark.parametrize("family", ["Gemma3", "GraniteMoeHybrid"])
+def test_a_hybrid_inside_a_vision_model_exports_with_all_its_tensors_and_what_images_need(tmp_path):
+    model = save_hybrid_vision_model(source := tmp_path / "source")
+    run = short_run(tmp_path / "run", {"checkpoint.init_from": source, "schedule.max_lr": 0})
+    export.run([str(run), str(out := tmp_path / "out")])
+    assert "mtp.fc.weight" in vision_in(out) and vision_in(out) == vision_in(source)
+    exported = type(model).from_pretrained(out)
+    assert exported.config.text_config.rope_parameters == model.config.text_config.rope_parameters
+    assert exported.config.text_config.mtp_num_hidden_layers == 1
+    tokens = np.random.default_rng(0).integers(0, 256, (1, 40))
+    np.testing.assert_allclose(token_losses(exported, tokens), token_losses(model, tokens), rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["torch", "jax"])
+@pytest.mark.parametrize(
+    ("family", "changes", "mesh"),
+    [
+        ("Qwen3Next", SHARED, "cp=2 tp=2"),
+        ("Qwen3_5Text", {"layer_types": ["linear_attention"] * 2}, "cp=1"),
+    ],
+    ids=["hybrid", "no attention"],
+)
+def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(backend, family, changes, mesh, tmp_path):
+    import torch
+
+    model = save_llama(tmp_path, family, **HYBRID | changes)
+    random = np.random.default_rng(0)
+    prompts = [random.integers(0, 256, length).tolist() for length in (1, 2, 3, 40, 41, 42, 121, 160)]
+    flags = [f"--parallel.{setting}" for setting in mesh.split()]
+    run_forked("tests.greedy", backend, tmp_path, json.dumps(prompts), *flags)
+    for prompt, output in zip(prompts, json.loads((tmp_path / "greedy.json").read_text()), strict=True):
+        with torch.no_grad():
+            logits = model(torch.tensor([prompt + output]), use_cache=False).logits[0, len(prompt) - 1 : -1]
+        assert output and output == logits.argmax(dim=1).tolist()
+
+
+STACKED = ["q_proj", "up_proj", "input_linear"]
+OF_HYBRIDS = ["q_proj", "out_proj", "shared_expert.up_proj", "shared_expert.down_proj"]
+ADAPTED = {
+    "Gemma3": (lambda folder: save_vision_model(folder, True), STACKED),
+    "Granite4": (lambda folder: save_llama(folder, "GraniteMoeHybrid", **MODELS["GraniteMoeHybrid"]), STACKED),
+    "Qwen3Next": (
+        lambda folder: save_llama(folder, "Qwen3Next", **HYBRID | SHARED),
+        [*OF_HYBRIDS, "in_proj_qkvz", "in_proj_ba"],
+    ),
+    "Qwen3_5Moe": (save_hybrid_vision_model, [*OF_HYBRIDS, "in_proj_qkv", "in_proj_z", "in_proj_a"]),
+}
+
+
+@pytest.mark.parametrize("family", ADAPTED)
 def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family, tmp_path):
     import peft
     import torch
 
     folder, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
-    model = save_vision_model(folder, True) if family == "Gemma3" else save_llama(folder, family, **MODELS[family])
-    targets = ["q_proj", "up_proj", "input_linear"]
+    save, targets = ADAPTED[family]
+    model = save(folder)
     config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, trainable_token_indices=[5])
     theirs = peft.get_peft_model(model, config)
     for name, parameter in theirs.named_parameters():
@@ -156,12 +223,10 @@ def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family
     back = peft.PeftModel.from_pretrained(type(model).from_pretrained(folder, dtype=torch.float32), out)
     tokens = np.random.default_rng(0).integers(0, 8, (1, 20))
     np.testing.assert_allclose(token_losses(back, tokens), token_losses(theirs, tokens), rtol=1e-4)
-    [gate_up] = [entry for entry in stock_parameters(ours) if entry.name == "layers.1.gate_up"]
-    [expected] = [x for name, x in theirs.named_modules() if "layers.1" in name and name.endswith(tuple(targets[1:]))]
-    expected = (expected.weight + expected.get_delta_weight("default")).detach()
-    np.testing.assert_allclose(
-        read_whole(merged(read, ours), "weights", gate_up)[-len(expected) :], expected, atol=1e-6
-    )
+    assert not back.peft_config["default"].target_parameters
+    write_tensors(out := tmp_path / "merged", merged(read, ours), "weights", ours, "float32", 10**9, base.carried())
+    whole = type(model).from_pretrained(out, config=model.config, dtype=torch.float32)
+    np.testing.assert_allclose(token_losses(whole, tokens), token_losses(theirs, tokens), rtol=1e-4)
 
     if family == "Gemma3":
         torch.nn.init.ones_(next(x for name, x in theirs.named_parameters() if "vision" in name and "lora_B" in name))

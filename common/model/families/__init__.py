@@ -5,7 +5,7 @@ from dataclasses import fields
 from common.config.keys import Settings, parse_settings, show
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
-from common.model.families import gemma, gpt_oss, granite, llama, mistral, mixtral, olmo, qwen, smollm
+from common.model.families import gemma, gpt_oss, granite, llama, mistral, mixtral, olmo, qwen, qwen_hybrid, smollm
 from common.model.families.base import Family
 from common.model.families.config_json import ConfigJson, Content
 from common.model.families.unknown import what_it_needs
@@ -31,6 +31,11 @@ FAMILIES: dict[str, Family] = {
         granite.Granite(),
         granite.GraniteHybrid(),
         gpt_oss.GptOss(),
+        qwen_hybrid.Qwen35Text(),
+        qwen_hybrid.Qwen35MoeText(),
+        qwen_hybrid.Qwen3Next(),
+        qwen_hybrid.Qwen35(),
+        qwen_hybrid.Qwen35Moe(),
     )
 }
 

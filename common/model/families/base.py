@@ -1,6 +1,7 @@
 """A family says how `transformers` spells a model: its config.json, and the tensors in its files."""
 
 from dataclasses import fields
+from itertools import cycle
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +13,7 @@ from common.model.families.config_json import ConfigJson, Content, read_rope, wr
 from common.model.families.tensors import Tensor
 from common.model.layers import stock_kinds
 from common.model.parameters import BIAS, Parameter
+from common.model.parts.delta_net import DeltaHeads
 
 _SIZES = {
     "d_model": "hidden_size",
@@ -27,6 +29,7 @@ _SIZES = {
 _DERIVED = ("head_dim", "num_key_value_heads")  # from the other sizes, where they are null
 _NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling")
 _OF_EXPERTS = ("n_experts", "experts_per_token", "expert_hidden", "expert_layers", "normalize_choices")
+_OF_ATTENTION = ("qk_norm", "qk_norm_across_heads", "attention_gate", "attention_scale", "rope_dim", "sinks")
 
 
 class Family:
@@ -37,7 +40,7 @@ class Family:
     defaults: ClassVar[Content] = {}  # what transformers assumes where config.json is silent
     carried = ""  # in words, what its files hold beside the model. That never trains, and an export has it unchanged
     layers = "model.layers"
-    modules: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, one for each of its parts
+    modules: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, one for each of its projections
         "embed": ("model.embed_tokens",),
         "final_norm": ("model.norm",),
         "head": ("lm_head",),
@@ -49,6 +52,12 @@ class Family:
         "mlp_norm": ("post_attention_layernorm",),
         "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
         "down": ("mlp.down_proj",),
+    }
+    projections: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, those that PEFT can adapt
+        "qkv": ("q", "k", "v"),
+        "wo": ("o",),
+        "gate_up": ("gate", "up"),
+        "down": ("down",),
     }
 
     def recognizes(self, content: Content) -> bool:
@@ -95,7 +104,7 @@ class Family:
         modules = [module.format(expert=expert) for expert in experts for module in self.modules[leaf]]
         return [
             Tensor(f"{prefix}{module}.{suffix}", (rows, *parameter.shape[1:]))
-            for module, rows in zip(modules, parameter.part_rows, strict=True)
+            for module, rows in zip(modules, parameter.projection_rows, strict=True)
         ]
 
     def other_tensors(self, parameter: Parameter) -> list[Tensor]:
@@ -117,6 +126,14 @@ class Family:
     def in_memory(self, name: str) -> str:
         """What transformers calls this module once it is loaded. PEFT goes by that."""
         return name
+
+    def adaptable(self) -> dict[str, str]:
+        """By projection, its module within a layer. Where the family stacks them too, several have the same."""
+        return {
+            projection: module
+            for leaf, projections in self.projections.items()
+            for projection, module in zip(projections, cycle(self.modules[leaf]))
+        }
 
     def lacks(self, model: ModelConfig) -> str | None:
         """A key of this model that does not come back from the family's config.json, if there is one."""
@@ -181,7 +198,8 @@ class Wrapper(Family):
 def _architecture(model: ModelConfig) -> dict[str, Any]:
     """The keys that differ from their defaults, spelled so that models which compute the same are equal."""
     kinds = stock_kinds(model)
-    groups = {"qkv", "wo", *("experts" if kind.experts else "mlp" for kind in kinds)}
+    attends = not all(kind.recurrent for kind in kinds)
+    groups = {"experts" if kind.experts else "mlp" for kind in kinds} | ({"qkv", "wo"} if attends else set())
     values = {entry.name: getattr(model, entry.name) for entry in fields(model)} | {
         "biases": tuple(sorted(groups.intersection(model.biases))),
         # Families derive these two through a square root, so their last digits may differ.
@@ -193,11 +211,18 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
         "rope_layers": [kind.rope for kind in kinds],
         "expert_layers": [kind.experts for kind in kinds],
         "expert_hidden": model.expert_width,
+        "rope_dim": 0 if model.rope_dim == model.head_dim else model.rope_dim,
+        "delta_layers": [kind.recurrent for kind in kinds],
+        **{f"delta_{name}": size for name, size in DeltaHeads.of(model)._asdict().items()},
     }
     defaults = {entry.name: entry.default for entry in fields(model)}
     unused = [*_NOT_ARCHITECTURE, "ffn_hidden"]
     if not any(kind.experts for kind in kinds):
         unused += _OF_EXPERTS
+    if not model.is_recurrent:
+        unused += [name for name in values if name.startswith("delta_")]
+    if not attends:
+        unused += _OF_ATTENTION
     if model.activation != "clamped":
         unused.append("clamp_limit")
     if not any(kind.window and kind.rope for kind in kinds):

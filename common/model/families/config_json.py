@@ -76,6 +76,8 @@ class ConfigJson:
         return self[name][:count]
 
     def refuse_unread(self) -> None:
+        if "quantization_config" not in self._read and self["quantization_config"]:
+            raise InputError("it has a quantization_config, and only its unquantised release can be read")
         if self._content.get("use_sliding_window") is False:
             self.ignore("sliding_window")
         if set(self._content.get("layer_types") or ()) == {_FULL}:
@@ -148,10 +150,11 @@ def write_windows_by_layer(model: ModelConfig, unused: int) -> Content:
     return write_layer_types(model) | {"sliding_window": write_window(model)["sliding_window"] or unused}
 
 
-def read_rope(config: ConfigJson, usual: Content | None = None) -> Settings:
-    """`usual` is the family's scaling where the file has none."""
+def read_rope(config: ConfigJson, usual: Content | None = None, ignored: Sequence[str] = ()) -> Settings:
+    """`usual` is the family's scaling where the file has none. The family answers for its `ignored` keys."""
     config.ignore("rope_parameters")  # rope_scaling outranks it
-    return _read_one_rope(config, config["rope_scaling"] or config["rope_parameters"] or usual or {})
+    rope = config["rope_scaling"] or config["rope_parameters"] or usual or {}
+    return _read_one_rope(config, {name: value for name, value in rope.items() if name not in ignored})
 
 
 def read_full_rope(config: ConfigJson) -> Settings:

@@ -44,7 +44,7 @@ class GraniteHybrid(Granite):
         if not set(config["layer_types"] or ["mamba"]) <= {"attention", "full_attention"}:
             raise InputError("it needs Mamba layers, which Twinring lacks")
         if config["num_local_experts"]:
-            raise InputError("it needs experts beside a shared MLP, which Twinring lacks")
+            raise InputError("it has experts, which are not read for this family")
         config.require("normalization_function", None, "rmsnorm")
         config.require("position_embedding_type", None, "nope", "rope")
         config.ignore("num_experts_per_tok", "output_router_logits", "router_aux_loss_coef")

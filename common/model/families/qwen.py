@@ -56,27 +56,33 @@ class Qwen3Moe(ExpertFamily):
     def read(self, config: ConfigJson) -> Settings:
         settings = super().read(config) | config_json.read_biases(config, "attention_bias")
         settings |= config_json.read_one_window(config, switched=True)
-        step, dense = config.nonzero("decoder_sparse_step"), config["mlp_only_layers"] or ()
-        has_experts = [(layer + 1) % step == 0 and layer not in dense for layer in range(settings["model.n_layers"])]
-        return settings | {
-            "model.qk_norm": True,
-            "model.n_experts": settings["model.n_experts"] if any(has_experts) else 0,
-            "model.expert_hidden": config["moe_intermediate_size"],
-            "model.expert_layers": config_json.pattern(has_experts, usual=True),
-            "model.normalize_choices": bool(config["norm_topk_prob"]),
-        }
+        return with_experts(settings, config) | {"model.qk_norm": True}
 
     def write(self, model: ModelConfig) -> Content:
-        return super().write(model) | {
-            **config_json.write_biases(model, "attention_bias"),
-            **config_json.write_window(model, switched=True),
-            "num_experts": model.n_experts,
-            "moe_intermediate_size": model.expert_width,
-            "num_experts_per_tok": model.experts_per_token,
-            "norm_topk_prob": model.normalize_choices,
-            "decoder_sparse_step": 1,
-            "mlp_only_layers": [layer for layer, kind in enumerate(stock_kinds(model)) if not kind.experts],
-        }
+        attention = config_json.write_biases(model, "attention_bias") | config_json.write_window(model, switched=True)
+        return super().write(model) | attention | write_experts(model)
+
+
+def with_experts(settings: Settings, config: ConfigJson) -> Settings:
+    step, dense = config.nonzero("decoder_sparse_step"), config["mlp_only_layers"] or ()
+    has_experts = [(layer + 1) % step == 0 and layer not in dense for layer in range(settings["model.n_layers"])]
+    return settings | {
+        "model.n_experts": settings["model.n_experts"] if any(has_experts) else 0,
+        "model.expert_hidden": config["moe_intermediate_size"],
+        "model.expert_layers": config_json.pattern(has_experts, usual=True),
+        "model.normalize_choices": bool(config["norm_topk_prob"]),
+    }
+
+
+def write_experts(model: ModelConfig) -> Content:
+    return {
+        "num_experts": model.n_experts,
+        "moe_intermediate_size": model.expert_width,
+        "num_experts_per_tok": model.experts_per_token,
+        "norm_topk_prob": model.normalize_choices,
+        "decoder_sparse_step": 1,
+        "mlp_only_layers": [layer for layer, kind in enumerate(stock_kinds(model)) if not kind.experts],
+    }
 
 
 def _read_windows(config: ConfigJson, count: int) -> Settings:

@@ -7,7 +7,7 @@ from common.model.families.config_json import Content
 # Each is searched for in `key=value`, for every key that is switched on.
 _SIGNS = {
     "Mamba layers": r"mamba|^ssm_|^state_size=",
-    "linear attention": r"linear_attention|^linear_(num|key|conv)_",
+    "another kind of linear attention": r"^linear_attn_config=|^linear_allow_neg_eigval=|lightning",
     "convolution layers": r"^conv_L_cache=|^layer_types=.*'conv'",
     "latent attention": r"^kv_lora_rank=",
     "chunked attention": r"^attention_chunk_size=|chunked_attention",
@@ -16,13 +16,11 @@ _SIGNS = {
     "an encoder": r"^is_encoder_decoder=",
     "softcapping": r"^\w*soft_?cap",
     "clipped queries and keys": r"^clip_qkv=",
-    "RoPE on part of a head": r"(partial_rotary_factor|rotary_pct)(=|': )0\.|^rotary_dim=",
     "another kind of RoPE": r"^rope_(scaling|parameters)=.*(longrope|dynamic)",
     "ALiBi": r"^\w*alibi",
     "learnt positions": r"^n_positions=|^position_embedding_type=absolute",
     "LayerNorm": r"^layer_norm_eps",
     "attention and MLP side by side": r"^(use_parallel_residual|parallel_attn)=",
-    "shared experts": r"^\w*shared_expert",
     "routing by a sigmoid": r"^scoring_func=sigmoid",
     "its own code": r"^auto_map=",
 }

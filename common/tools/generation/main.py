@@ -19,7 +19,8 @@ from common.config.schema import ModelConfig, RopeConfig
 from common.data.tokenizer import Tokenizer
 from common.errors import FAULT, InputError, printable
 from common.files import read_text, user_path
-from common.model.layers import layers_by_window
+from common.model.layers import layer_kinds, layers_by_window
+from common.model.parts.delta_net import DeltaHeads
 from common.process import output_error
 from common.step.backend import Engine, Setup
 from common.tools.generation.chat import Chat
@@ -184,9 +185,11 @@ def _require_rows(prompt: list[int], tokenizer: Tokenizer, model: ModelConfig) -
 def _require_room(model: ModelConfig, capacity: int) -> None:
     kept = sum(layers * (window or capacity) for window, layers in layers_by_window(model, capacity).items())
     least = 2 * kept * model.n_kv_heads * model.head_dim * 2  # in bf16
+    heads = DeltaHeads.of(model)
+    least += sum(kind.recurrent for kind in layer_kinds(model)) * heads.values * heads.key_dim * 4  # states, in fp32
     if least > psutil.virtual_memory().total:
         raise InputError(
-            f"keys and values for {capacity:,} tokens take {least / 2**30:,.0f} GiB or more; "
+            f"keys, values and states for {capacity:,} tokens take {least / 2**30:,.0f} GiB or more; "
             "lower --max_new_tokens, or shorten the prompt"
         )
 
