@@ -24,7 +24,9 @@ def with_flags(preset, flags):
     return assemble(parse_request([f"--config={preset}", *flags.split()]).settings)
 
 
-@pytest.mark.parametrize(("preset", "published"), [("gpt_oss_20b_128k", 20.91e9), ("gemma3_27b_128k", 27.01e9), ("qwen3_5_9b_256k", 8.95e9)])
+@pytest.mark.parametrize(
+    ("preset", "published"), [("gpt_oss_20b_128k", 20.91e9), ("gemma3_27b_128k", 27.01e9), ("qwen3_5_9b_256k", 8.95e9)]
+)
 def test_the_presets_of_published_models_have_their_size_and_fit(preset, published):
     config = with_flags(preset, "")
     assert sum(row.size for row in parameters(config.model)) == pytest.approx(published, abs=0.005e9)
