@@ -80,7 +80,7 @@ OBJECTIVES = {
 }
 PRESETS = sorted(path.stem for path in Path(configs.__file__).parent.glob("*.toml"))
 CASES = {preset: (preset, {}) for preset in PRESETS if preset not in (*OBJECTIVES, *FOLDED)}
-CASES["benchmark"] = ("benchmark", BALANCED | HYBRID | {"parallel.cp": 2, "data.seq_len": 1024})
+CASES["benchmark"] = ("benchmark", BALANCED | HYBRID | {"parallel.cp": 2})
 CASES |= {name: (REFERENCE, settings) for name, settings in FEATURES.items()}
 # They would compile another case's blocks again, at most at another length.
 ONLY_EAGER = ("chat_32k", "demo_stage1", "demo_stage2", "llama_1b_stage1_16k", "llama_1b_stage2_32k")
