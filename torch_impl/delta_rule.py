@@ -31,7 +31,7 @@ def plain_rule(
         xp=torch,
         scan=_scan,
         fused=fused,
-        recomputed=lambda function: partial(checkpoint, function, use_reentrant=False, preserve_rng_state=False),
+        recomputed=lambda function: partial(_recomputed, function),
         kept=lambda x: x,
         arange=partial(torch.arange, device=device),
         cast=Tensor.to,
@@ -43,6 +43,16 @@ def plain_rule(
         convolve=_convolve if device.type == "cpu" else None,  # a GPU's compiler fuses the slices
     )
     return DeltaRule(ops, heads, delta_group_tokens(device.type))
+
+
+def _recomputed(function: Callable, *arguments: Any) -> Any:
+    """Flattened, since a block's own recomputation would not free a tensor that lies within a tuple."""
+    leaves, structure = tree_flatten(arguments)
+
+    def run(*leaves: Any) -> Any:
+        return function(*tree_unflatten(leaves, structure))
+
+    return checkpoint(run, *leaves, use_reentrant=False, preserve_rng_state=False)
 
 
 def _scan(body: Callable[[Any, Any], tuple[Any, Any]], state: Any, stacked: Any) -> tuple[Any, Any]:
