@@ -20,6 +20,20 @@ from experiments.peers import PEERS
 
 NAME = "benchmark"
 SHAPES = "8x512,1x4096,1x8192,1x8192+documents,1x8192+cp2"
+HYBRID_SHAPES = "1x4096,1x16384"
+# Qwen3.5's default shape at a sixteenth of its width, with heads of 128.
+HYBRID: Settings = {
+    "model.delta_layers": (True, True, True, False),
+    "model.delta_key_heads": 1,
+    "model.delta_value_heads": 2,
+    "model.n_heads": 2,
+    "model.n_kv_heads": 1,
+    "model.head_dim": 128,
+    "model.rope_dim": 32,
+    "model.qk_norm": True,
+    "model.attention_gate": True,
+    "model.vocab_size": 2048,
+}
 _COLUMNS = {
     "shape": "{shape}",
     "system": "{system}",
@@ -37,10 +51,14 @@ def main() -> None:
     parser = study_parser(NAME, __doc__)
     parser.flag("--shapes", help=f"{SHAPES}; with --config, the config's own", type=lambda text: text.split(","))
     parser.flag("--systems", (*BACKENDS, *PEERS), (*BACKENDS, *PEERS), is_list=True)
+    parser.flag("--hybrid", bool, help=f"the small model has DeltaNet in three layers of four, at {HYBRID_SHAPES}")
     add_timing_flags(parser)
-    options, settings = parse_study(parser, read_config("benchmark"))
+    hybrid = parser.parse_known(sys.argv[1:])[0].hybrid
+    options, settings = parse_study(parser, read_config("benchmark") | (HYBRID if hybrid else {}))
     own_config = any(word.startswith("--config") for word in sys.argv)
-    names = options.shapes or ([] if own_config else SHAPES.split(","))
+    if hybrid and own_config:
+        parser.error("--hybrid and --config each choose the model; give one of them")
+    names = options.shapes or ([] if own_config else (HYBRID_SHAPES if hybrid else SHAPES).split(","))
     shapes = {name: shape_settings(name) for name in names} or {"as configured": {}}
     configs = {name: checked(settings | shape) for name, shape in shapes.items()}
     study = Study(NAME, options.out, settings)

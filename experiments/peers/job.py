@@ -70,9 +70,10 @@ class Job:
         family, read = require_family(self.config.model), initial_state(self.config.run.seed)
         weights: dict[str, Tensor] = {}
         for entry in parameters(self.config.model):
-            rows = {tensor.name: tensor.shape[0] for tensor in family.tensors(entry)}
-            parts = torch.tensor(read_whole(read, "weights", entry)).split(list(rows.values()))
-            weights.update(zip(rows, parts, strict=True))
+            rest = read_whole(read, "weights", entry).ravel()
+            for tensor in family.tensors(entry):
+                values, rest = np.split(rest, [tensor.size])
+                weights[tensor.name] = torch.tensor(tensor.store("weights", values)).reshape(tensor.shape)
         return weights
 
     def hf_model(self, attention: str) -> Any:
@@ -99,6 +100,9 @@ class Job:
         if builds_own_model:
             asked |= {
                 "model.biases": model.biases,
+                "model.delta_layers": any(model.delta_layers),
+                "model.attention_gate": model.attention_gate,
+                "model.rope_dim": model.rope_dim,
                 "model.windows": any(model.windows),
                 "model.rope_layers": not all(model.rope_layers),
                 "model.n_experts": model.n_experts,

@@ -10,12 +10,15 @@ import torch
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
+from common.errors import InputError
 from common.step.batch import Batch
 from experiments.helpers.clock import LEARNING_RATE
 from experiments.peers.job import Job, Trained, inputs_and_targets
 
 
 def train(job: Job) -> Trained:
+    if any(job.config.model.delta_layers) and (job.config.data.document_mask or job.peer == "torch_cp"):
+        raise InputError(f"{job.peer} runs DeltaNet over a whole row on one rank; drop +documents and +cp to time it")
     loop, losses = _Loop(job), []
     for batch in job.batches:
         job.clock.start()

@@ -170,7 +170,9 @@ def test_a_hybrid_inside_a_vision_model_exports_with_all_its_tensors_and_what_im
     ],
     ids=["hybrid", "no attention"],
 )
-def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(backend, family, changes, mesh, tmp_path):
+def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(
+    backend, family, changes, mesh, tmp_path
+):
     import torch
 
     model = save_llama(tmp_path, family, **HYBRID | changes)
