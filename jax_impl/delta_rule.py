@@ -37,8 +37,24 @@ def delta_rule(runtime: Runtime, layout: Layout, device: str) -> DeltaRule:
         silu=jax.nn.silu,
         invert=_invert,
         gather=partial(jax.lax.all_gather, axis_name=AXES, axis_index_groups=layout.sequence_groups()),
+        scaled=_scaled if device == "cpu" else jnp.multiply,
     )
     return DeltaRule(ops, DeltaHeads.of(runtime.model, runtime.tp.size), delta_group_tokens(device))
+
+
+@jax.custom_vjp
+def _scaled(x_BTX: Array, factors_X: Array) -> Array:
+    return x_BTX * factors_X
+
+
+def _scaled_backward(given: tuple[Array, Array], dy_BTX: Array) -> tuple[Array, Array]:
+    """The sum over the tokens is a matmul with ones, since XLA's CPU is slow at a sum over an outer axis."""
+    x_BTX, factors_X = given
+    terms_NX = (x_BTX * dy_BTX).reshape(-1, len(factors_X))
+    return (dy_BTX * factors_X).astype(x_BTX.dtype), jnp.ones(len(terms_NX), terms_NX.dtype) @ terms_NX
+
+
+_scaled.defvjp(lambda *given: (_scaled(*given), given), _scaled_backward)
 
 
 @jax.custom_jvp

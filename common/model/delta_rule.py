@@ -18,6 +18,7 @@ B is rows, T tokens, X the convolved width, W the convolution's reach, G key hea
 value heads, K and V their sizes, N chunks, C a chunk's tokens, and S and P the slots of this rank and of all.
 """
 
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -43,6 +44,7 @@ class Ops(NamedTuple):
     silu: Callable[[Array], Array]
     invert: Callable[[Array], Array]  # a lower triangle, with ones in place of its diagonal
     gather: Callable[[Array], Array]  # stacked, from the ranks of a sequence
+    scaled: Callable[[Array, Array], Array] = operator.mul  # [B, T, X] by [X]
     convolve: Callable[[Array, Array], Array] | None = None  # within one span, where that beats shifted slices
 
 
@@ -153,12 +155,12 @@ class DeltaRule:
             return self.ops.convolve(x, filters)
         reach = filters.shape[1] - 1
         by_lag = self.ops.xp.stack([filters[:, reach - lag] for lag in range(reach + 1)])
-        y = x[:, reach:] * by_lag[0]
+        y = self.ops.scaled(x[:, reach:], by_lag[0])
         for lag in range(1, reach + 1):
             earlier = x[:, reach - lag : -lag]
             if depth_BT is not None:
                 earlier = self.ops.xp.where(depth_BT[..., None] >= lag, earlier, 0)
-            y = y + earlier * by_lag[lag]
+            y = y + self.ops.scaled(earlier, by_lag[lag])
         return y
 
     def _chunks(self, q: Array, k: Array, v: Array, tokens: Tokens, state: Array, chunk: int) -> tuple[Any, ...]:
@@ -173,6 +175,8 @@ class DeltaRule:
             return x.ravel().reshape(x.shape)  # one copy now, and not one for each matmul
 
         q, k, v, g, beta = map(by_chunk, (q, k, v, tokens.log_decay[..., None], tokens.strength[..., None]))
+        # Copied for each value head. A broadcast's gradient is a sum over an outer axis, at which XLA's CPU is slow.
+        q, k, qk, kk = (xp.concatenate([x] * v.shape[3], axis=3) for x in (q, k, q @ k.mT, k @ k.mT))
 
         # `decay` is what remains at each token of an earlier one's write, and `carried` of the state before the chunk.
         total = g.cumsum(-2)
@@ -188,7 +192,7 @@ class DeltaRule:
             first = decay @ xp.where(begins, xp.exp(g), 0)
             v = xp.concatenate([v, -first * k], axis=-1)
 
-        solve = ops.invert(beta * decay * (k @ k.mT)) * beta.mT
+        solve = ops.invert(beta * decay * kk) * beta.mT
         w, u0 = (solve * carried.mT) @ k, solve @ v
 
         def advance(state: Array, given: tuple[Array, ...]) -> tuple[Array, tuple[Array, Array]]:
@@ -200,7 +204,7 @@ class DeltaRule:
         state = state.reshape(rows, key_heads, -1, *state.shape[2:])
         state, (states, u) = ops.scan(advance, state, (w, u0, k, *of_last))
 
-        out = carried * (q @ states) + (decay * (q @ k.mT)) @ u
+        out = carried * (q @ states) + (decay * qk) @ u
         ends = None
         if tokens.leaving is not None:
             out = xp.concatenate([out[..., :-key_dim], out[..., -key_dim:] + first * q], axis=-1)

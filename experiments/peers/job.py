@@ -100,7 +100,7 @@ class Job:
         if builds_own_model:
             asked |= {
                 "model.biases": model.biases,
-                "model.delta_layers": any(model.delta_layers),
+                "model.delta_layers": model.is_recurrent,
                 "model.attention_gate": model.attention_gate,
                 "model.rope_dim": model.rope_dim,
                 "model.windows": any(model.windows),

@@ -17,7 +17,7 @@ from experiments.peers.job import Job, Trained, inputs_and_targets
 
 
 def train(job: Job) -> Trained:
-    if any(job.config.model.delta_layers) and (job.config.data.document_mask or job.peer == "torch_cp"):
+    if job.config.model.is_recurrent and (job.config.data.document_mask or job.peer == "torch_cp"):
         raise InputError(f"{job.peer} runs DeltaNet over a whole row on one rank; drop +documents and +cp to time it")
     loop, losses = _Loop(job), []
     for batch in job.batches:
