@@ -63,8 +63,10 @@ def _invert(lower: Array) -> Array:
     return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
 
 
-@_invert.defjvp
 def _change_of_inverse(lower: Any, change: Any) -> tuple[Array, Array]:
     """Two matmuls, where autodiff would solve again."""
     inverse = _invert(*lower)
     return inverse, -inverse @ jnp.tril(change[0], -1) @ inverse
+
+
+_invert.defjvp(_change_of_inverse)
