@@ -41,6 +41,8 @@ _IN_ANY_COMBINATION = (
     *("family", "biases", "norms", "embedding_scale", "residual_scale", "logit_divisor"),
     *("windows", "rope_layers", "window_rope_theta", "qk_norm_across_heads", "sinks", "attention_scale"),
     *("activation", "clamp_limit", "n_experts", "expert_layers", "normalize_choices"),
+    *("rope_dim", "attention_gate", "shared_expert_hidden", "shared_expert_gate", "delta_layers", "delta_packing"),
+    *("delta_key_heads", "delta_value_heads", "delta_key_dim", "delta_value_dim", "delta_conv"),
 )
 
 

@@ -1,6 +1,9 @@
 """The built-in cases. A JAX program takes seconds to compile, so each case combines several options."""
 
+from typing import get_args
+
 from common.config.keys import Settings
+from common.config.schema import Target
 from common.step.backend import BACKENDS
 from parity_tests.case import Case, between
 
@@ -65,6 +68,18 @@ GRANITE = {
 }
 CLAMPED = {"model.activation": "clamped", "model.clamp_limit": 1.5}
 GPT_OSS = SINKS | CLAMPED | {"model.biases": ("qkv", "wo", "mlp", "experts")}
+QWEN3_5 = {
+    "model.delta_layers": (True, False),
+    "model.delta_key_heads": 4,
+    "model.delta_value_heads": 8,
+    "model.delta_key_dim": 5,
+    "model.delta_value_dim": 3,
+    "model.attention_gate": True,
+    "model.rope_dim": 6,
+}
+BY_HEAD = {"model.delta_packing": "by_head"}
+SHARED_EXPERT = {"model.shared_expert_hidden": 17, "model.shared_expert_gate": True}
+EVERY_TARGET = {"lora.targets": get_args(Target)}
 
 STEP = between("ring", "update")
 BACKWARD = ("gradients", "update")
@@ -125,7 +140,7 @@ def _step_cases() -> list[Case]:
     ulysses = settings("fp64", ULYSSES, PIECES, DOCUMENTS, SINKS, FSDP, FULL, TIED, cp=3)
     hybrid = settings("fp64", HYBRID, PIECES, ONE_KV_HEAD, DOCUMENTS, FSDP, IN_PAIRS, SELECTIVE, cp=4, micro_batches=2)
     balanced = settings("fp64", BY_DOCUMENTS, UNROLLED, cp=3, micro_batches=2)
-    balanced_hybrid = settings("fp64", BY_DOCUMENTS, HYBRID, FSDP, UNROLLED, SELECTIVE, cp=4, micro_batches=2)
+    balanced_hybrid = settings("fp64", QWEN3_5, BY_DOCUMENTS, HYBRID, FSDP, UNROLLED, SELECTIVE, cp=4, micro_batches=2)
     fp8 = settings("bf16", FP8, FSDP, SELECTIVE, cp=2, micro_batches=2)
     many_sums = settings("bf16", {"speed.loss_chunk_tokens": None}, micro_batches=64)
     mixed = {"precision.bf16_layers": ("qkv", "mlp"), "precision.reduce": "bf16"}
@@ -136,7 +151,7 @@ def _step_cases() -> list[Case]:
         Case("ulysses3_fsdp", ulysses, ("ring", "start", *BACKWARD)),
         Case("hybrid4_fsdp", hybrid, ("ring", "start", "block", *BACKWARD)),
         Case("balanced_documents_ring3", balanced, ("rope", "ring", "block", "loss", *BACKWARD)),
-        Case("balanced_documents_hybrid", balanced_hybrid, ("loss", "gradients")),
+        Case("balanced_documents_hybrid", balanced_hybrid, ("rope", "block", "gradients")),
         Case("balanced_documents_allgather", settings("fp32", BY_DOCUMENTS, ALLGATHER, cp=2), ("ring", "gradients")),
         Case("fp8_fsdp", fp8, ("linear", *_MODEL_STEP)),
         Case("fp32_dp2_cp2", settings("fp32", DOCUMENTS, dp=2, cp=2), STEP),
@@ -144,7 +159,7 @@ def _step_cases() -> list[Case]:
         Case("dp2_clip", settings("fp64", BITING_CLIP, dp=2), ("update",)),
         Case("dp2_zero_gradients", settings("fp64", BITING_CLIP, dp=2), ("update",), zero_gradients=True),
         Case("bf16_64_micro_batches", many_sums, ("gradients",), sharpness=0.25),
-        Case("bf16_mixed_fsdp", settings("bf16", mixed, FSDP, MLP_CHUNKS, cp=2, micro_batches=2), BACKWARD),
+        Case("bf16_mixed_fsdp", settings("bf16", QWEN3_5, mixed, FSDP, MLP_CHUNKS, cp=2, micro_batches=2), BACKWARD),
     ]
 
 
@@ -187,8 +202,9 @@ def _recipe_cases() -> list[Case]:
     z_loss, offload = {"loss.z_weight": 0.05}, OFFLOADS | {"model.n_layers": 4}
     scaled = {"model.init_std": 0.05, "model.init_depth_scaling": True}
     run = settings("fp64", MUON, UNSHARDED, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    ring3 = settings("fp64", QWEN3_5, {"model.delta_conv": 2}, MUON, z_loss, scaled, cp=3)
     return [
-        Case("muon_z_loss_ring3", settings("fp64", MUON, z_loss, scaled, cp=3), ("start", *BACKWARD), few_targets=True),
+        Case("muon_z_loss_ring3", ring3, ("start", *BACKWARD), few_targets=True),
         Case("muon_offload_fsdp", settings("fp64", MUON, offload, FSDP, IN_PAIRS, dp=2, cp=2), BACKWARD),
         Case("offload_alone", settings("fp64", offload), BACKWARD),  # the gradients' sums are on the host too
         Case("muon_bf16", settings("bf16", MUON), ("update",)),
@@ -205,7 +221,11 @@ def _split_cases() -> list[Case]:
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
     in_chunks = settings("fp64", EXPERTS, ep2, MLP_CHUNKS, SELECTIVE, cp=2)
     whole = ("start", "loss", *BACKWARD)
-    lora = settings("fp64", tp2, PIECES, LORA, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
+    adapted = QWEN3_5 | LORA | EVERY_TARGET
+    two_groups = {"data.seq_len": 1040, "train.micro_batch_size": 1, "speed.loss_chunk_tokens": None}  # on each rank
+    qwen3_next = settings("fp64", adapted, BY_HEAD, EXPERTS, SHARED_EXPERT, two_groups, DOCUMENTS, tp2, cp=2)
+    ep4_muon = settings("fp64", EXPERTS, SHARED_EXPERT, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2)
+    lora = settings("fp64", tp2, PIECES, adapted, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
     olmo = settings("fp64", OLMO, GRANITE, SINKS, tp3, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=2)  # 2 KV heads
     both = settings(
         "fp64", EXPERTS, GPT_OSS, some_dense, {"model.d_model": 23}, ep2, tp2, PIECES, MUON, UNSHARDED, dp=2
@@ -215,9 +235,10 @@ def _split_cases() -> list[Case]:
         Case("tp3_muon_biases", settings("fp64", tp3, PIECES, MUON, extras, TIED, MLP_CHUNKS), whole, few_targets=True),
         Case("tp3_olmo_ulysses_fsdp", olmo, BACKWARD),
         Case("tp2_lora_ring", lora, BACKWARD),
+        Case("qwen3_next_lora_long", qwen3_next, ("gradients",)),
         Case("tp2_fp8", settings("bf16", tp2, PIECES, FP8), ("gradients",)),
         Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole, padded=True),
-        Case("experts_ep4_muon", settings("fp64", EXPERTS, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2), whole),
+        Case("experts_ep4_muon", ep4_muon, whole),
         Case("gpt_oss_ep2_tp2", both, BACKWARD, padded=True),
         Case("experts_chunks", in_chunks, ("gradients",), padded=True),
         Case("experts_fp8", settings("bf16", EXPERTS, ALL_CHOSEN, FP8, ep2, dp=2), ("gradients",)),
@@ -300,6 +321,9 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
     parts = GEMMA | OLMO | GRANITE | GPT_OSS | {"model.windows": (longest // 128, 0)}
     # A rounding can tip a value over the clamp. At these widths enough do for the plain error to be a steady yardstick.
     parts |= {"model.d_model": 256, "model.expert_hidden": 128}
+    qwen = QWEN3_5 | {"model.delta_key_dim": 128, "model.delta_value_dim": 128, "model.rope_dim": 32}
+    qwen |= experts | ALL_CHOSEN | SHARED_EXPERT | {"model.shared_expert_hidden": longest // 256}
+    two_groups = {"data.seq_len": longest // 8}
     sizes = {"d_model": 256, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "ffn_hidden": 512, "vocab_size": 73}
     teacher: Settings = {"distill.teacher": "seeded", "distill.model": sizes}
     return [
@@ -313,6 +337,7 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_window", settings("bf16", long, DOCUMENTS, window, SINKS), attention, loopback=4),
         Case("gpu_experts", settings("bf16", base, experts, compiled), ("gradients",)),
         Case("gpu_families", settings("bf16", base, experts, ALL_CHOSEN, parts, compiled), ("gradients",)),
+        Case("gpu_delta_net", settings("bf16", base, qwen, two_groups, DOCUMENTS, compiled), ("gradients",)),
         Case("gpu_muon_offload", settings("bf16", base, MUON, OFFLOADS, compiled), ("gradients", "update")),
         Case("gpu_pairs", settings("bf16", base, DOCUMENTS, {"data.pairs": True}, compiled), ("gradients",)),
         Case("gpu_teacher", settings("bf16", base, teacher, compiled), ("gradients",)),

@@ -168,7 +168,8 @@ def _initial(case: Case, _generator: np.random.Generator) -> Tensors:
 def _weights(case: Case, generator: np.random.Generator, of: Config | None = None) -> Tensors:
     """Larger than initial weights, under which attention is nearly uniform and hides wrong positions and masks.
 
-    Sinks and biases are not zero, and a clamp's limit lies two standard deviations out.
+    Sinks and biases are not zero, and a clamp's limit lies two standard deviations out. DeltaNet's state fades
+    over about a quarter of the row, or a rank could lose it unnoticed.
     """
     model = (of or case.config).model
     gated = model.clamp_limit / 2 if model.activation == "clamped" else 1
@@ -177,6 +178,8 @@ def _weights(case: Case, generator: np.random.Generator, of: Config | None = Non
     def values(entry: Parameter) -> np.ndarray:
         if case.zero_gradients and entry.name in ("final_norm", "head"):
             return np.zeros(entry.shape, np.float32)
+        if entry.init == "log_rates":
+            return _normal(generator, entry.shape, mean=np.log(4 / case.config.data.seq_len))
         if entry.init == "ones":
             return _normal(generator, entry.shape, 0.2, mean=1)
         return _normal(generator, entry.shape, sizes.get(entry.leaf, 1) * entry.shape[-1] ** -0.5)

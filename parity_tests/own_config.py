@@ -9,12 +9,13 @@ from common.config.build import assemble
 from common.config.checks import check_config, check_length, key_against_shared_prompts
 from common.config.keys import Settings, show
 from common.config.models import shared_ids
-from common.config.schema import Config, ModelConfig, Table
+from common.config.schema import PROJECTIONS, Config, ModelConfig, Table
 from common.config.sources import Request, overlay
 from common.data.corpus import holds_pairs
 from common.errors import InputError
 from common.mesh.layout import Layout
 from common.model.families import beyond_transformers
+from common.model.lora import own_projections
 from common.model.table import parameters
 from common.plugins import load_plugins
 from common.step.backend import BACKENDS
@@ -52,6 +53,8 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     asked = assemble(kept)
     for backend in BACKENDS:
         load_plugins(asked.run.plugins, backend)
+    if asked.lora.rank and (others := own_projections(asked.model)):  # as a start chooses them
+        kept = {"lora.targets": (*PROJECTIONS, *others, *["plugins"] * bool(asked.run.plugins))} | kept
     check_length(asked.data.seq_len, asked.parallel)  # or a shorter length would hide what the trainers refuse
     changes = {name: value for name, value in _made_small(kept, flags, on_gpu).items() if name not in flags}
     settings = overlay(kept, changes)
@@ -159,7 +162,8 @@ def _small_patterns(config: Config, layers: int, length: int) -> Settings:
     """Fewer layers still have each value of a pattern, and a window that hid keys still hides some."""
     model, longest = config.model, config.data.seq_len
     windows = tuple(max(1, length // 3) if length <= window < longest else window for window in model.windows)
-    patterns = {"windows": windows, "rope_layers": model.rope_layers, "expert_layers": model.expert_layers}
+    patterns = {name: getattr(model, name) for name in ("rope_layers", "expert_layers", "delta_layers")}
+    patterns["windows"] = windows
     if layers < model.n_layers:
         patterns = {name: tuple(dict.fromkeys(values[: model.n_layers])) for name, values in patterns.items()}
     return {f"model.{name}": values for name, values in patterns.items() if values}

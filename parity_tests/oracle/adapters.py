@@ -11,14 +11,14 @@ from parity_tests.oracle.modules import Leaves, leaves_of
 
 
 def add_adapters(network: Any, settings: Settings, dropped: Callable[[str, torch.Tensor], torch.Tensor]) -> Leaves:
-    """Each target's output gains B A x alpha / rank. Experts get none."""
+    """Each target's output gains B A x alpha / rank. Of the experts, only a shared one gets any."""
     rank, leaves = settings["lora.rank"], Leaves()
     for index, layer in enumerate(network.layers if rank else ()):
         scale = (settings["lora.alpha"] or 2 * rank) / rank
         for name, linear in list(layer.named_modules()):
             target = name.rpartition(".")[2].removesuffix("_proj")
             if target in settings["lora.targets"] and ".experts." not in name:
-                prefix = f"layers.{index}.lora_{target}"
+                prefix = f"layers.{index}.lora_{'shared_' * ('.shared.' in name)}{target}"
                 linear.a = torch.nn.Linear(linear.in_features, rank, bias=False)
                 linear.b = torch.nn.Linear(rank, linear.out_features, bias=False)
                 leaves |= {f"{prefix}_a": [linear.a.weight], f"{prefix}_b": [linear.b.weight]}

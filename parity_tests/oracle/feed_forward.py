@@ -37,11 +37,16 @@ class Mixture(torch.nn.Module):
         self.router = Linear(settings["model.d_model"], count, bias)
         self._experts = [Mlp(settings, width, bias) for _ in range(count)]
         self.experts = torch.nn.ModuleList(self._experts)
+        shared_width = settings["model.shared_expert_hidden"]
+        self.shared = Mlp(settings, shared_width, bias=False) if shared_width else None
+        self.share = Linear(settings["model.d_model"], 1, bias=False) if settings["model.shared_expert_gate"] else None
 
     def leaves(self) -> Leaves:
         by_expert = [expert.leaves() for expert in self._experts]
         stacked = {f"experts_{leaf}": [x for leaves in by_expert for x in leaves[leaf]] for leaf in by_expert[0]}
-        return leaves_of(router=[self.router]) | stacked
+        shared = {f"shared_{leaf}": x for leaf, x in self.shared.leaves().items()} if self.shared else {}
+        share = leaves_of(shared_share=[self.share]) if self.share else {}
+        return leaves_of(router=[self.router]) | stacked | shared | share
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         self.logits = self.router(x)
@@ -52,4 +57,6 @@ class Mixture(torch.nn.Module):
         for index in choices.unique().tolist():
             row, token, place = torch.where(choices == index)
             mixed[row, token] += shares[row, token, place, None] * self._experts[index](x[row, token])
+        if self.shared:
+            mixed = mixed + self.shared(x) * (self.share(x).sigmoid() if self.share else 1)
         return mixed

@@ -10,6 +10,7 @@ from parity_tests.records import Tensors
 
 Settings = dict[str, Any]
 _SCORES_AT_ONCE = 2**27
+_NOT_FOR_MUON = ("router", "delta_conv", "shared_share")
 
 
 def rms_norm(x: np.ndarray, gain: np.ndarray, dout: np.ndarray, eps: float) -> Tensors:
@@ -59,6 +60,14 @@ def of_layer(layer: int, pattern: list[Any], usual: Any) -> Any:
     return pattern[layer % len(pattern)] if pattern else usual
 
 
+def delta_sizes(settings: Settings) -> tuple[int, int, int, int]:
+    """DeltaNet's key heads and value heads, and the size of each."""
+    key_heads = settings["model.delta_key_heads"] or settings["model.n_heads"]
+    key_dim = settings["model.delta_key_dim"] or settings["model.head_dim"]
+    value_heads, value_dim = settings["model.delta_value_heads"], settings["model.delta_value_dim"]
+    return key_heads, value_heads or key_heads, key_dim, value_dim or key_dim
+
+
 def visible(tokens: torch.Tensor, queries: range, settings: Settings) -> torch.Tensor:
     """[rows, 1, queries, keys up to the last query]. A key is hidden once a document has ended at or after it."""
     places = torch.arange(queries.stop, device=tokens.device)
@@ -81,13 +90,14 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
     dout = torch.tensor(heads["dout"]).to(device, dtype).transpose(1, 2)
     rows, count, length, size = q.shape
     sinks = torch.tensor(heads.get("sinks", np.full(count, -math.inf))).to(device, wide).requires_grad_()
+    window = 0 if of_layer(0, settings["model.delta_layers"], False) else of_layer(0, settings["model.windows"], 0)
     outs, lses, strip = [], [], max(1, _SCORES_AT_ONCE // (rows * count * length))
     for start in range(0, length, strip):
         stop = min(start + strip, length)
         keys, values = (x[:, :, :stop].to(dtype).repeat_interleave(count // k.shape[1], dim=1) for x in (k, v))
         scores = (q[:, :, start:stop].to(dtype) @ keys.mT).to(wide) / math.sqrt(size)
         mask = visible(torch.tensor(tokens[:rows], device=device), range(start, stop), settings)
-        if window := of_layer(0, settings["model.windows"], 0):
+        if window:
             mask = mask.triu(start - window + 1)
         scores = scores.masked_fill(~mask, -math.inf)
         scores = torch.cat([scores, sinks[:, None, None].expand(rows, -1, stop - start, 1)], dim=-1)
@@ -164,7 +174,11 @@ def muon_step_in_bf16(x: np.ndarray) -> np.ndarray:
 
 def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.ndarray]:
     queries, keys = (settings[f"model.{heads}"] * settings["model.head_dim"] for heads in ("n_heads", "n_kv_heads"))
-    edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2}
+    queries *= 2 if settings["model.attention_gate"] else 1
+    key_heads, heads, key_dim, value_dim = delta_sizes(settings)
+    delta = np.cumsum([key_heads * key_dim] * 2 + [heads * value_dim] * 2 + [heads])  # after q, k, v, z and b
+    edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2, "shared_gate_up": 2}
+    edges |= {"delta_in": delta if settings["model.delta_packing"] == "apart" else delta[3:4], "lora_in_qkv_b": delta[:2]}
     edges |= {"experts_gate_up": 2 * settings["model.n_experts"], "experts_down": settings["model.n_experts"]}
     return np.split(stacked, edges.get(name.rpartition(".")[2], 1))
 
@@ -190,7 +204,7 @@ class AdamW:
         self.steps += 1
         for name, weight in self.weights.items():
             gradient = gradients[name] * (min(1, clip / (norm + 1e-6)) if clip else 1)
-            is_block_matrix = name.startswith("layers.") and weight.ndim > 1 and not name.endswith("router")
+            is_block_matrix = name.startswith("layers.") and weight.ndim > 1 and not name.endswith(_NOT_FOR_MUON)
             if self._settings["optim.kind"] == "muon" and is_block_matrix:
                 self.exp_avg[name] = 0.95 * self.exp_avg[name] + gradient
                 parts = _projections(name, gradient + 0.95 * self.exp_avg[name], self._settings)

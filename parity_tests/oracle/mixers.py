@@ -1,33 +1,36 @@
-"""The parts that mix tokens, by `transformers`. Each takes the stream and the keys that each query may see."""
+"""Attention, from the pieces of `transformers`. A mixer takes the stream and the keys that each query may see."""
 
 from typing import Any
 
 import numpy as np
 import torch
-from transformers import AttentionInterface, Qwen3Config
+from transformers import Qwen3Config
 from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward as attend_with_sinks
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding, apply_rotary_pos_emb
+from transformers.models.llama.modeling_llama import LlamaAttention, LlamaRotaryEmbedding, eager_attention_forward
 from transformers.models.olmo2.modeling_olmo2 import Olmo2Attention
 from transformers.models.qwen3.modeling_qwen3 import Qwen3Attention
+from transformers.models.qwen3_next.modeling_qwen3_next import apply_rotary_pos_emb
 
 from parity_tests.oracle.formulas import Settings, of_layer
 from parity_tests.oracle.modules import InFloat64, Leaves, leaves_of
 
-AttentionInterface.register("with_sinks", attend_with_sinks)
-
 
 class Attention(torch.nn.Module):
-    """Llama's, or with a QK-norm Qwen3's or OLMo 2's. With sinks, its softmax is gpt-oss's."""
+    """Llama's, or with a QK-norm Qwen3's or OLMo 2's. With sinks, its softmax is gpt-oss's. Its gate is Qwen3-Next's."""
 
     def __init__(self, layer: int, settings: Settings) -> None:
         super().__init__()
         self._window = of_layer(layer, settings["model.windows"], 0)
         self._has_rope = of_layer(layer, settings["model.rope_layers"], True)
+        self._is_gated, self._is_normed = settings["model.attention_gate"], settings["model.qk_norm"]
+        self._attend = attend_with_sinks if settings["model.sinks"] else eager_attention_forward
         config = _config(settings, bool(self._window))
         normed = Olmo2Attention if settings["model.qk_norm_across_heads"] else Qwen3Attention
-        self.rope = LlamaRotaryEmbedding(config)
+        self.rope = _rope(settings, bool(self._window))
         self.heads: Any = (normed if settings["model.qk_norm"] else LlamaAttention)(config, layer)
         self.heads.scaling = settings["model.attention_scale"] or self.heads.scaling
+        if self._is_gated:
+            self.heads.q_proj = torch.nn.Linear(config.hidden_size, 2 * self.heads.q_proj.out_features, bias=False)
         if settings["model.sinks"]:
             self.heads.sinks = torch.nn.Parameter(torch.zeros(settings["model.n_heads"]))
         for group in settings["model.biases"]:
@@ -48,14 +51,27 @@ class Attention(torch.nn.Module):
         cos, sin = self.rope(x, torch.arange(x.shape[1], device=x.device)[None])
         if not self._has_rope:
             cos, sin = torch.ones_like(cos), torch.zeros_like(sin)
-        return self.heads(x, position_embeddings=(cos, sin), attention_mask=mask)[0]
+        heads, tokens = self.heads, x.shape[:2]
+        q, k, v = (linear(x) for linear in self._linears()["qkv"])
+        if self._is_gated:
+            q, gate = q.view(*tokens, -1, 2 * heads.head_dim).chunk(2, dim=-1)
+        if self._is_normed:
+            q, k = (norm(y.reshape(*tokens, -1, len(norm.weight))) for norm, y in ((heads.q_norm, q), (heads.k_norm, k)))
+        q, k, v = (y.reshape(*tokens, -1, heads.head_dim).transpose(1, 2) for y in (q, k, v))
+        out = self._attend(heads, *apply_rotary_pos_emb(q, k, cos, sin), v, mask, heads.scaling)[0]
+        return heads.o_proj((out * gate.sigmoid() if self._is_gated else out).flatten(2))
 
 
 def rotate(x: np.ndarray, positions: np.ndarray, settings: Settings, windowed: bool) -> np.ndarray:
     heads = torch.tensor(x, dtype=torch.float64)
     with InFloat64():
-        cos, sin = LlamaRotaryEmbedding(_config(settings, windowed))(heads, torch.tensor(positions)[None])
+        cos, sin = _rope(settings, windowed)(heads, torch.tensor(positions)[None])
     return apply_rotary_pos_emb(heads, heads, cos, sin, unsqueeze_dim=2)[0].numpy()
+
+
+def _rope(settings: Settings, windowed: bool) -> LlamaRotaryEmbedding:
+    rotated = settings["model.rope_dim"] or settings["model.head_dim"]
+    return LlamaRotaryEmbedding(_config(settings | {"model.head_dim": rotated}, windowed))
 
 
 def _config(settings: Settings, windowed: bool) -> Qwen3Config:
@@ -81,5 +97,4 @@ def _config(settings: Settings, windowed: bool) -> Qwen3Config:
         rope_parameters=rope,
     )
     config.hidden_size = settings["model.d_model"]
-    config._attn_implementation = "with_sinks" if settings["model.sinks"] else "eager"
     return config

@@ -21,10 +21,8 @@ from parity_tests.oracle.network import Network
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
-_GROUPS = {"o_proj": "wo", "head": "head"}
-_GROUPS |= {
-    f"{part}_proj": group for group, parts in {"qkv": "qkv", "mlp": ("gate", "up", "down")}.items() for part in parts
-}
+_PROJECTIONS = {"qkv": "q k v in_qkv in_z in_b in_a in_qkvz in_ba", "wo": "o out", "mlp": "gate up down"}
+_GROUPS = {"head": "head"} | {f"{name}_proj": group for group, names in _PROJECTIONS.items() for name in names.split()}
 
 
 class Model:

@@ -3,6 +3,7 @@
 import torch
 from transformers.models.llama.modeling_llama import LlamaRMSNorm
 
+from parity_tests.oracle.delta_net import DeltaNet
 from parity_tests.oracle.feed_forward import Mixture, Mlp
 from parity_tests.oracle.formulas import Settings, of_layer
 from parity_tests.oracle.mixers import Attention
@@ -12,7 +13,7 @@ from parity_tests.oracle.modules import Leaves, leaves_of
 class Branch(torch.nn.Module):
     """What a part adds to the stream. Its norms stand as in Llama (pre), OLMo 2 (post) or Gemma 3 (both)."""
 
-    def __init__(self, name: str, part: Attention | Mlp | Mixture, settings: Settings) -> None:
+    def __init__(self, name: str, part: Attention | DeltaNet | Mlp | Mixture, settings: Settings) -> None:
         super().__init__()
         self._name, self._scale = name, settings["model.residual_scale"]
         self.part = part
@@ -36,7 +37,8 @@ class Layer(torch.nn.Module):
             ffn = Mixture(settings)
         else:
             ffn = Mlp(settings, settings["model.ffn_hidden"], "mlp" in settings["model.biases"])
-        self.attention = Branch("attn", Attention(index, settings), settings)
+        is_recurrent = of_layer(index, settings["model.delta_layers"], False)
+        self.attention = Branch("attn", DeltaNet(settings) if is_recurrent else Attention(index, settings), settings)
         self.mlp = Branch("mlp", ffn, settings)
 
     def forward(self, x: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:

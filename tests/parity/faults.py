@@ -519,6 +519,37 @@ def experts_are_not_clamped(patch):
     wrap(patch, "torch_impl.experts:gated", gated)
 
 
+def fault_in_spans(change):
+    """`change` stands in for `spans_of`, and is given that function and its arguments."""
+
+    def plant(patch):
+        wrap(patch, "common.mesh.spans:spans_of", change)
+
+    plant.__name__ = change.__name__
+    ring2 = ONE_LAYER | {"parallel.cp": 2, "parallel.cp_mode": "ring", "parallel.all_to_all_size": None}
+    expected = {"tensor": "layers.0.attention", "settings": ring2 | {"parallel.load_balance": "headtail"}}
+    return fault("common", "balanced_documents_hybrid", "block", "block", ("torch",), **expected)(plant)
+
+
+def without(spans, table):
+    return spans._replace(crossings=spans.crossings._replace(**{table: 0 * getattr(spans.crossings, table) - 1}))
+
+
+@fault_in_spans
+def state_is_lost_between_ranks(spans_of, *args):
+    return without(spans_of(*args), "takes")
+
+
+@fault_in_spans
+def convolution_has_no_halo(spans_of, *args):
+    return without(spans_of(*args), "halo")
+
+
+@fault_in_spans
+def state_is_carried_over_a_documents_end(spans_of, layout, rank, documents):
+    return spans_of(layout, rank, 0 * documents)
+
+
 def run_frozen(task):
     """Not among `FAULTS`: it needs a short timeout."""
     import_party(task.party)

@@ -108,7 +108,10 @@ def test_what_was_made_smaller_is_told_and_a_flag_is_never_changed(plenty_of_mem
 
 def test_a_model_made_smaller_keeps_both_kinds_of_layer_and_the_oracle_takes_any_mix_of_parts(plenty_of_memory):
     parts = {"model.windows": (1024,) * 5 + (0,), "model.sinks": True, "model.norms": "post", "model.logit_divisor": 2}
+    parts |= {"model.delta_layers": (True, True, True, False), "model.attention_gate": True, "lora.rank": 2}
     case = cases_for(read_config("llama_1b_32k") | parts, {}, on_gpu=False)[0][0]
+    assert case.config.model.delta_layers == (True, False)
+    assert {"q", "in_qkv", "in_z", "out"} < set(case.config.lora.targets)
     assert (case.config.model.n_layers, case.config.model.windows, case.config.data.seq_len) == (2, (85, 0), 256)
     assert case.beyond_oracle is None
 

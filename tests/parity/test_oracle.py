@@ -6,7 +6,7 @@ import transformers
 
 from common.config.keys import settings_of
 from parity_tests.case import Case
-from parity_tests.cases import settings
+from parity_tests.cases import QWEN3_5, settings
 from parity_tests.oracle.model import Model
 from parity_tests.oracle.modules import InFloat64
 from tests.support import ROOT
@@ -16,6 +16,10 @@ SIZES |= {"intermediate_size": 35, "vocab_size": 67, "rms_norm_eps": 1e-5, "tie_
 PLAIN = {"rope_type": "default", "rope_theta": 1000}
 WINDOWS = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 5}
 TWO_ROPES = {"sliding_attention": PLAIN | {"rope_theta": 30}, "full_attention": PLAIN}
+LINEAR = {"layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 4, "linear_num_value_heads": 8}
+LINEAR |= {"linear_key_head_dim": 5, "linear_value_head_dim": 3, "head_dim": 8}
+LINEAR |= {"rope_parameters": PLAIN | {"partial_rotary_factor": 0.75}}
+DELTA = {name.removeprefix("model."): value for name, value in QWEN3_5.items()} | {"head_dim": 8}
 # Each family's config in `transformers`, and the same model in the keys of `model`.
 FAMILIES = {
     "llama": ({"attention_bias": True, "mlp_bias": True}, {"qk_norm": False, "biases": ("qkv", "wo", "mlp")}),
@@ -38,11 +42,20 @@ FAMILIES = {
         {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 35, "norm_topk_prob": False},
         {"n_experts": 4, "normalize_choices": False},
     ),
+    "qwen3_5_text": (LINEAR, DELTA),
+    "qwen3_next": (
+        LINEAR
+        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 35, "shared_expert_intermediate_size": 9},
+        DELTA | {"delta_packing": "by_head", "n_experts": 4, "shared_expert_hidden": 9, "shared_expert_gate": True},
+    ),
 }
 LEAVES = {"embed_tokens": "embed", "norm": "final_norm", "lm_head": "head", "gate": "router", "o_proj": "wo"}
 LEAVES |= {"q_proj": "qkv", "k_proj": "qkv", "v_proj": "qkv", "gate_proj": "gate_up", "up_proj": "gate_up"}
 LEAVES |= {"down_proj": "down", "gate_up_proj": "gate_up", "input_layernorm": "attn_norm"}
 LEAVES |= {"pre_feedforward_layernorm": "mlp_norm", "post_feedforward_layernorm": "mlp_post_norm"}
+LEAVES |= {"conv1d": "delta_conv", "A_log": "delta_log_rate", "dt": "delta_step", "out_proj": "delta_out"}
+LEAVES |= {f"in_proj_{name}": "delta_in" for name in ("qkv", "z", "b", "a", "qkvz", "ba")}
+LEAVES |= {"shared_expert_gate": "shared_share"}
 
 
 def as_the_trainers_name_them(theirs, family, norms):
@@ -53,12 +66,14 @@ def as_the_trainers_name_them(theirs, family, norms):
             name.removeprefix("model.").removesuffix(".weight").removesuffix(".bias").removesuffix("_bias").split(".")
         )
         leaf = leaves.get(path[-1], path[-1])
-        if family == "gemma3_text" and leaf.endswith("_norm"):
+        if path[-2:] == ["linear_attn", "norm"]:
+            leaf = "delta_norm"
+        elif family in ("gemma3_text", "qwen3_5_text", "qwen3_next") and leaf.endswith("_norm"):
             values = 1 + values
         if family == "gpt_oss" and "experts" in path:
             values = values.mT if values.ndim == 3 else values
             values = torch.cat([values[:, ::2], values[:, 1::2]], dim=1) if leaf == "gate_up" else values
-        leaf = "experts_" * ("experts" in path) + leaf + "_bias" * name.endswith("bias")
+        leaf = "experts_" * ("experts" in path) + "shared_" * ("shared_expert" in path) + leaf + "_bias" * name.endswith("bias")
         weights.setdefault(f"layers.{path[1]}.{leaf}" if path[0] == "layers" else leaf, []).append(values.flatten())
     return {name: torch.cat(parts).numpy() for name, parts in weights.items()}
 
@@ -67,7 +82,7 @@ def as_the_trainers_name_them(theirs, family, norms):
 def test_the_oracles_parts_add_up_to_each_family_of_transformers(family):
     given, keys = FAMILIES[family]
     config = transformers.AutoConfig.for_model(family, **SIZES | {"rope_parameters": dict(PLAIN)} | given)
-    ours = {f"model.{name}": value for name, value in (keys | {"d_model": 24, "head_dim": 4}).items()}
+    ours = {f"model.{name}": value for name, value in ({"d_model": 24, "head_dim": 4} | keys).items()}
     described = settings_of(Case(family, settings("fp64", ours), ()).config)
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(67, (2, 16), generator=generator)
