@@ -178,7 +178,10 @@ def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.
     key_heads, heads, key_dim, value_dim = delta_sizes(settings)
     delta = np.cumsum([key_heads * key_dim] * 2 + [heads * value_dim] * 2 + [heads])  # after q, k, v, z and b
     edges: dict[str, Any] = {"qkv": [queries, queries + keys], "gate_up": 2, "shared_gate_up": 2}
-    edges |= {"delta_in": delta if settings["model.delta_packing"] == "apart" else delta[3:4], "lora_in_qkv_b": delta[:2]}
+    edges |= {
+        "delta_in": delta if settings["model.delta_packing"] == "apart" else delta[3:4],
+        "lora_in_qkv_b": delta[:2],
+    }
     edges |= {"experts_gate_up": 2 * settings["model.n_experts"], "experts_down": settings["model.n_experts"]}
     return np.split(stacked, edges.get(name.rpartition(".")[2], 1))
 

@@ -56,7 +56,9 @@ class Attention(torch.nn.Module):
         if self._is_gated:
             q, gate = q.view(*tokens, -1, 2 * heads.head_dim).chunk(2, dim=-1)
         if self._is_normed:
-            q, k = (norm(y.reshape(*tokens, -1, len(norm.weight))) for norm, y in ((heads.q_norm, q), (heads.k_norm, k)))
+            q, k = (
+                norm(y.reshape(*tokens, -1, len(norm.weight))) for norm, y in ((heads.q_norm, q), (heads.k_norm, k))
+            )
         q, k, v = (y.reshape(*tokens, -1, heads.head_dim).transpose(1, 2) for y in (q, k, v))
         out = self._attend(heads, *apply_rotary_pos_emb(q, k, cos, sin), v, mask, heads.scaling)[0]
         return heads.o_proj((out * gate.sigmoid() if self._is_gated else out).flatten(2))

@@ -45,7 +45,12 @@ FAMILIES = {
     "qwen3_5_text": (LINEAR, DELTA),
     "qwen3_next": (
         LINEAR
-        | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 35, "shared_expert_intermediate_size": 9},
+        | {
+            "num_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 35,
+            "shared_expert_intermediate_size": 9,
+        },
         DELTA | {"delta_packing": "by_head", "n_experts": 4, "shared_expert_hidden": 9, "shared_expert_gate": True},
     ),
 }
@@ -73,7 +78,12 @@ def as_the_trainers_name_them(theirs, family, norms):
         if family == "gpt_oss" and "experts" in path:
             values = values.mT if values.ndim == 3 else values
             values = torch.cat([values[:, ::2], values[:, 1::2]], dim=1) if leaf == "gate_up" else values
-        leaf = "experts_" * ("experts" in path) + "shared_" * ("shared_expert" in path) + leaf + "_bias" * name.endswith("bias")
+        leaf = (
+            "experts_" * ("experts" in path)
+            + "shared_" * ("shared_expert" in path)
+            + leaf
+            + "_bias" * name.endswith("bias")
+        )
         weights.setdefault(f"layers.{path[1]}.{leaf}" if path[0] == "layers" else leaf, []).append(values.flatten())
     return {name: torch.cat(parts).numpy() for name, parts in weights.items()}
 
