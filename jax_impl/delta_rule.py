@@ -42,6 +42,22 @@ def delta_rule(runtime: Runtime, layout: Layout, device: str) -> DeltaRule:
 
 @jax.custom_jvp
 def _invert(lower: Array) -> Array:
+    """On a CPU, a large solve waits for XLA's threads from within one of them, and several devices can deadlock."""
+    return jax.lax.platform_dependent(lower, cpu=_invert_by_halves, default=_invert_by_solve)
+
+
+def _invert_by_halves(lower: Array) -> Array:
+    size = lower.shape[-1]
+    if size == 1:
+        return jnp.ones_like(lower)
+    half = -(-size // 2)
+    even = jnp.pad(lower, [(0, 0)] * (lower.ndim - 2) + [(0, size % 2)] * 2)
+    first, last = _invert_by_halves(jnp.stack([even[..., :half, :half], even[..., half:, half:]]))
+    corner = -last @ even[..., half:, :half] @ first
+    return jnp.block([[first, jnp.zeros_like(first)], [corner, last]])[..., :size, :size]
+
+
+def _invert_by_solve(lower: Array) -> Array:
     identity = jnp.broadcast_to(jnp.eye(lower.shape[-1], dtype=lower.dtype), lower.shape)
     return jax.lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True, unit_diagonal=True)
 
