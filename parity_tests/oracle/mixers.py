@@ -16,7 +16,7 @@ from parity_tests.oracle.modules import InFloat64, Leaves, leaves_of
 
 
 class Attention(torch.nn.Module):
-    """Llama's, or with a QK-norm Qwen3's or OLMo 2's. With sinks, its softmax is gpt-oss's. Its gate is Qwen3-Next's."""
+    """Llama's, or with a QK-norm Qwen3's or OLMo 2's. Sinks are as in gpt-oss, and the gate as in Qwen3-Next."""
 
     def __init__(self, layer: int, settings: Settings) -> None:
         super().__init__()
