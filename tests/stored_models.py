@@ -30,7 +30,9 @@ def save_llama(folder, family="Llama", **changes):
     for name, parameter in model.named_parameters():
         if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(parameter)
-        elif family.startswith(("Gemma", "Olmo", "Qwen3_5", "Qwen3Next")) and "norm" in name:  # so that two that are swapped show
+        elif (
+            family.startswith(("Gemma", "Olmo", "Qwen3_5", "Qwen3Next")) and "norm" in name
+        ):  # so that two that are swapped show
             parameter.data += 0.3 * torch.randn_like(parameter)
         elif name.endswith("A_log"):  # so that a state lasts for many tokens
             torch.nn.init.uniform_(parameter, -5, 0)

@@ -112,7 +112,7 @@ def _forked_main(arguments, environ, cwd, before):
     sys.argv = arguments
     if before:
         before()
-    elif arguments[0].startswith(("torch_impl.", "tests.numpy_impl.")):
+    elif arguments[0].startswith(("torch_impl.", "tests.numpy_impl.", "tests.greedy")):
         _RankServer()
     fork_server.run_module(sys.argv)
 

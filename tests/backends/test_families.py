@@ -170,12 +170,14 @@ def test_a_hybrid_inside_a_vision_model_exports_with_all_its_tensors_and_what_im
     ],
     ids=["hybrid", "no attention"],
 )
-def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(backend, family, changes, mesh, tmp_path):
+def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(
+    backend, family, changes, mesh, tmp_path
+):
     import torch
 
     model = save_llama(tmp_path, family, **HYBRID | changes)
     random = np.random.default_rng(0)
-    prompts = [random.integers(0, 256, length).tolist() for length in (1, 2, 3, 40, 41, 42, 121, 160)]
+    prompts = [random.integers(0, 256, length).tolist() for length in (1, 2, 3, 42, 43, 44, 121, 161)]
     flags = [f"--parallel.{setting}" for setting in mesh.split()]
     run_forked("tests.greedy", backend, tmp_path, json.dumps(prompts), *flags)
     for prompt, output in zip(prompts, json.loads((tmp_path / "greedy.json").read_text()), strict=True):
@@ -225,7 +227,8 @@ def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family
     np.testing.assert_allclose(token_losses(back, tokens), token_losses(theirs, tokens), rtol=1e-4)
     assert not back.peft_config["default"].target_parameters
     write_tensors(out := tmp_path / "merged", merged(read, ours), "weights", ours, "float32", 10**9, base.carried())
-    whole = type(model).from_pretrained(out, config=model.config, dtype=torch.float32)
+    shutil.copy(folder / "config.json", out)
+    whole = type(model).from_pretrained(out, dtype=torch.float32)
     np.testing.assert_allclose(token_losses(whole, tokens), token_losses(theirs, tokens), rtol=1e-4)
 
     if family == "Gemma3":

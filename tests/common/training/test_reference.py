@@ -78,7 +78,7 @@ def test_a_short_run_scores_only_its_own_pairs_and_a_longer_one_goes_back_to_the
     assert margins(tmp_path / "run")[8] == margins(tmp_path / "whole")[8]
 
 
-def test_a_plugin_meets_a_shared_prompt_only_if_that_was_asked_with_it(job, tmp_path):
+def test_a_plugin_meets_a_shared_prompt_only_if_that_was_asked_with_it_and_a_hybrid_never(job, tmp_path):
     def shares(source, settings):
         return load_config(source, {name: str(value) for name, value in settings.items()}).data.share_prompts
 
@@ -87,6 +87,8 @@ def test_a_plugin_meets_a_shared_prompt_only_if_that_was_asked_with_it(job, tmp_
     assert shares(None, branch) and shares(None, branch | plugin | {"data.share_prompts": True})
     assert not (shares(None, job | plugin) or shares(None, branch | plugin))
     assert not shares(tmp_path / "run/config.toml", plugin)
+    scratch = {"data.train": job["data.train"]}
+    assert shares(None, scratch) and not shares(None, scratch | {"model.delta_layers": "1,0"})
 
 
 def stop_at_the_third_question():
