@@ -178,7 +178,7 @@ class Qwen35(Wrapper, Qwen35Text):
     name = "qwen3_5"
     architecture = "Qwen3_5ForConditionalGeneration"
     text_type = Qwen35Text.name
-    carried = "the vision tower with any layer for multi-token prediction"
+    carried = "the vision tower (and any layer for multi-token prediction)"
     carried_modules = ("visual.", "mtp.")
     layers = f"{_INNER}layers"
     modules = Qwen35Text.modules | {"embed": (f"{_INNER}embed_tokens",), "final_norm": (f"{_INNER}norm",)}
