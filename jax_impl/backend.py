@@ -1,6 +1,7 @@
 """The JAX backend: one process for all local devices, or one for each rank of a launched job."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import count
 from pathlib import Path
@@ -13,7 +14,7 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from common.backend.decoding import Decoding
-from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory, keep_freed_memory
+from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
 from common.mesh.layout import EP_AXES
 from common.mesh.ring_plan import ring_documents, ring_parts
 from common.model.parameters import KINDS, Kind, Parameter, StateReader, stack_name
@@ -32,45 +33,46 @@ from jax_impl.checkpoint import start_save
 from jax_impl.decode import Decoder
 from jax_impl.grouped_choice import pick_grouped
 from jax_impl.linear import Arrays, Runtime
-from jax_impl.optimizer import State
-from jax_impl.parallel.mesh import AXES, join
+from jax_impl.optimizer import Orders, State
+from jax_impl.parallel.mesh import AXES
 from jax_impl.parallel.tensor import TensorParallel
 from jax_impl.step import BY_RANK, SAME, Programs
 from jax_impl.tracing import start_trace
 
 
-def start(setup: Setup) -> "JaxBackend":
-    mesh, device = join(setup)
-    if device == "cpu":
-        keep_freed_memory()
-    return JaxBackend(setup, mesh, device)
-
-
 class JaxBackend:
+    """Under `parallel.pp` this is one stage, on its own mesh, and pipeline.py drives it."""
+
     _state: State
     _inputs: Inputs  # of the last step
     _fetched: Arrays | None = None  # from masters on the host, to score and decode with until the next step
 
-    def __init__(self, setup: Setup, mesh: Mesh, device: str) -> None:
-        config, layout = setup.config, setup.layout
+    def __init__(self, setup: Setup, mesh: Mesh, device: str, stage: int = 0, like: "JaxBackend | None" = None) -> None:
+        """It takes the kernels of the stage that it is `like`."""
+        config, layout = setup.config, replace(setup.layout, pp=1)
         precision = Precision.of(config.precision, device)
-        kernel_name, kernel = pick_kernel(setup, precision.attention)
+        self._kernels: Any = (
+            like._kernels if like else (*pick_kernel(setup, precision.attention), pick_grouped(setup, device))
+        )
+        kernel_name, kernel, grouped = self._kernels
         of_teacher = setup.of_teacher()
-        self.teacher = JaxBackend(of_teacher, mesh, device) if of_teacher else None
+        self.teacher: JaxBackend | None = (
+            JaxBackend(of_teacher, mesh, device, stage, like and like.teacher) if of_teacher else None
+        )
         self._config = config
         self._layout = layout
         self._mesh = mesh
-        self._splitter = Splitter(config, layout, setup.objective, precision.wide)
+        self.splitter = Splitter(config, layout, setup.objective, precision.wide)
         self._wide = np.dtype(precision.wide)
         self._progress = setup.progress
+        self._first_rank = stage * layout.world
         self._processes = range(setup.peers.world)
         transport = Transport(layout, AXES, self._note_hop if config.watchdog.trace_ring else None)
         tp = TensorParallel(layout.tp, self._trace if config.watchdog.trace_ring else None, config.parallel.pieces)
-        grouped = pick_grouped(setup, device)
-        runtime = Runtime(config.model, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, grouped)
+        runtime = Runtime(config.model, config.rope, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, grouped)
         attention = Attention.of(config, kernel, transport)
         teacher = self.teacher.programs if self.teacher else None
-        self.programs: Programs = Programs(config, setup.objective, mesh, runtime, attention, device, teacher)
+        self.programs: Programs = Programs(config, setup.objective, mesh, runtime, attention, device, teacher, stage)
         self._ranks = [rank for rank, d in enumerate(mesh.devices.flat) if d.process_index == jax.process_index()]
         reachable = map(layout.reachable_positions, self._ranks)
         tables = [rope_tables(config.rope, config.model, positions) for positions in reachable]
@@ -109,11 +111,11 @@ class JaxBackend:
         return self._result(batch, outcome._replace(squares=np.concatenate([outcome.squares, more])))
 
     def _result(self, batch: Batch, outcome: Outcome) -> StepResult:
-        return self._splitter.result(batch, outcome.result(self.programs.trained, {}))
+        return self.splitter.result(batch, outcome.result(self.programs.trained, {}))
 
     def _step(self, batch: Batch, lr: float) -> Outcome:
         self._fetched = None
-        self._inputs = self._on_devices(self._splitter.for_training, batch)
+        self._inputs = self._on_devices(self.splitter.for_training, batch)
         self._progress.enter("step")
         if self._fp8_unchecked:
             fp8.require_kernels(self._program_text())
@@ -123,35 +125,60 @@ class JaxBackend:
             return jax.device_get(outcome)  # the step's one wait
 
     def _arguments(self, lr: float) -> tuple[Any, ...]:
-        of_teacher = (self.teacher._masters, self.teacher._rope) if self.teacher else ()
-        return self._state, self._inputs, self._rope, self._wide.type(lr), *of_teacher
+        return self._state, self._inputs, self._rope, self._wide.type(lr), *self._of_teacher
+
+    @property
+    def _of_teacher(self) -> tuple[Any, ...]:
+        return (self.teacher._masters, self.teacher._rope) if self.teacher else ()
 
     def finite_outputs(self, batch: Batch) -> np.ndarray:
-        inputs = self._on_devices(self._splitter.for_scoring, batch)
-        return self._run("the search for a fault", self.programs.finite_outputs, self._masters, inputs, self._rope)
+        return self._run("the search for a fault", lambda: self.checking(batch, None)[1])
 
     def score(self, batch: Batch) -> Scores:
-        inputs = self._on_devices(self._splitter.for_scoring, batch)
-        by_rank = self._run("the scoring program", self.programs.score, self._masters, inputs, self._rope)
-        return self._splitter.scores(batch, *by_rank)
+        return self.splitter.scores(batch, *self._run("the scoring program", self.scoring, batch, None))
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         decoding = Decoding(self._config, self._layout, self._wide.name, prompts, length, most)
-        decoder = self._decoder_for(decoding.layout)
         with self._progress.exchange("the prompts' program", self._processes, "device"):
-            caches = decoder.prefill(self._masters, self._on_mesh([*map(decoding.prompts, self._ranks)]))
-            jax.block_until_ready(caches)
-        fed = count()
+            _, feed = self.prefilling(decoding, None)
+        return lambda tokens: decoding.logits(self._run("the decoding program", feed, tokens, None))
 
-        def feed(tokens: np.ndarray) -> np.ndarray:
+    # What follows leaves its results on the devices. `arrived` is the stream from the stage before, if there is one.
+
+    def checking(self, batch: Batch, arrived: Array | None) -> tuple[Array, Array]:
+        inputs = self._on_devices(self.splitter.for_scoring, batch)
+        return self.programs.finite_outputs(self._masters, inputs, self._rope, arrived)
+
+    def scoring(self, batch: Batch, arrived: Array | None) -> Any:
+        return self.programs.score(
+            self._masters, self._on_devices(self.splitter.for_scoring, batch), self._rope, arrived
+        )
+
+    def prefilling(self, decoding: Decoding, arrived: Array | None) -> tuple[Array | None, Callable[..., Array]]:
+        decoder, fed = self._decoder_for(replace(decoding.layout, pp=1)), count()
+        prompts = self._on_mesh([*map(decoding.prompts, self._ranks)])
+        leaving, caches = jax.block_until_ready(decoder.prefill(self._masters, prompts, arrived))
+
+        def feed(tokens: np.ndarray, arrived: Array | None) -> Array:
             nonlocal caches
             number = next(fed)
             new = self._on_mesh([decoding.new_tokens(rank, number, tokens) for rank in self._ranks])
-            with self._progress.exchange("the decoding program", self._processes, "device"):
-                caches, logits = decoder.feed(self._masters, caches, new)
-                return decoding.logits(jax.device_get(logits))
+            caches, result = decoder.feed(self._masters, caches, new, arrived)
+            return result
 
-        return feed
+        return leaving, feed
+
+    def for_step(self, batch: Batch) -> tuple[State, Inputs, Array, tuple[Any, ...]]:
+        self._fetched = None
+        return self._state, self._on_devices(self.splitter.for_training, batch), self._rope, self._of_teacher
+
+    def update(self, program: Callable[..., tuple[State, Array]], gradients: Arrays, orders: Orders) -> Array:
+        self._state, squares = program(self._state, gradients, orders)
+        return squares
+
+    def zero_stream(self, rows: int, tokens: int) -> Array:
+        shape = self._layout.world * rows, tokens // self._layout.tp, self._config.model.d_model
+        return jax.numpy.zeros(shape, self._wide, device=NamedSharding(self._mesh, BY_RANK))
 
     @property
     def _masters(self) -> Arrays:
@@ -167,16 +194,21 @@ class JaxBackend:
 
     def _note_hop(self, name: str, rank: Array, hop: Array, _witness: Array) -> None:
         ring = next(ring for ring in self._layout.ring_groups() if int(rank) in ring)
-        self._progress.post(f"{name}, hop {int(hop)}", ring, "ring").finish()
+        self._progress.post(f"{name}, hop {int(hop)}", self._in_job(ring), "ring").finish()
 
     def _trace(self, name: str, result: Array) -> None:
         """Tells the watchdog of an exchange of tp or ep, once it is over."""
         groups = self._layout.groups_over(EP_AXES if name.startswith("all-to-all") else ("tp",))
 
         def note(rank: Array, _witness: Array) -> None:
-            self._progress.post(name, next(group for group in groups if int(rank) in group), name).finish()
+            self._progress.post(
+                name, self._in_job(next(group for group in groups if int(rank) in group)), name
+            ).finish()
 
         jax.debug.callback(note, jax.lax.axis_index(AXES), result.ravel()[0])
+
+    def _in_job(self, ranks: list[int]) -> list[int]:
+        return [self._first_rank + rank for rank in ranks]
 
     def _on_devices(self, share: Callable[[Batch, int], Inputs], batch: Batch) -> Inputs:
         """The documents go as the ring's plan, since a program cannot follow a list."""
@@ -203,7 +235,9 @@ class JaxBackend:
         return dict(zip(KINDS, (self._state.weights, self._state.adam.mu, self._state.adam.nu), strict=True))[kind]
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
-        flat = np.array(self._replicate(self._arrays(kind)[stack_name(parameter)], parameter.stack_row))
+        flat = np.array(
+            self._replicate(self._arrays(kind)[stack_name(parameter)], self.programs.sharding.row_of(parameter))
+        )
         split = self._layout.split
         return joined(parameter, split, flat.reshape(split.of(parameter).slices, -1))
 
@@ -211,7 +245,10 @@ class JaxBackend:
         arrays = {f"{kind}.{name}": x for kind in kinds for name, x in self._arrays(kind).items()}
         if self.programs.sharding.offloads:  # Orbax copies only from a device, and the next step writes over these
             arrays = jax.device_put(arrays, {name: x.sharding for name, x in arrays.items()}, may_alias=False)
-        return start_save(folder, arrays, self._config.watchdog)
+        of_stage = {device.process_index for device in self._mesh.devices.flat}
+        return start_save(
+            folder, arrays, self._config.watchdog, of_stage if len(of_stage) < len(self._processes) else None
+        )
 
     def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
         return start_trace(folder, self._program_text)

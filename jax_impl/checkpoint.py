@@ -10,15 +10,28 @@ from common.cluster.limits import transport_timeout_s
 from common.config.schema import WatchdogConfig
 
 
-def start_save(folder: Path, arrays: dict[str, Array], watchdog: WatchdogConfig) -> Callable[[], None]:
+def start_save(
+    folder: Path, arrays: dict[str, Array], watchdog: WatchdogConfig, processes: set[int] | None
+) -> Callable[[], None]:
+    """`processes` are those that take part, if not all do."""
     import orbax.checkpoint as ocp  # slow to import, and a run may never save
 
     # A failure is raised, and told once. Orbax would also log it, with a traceback for every array.
     for name in ("absl", "asyncio"):
         logging.getLogger(name).setLevel(logging.CRITICAL)
+    team = ocp.options.MultiprocessingOptions()
+    if processes:
+        folder.parent.mkdir(exist_ok=True)
+        team = ocp.options.MultiprocessingOptions(min(processes), processes, barrier_sync_key_prefix=folder.name)
     checkpointer = ocp.AsyncCheckpointer(
-        ocp.PyTreeCheckpointHandler(use_ocdbt=True, use_zarr3=True, use_compression=False),
-        async_options=ocp.AsyncOptions(timeout_secs=int(transport_timeout_s(watchdog))),
+        ocp.PyTreeCheckpointHandler(
+            use_ocdbt=True, use_zarr3=True, use_compression=False, multiprocessing_options=team
+        ),
+        # Its word that a folder exists goes to all processes, whichever stage's folder it is.
+        async_options=ocp.AsyncOptions(
+            int(transport_timeout_s(watchdog)), create_directories_asynchronously=not processes
+        ),
+        multiprocessing_options=team,
     )
     # Readers fetch whole chunks, so small chunks keep a resume on another mesh from reading everything.
     chunking = dict.fromkeys(arrays, ocp.SaveArgs(chunk_byte_size=4 * 2**20))

@@ -41,11 +41,16 @@ class Decoder:
         self._layout = layout
         self._attention = replace(programs.attention, transport=replace(programs.attention.transport, layout=layout))
         specs = programs.weight_specs
-        self.prefill = jax.jit(programs.on_mesh(self._prefill, in_specs=(specs, BY_RANK), out_specs=BY_RANK))
-        feed = programs.on_mesh(self._feed, in_specs=(specs, BY_RANK, BY_RANK), out_specs=(BY_RANK, SAME))
+        self.prefill = jax.jit(programs.on_mesh(self._prefill, in_specs=(specs, BY_RANK, BY_RANK), out_specs=BY_RANK))
+        feed = programs.on_mesh(
+            self._feed,
+            in_specs=(specs, BY_RANK, BY_RANK, BY_RANK),
+            out_specs=(BY_RANK, SAME if programs.stage.is_last else BY_RANK),
+        )
         self.feed = jax.jit(feed, donate_argnums=1)
 
-    def _prefill(self, masters: Arrays, prompts: PromptShare) -> Caches:
+    def _prefill(self, masters: Arrays, prompts: PromptShare, arrived: Array | None) -> tuple[Array | None, Caches]:
+        """Also returns what goes to the next pipeline stage, if there is one."""
         prompts = first_of(prompts)
         model = self._programs.model
 
@@ -68,7 +73,9 @@ class Decoder:
 
         empty = Caches(caches, self._empty_memories(len(prompts.tokens)))
         arrays = self._programs.sharding.gather(masters)
-        return self._forward(arrays, prompts.tokens, prompts.rope, empty, keep, remember)[1]
+        x_BTD = model.entering(arrays, prompts.tokens, arrived)
+        x_BTD, filled = self._forward(arrays, x_BTD, prompts.rope, empty, keep, remember)
+        return None if model.stage.is_last else x_BTD, filled
 
     def _empty_memories(self, rows: int) -> list[Stack]:
         model, heads = self._programs.model, self._programs.delta_rule.heads
@@ -77,16 +84,21 @@ class Decoder:
         states = jnp.zeros((len(layers), rows, heads.value_heads, heads.key_dim, heads.value_dim), precision.wide)
         return [Stack(tokens, layers), Stack(states, layers)] if layers else []
 
-    def _feed(self, masters: Arrays, caches: Caches, new: TokenShare) -> tuple[Caches, Array]:
-        new = first_of(new)
+    def _feed(self, masters: Arrays, caches: Caches, new: TokenShare, arrived: Array | None) -> tuple[Caches, Array]:
+        """The logits, or what goes to the next stage."""
+        new, model = first_of(new), self._programs.model
         arrays = self._programs.sharding.gather(masters)
         attend, recur = partial(self._attend, new), self._programs.delta_rule.step
-        hidden, caches = self._forward(arrays, new.tokens, new.rope, caches, attend, recur)
-        logits = widen(self._programs.model.output_head(arrays).logits(hidden[:, 0]))
+        hidden, caches = self._forward(
+            arrays, model.entering(arrays, new.tokens, arrived), new.rope, caches, attend, recur
+        )
+        if not model.stage.is_last:
+            return caches, hidden
+        logits = widen(model.output_head(arrays).logits(hidden[:, 0]))
         return caches, jax.lax.all_gather(logits, AXES)
 
     def _forward(
-        self, arrays: Arrays, tokens_BT: Array, rope: Array, caches: Caches, attend: Attend, recur: Recur
+        self, arrays: Arrays, x_BTD: Array, rope: Array, caches: Caches, attend: Attend, recur: Recur
     ) -> tuple[Array, Caches]:
         model = self._programs.model
 
@@ -111,8 +123,8 @@ class Decoder:
             x_BTD, _ = model.run_block(kind, weights, x_BTD, Context(rope[0], rope[1], by_heads, recur=with_memory))
             return x_BTD, Caches(caches, memories)
 
-        x_BTD, caches = model.over_blocks(arrays, run, (model.embed_tokens(arrays, tokens_BT), caches))
-        return model.last_hidden(arrays, x_BTD), caches
+        x_BTD, caches = model.over_blocks(arrays, run, (x_BTD, caches))
+        return model.leaving(arrays, x_BTD), caches
 
     def _attend(
         self, new: TokenShare, cache: Array, window: int, q: Array, k: Array, v: Array

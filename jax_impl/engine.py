@@ -5,6 +5,7 @@ import json
 import sys
 from functools import cache
 
+from common.backend.devices import keep_freed_memory
 from common.cluster.launch import ask_python
 from common.process import require
 from common.step.backend import Backend, Engine, Gpu, Setup
@@ -42,9 +43,14 @@ def _require_packages(setup: Setup) -> None:
 
 def _start(setup: Setup) -> Backend:
     _require_packages(setup)
-    from jax_impl.backend import start
+    from jax_impl.backend import JaxBackend
+    from jax_impl.parallel.mesh import join
+    from jax_impl.pipeline import start_stages
 
-    return start(setup)
+    mesh, device = join(setup)
+    if device == "cpu":
+        keep_freed_memory()
+    return start_stages(setup, mesh, device) if setup.layout.pp > 1 else JaxBackend(setup, mesh, device)
 
 
 _COMPILER_FILES = (

@@ -20,12 +20,12 @@ from jax.ad_checkpoint import checkpoint_name
 from common.config.schema import ModelConfig
 from common.mesh.layout import EP_AXES
 from common.mesh.pieces import piece_count
-from common.model.experts import ROOM
+from common.model.experts import ADAPTER_ALIGNMENT, LEAST_SHARES, ROOM
 from jax_impl.chunks import in_chunks
 from jax_impl.grouped import grouped_linear, grouped_linear_in_fp8, with_grouped_bias
 from jax_impl.linear import Runtime, Weights
 from jax_impl.parallel.overlap import in_pipeline
-from jax_impl.pointwise import gated
+from jax_impl.pointwise import gated, scaled
 
 CHOICES = "choices"  # every recomputation policy keeps them: a near tie could fall the other way the second time
 DISPATCHED = "dispatched"
@@ -34,7 +34,10 @@ DISPATCHED = "dispatched"
 def mixture(weights: Weights, x_BTD: Array, is_real_BT: Array | None) -> tuple[Array, Array]:
     """The layer's output, and its `routing` as common/model/experts.py has it."""
     runtime, tp = weights.runtime, weights.tp
-    choices_NC, shares_NC, routing = route(tp.all_tokens(weights.linear(x_BTD, "router")), runtime.model, is_real_BT)
+    logits_BTE = tp.all_tokens(weights.linear(x_BTD, "router"))
+    choices_NC, shares_NC, routing = route(
+        logits_BTE, runtime.model, is_real_BT, weights.values.get("router_correction")
+    )
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
     mix = partial(_Experts(runtime).mix, _Linear.of(weights, "experts_gate_up"), _Linear.of(weights, "experts_down"))
     by_token = (x_BTD.reshape(len(choices_NC), -1), choices_NC, shares_NC)
@@ -43,15 +46,23 @@ def mixture(weights: Weights, x_BTD: Array, is_real_BT: Array | None) -> tuple[A
     return tp.scatter(mixed_ND.reshape(x_BTD.shape)), routing
 
 
-def route(logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None) -> tuple[Array, Array, Array]:
+def route(
+    logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None, correction_E: Array | None = None
+) -> tuple[Array, Array, Array]:
     """The choices and their shares, [N, C], and the routing."""
     count = model.experts_per_token
-    probabilities_BTE = jax.nn.softmax(logits_BTE)
-    choices_BTC = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(probabilities_BTE), count)[1], CHOICES)
+    if correction_E is None:
+        scores_BTE = probabilities_BTE = ranking_BTE = jax.nn.softmax(logits_BTE)
+    else:
+        scores_BTE = jax.nn.sigmoid(logits_BTE)
+        probabilities_BTE = jax.nn.softmax(jax.nn.log_sigmoid(logits_BTE))
+        ranking_BTE = _in_best_groups(jax.lax.stop_gradient(scores_BTE + correction_E), model)
+    choices_BTC = checkpoint_name(jax.lax.top_k(jax.lax.stop_gradient(ranking_BTE), count)[1], CHOICES)
     is_chosen_BTCE = choices_BTC[..., None] == jnp.arange(model.n_experts)
-    shares_BTC = jnp.where(is_chosen_BTCE, probabilities_BTE[:, :, None], 0).sum(axis=-1)
+    shares_BTC = jnp.where(is_chosen_BTCE, scores_BTE[:, :, None], 0).sum(axis=-1)
     if model.normalize_choices:
-        shares_BTC = shares_BTC / shares_BTC.sum(axis=-1, keepdims=True)
+        shares_BTC = shares_BTC / jnp.maximum(shares_BTC.sum(axis=-1, keepdims=True), LEAST_SHARES)
+    shares_BTC = scaled(shares_BTC, model.routed_scale)
     by_token = [is_chosen_BTCE.sum(axis=2, dtype=logits_BTE.dtype), probabilities_BTE]
     if is_real_BT is not None:
         by_token = [jnp.where(is_real_BT[..., None], x, 0) for x in by_token]
@@ -59,20 +70,41 @@ def route(logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None) -> tu
     return choices_BTC.reshape(-1, count), shares_BTC.reshape(-1, count), routing
 
 
+def _in_best_groups(scores_BTE: Array, model: ModelConfig) -> Array:
+    """With minus infinity for the experts of the others."""
+    if model.groups_per_token == model.expert_groups:
+        return scores_BTE
+    by_group = scores_BTE.reshape(*scores_BTE.shape[:2], model.expert_groups, -1)
+    best = jax.lax.top_k(jax.lax.top_k(by_group, 2)[0].sum(axis=-1), model.groups_per_token)[1]
+    is_best = (best[..., None] == jnp.arange(model.expert_groups)).any(axis=-2)
+    return jnp.where(is_best[..., None], by_group, -jnp.inf).reshape(scores_BTE.shape)
+
+
 class _Linear(NamedTuple):
     """Of this rank's own experts."""
 
     weights_EOI: Array
     bias_EO: Array | None
+    adapter: tuple[Array, Array] | None
 
     @classmethod
     def of(cls, weights: Weights, leaf: str) -> "_Linear":
         row = weights.rows[leaf]
-        weights_EOI = weights.values[leaf].reshape(row.experts, -1, row.shape[1])
-        if not row.bias:
-            return cls(weights_EOI, None)
-        bias_EO = weights.values[row.bias].reshape(row.experts, -1)
-        return cls(weights_EOI, weights.tp.among_zeros(bias_EO, weights_EOI.shape[1]) if row.tp_axis == 1 else bias_EO)
+        ends_branch = row.tp_axis == 1
+
+        def by_expert(values: Array) -> Array:
+            return values.reshape(row.experts, -1, *values.shape[1:])
+
+        weights_EOI, bias_EO, adapter = by_expert(weights.values[leaf]), None, None
+        if row.bias:
+            bias_EO = by_expert(weights.values[row.bias])
+            bias_EO = weights.tp.among_zeros(bias_EO, weights_EOI.shape[1]) if ends_branch else bias_EO
+        for a, b in filter(None, row.adapters):  # the one on the side of the stream is whole, as the stream is
+            a_ERI = by_expert(weights.values[a] if ends_branch else weights.whole(a))
+            b_EOR = by_expert(weights.whole(b) if ends_branch else weights.values[b])
+            spare = (0, -a_ERI.shape[1] % ADAPTER_ALIGNMENT)
+            adapter = jnp.pad(a_ERI, [(0, 0), spare, (0, 0)]), jnp.pad(b_EOR, [(0, 0), (0, 0), spare])
+        return cls(weights_EOI, bias_EO, adapter)
 
 
 class _Wide(NamedTuple):
@@ -157,6 +189,10 @@ class _Experts:
         kernel = self.runtime.grouped
         product = grouped_linear_in_fp8 if "mlp" in self.runtime.precision.fp8_groups else grouped_linear
         y_MO = product(kernel, rows_MI, linear.weights_EOI, ends_E)
+        if linear.adapter:
+            a_ERI, b_EOR = linear.adapter
+            thin_MR = scaled(grouped_linear(kernel, rows_MI, a_ERI, ends_E), self.runtime.model.lora.scale)
+            y_MO += grouped_linear(kernel, thin_MR.astype(y_MO.dtype), b_EOR, ends_E)
         return y_MO if linear.bias_EO is None else with_grouped_bias(kernel, y_MO, linear.bias_EO, ends_E)
 
     def _exchange(self, x: Array, axis: int = 0) -> Array:

@@ -154,8 +154,16 @@ class Layers:
 
     def finish(self, buffers: Buffers) -> Arrays:
         """The step's gradients."""
-        gradients = _add(buffers.gradients, Layer(0, 0), self._fsdp[0].gradients.reduce(buffers.unreduced))
-        return {f"layers.{slot}": by_layer.stacked() for slot, by_layer in gradients.items()}
+        return {f"layers.{slot}": by_layer.stacked() for slot, by_layer in self.settled(buffers).items()}
+
+    def settled(self, buffers: Buffers) -> dict[str, ByLayer]:
+        """The gradients so far, with none on its way."""
+        return _add(buffers.gradients, Layer(0, 0), self._fsdp[0].gradients.reduce(buffers.unreduced))
+
+    def at_last_block(self, buffers: Buffers) -> Buffers:
+        """For a backward pass that does not directly follow its forward pass."""
+        last = Layer(self._last, self._last)
+        return buffers._replace(gathered=self._fsdp[self._last].weights.gather(self._stored_for(last)))
 
     def _begin(self, layer: Layer, given: Any, gathered: Array | None, following: Layer) -> tuple[Any, Arrays, Any]:
         """Returns `given`, this block's weights, and the following block's on their way."""
@@ -192,7 +200,7 @@ class Layers:
         rows = self._model.rows_of(layer.like)
         mine = {row.leaf: self._rounded[row.slot] for row in rows if row.slot in self._rounded}
         rounded = jax.tree.map(lambda by_layer: by_layer.get(layer), mine, is_leaf=lambda x: isinstance(x, ByLayer))
-        return context.in_layer(layer.number), rounded
+        return self._model.context_in(layer, context), rounded
 
     def _message_of(self, layer: int) -> tuple[str, ...]:
         return tuple(self._fsdp[layer].weights.leaves)

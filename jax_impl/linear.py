@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from common.config.schema import Group, ModelConfig
+from common.config.schema import Group, ModelConfig, RopeConfig
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from jax_impl import fp8
@@ -29,6 +29,7 @@ class Runtime:
     """What all the layers of a rank share."""
 
     model: ModelConfig
+    rope: RopeConfig
     precision: Precision
     tp: TensorParallel
     ep: int

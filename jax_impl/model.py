@@ -5,6 +5,8 @@ What crosses ranks is inside `linear` and `attend`. Training runs the same block
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -12,21 +14,24 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.config.schema import Group
+from common.mesh.pipeline import Stage
 from common.model.delta_rule import unpacked
 from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
 from common.model.parts.delta_net import DeltaHeads
+from common.model.parts.latent import value_size
 from common.model.rope import pairs_for
 from common.plugins import may_mix_tokens, through_plugins
 from jax_impl.chunks import mlp_in_chunks
 from jax_impl.experts import mixture
+from jax_impl.latent import latent_heads
 from jax_impl.linear import Arrays, Runtime, Weights
 from jax_impl.loops import Layer, Rolled, Stack
 from jax_impl.lora import embedded_changes
 from jax_impl.loss import Head
-from jax_impl.pointwise import gated, scaled
+from jax_impl.pointwise import gated, rms_norm, scaled
 from jax_impl.products import widen
 
 T = TypeVar("T")
@@ -45,11 +50,6 @@ class Context(NamedTuple):
     def in_layer(self, layer: Array | int) -> "Context":
         keys_BT = self.dropout_keys_BT
         return self if keys_BT is None else self._replace(dropout_keys_BT=in_layer(keys_BT, jnp.int32(layer)))
-
-
-def rms_norm(x: Array, gain: Array, eps: float) -> Array:
-    x = x.astype(gain.dtype)
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
 def rotate(x_BTHK: Array, context: Context, pairs: slice = slice(None)) -> Array:
@@ -75,7 +75,9 @@ class Block:
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
         """The branch that mixes tokens."""
-        return self._delta_net(x_BTD, context) if self.kind.recurrent else self._softmax_attention(x_BTD, context)
+        if self.kind.recurrent:
+            return self._delta_net(x_BTD, context)
+        return self._latent_attention(x_BTD, context) if self.kind.latent else self._softmax_attention(x_BTD, context)
 
     def _softmax_attention(self, x_BTD: Array, context: Context) -> Array:
         model, tp = self.model, self._weights.tp
@@ -94,6 +96,14 @@ class Block:
         out_BTHK = context.attend(q.astype(v.dtype), k.astype(v.dtype), v, self.kind.window, sinks_H)
         if model.attention_gate:
             out_BTHK = out_BTHK * jax.nn.sigmoid(gate)
+        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
+
+    def _latent_attention(self, x_BTD: Array, context: Context) -> Array:
+        model, tp = self.model, self._weights.tp
+        turn = partial(rotate, context=context, pairs=pairs_for(model, self.kind.window)) if self.kind.rope else None
+        q, k, v = latent_heads(self._weights, self._branch_input(x_BTD, "attn_norm"), turn)
+        sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
+        out_BTHK = context.attend(q, k, v, self.kind.window, sinks_H)[..., : value_size(model)]
         return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
 
     def _delta_net(self, x_BTD: Array, context: Context) -> Array:
@@ -168,28 +178,49 @@ class Block:
 
 
 class Transformer:
-    """It holds no array. `arrays` has each under its stored name, and `layers.NAME` is stacked over the layers."""
+    """It holds no array. `arrays` has each under its stored name, and `layers.NAME` is stacked over the layers.
+
+    This is one pipeline stage of it, which without `parallel.pp` is all. Here its layers count from 0.
+    """
 
     def __init__(
-        self, runtime: Runtime, table: Sequence[Parameter], gather_block: Callable[[Arrays, LayerKind], Arrays]
+        self,
+        runtime: Runtime,
+        stage: Stage,
+        table: Sequence[Parameter],
+        gather_block: Callable[[Arrays, LayerKind], Arrays],
     ) -> None:
         self.runtime = runtime
-        self.kinds = layer_kinds(runtime.model)
-        self._table = table
+        self.stage = stage
+        self.kinds = layer_kinds(runtime.model)[stage.layers.start : stage.layers.stop]
+        self._table = [
+            row if row.layer is None else replace(row, layer=row.layer - stage.layers.start) for row in table
+        ]
         self._gather_block = gather_block
         self._block_class = through_plugins("jax_block", Block, apply=runtime.model.takes_plugins)
 
-    def __call__(self, arrays: Arrays, tokens_BT: Array, context: Context) -> tuple[Array, Array]:
-        """The last hidden states, and the `routing` of common/model/experts.py."""
+    def __call__(
+        self, arrays: Arrays, tokens_BT: Array, context: Context, arrived_BTD: Array | None = None
+    ) -> tuple[Array, Array]:
+        """The last hidden states, or what goes to the next stage; and the `routing` of common/model/experts.py."""
 
         def run(layer: Layer, weights: Weights, state: tuple[Array, Stack]) -> tuple[Array, Stack]:
             x_BTD, routings = state
-            x_BTD, routing = self.run_block(self.kinds[layer.like], weights, x_BTD, context.in_layer(layer.number))
+            x_BTD, routing = self.run_block(self.kinds[layer.like], weights, x_BTD, self.context_in(layer, context))
             return x_BTD, routings if routing is None else routings.put(layer, routing)
 
-        x_BTD = self.embed_tokens(arrays, tokens_BT)
+        x_BTD = self.entering(arrays, tokens_BT, arrived_BTD)
         x_BTD, routings = self.over_blocks(arrays, run, (x_BTD, self.empty_routing(x_BTD)))
-        return self.last_hidden(arrays, x_BTD), routings.values
+        return self.leaving(arrays, x_BTD), routings.values
+
+    def entering(self, arrays: Arrays, tokens_BT: Array, arrived_BTD: Array | None) -> Array:
+        return self.embed_tokens(arrays, tokens_BT) if arrived_BTD is None else arrived_BTD
+
+    def leaving(self, arrays: Arrays, x_BTD: Array) -> Array:
+        return self.last_hidden(arrays, x_BTD) if self.stage.is_last else x_BTD
+
+    def context_in(self, layer: Layer, context: Context) -> Context:
+        return context.in_layer(self.stage.layers.start + layer.number)
 
     def run_block(
         self, kind: LayerKind, weights: Weights, x_BTD: Array, context: Context

@@ -1,4 +1,4 @@
-"""What a block does to each element alone. torch_impl/pointwise.py matches it.
+"""What a block does to each token alone, beside its Linears. torch_impl/pointwise.py matches it.
 
 JAX would round a plain number to bf16 before it multiplies, so whatever meets a constant is widened first.
 """
@@ -10,6 +10,11 @@ from jax import Array
 from common.config.schema import ModelConfig
 from common.model.parts.mlp import CLAMPED_SLOPE
 from jax_impl.products import widen
+
+
+def rms_norm(x: Array, gain: Array, eps: float) -> Array:
+    x = x.astype(gain.dtype)
+    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + eps) * gain
 
 
 def gated(gate: Array, up: Array, model: ModelConfig) -> Array:

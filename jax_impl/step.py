@@ -1,6 +1,7 @@
 """One training step, and the scores of a micro-batch, for a single rank. torch_impl/step.py matches it.
 
-Each is one jitted program. A step has four parts:
+Each is one jitted program; stage_step.py cuts the step into several for a pipeline.
+A step has four parts:
 
     accumulate   forward, loss and backward for each micro-batch; the gradients add up in fp32
     reduce       the ranks sum their gradients, and each keeps the part that it updates
@@ -9,9 +10,10 @@ Each is one jitted program. A step has four parts:
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import accumulate
-from typing import Any, TypeVar
+from operator import add
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +22,7 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from common.config.schema import Config
+from common.mesh.pipeline import stages_of
 from common.model.parameters import FROZEN, stack_name
 from common.model.table import parameters
 from common.step.backend import CLIP_EPSILON, Outcome
@@ -40,8 +43,14 @@ from jax_impl.parallel.sharding import Sharding
 from jax_impl.products import widen
 
 T = TypeVar("T")
-Taught = tuple[Array, Head]  # a teacher's last hidden states, and its head
 BY_RANK, SAME = PartitionSpec(AXES), PartitionSpec()
+
+
+class Streams(NamedTuple):
+    """The residual stream between two pipeline stages, and any teacher's."""
+
+    own: Any
+    taught: Any = None
 
 
 class Programs:
@@ -54,18 +63,20 @@ class Programs:
         attention: Attention,
         device: str,
         teacher: "Programs | None" = None,
+        stage: int = 0,
     ) -> None:
         """With a `teacher`, `step` takes that one's weights and RoPE table too."""
         self._objective = objective
-        self._teacher = teacher
+        self.teacher = teacher
+        self.stage = stages_of(config)[stage]
         self.config = config
         self.attention = attention
-        self._device = device
+        self.device = device
         self._layout = attention.transport.layout
-        table = self._layout.slices_at(0, parameters(config.model))  # every rank's have the same shapes
+        table = self._layout.slices_at(0, filter(self.stage.holds, parameters(config.model)))  # alike on all ranks
         self.trained = [entry for entry in table if entry.trains]
-        self.sharding = Sharding(config, runtime.precision, mesh)
-        self.model = Transformer(runtime, table, self.sharding.gather_block)
+        self.sharding = Sharding(config, runtime.precision, mesh, self.stage)
+        self.model = Transformer(runtime, self.stage, table, self.sharding.gather_block)
         self.delta_rule = delta_rule(runtime, self._layout, device)
         self._loss = Loss(objective, runtime, loss_chunk_tokens(config, device))
 
@@ -74,13 +85,14 @@ class Programs:
         specs, frozen = self.sharding.specs, self.sharding.frozen_specs
         self.weight_specs = specs | frozen
         state = State(specs, optax.ScaleByAdamState(SAME, specs, specs), frozen, self.sharding.sum_specs)  # type: ignore[arg-type]
-        of_teacher = (teacher.weight_specs, BY_RANK) if teacher else ()
+        self.state_specs = state
+        self.teacher_specs = of_teacher = (teacher.weight_specs, BY_RANK) if teacher else ()
         step = self.on_mesh(self._step, in_specs=(state, BY_RANK, BY_RANK, SAME, *of_teacher), out_specs=(state, SAME))
         self.step = jax.jit(step, donate_argnums=0)
         self.fetch = jax.jit(self.on_mesh(self.sharding.fetch, in_specs=(specs,), out_specs=specs))
-        forward_only = partial(self.on_mesh, in_specs=(self.weight_specs, BY_RANK, BY_RANK), out_specs=SAME)
-        self.score = jax.jit(forward_only(self._score))
-        self.finite_outputs = jax.jit(forward_only(self._finite_outputs))
+        forward_only = partial(self.on_mesh, in_specs=(self.weight_specs, BY_RANK, BY_RANK, BY_RANK))
+        self.score = jax.jit(forward_only(self._score, out_specs=SAME if self.stage.is_last else BY_RANK))
+        self.finite_outputs = jax.jit(forward_only(self._finite_outputs, out_specs=(BY_RANK, SAME)))
         self.changes = jax.jit(self.on_mesh(self._changes, in_specs=(specs, specs), out_specs=SAME))
 
     def _step(
@@ -92,7 +104,7 @@ class Programs:
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
-            losses, counts, squares = jax.lax.psum((losses, counts, self._squares(gradients)), AXES)
+            losses, counts, squares = jax.lax.psum((losses, counts, self.squares(gradients)), AXES)
             norm = jnp.sqrt(squares.sum())
             finite = jnp.isfinite(jnp.stack([*losses.values(), norm])).all()
             clip = jnp.minimum(1, optim.grad_clip / (norm + CLIP_EPSILON)) if optim.grad_clip else 1
@@ -100,62 +112,49 @@ class Programs:
             state = state._replace(sums={name: gradients[name] for name in state.sums})
             if self.sharding.offloads:  # or XLA would keep the masters that it fetched at the start
                 state, finite = jax.lax.optimization_barrier((state, finite))
-            state, changes = update(optim, self.sharding.stacks, state, gradients, Orders(lr, clip, finite))
+            state, changes = self.update(state, gradients, Orders(lr, clip, finite))
         squares = squares[None]
         if self.sharding.offloads:  # every step is measured, since the masters pass only once
-            squares = jnp.concatenate([squares, jax.lax.psum(self._by_parameter(changes).T, AXES)])
+            squares = jnp.concatenate([squares, self.norms_of(changes)])
         return state, Outcome(losses, finite, squares, counts)
 
     def _accumulate(
         self, arrays: Arrays, on_host: Arrays, micro_batches: Inputs, rope: Array, of_teacher: Sequence[Any]
     ) -> tuple[Any, Arrays]:
         """Returns this rank's share of the loss terms and of the tokens that each expert got, and its gradients."""
-        model = self.model
-        layers = Layers(self.config, self._device, model, arrays, self.sharding.by_block)
-        ends = {name: x for name, x in arrays.items() if "." not in name}  # what lies before and after the blocks
-
-        def into_loss(ends: Arrays, x: Array) -> tuple[Array, Array | None]:
-            return model.last_hidden(ends, x), model.output_head(ends).trained
+        passes = self.passes(arrays, rope, of_teacher)
 
         def micro_batch(state: tuple[Buffers, Arrays], inputs: Inputs) -> tuple[Any, Any]:
-            buffers, total = state
-            taught = None
-            if self._teacher:  # first, while no activations are kept
-                states, head = self._teacher.teach(inputs, *of_teacher)
-                states, inputs = jax.lax.optimization_barrier((states, inputs))
-                taught = states, head
-            context = self.context(inputs, rope)
-            with jax.named_scope("forward"):
-                x, back_to_embedding = jax.vjp(partial(model.embed_tokens, tokens_BT=inputs.tokens), ends)
-                buffers, x, routing = layers.forward(buffers, x, context)
-                (hidden, _), back_from_loss = jax.vjp(into_loss, ends, x)
-            with jax.named_scope("loss"):
-                sums, (dhidden, dhead, drouting) = self.loss(ends, hidden, routing.values, inputs, taught)
-            with jax.named_scope("backward"):
-                after, dx = back_from_loss((dhidden, dhead))
-                buffers, dx = layers.backward(buffers, dx, Stack(drouting, routing.layers), context)
-                (before,) = back_to_embedding(dx)
-            counts = routing.values[:, 0].sum(axis=1) if routing.layers else None
-            return (buffers, {name: total[name] + after[name] + before[name] for name in total}), (sums, counts)
+            buffers, streams, routing = passes.forward(state[0], inputs, None)
+            buffers, total, _, terms = passes.backward(buffers, state[1], inputs, streams, routing, None)
+            return (buffers, total), terms
 
-        first = first_of(micro_batches)
-        buffers = layers.start(model.embed_tokens(ends, first.tokens), self.context(first, rope), on_host)
-        zeros = {name: widen(jnp.zeros_like(x)) for name, x in ends.items() if not name.endswith(FROZEN)}
-        (buffers, total), sums = jax.lax.scan(micro_batch, (buffers, zeros), micro_batches)
-        return jax.tree.map(partial(jnp.sum, axis=0), sums), total | layers.finish(buffers)
+        nothing = passes.start(first_of(micro_batches), on_host), passes.zeros()
+        (buffers, total), terms = jax.lax.scan(micro_batch, nothing, micro_batches)
+        return jax.tree.map(partial(jnp.sum, axis=0), terms), total | passes.layers.finish(buffers)
+
+    def passes(self, arrays: Arrays, rope: Array, of_teacher: Sequence[Any]) -> "Passes":
+        return Passes(self, arrays, rope, of_teacher)
+
+    def update(self, state: State, gradients: Arrays, orders: Orders) -> tuple[State, Arrays]:
+        return update(self.config.optim, self.sharding.stacks, state, gradients, orders)
+
+    def norms_of(self, changes: Arrays) -> Array:
+        """From what `update` gives, the squared norms of the weights and of how they moved."""
+        return jax.lax.psum(self._by_parameter(changes).T, AXES)
 
     def loss(
-        self, arrays: Arrays, hidden: Array, routing: Array, inputs: Inputs, taught: Taught | None = None
+        self, arrays: Arrays, hidden: Array, routing: Array, inputs: Inputs, taught: tuple[Array, Head] | None = None
     ) -> tuple[Terms, tuple[Any, ...]]:
         """This rank's share of the terms, and their gradients for the hidden states, the head and the routing."""
         sums, dhidden, dhead = self._head_gradients(hidden, self.model.output_head(arrays), inputs, taught)
         drouting = routing
         if len(routing):
-            sums["balance_loss"], drouting = self._balance(routing, inputs.balance_factors)
+            sums["balance_loss"], drouting = self.balance(routing, inputs.balance_factors)
         return sums, (dhidden.reshape(hidden.shape), dhead, drouting)
 
     def _head_gradients(
-        self, hidden: Array, head: Head, inputs: Inputs, taught: Taught | None
+        self, hidden: Array, head: Head, inputs: Inputs, taught: tuple[Array, Head] | None
     ) -> tuple[Terms, Array, Array | None]:
         tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
 
@@ -175,7 +174,7 @@ class Programs:
         sums = jnp.zeros((len(values_BT), self._layout.seq_len), values_BT.dtype).at[places].add(values_BT)
         return jax.lax.psum(sums, AXES, axis_index_groups=self._layout.sequence_groups())[places]
 
-    def _balance(self, routing: Array, factors_B: Array) -> tuple[Array, Array]:
+    def balance(self, routing: Array, factors_B: Array) -> tuple[Array, Array]:
         """This rank's term of the balance loss, and its gradient. common/model/experts.py explains it."""
         counts = jax.lax.psum(routing[:, 0], AXES, axis_index_groups=self._layout.sequence_groups())
         gradient = jnp.stack([jnp.zeros_like(counts), factors_B[:, None] * counts], axis=1)
@@ -188,24 +187,27 @@ class Programs:
         recur = jax.tree_util.Partial(self.delta_rule, spans=inputs.spans)
         return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real, recur)
 
-    def teach(self, inputs: Inputs, masters: Arrays, rope: Array) -> Taught:
+    def teach(self, inputs: Inputs, arrived: Array | None, masters: Arrays, rope: Array) -> Array:
         """As the teacher of another model, within the step of that one, which has these inputs."""
         with jax.named_scope("teacher"):
-            arrays = self.sharding.gather(masters)
-            hidden, _ = self.model(arrays, inputs.tokens, self.context(inputs._replace(dropout_keys=None), rope[0]))
-        return hidden, self.model.output_head(arrays)
+            context = self.context(inputs._replace(dropout_keys=None), rope[0])
+            return self.model(self.sharding.gather(masters), inputs.tokens, context, arrived)[0]
 
-    def _score(self, masters: Arrays, inputs: Inputs, rope: Array) -> list[Array]:
-        """Each token's loss and likeliest successor, [ranks, rows, tokens]."""
+    def _score(self, masters: Arrays, inputs: Inputs, rope: Array, arrived: Array | None) -> list[Array] | Array:
+        """Each token's loss and likeliest successor, [ranks, rows, tokens]; or what goes to the next stage."""
         inputs = first_of(first_of(inputs))
         arrays = self.sharding.gather(masters)
-        hidden, _ = self.model(arrays, inputs.tokens, self.context(inputs, rope[0]))
+        hidden, _ = self.model(arrays, inputs.tokens, self.context(inputs, rope[0]), arrived)
+        if not self.stage.is_last:
+            return hidden
         tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
         mine = self._loss.scores(tokens, self.model.output_head(arrays), inputs.counted)
         return [jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine]
 
-    def _finite_outputs(self, masters: Arrays, inputs: Inputs, rope: Array) -> Array:
-        """Of the embedding and of each block, on all ranks."""
+    def _finite_outputs(
+        self, masters: Arrays, inputs: Inputs, rope: Array, arrived: Array | None
+    ) -> tuple[Array, Array]:
+        """The stream; and whether it was finite on all ranks, where it entered and after each block."""
         model = self.model
         inputs = first_of(first_of(inputs))
         arrays = self.sharding.gather(masters)
@@ -215,24 +217,95 @@ class Programs:
             x, _ = model.run_block(model.kinds[layer.like], weights, state[0], context)
             return x, state[1].at[layer.number + 1].set(jnp.isfinite(x).all())
 
-        x = model.embed_tokens(arrays, inputs.tokens)
-        _, finite = model.over_blocks(arrays, run, (x, jnp.full(len(model.kinds) + 1, jnp.isfinite(x).all())))
-        return jax.lax.psum(~finite, AXES) == 0
+        x = model.entering(arrays, inputs.tokens, arrived)
+        x, finite = model.over_blocks(arrays, run, (x, jnp.full(len(model.kinds) + 1, jnp.isfinite(x).all())))
+        return x, jax.lax.psum(~finite, AXES) == 0
 
     def _changes(self, before: Arrays, after: Arrays) -> Array:
         """The squared norms of the weights, and of how they moved."""
         changes = jax.tree.map(jnp.subtract, after, before)
-        return jax.lax.psum(jnp.stack([self._squares(before), self._squares(changes)]), AXES)
+        return jax.lax.psum(jnp.stack([self.squares(before), self.squares(changes)]), AXES)
 
-    def _squares(self, arrays: Arrays) -> Array:
+    def squares(self, arrays: Arrays) -> Array:
         """This rank's share of each parameter's squared norm."""
         return self._by_parameter({name: map_rows(lambda x: jnp.sum(x * x, axis=1), x) for name, x in arrays.items()})
 
     def _by_parameter(self, squares: Arrays) -> Array:
+        if not squares:  # a pipeline's stage may be frozen throughout
+            return jnp.zeros(0)
         by_name = self.sharding.counted_once(squares)
         starts = dict(zip(by_name, accumulate(map(len, by_name.values()), initial=0), strict=False))
-        places = [starts[stack_name(entry)] + (entry.stack_row or 0) for entry in self.trained]
+        places = [starts[stack_name(entry)] + self.sharding.row_of(entry) for entry in self.trained]
         return jnp.concatenate(list(by_name.values()))[jnp.array(places)]
+
+
+class Passes:
+    """A micro-batch's two passes through one stage, within a program that has these `arrays`."""
+
+    def __init__(self, programs: Programs, arrays: Arrays, rope: Array, of_teacher: Sequence[Any]) -> None:
+        self._programs, self._model = programs, programs.model
+        self._rope, self._of_teacher = rope, of_teacher
+        self._ends = {name: x for name, x in arrays.items() if "." not in name}  # what lies around the blocks
+        self.layers = Layers(programs.config, programs.device, programs.model, arrays, programs.sharding.by_block)
+
+    def start(self, inputs: Inputs, on_host: Arrays) -> Buffers:
+        """`inputs` only give shapes."""
+        runtime, (rows, tokens) = self._model.runtime, inputs.tokens.shape
+        x = jnp.zeros((rows, tokens // runtime.tp.size, runtime.model.d_model), runtime.precision.wide)
+        return self.layers.start(x, self._programs.context(inputs, self._rope), on_host)
+
+    def zeros(self) -> Arrays:
+        """For the gradients of what lies around the blocks."""
+        return {name: widen(jnp.zeros_like(x)) for name, x in self._ends.items() if not name.endswith(FROZEN)}
+
+    def forward(self, buffers: Buffers, inputs: Inputs, arrived: Streams | None) -> tuple[Buffers, Streams, Stack]:
+        x, taught = arrived or (None, None)
+        if teacher := self._programs.teacher:  # first, while fewer activations are kept
+            taught = teacher.teach(inputs, taught, *self._of_teacher)
+            taught, inputs, x = jax.lax.optimization_barrier((taught, inputs, x))
+        with jax.named_scope("forward"):
+            x = self._model.entering(self._ends, inputs.tokens, x)
+            buffers, x, routing = self.layers.forward(buffers, x, self._programs.context(inputs, self._rope))
+        return buffers, Streams(x, taught), routing
+
+    def backward(
+        self, buffers: Buffers, total: Arrays, inputs: Inputs, streams: Any, routing: Stack, dx: Any
+    ) -> tuple[Buffers, Arrays, Array | None, Any]:
+        """The last stage starts from the `streams`, and any other from `dx`.
+
+        Returns both sums of gradients, the gradient for the stage before, and the loss terms with the experts' counts.
+        """
+        programs, stage, parts = self._programs, self._model.stage, [total]
+        sums: Terms = {}
+        drouting = routing.values
+        with jax.named_scope("loss"):
+            if stage.is_last:
+                sums, after, dx, drouting = self._through_loss(streams, routing.values, inputs)
+                parts.append(after)
+            elif routing.layers:
+                sums["balance_loss"], drouting = programs.balance(routing.values, inputs.balance_factors)
+        with jax.named_scope("backward"):
+            context = programs.context(inputs, self._rope)
+            buffers, dx = self.layers.backward(buffers, dx, Stack(drouting, routing.layers), context)
+            if stage.is_first:
+                parts += jax.vjp(partial(self._model.embed_tokens, tokens_BT=inputs.tokens), self._ends)[1](dx)
+        counts = routing.values[:, 0].sum(axis=1) if routing.layers else None
+        total = {name: reduce(add, (part[name] for part in parts)) for name in total}
+        return buffers, total, None if stage.is_first else dx, (sums, counts)
+
+    def _through_loss(self, streams: Streams, routing: Array, inputs: Inputs) -> tuple[Terms, Arrays, Array, Array]:
+        """The terms, and their gradients for what lies around the blocks, the stream and the routing."""
+        model, taught = self._model, None
+        if teacher := self._programs.teacher:
+            taught = streams.taught, teacher.model.output_head(teacher.sharding.gather(self._of_teacher[0]))
+
+        def into_loss(ends: Arrays, x: Array) -> tuple[Array, Array | None]:
+            return model.last_hidden(ends, x), model.output_head(ends).trained
+
+        (hidden, _), back_from_loss = jax.vjp(into_loss, self._ends, streams.own)
+        sums, (dhidden, dhead, drouting) = self._programs.loss(self._ends, hidden, routing, inputs, taught)
+        dends, dx = back_from_loss((dhidden, dhead))
+        return sums, dends, dx, drouting
 
 
 def _flat(by_row: Tokens) -> Tokens:

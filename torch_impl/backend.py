@@ -33,7 +33,7 @@ from torch_impl.checkpoint import Saver
 from torch_impl.decode import Decoder
 from torch_impl.devices import name_of, peak_memory, use_expandable_segments
 from torch_impl.parallel.mesh import Mesh, join
-from torch_impl.step import Programs, Taught
+from torch_impl.step import Programs, Teacher
 from torch_impl.tracing import start_trace
 
 
@@ -96,9 +96,14 @@ class TorchBackend:
         self._mesh = mesh
         self._rank = mesh.world.index
         self._wide = precision.wide
-        self._splitter = Splitter(config, layout, setup.objective, precision.wide)
-        self.programs = Programs(
-            setup, mesh, precision, kernel, compiler, self.teacher._teach if self.teacher else None
+        self.splitter = Splitter(config, layout, setup.objective, precision.wide)
+        self.programs: Programs = Programs(
+            setup,
+            mesh,
+            precision,
+            kernel,
+            compiler,
+            Teacher(self.teacher._teach, self.teacher.programs.model) if self.teacher else None,
         )
         self._optimizer = self.programs.optimizer
         tables = rope_tables(config.rope, config.model, layout.reachable_positions(self._rank))
@@ -123,30 +128,30 @@ class TorchBackend:
         return self._step(batch, lr, measured=True)
 
     def _step(self, batch: Batch, lr: float, measured: bool) -> StepResult:
-        micro_batches = self._on_device(self._splitter.for_training(batch, self._rank))
+        micro_batches = self._on_device(self.splitter.for_training(batch, self._rank))
         outcome = _to_host(self.programs.step(micro_batches, self._rope, lr, measured))
         self._optimizer.steps += int(outcome.finite)
         if self._has_garbage:
             gc.collect()
             self._has_garbage = False
-        return self._splitter.result(batch, outcome.result(self.programs.trained, self.programs.timer.collect()))
+        return self.splitter.result(batch, outcome.result(self.programs.trained, self.programs.timer.collect()))
 
-    def _teach(self, inputs: Inputs) -> Taught:
-        return self.programs.teach(inputs, self._rope)
+    def _teach(self, inputs: Inputs, arrived: Tensor | None) -> Tensor:
+        return self.programs.teach(inputs, self._rope, arrived)
 
     def finite_outputs(self, batch: Batch) -> np.ndarray:
         return self.programs.finite_outputs(self._for_scoring(batch), self._rope).cpu().numpy()
 
     def score(self, batch: Batch) -> Scores:
         by_rank = self.programs.score(self._for_scoring(batch), self._rope)
-        return self._splitter.scores(batch, *(values.cpu().numpy() for values in by_rank))
+        return self.splitter.scores(batch, *(values.cpu().numpy() for values in by_rank))
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         decoding = Decoding(self._config, self._layout, self._wide, prompts, length, most)
         return Decoder(self.programs, self._mesh, decoding).feed
 
     def _for_scoring(self, batch: Batch) -> Inputs:
-        (inputs,) = self._on_device(self._splitter.for_scoring(batch, self._rank))
+        (inputs,) = self._on_device(self.splitter.for_scoring(batch, self._rank))
         return inputs
 
     def _on_device(self, inputs: Inputs) -> list[Inputs]:

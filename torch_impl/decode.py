@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_map_only
 
 from common.backend.decoding import Decoding, TokenShare
 from common.model.delta_rule import Tokens
+from common.model.slices import share
 from torch_impl.attention.sinks import with_sinks
 from torch_impl.model import Context
 from torch_impl.parallel.mesh import Mesh
@@ -29,7 +30,7 @@ class Decoder:
     @torch.no_grad()
     @_eager
     def __init__(self, programs: Programs, mesh: Mesh, decoding: Decoding) -> None:
-        self._model = programs.model
+        self._programs = programs
         self._mesh = mesh
         self._decoding = decoding
         self._attention = programs.exchanges.attention(None, decoding.layout)
@@ -62,14 +63,17 @@ class Decoder:
             return with_sinks(*self._attend(next(caches), new, window, q, k, v), sinks)[0].to(q.dtype).expand_as(q)
 
         hidden = self._forward(new.tokens, new.rope, attend, self._recur)
-        logits = widen(self._model.output_head().logits(hidden[:, 0]))
-        return self._decoding.logits(self._mesh.world.gather(logits, "the logits")().cpu().numpy())
+        model, runtime = self._programs.model, self._programs.model.runtime
+        logits = new.rope.new_zeros(len(new.tokens), share(runtime.model.vocab_size, runtime.tp.size))
+        if hidden is not None:
+            logits.copy_(model.output_head().logits(hidden[:, 0]))
+        return self._decoding.logits(self._programs.of_last_stage(logits, "the logits").cpu().numpy())
 
-    def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any, recur: Any) -> Tensor:
+    def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any, recur: Any) -> Tensor | None:
         def by_heads(q: Tensor, k: Tensor, v: Tensor, window: int, sinks: Tensor | None = None) -> Tensor:
             return self._attention.by_heads(partial(attend, window), q, k, v, sinks)
 
-        return self._model(tokens_BT.long(), Context(rope[0], rope[1], by_heads, recur=recur))[0]
+        return self._programs.last_hidden(tokens_BT.long(), Context(rope[0], rope[1], by_heads, recur=recur))
 
     def _recur(self, x: Tensor, filters: Tensor, *gates: Tensor) -> Tensor:
         out, memory = self._rule.step(Tokens(x, *gates), filters, self._memories.popleft())

@@ -15,40 +15,65 @@ from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from common.config.schema import ModelConfig
 from common.mesh.pieces import piece_count
+from common.model.experts import LEAST_SHARES
 from torch_impl.chunks import in_chunks
 from torch_impl.grouped import grouped_linear
 from torch_impl.linear import Weights
 from torch_impl.parallel.rows import RowExchange
-from torch_impl.pointwise import gated
+from torch_impl.pointwise import gated, scaled
 
 
 def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple[Tensor, Tensor]:
     """The layer's output, and its `routing` as common/model/experts.py has it."""
     runtime, tp = weights.runtime, weights.tp
-    choices_NC, shares_NC, routing = route(tp.all_tokens(weights.linear(x_BTD, "router")), runtime.model, is_real_BT)
+    logits_BTE = tp.all_tokens(weights.linear(x_BTD, "router"))
+    choices_NC, shares_NC, routing = route(
+        logits_BTE, runtime.model, is_real_BT, weights.values.get("router_correction")
+    )
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
+    for leaf in (leaf for leaf, row in weights.rows.items() if row.experts and row.is_adapter):
+        weights.whole(leaf)  # now, since a chunk's recomputation must do just what the chunk did
     by_token = (x_BTD.flatten(0, 1), choices_NC, shares_NC)
     chunk = runtime.mlp_chunk_tokens * len(x_BTD) * tp.token_shares
     mixed_ND = in_chunks(partial(_mix, weights), chunk, *by_token) if chunk else _mix(weights, *by_token)
     return tp.scatter(mixed_ND.view_as(x_BTD)), routing
 
 
-def route(logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def route(
+    logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None, correction_E: Tensor | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     """The choices and their shares, [N, C], and the routing."""
-    probabilities_BTE = logits_BTE.softmax(dim=-1)
-    choices_BTC = probabilities_BTE.detach().topk(model.experts_per_token).indices  # recomputation keeps these
-    shares_BTC = probabilities_BTE.gather(-1, choices_BTC)
+    if correction_E is None:
+        scores_BTE = probabilities_BTE = ranking_BTE = logits_BTE.softmax(dim=-1)
+    else:
+        scores_BTE = logits_BTE.sigmoid()
+        probabilities_BTE = F.logsigmoid(logits_BTE).softmax(dim=-1)
+        ranking_BTE = _in_best_groups((scores_BTE + correction_E).detach(), model)
+    choices_BTC = ranking_BTE.detach().topk(model.experts_per_token).indices  # recomputation keeps these
+    shares_BTC = scores_BTE.gather(-1, choices_BTC)
     if model.normalize_choices:
-        shares_BTC = shares_BTC / shares_BTC.sum(dim=-1, keepdim=True)
+        shares_BTC = shares_BTC / shares_BTC.sum(dim=-1, keepdim=True).clamp(min=LEAST_SHARES)
+    shares_BTC = scaled(shares_BTC, model.routed_scale)
     by_token = [torch.zeros_like(probabilities_BTE).scatter(-1, choices_BTC, 1), probabilities_BTE]
     if is_real_BT is not None:
         by_token = [torch.where(is_real_BT[..., None], x, 0) for x in by_token]
     routing = torch.stack([x.sum(dim=1) for x in by_token])
     return choices_BTC.flatten(0, 1), shares_BTC.flatten(0, 1), routing
+
+
+def _in_best_groups(scores_BTE: Tensor, model: ModelConfig) -> Tensor:
+    """With minus infinity for the experts of the others."""
+    if model.groups_per_token == model.expert_groups:
+        return scores_BTE
+    by_group = scores_BTE.unflatten(-1, (model.expert_groups, -1))
+    best = by_group.topk(2).values.sum(dim=-1).topk(model.groups_per_token).indices
+    is_best = torch.zeros_like(by_group[..., 0], dtype=torch.bool).scatter(-1, best, True)
+    return torch.where(is_best[..., None], by_group, -torch.inf).flatten(-2)
 
 
 class _Sorted(NamedTuple):

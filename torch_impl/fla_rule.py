@@ -131,7 +131,9 @@ def check_rule(rule: FlaRule, device: torch.device) -> float:
         x, filters = drawn(0, *depth.shape, sum(heads.convolved)).bfloat16(), drawn(1, sum(heads.convolved), 4)
         g, beta = (drawn(seed, *depth.shape, heads.value_heads).sigmoid() for seed in (2, 3))
         given = [x.requires_grad_() for x in (x, -g / 16, beta, filters)]
-        tokens = Tokens(*given[:3], _sent(depth, device), leaving=_sent(leaving, device) if is_wide else None)
+        tokens = Tokens(
+            given[0], given[1], given[2], _sent(depth, device), leaving=_sent(leaving, device) if is_wide else None
+        )
         out, ends = one.over_row(tokens, filters, None)
         size = heads.value_dim
         read = [out[..., :size]]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from common.config.schema import Group, ModelConfig
+from common.config.schema import Group, ModelConfig, RopeConfig
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl import fp8, onednn
@@ -26,6 +26,7 @@ class Runtime:
     """What all the layers of a rank share."""
 
     model: ModelConfig
+    rope: RopeConfig
     precision: Precision
     tp: TensorParallel
     ep: Ranks

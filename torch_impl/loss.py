@@ -195,6 +195,8 @@ def with_gradients(*pairs: tuple[Tensor | None, Tensor | None]) -> Tensor:
     `torch.autograd.backward` would hold both until the whole pass is over, and the head is as large as a few blocks.
     """
     trained = [(value, gradient) for value, gradient in pairs if value is not None and value.requires_grad]
+    if not trained:  # a pipeline's first stage may be frozen throughout
+        return torch.zeros((), requires_grad=True)
     return _Known.apply([gradient for _, gradient in trained], *(value for value, _ in trained))
 
 

@@ -5,6 +5,7 @@ What crosses ranks is inside `linear` and `attend`. layers.py compiles, recomput
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,20 +13,23 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from common.config.schema import Group
+from common.mesh.pipeline import Stage
 from common.model.delta_rule import unpacked
 from common.model.dropout import in_layer
 from common.model.layers import LayerKind, layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
 from common.model.parts.delta_net import DeltaHeads
+from common.model.parts.latent import value_size
 from common.model.rope import pairs_for
 from torch_impl.chunks import mlp_in_chunks
 from torch_impl.experts import mixture
 from torch_impl.fp8 import Rounded
+from torch_impl.latent import latent_heads
 from torch_impl.linear import Runtime, Weights
 from torch_impl.lora import embedded_changes, hashable
 from torch_impl.loss import Head
-from torch_impl.pointwise import gated, scaled
+from torch_impl.pointwise import gated, rms_norm, scaled
 from torch_impl.products import widen
 
 
@@ -42,10 +46,6 @@ class Context(NamedTuple):
     def in_layer(self, layer: int) -> "Context":
         keys_BT = self.dropout_keys_BT
         return self if keys_BT is None else self._replace(dropout_keys_BT=in_layer(hashable(keys_BT), layer))
-
-
-def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
-    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
 
 
 def rotate(x_BTHK: Tensor, context: Context, pairs: slice = slice(None)) -> Tensor:
@@ -73,7 +73,9 @@ class Block:
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         """The branch that mixes tokens."""
-        return self._delta_net(x_BTD, context) if self.kind.recurrent else self._softmax_attention(x_BTD, context)
+        if self.kind.recurrent:
+            return self._delta_net(x_BTD, context)
+        return self._latent_attention(x_BTD, context) if self.kind.latent else self._softmax_attention(x_BTD, context)
 
     def _softmax_attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model, tp = self.model, self._weights.tp
@@ -93,6 +95,14 @@ class Block:
         if model.attention_gate:
             out_BTHK = out_BTHK * torch.sigmoid(gate)
         return self._branch_output(self.linear(out_BTHK.flatten(2), "wo"), "attn_post_norm")
+
+    def _latent_attention(self, x_BTD: Tensor, context: Context) -> Tensor:
+        model, tp = self.model, self._weights.tp
+        turn = partial(rotate, context=context, pairs=pairs_for(model, self.kind.window)) if self.kind.rope else None
+        q, k, v = latent_heads(self._weights, self._branch_input(x_BTD, "attn_norm"), turn)
+        sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
+        out_BTHK = context.attend(q, k, v, self.kind.window, sinks_H)[..., : value_size(model)]
+        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
 
     def _delta_net(self, x_BTD: Tensor, context: Context) -> Tensor:
         qkv, z_BTHV, log_decay, strength = self._delta_inputs(x_BTD)
@@ -205,22 +215,28 @@ class Layer(Holder):
 
 
 class Transformer(Holder):
-    def __init__(self, runtime: Runtime, table: Sequence[Parameter], runs: Sequence[RunBlock]) -> None:
-        super().__init__(runtime, (row for row in table if row.layer is None))
-        self.layers = nn.ModuleList(
-            Layer(runtime, (row for row in table if row.layer == layer), kind, runs[layer])
-            for layer, kind in enumerate(layer_kinds(runtime.model))
-        )
+    """One pipeline stage of it, which without `parallel.pp` is all. `table` has that stage's rows."""
 
-    def forward(self, tokens_BT: Tensor, context: Context) -> tuple[Tensor, Tensor | None]:
-        """The last hidden states, and the `routing` of common/model/experts.py."""
-        x_BTD = self.embed_tokens(tokens_BT)
+    def __init__(self, runtime: Runtime, stage: Stage, table: Sequence[Parameter], runs: Sequence[RunBlock]) -> None:
+        super().__init__(runtime, (row for row in table if row.layer is None))
+        self.stage, kinds = stage, layer_kinds(runtime.model)
+        self.own_layers = {
+            layer: Layer(runtime, (row for row in table if row.layer == layer), kinds[layer], runs[layer])
+            for layer in stage.layers
+        }
+        self.layers = nn.ModuleDict({str(number): layer for number, layer in self.own_layers.items()})
+
+    def forward(
+        self, tokens_BT: Tensor, context: Context, arrived_BTD: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """The last hidden states, or what goes to the next stage; and the `routing` of common/model/experts.py."""
+        x_BTD = self.embed_tokens(tokens_BT) if arrived_BTD is None else arrived_BTD
         routings = []
-        for number, layer in enumerate(self.layers):
+        for number, layer in self.own_layers.items():
             x_BTD, routing = layer(x_BTD, context.in_layer(number))
             if routing is not None:
                 routings.append(routing)
-        return self.last_hidden(x_BTD), torch.stack(routings) if routings else None
+        return self.last_hidden(x_BTD) if self.stage.is_last else x_BTD, torch.stack(routings) if routings else None
 
     def embed_tokens(self, tokens_BT: Tensor) -> Tensor:
         weights = self.own_weights()

@@ -1,4 +1,4 @@
-"""What a block does to each element alone. jax_impl/pointwise.py matches it."""
+"""What a block does to each token alone, beside its Linears. jax_impl/pointwise.py matches it."""
 
 import torch.nn.functional as F
 from torch import Tensor
@@ -6,6 +6,10 @@ from torch import Tensor
 from common.config.schema import ModelConfig
 from common.model.parts.mlp import CLAMPED_SLOPE
 from torch_impl.products import widen
+
+
+def rms_norm(x: Tensor, gain: Tensor, eps: float) -> Tensor:
+    return F.rms_norm(x.to(gain.dtype), gain.shape, gain, eps)
 
 
 def gated(gate: Tensor, up: Tensor, model: ModelConfig) -> Tensor:

@@ -2,7 +2,7 @@
 
 A step has four parts. The host only queues them, and waits once, for the results.
 
-    accumulate   forward, loss and backward for each micro-batch; the gradients add up in fp32
+    accumulate   forward, loss and backward for each micro-batch, in the pipeline's order; gradients add up in fp32
     reduce       the ranks sum their gradients, and each keeps the part that it updates
     clip         one all-reduce gives every rank the loss and the gradients' norm
     update       the optimizer changes this rank's part, unless something was not finite
@@ -11,12 +11,15 @@ A step has four parts. The host only queues them, and waits once, for the result
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.model.parameters import rule_for
+from common.mesh.layout import Layout
+from common.mesh.pipeline import Backward, Forward, Trade, schedule, stages_of
+from common.model.layers import layer_kinds
+from common.model.parameters import Parameter, rule_for
 from common.model.precision import Precision
 from common.model.table import parameters
 from common.step.backend import CLIP_EPSILON, Outcome, Setup
@@ -34,14 +37,30 @@ from torch_impl.linear import Runtime
 from torch_impl.loss import Head, Loss, add_terms, with_gradients
 from torch_impl.model import Context, Transformer
 from torch_impl.optimizer import Optimizer
+from torch_impl.parallel.group import Group
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.muon import WholeMatrices
+from torch_impl.parallel.relay import Relay
 from torch_impl.parallel.sharding import shard
 from torch_impl.parallel.tensor import TensorParallel
 from torch_impl.timer import PhaseTimer
 
 MUON_SHARDS = "Muon's shards"  # the topic on which the ranks tell each other what they hold
-Taught = tuple[Tensor, Head]  # a teacher's last hidden states, and its head
+LOSS_TERMS = "the loss terms"  # and the one on which the stages tell each other theirs
+
+
+class Teacher(NamedTuple):
+    run: Callable[[Inputs, Tensor | None], Tensor]  # its stage of the model, on what arrived from the one before
+    model: Transformer
+
+
+class _Pending(NamedTuple):
+    """A micro-batch between its two passes."""
+
+    context: Context
+    start: Tensor  # of the backward pass, as far as this stage knows its gradients
+    arrived: Tensor | None
+    left: Tensor | None
 
 
 class Programs:
@@ -52,17 +71,21 @@ class Programs:
         precision: Precision,
         kernel: Kernel,
         compile: Callable,
-        teach: Callable[[Inputs], Taught] | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         config, layout = setup.config, setup.layout
         self._objective = setup.objective
-        self._teach = teach
+        self._teacher = teacher
+        self._peers = setup.peers
+        self._terms: list[str] = []
         self._mesh = mesh
         self._grad_clip = config.optim.grad_clip
         tp = TensorParallel.over(mesh.tp, config.parallel.pieces)
-        runtime = Runtime(config.model, precision, tp, mesh.ep, config.speed.mlp_chunk_tokens, compile)
-        table = layout.slices_at(mesh.world.index, parameters(config.model))
-        self.model = Transformer(runtime, table, block_runs(runtime, config, mesh.device))
+        runtime = Runtime(config.model, config.rope, precision, tp, mesh.ep, config.speed.mlp_chunk_tokens, compile)
+        self._stage = stage = stages_of(config)[layout.index_along("pp", mesh.world.index)]
+        of_all_stages = layout.slices_at(mesh.world.index, parameters(config.model))
+        table = [*filter(stage.holds, of_all_stages)]
+        self.model = Transformer(runtime, stage, table, block_runs(runtime, config, mesh.device))
         self.exchanges = Exchanges(config, layout, mesh, kernel, runtime)
         self.delta_rule = delta_rule(runtime, mesh)
         if config.model.is_recurrent and mesh.device.type == "cuda" and precision.attention == "bfloat16":
@@ -72,13 +95,13 @@ class Programs:
         self._round = compile(Rounded.of)
         self.timer = PhaseTimer(mesh.device, setup.progress)
 
-        self.trained = [entry for entry in table if entry.trains]
+        self.trained = [entry for entry in of_all_stages if entry.trains]
         host = Host(mesh.device)
         self.sharding = shard(self.model, table, config, layout, mesh, host)
         pieces = self.sharding.pieces
         wide, offloads = getattr(torch, precision.wide), config.speed.offload_optimizer
         self.optimizer = Optimizer(config.optim, pieces, host, wide, offloads, self._for_muon(setup, precision))
-        self.replicas = [mesh.of(layout.holders(piece.parameter)).replica for piece in pieces]
+        self.replicas = [self._replicas(piece.parameter, layout) for piece in pieces]
         places = {entry.name: place for place, entry in enumerate(self.trained)}
         self._places = torch.tensor([places[piece.parameter.name] for piece in pieces]).long().to(mesh.device)
         self._copies = torch.tensor([replicas.size for replicas in self.replicas], device=mesh.device)
@@ -87,6 +110,8 @@ class Programs:
         # A rank has one device. Autograd's own thread for it would only free tensors later, and hide from a stack dump.
         with torch.autograd.set_multithreading_enabled(False), self._with_rounded_weights():
             losses, counts = self._accumulate(micro_batches, rope)
+        if self._stage.count > 1:
+            losses, counts = self._as_on_all_stages(losses, counts)
         with self.timer("reduce"):
             gradients = self.sharding.reduce()
         with self.timer("clip"):
@@ -109,46 +134,88 @@ class Programs:
 
     @contextmanager
     def _with_rounded_weights(self) -> Iterator[None]:
-        layers: Any = self.model.layers
+        layers: Any = self.model.own_layers
         for row in self._rounded_once:
             layers[row.layer].rounded[row.leaf] = self._round(self.model.get_parameter(row.name).detach())
         yield
-        for layer in layers:
+        for layer in layers.values():
             layer.rounded.clear()
 
     def _accumulate(self, micro_batches: list[Inputs], rope: Tensor) -> tuple[Terms, Tensor | None]:
-        """Returns this rank's share of the loss terms, and of the tokens that each expert got."""
+        """Returns this rank's share of the loss terms, and of the tokens that each expert of its stage got."""
         self.exchanges.compile_sums()
+        relay = self._relay(micro_batches[0].tokens, self._teacher)
         losses: Terms = {}
-        counts = []
-        for index, inputs in enumerate(micro_batches):
-            context = self.context(inputs, rope)
-            start, sums, routing = self._forward(inputs, context)
-            with self.timer("backward"):
-                self.sharding.before_backward(first=index == 0, last=index == len(micro_batches) - 1)
-                start.backward()
-            del context  # or its tables would lie beside the next one's
-            losses = add_terms(losses, sums)
-            if routing is not None:
-                counts.append(routing[:, 0].sum(dim=1).double())
+        counts, pending = [], {}
+        for op in schedule(self._stage.count, len(micro_batches))[self._stage.index]:
+            match op:
+                case Trade():
+                    relay.trade(op)
+                case Forward(number):
+                    pending[number], sums, routing = self._forward(micro_batches[number], rope, relay)
+                    losses = add_terms(losses, sums)
+                    if routing is not None:
+                        counts.append(routing[:, 0].sum(dim=1).double())
+                case Backward(number):
+                    with self.timer("backward"):
+                        self.sharding.before_backward(first=number == 0, last=number == len(micro_batches) - 1)
+                        self._backward(pending.pop(number), relay)
+        relay.finish()
         return losses, torch.stack(counts).sum(dim=0) if counts else None
 
-    def _forward(self, inputs: Inputs, context: Context) -> tuple[Tensor, Terms, Tensor | None]:
-        """Returns where the backward pass starts, the loss terms, and the experts' routing."""
+    def _forward(self, inputs: Inputs, rope: Tensor, relay: Relay) -> tuple[_Pending, Terms, Tensor | None]:
+        """Also returns the loss terms, and the experts' routing."""
+        context, arrived, taught = self.context(inputs, rope), None, None
         with self.timer("forward"):
-            taught = self._teach(inputs) if self._teach else None  # first, while no activations are kept
-            hidden, routing = self.model(inputs.tokens, context)
-            head = self.model.output_head()
+            if not self._stage.is_first:
+                arrived, *of_teacher = relay.take(relay.before)
+                arrived, taught = arrived.detach().requires_grad_(), next(iter(of_teacher), None)
+            if self._teacher:  # first, while fewer activations are kept
+                taught = self._teacher.run(inputs, taught)
+            out, routing = self.model(inputs.tokens, context, arrived)
+        sums: Terms = {}
+        known: list[tuple[Tensor | None, Tensor | None]] = []
         with self.timer("loss"):
-            sums, dhidden, dhead = self._head_gradients(hidden.detach(), head, inputs, taught)
-            drouting = None
+            if self._stage.is_last:
+                head = self.model.output_head()
+                sums, dhidden, dhead = self._head_gradients(out.detach(), head, inputs, taught)
+                known += [(out, dhidden.view_as(out)), (head.trained, dhead)]
+            else:
+                relay.give(relay.after, [out] if taught is None else [out, taught])
             if routing is not None:
                 sums["balance_loss"], drouting = self._balance(routing.detach(), inputs.balance_factors)
-            start = with_gradients((hidden, dhidden.view_as(hidden)), (head.trained, dhead), (routing, drouting))
-            return start, sums, None if routing is None else routing.detach()
+                known.append((routing, drouting))
+            pending = _Pending(context, with_gradients(*known), arrived, None if self._stage.is_last else out)
+        return pending, sums, None if routing is None else routing.detach()
+
+    def _backward(self, pending: _Pending, relay: Relay) -> None:
+        start = pending.start
+        if pending.left is not None:
+            start = start + with_gradients((pending.left, relay.take(relay.after)[0]))
+        start.backward()
+        if pending.arrived is not None and (gradient := pending.arrived.grad) is not None:
+            relay.give(relay.before, [gradient])
+
+    def _as_on_all_stages(self, losses: Terms, counts: Tensor | None) -> tuple[Terms, Tensor | None]:
+        """With zeros for the other stages' terms and experts. Only the last stage knows what a plugin's are called."""
+        if not self._terms:
+            by_rank = self._peers.gather(LOSS_TERMS, list(losses))
+            self._terms = list(dict.fromkeys(name for names in reversed(by_rank) for name in names))
+        model, zero = self.model.runtime.model, torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        has_experts = [kind.experts for kind in layer_kinds(model)]
+        everyones = zero.new_zeros((sum(has_experts), model.n_experts))
+        if counts is not None:
+            everyones[sum(has_experts[: self._stage.layers.start]) :][: len(counts)] = counts
+        return {name: losses.get(name, zero) for name in self._terms}, everyones if len(everyones) else None
+
+    def _relay(self, tokens_BT: Tensor, teacher: Teacher | None = None) -> Relay:
+        runtime = self.model.runtime
+        widths = [one.runtime.model.d_model for one in (self.model, teacher and teacher.model) if one]
+        shape = len(tokens_BT), tokens_BT.shape[1] // runtime.tp.size
+        return Relay(self._mesh, self._stage, shape, widths, getattr(torch, runtime.precision.wide))
 
     def _head_gradients(
-        self, hidden: Tensor, head: Head, inputs: Inputs, taught: Taught | None
+        self, hidden: Tensor, head: Head, inputs: Inputs, taught: Tensor | None
     ) -> tuple[Terms, Tensor, Tensor | None]:
         tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
 
@@ -156,8 +223,8 @@ class Programs:
             return self._loss.scores(tokens, head, inputs.counted, in_step=True)[0].view_as(inputs.weights)
 
         shares, by_token = self._objective.shares(inputs.extras, LookAhead(torch, losses, self._group_sums))
-        teacher_hidden, teacher_head = taught or (None, None)
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights, shares, teacher_hidden))
+        teacher_head = self._teacher.model.output_head() if self._teacher else None
+        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights, shares, taught))
         sums, dhidden, dhead = self._loss.gradients(tokens, head, inputs.counted, teacher_head)
         is_first = self._mesh.tp.index == 0  # tp's ranks all have the same
         return sums | {name: values.sum() * is_first for name, values in by_token.items()}, dhidden, dhead
@@ -184,37 +251,57 @@ class Programs:
         return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real, recur)
 
     @torch.no_grad()
-    def teach(self, inputs: Inputs, rope: Tensor) -> Taught:
+    def teach(self, inputs: Inputs, rope: Tensor, arrived: Tensor | None) -> Tensor:
         """As the teacher of another model, which has these inputs."""
         self.exchanges.compile_sums()
-        hidden, _ = self.model(inputs.tokens, self.context(inputs._replace(dropout_keys=None), rope))
-        return hidden, self.model.output_head()
+        return self.model(inputs.tokens, self.context(inputs._replace(dropout_keys=None), rope), arrived)[0]
+
+    @torch.no_grad()
+    def last_hidden(self, tokens_BT: Tensor, context: Context) -> Tensor | None:
+        """One pass forward through all stages, of which only the last has a result."""
+        relay, arrived = self._relay(tokens_BT), None
+        if not self._stage.is_first:
+            relay.trade(Trade(relay.before, receives=0))
+            (arrived,) = relay.take(relay.before)
+        out, _ = self.model(tokens_BT, context, arrived)
+        if self._stage.is_last:
+            return out
+        relay.give(relay.after, [out])
+        relay.trade(Trade(relay.after, sends=0))
+        relay.finish()
+        return None
+
+    def of_last_stage(self, mine: Tensor, name: str) -> Tensor:
+        """Stacked by rank. The other stages give anything of that shape."""
+        return self._mesh.world.gather(mine, name)()[-self._mesh.stage.size :]
 
     @torch.no_grad()
     def score(self, inputs: Inputs, rope: Tensor) -> list[Tensor]:
         """Each token's loss and likeliest successor, [ranks, rows, tokens]."""
-        hidden, _ = self.model(inputs.tokens, self.context(inputs, rope))
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
-        mine = self._loss.scores(tokens, self.model.output_head(), inputs.counted)
-        return [self._mesh.world.gather(values.view_as(inputs.targets), "scores")() for values in mine]
+        mine = [rope.new_zeros(inputs.targets.shape), inputs.targets]
+        if (hidden := self.last_hidden(inputs.tokens, self.context(inputs, rope))) is not None:
+            tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
+            mine = self._loss.scores(tokens, self.model.output_head(), inputs.counted)
+        return [
+            self.of_last_stage(x.view_as(inputs.targets).to(like), "scores")
+            for x, like in zip(mine, (rope.dtype, torch.int64), strict=True)
+        ]
 
     @torch.no_grad()
     def finite_outputs(self, inputs: Inputs, rope: Tensor) -> Tensor:
         """Of the embedding and of each block, on all ranks."""
-        faults = []
+        faults = torch.zeros(self.model.runtime.model.n_layers + 1, dtype=torch.int32, device=rope.device)
 
-        def look_at(given: tuple[Any, ...]) -> None:
-            faults.append(~given[0].isfinite().all())
+        def look_at(number: int, _layer: Any, given: tuple[Any, ...], results: tuple[Any, ...]) -> None:
+            faults[number : number + 2] += torch.stack([~x[0].isfinite().all() for x in (given, results)])
 
-        layers = self.model.layers
-        hooks = [layers[0].register_forward_pre_hook(lambda _, inputs: look_at(inputs))]
-        hooks += [layer.register_forward_hook(lambda _, __, outputs: look_at(outputs)) for layer in layers]
-        self.model(inputs.tokens, self.context(inputs, rope))
+        layers = self.model.own_layers.items()
+        hooks = [layer.register_forward_hook(partial(look_at, number)) for number, layer in layers]
+        self.last_hidden(inputs.tokens, self.context(inputs, rope))
         for hook in hooks:
             hook.remove()
-        counts = torch.stack(faults).int()
-        self._mesh.world.all_reduce(counts, "the layers' faults")()
-        return counts == 0
+        self._mesh.world.all_reduce(faults, "the layers' faults")()
+        return faults == 0
 
     def _by_parameter(self, by_piece: Tensor) -> Tensor:
         """This rank's share of each parameter's squared norm. Replicas hold the same values, which must count once."""
@@ -230,7 +317,16 @@ class Programs:
         mine = [(one.parameter.name, one.parameter.slice_number, one.start, one.stop) for one in pieces]
         held = setup.peers.gather(MUON_SHARDS, mine)
         like = torch.empty(0, dtype=getattr(torch, precision.muon), device=self._mesh.device)
-        return WholeMatrices(table, held, self._mesh.world, like)
+        ranks, table = self._mesh.stage, [*filter(self._stage.holds, table)]
+        return WholeMatrices(table, [held[rank] for rank in ranks.ranks], ranks, like) if table else None
+
+    def _replicas(self, entry: Parameter, layout: Layout) -> Group:
+        """The ranks that hold the same of it. Only their number, and this one's place among them, matter."""
+        ranks, ends = self._mesh.of(layout.holders(entry)).replica, self._mesh.ends
+        if not self._stage.shares(entry):
+            return ranks
+        both = [rank + end - self._mesh.world.index for end in ends.ranks for rank in ranks.ranks]
+        return Group(f"{ranks.name} at both ends", both, both.index(self._mesh.world.index), None, ranks.progress)
 
 
 def _flat(by_row: Tokens) -> Tokens:

@@ -14,7 +14,7 @@ from jax_impl.attention.kernels.choice import KERNELS, make_kernel, run_case
 from jax_impl.attention.kernels.interface import Kernel
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
-from jax_impl.model import rms_norm
+from jax_impl.pointwise import rms_norm
 from jax_impl.products import widen
 from twinring._ring import Use, check_inputs, first_sound_kernel, ring_layout
 

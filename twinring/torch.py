@@ -20,8 +20,8 @@ from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.ring import Ring
 from torch_impl.attention.sinks import sink_gradients, with_sinks
 from torch_impl.attention.window import Window
-from torch_impl.model import rms_norm
 from torch_impl.parallel.group import Group
+from torch_impl.pointwise import rms_norm
 from twinring._ring import Use, check_inputs, first_sound_kernel, ring_layout
 
 __all__ = ["ring_attention", "rms_norm"]

@@ -24,6 +24,11 @@ CARRIED = f"{SOURCE}/carried.safetensors"
 _THREADS = 4
 
 
+def stage_folder(part: Path, stage: int | str) -> Path:
+    """JAX's pipeline stages each write a folder of their own."""
+    return part / f"stage_{stage}"
+
+
 class Damaged(InputError):
     """A file of a checkpoint is missing, cut or altered."""
 

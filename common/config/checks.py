@@ -25,6 +25,12 @@ def check_config(config: Config) -> None:
         check_schedule(config.schedule, config.train.steps)
     if config.lora.rank and not config.lora.targets:
         raise InputError("lora.targets is empty, so nothing would train; give some of q, k, v, o, gate, up, down")
+    if config.lora.rank and config.lora.targets == ("experts",) and not config.model.n_experts:
+        raise InputError("lora.targets=experts, but this model has none; give some of q, k, v, o, gate, up, down")
+    if config.lora.rank and config.lora.dropout and "experts" in config.lora.targets:
+        raise InputError("adapters on experts take no dropout, as in PEFT; use lora.dropout=0, or drop that target")
+    if config.speed.offload and config.parallel.pp > 1:
+        raise InputError("speed.offload serves one micro-batch at a time, so not parallel.pp; use speed.recompute=full")
     _check_documents(config)
     check_sources(config.data)
     _check_pairs(config)
@@ -62,6 +68,8 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
         raise InputError("model.shared_expert_hidden stands beside other experts; give model.n_experts too")
     if model.shared_expert_gate and not model.shared_expert_hidden:
         raise InputError("model.shared_expert_gate does nothing alone; give model.shared_expert_hidden too")
+    _check_latent_attention(model)
+    _check_routing(model)
     key_heads = model.delta_key_heads or model.n_heads
     _require_multiple("model.delta_value_heads", model.delta_value_heads, key_heads, "model.delta_key_heads")
     _require_multiple("model.head_dim", model.head_dim, 2, "RoPE's pair size")
@@ -79,6 +87,43 @@ def check_model(model: ModelConfig, rope: RopeConfig) -> None:
         )
 
 
+def _check_latent_attention(model: ModelConfig) -> None:
+    if not model.kv_latent:
+        if name := next((name for name in ("q_latent", "value_dim") if getattr(model, name)), None):
+            raise InputError(f"model.{name} is of latent attention; give model.kv_latent too")
+        return
+    if model.n_kv_heads != model.n_heads:
+        raise InputError(f"latent attention gives each head its own keys; use model.n_kv_heads={model.n_heads}")
+    if model.value_dim > model.head_dim or not 0 < model.rope_dim < model.head_dim:
+        raise InputError(
+            f"latent attention needs a model.rope_dim below model.head_dim={model.head_dim}, and a model.value_dim "
+            "of at most that; DeepSeek has a third and two thirds of it"
+        )
+    plain = {
+        "qk_norm": model.qk_norm,
+        "attention_gate": model.attention_gate,
+        "biases": {"qkv", "wo"} & {*model.biases},
+    }
+    if name := next(filter(plain.get, plain), None):
+        raise InputError(f"latent attention has no model.{name}; drop that key")
+
+
+def _check_routing(model: ModelConfig) -> None:
+    if model.expert_groups == model.groups_per_token == 1:
+        return
+    size = model.n_experts // model.expert_groups
+    if model.routing != "sigmoid" or size < 2 or model.n_experts % model.expert_groups:
+        raise InputError(
+            f"model.expert_groups={model.expert_groups} needs model.routing=sigmoid, and must cut "
+            f"model.n_experts={model.n_experts} into equal groups of two or more"
+        )
+    if not model.experts_per_token <= model.groups_per_token * size <= model.n_experts:
+        raise InputError(
+            f"model.groups_per_token={model.groups_per_token} must be from "
+            f"{-(-model.experts_per_token // size)} to {model.expert_groups}, to hold model.experts_per_token"
+        )
+
+
 def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
     if parallel.ranks > MAX_RANKS:
         raise InputError(f"{mesh_keys(parallel)} = {parallel.ranks} ranks is past the limit of {MAX_RANKS}; lower one")
@@ -92,7 +137,9 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
             f"parallel.tp={parallel.tp} must divide model.delta_key_heads={model.delta_key_heads}; "
             f"try {_listed(divisors(math.gcd(model.n_heads, model.delta_key_heads)))}"
         )
-    world = parallel.ranks // parallel.tp
+    if parallel.pp > model.n_layers:
+        raise InputError(f"parallel.pp={parallel.pp} exceeds model.n_layers={model.n_layers}; give each stage a layer")
+    world = (parallel.dp or 1) * parallel.cp
     if parallel.dp and parallel.shard_size and world % parallel.shard_size:
         raise InputError(
             f"parallel.shard_size={parallel.shard_size} must divide the {world} ranks; try {_listed(divisors(world))}"
@@ -116,7 +163,8 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
 
 
 def mesh_keys(parallel: ParallelConfig) -> str:
-    return "parallel.dp x parallel.cp" + (" x parallel.tp" if parallel.tp > 1 else "")
+    others = (f" x parallel.{axis}" for axis in ("tp", "pp") if getattr(parallel, axis) > 1)
+    return "parallel.dp x parallel.cp" + "".join(others)
 
 
 def _check_expert_ranks(parallel: ParallelConfig, model: ModelConfig) -> None:

@@ -7,8 +7,9 @@ from typing import Any, Literal
 Group = Literal["qkv", "wo", "mlp", "head"]
 Biased = Literal["qkv", "wo", "mlp", "experts"]
 Target = Literal[
-    "q", "k", "v", "o", "gate", "up", "down", "in_qkv", "in_z", "in_b", "in_a", "in_qkvz", "in_ba", "out", "plugins"
-]
+    "q", "k", "v", "o", "gate", "up", "down", "in_qkv", "in_z", "in_b", "in_a", "in_qkvz", "in_ba", "out",
+    "q_a", "q_b", "kv_a", "kv_b", "experts", "plugins",
+]  # fmt: skip
 PROJECTIONS: tuple[Target, ...] = ("q", "k", "v", "o", "gate", "up", "down")
 
 
@@ -113,6 +114,17 @@ class ModelConfig:
     delta_packing: Literal["apart", "by_head"] = key(
         "apart", "its projections are stored, and adapted, as in Qwen3.5, or as in Qwen3-Next"
     )
+    kv_latent: int = key(
+        0, "latent attention: the rank through which keys and values pass; 0: plain attention", at_least=0
+    )
+    q_latent: int = key(0, "latent attention: the rank through which the queries pass; 0: none", at_least=0)
+    value_dim: int = key(0, "latent attention: size of a value head, up to head_dim; 0: that", at_least=0)
+    routing: Literal["softmax", "sigmoid"] = key(
+        "softmax", "the router's scores; sigmoid adds a fixed bias to its choice"
+    )
+    expert_groups: int = key(1, "sigmoid routing: equal groups of experts, each scored by its best two", at_least=1)
+    groups_per_token: int = key(1, "the best so many groups, from which a token's experts are chosen", at_least=1)
+    routed_scale: float = key(1.0, "multiplies the chosen experts' shares", above=0)
 
     @property
     def is_recurrent(self) -> bool:
@@ -250,7 +262,9 @@ class ScheduleConfig:
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    dp: int | None = key(None, "data-parallel ranks; auto: the job's ranks, or the local GPUs, / (cp x tp)", at_least=1)
+    dp: int | None = key(
+        None, "data-parallel ranks; auto: the job's ranks, or the local GPUs, / (cp x tp x pp)", at_least=1
+    )
     cp: int = key(1, "context-parallel ranks, which share each sequence", at_least=1)
     cp_mode: Literal["ring", "allgather", "ulysses", "hybrid"] = key("ring", "how those ranks exchange keys")
     all_to_all_size: int | None = key(
@@ -268,6 +282,7 @@ class ParallelConfig:
     symmetric_memory: bool = key(False, "PyTorch: register the ZeRO-1 buffers as NCCL symmetric memory")
     tp: int = key(1, "tensor-parallel ranks, which share each matrix; neighbours on one node", at_least=1)
     ep: int = key(1, "of the dp x cp ranks, those that share the experts between them", at_least=1)
+    pp: int = key(1, "pipeline stages, which each hold some of the layers on ranks of their own", at_least=1)
     pieces: int | None = key(
         None,
         "cut each exchange of tp, ep and Ulysses into so many, to hide it; auto: 4 if large",
@@ -278,7 +293,7 @@ class ParallelConfig:
     @property
     def ranks_per_replica(self) -> int:
         """The ranks that work on one sequence together."""
-        return self.cp * self.tp
+        return self.cp * self.tp * self.pp
 
     @property
     def ranks(self) -> int:

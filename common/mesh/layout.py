@@ -60,6 +60,7 @@ class Layout:
     layers: LayersByWindow = ONE_FULL_LAYER  # what the balance evens out
     shares_prompts: bool = False  # a document may be a pair, whose answers do not see each other
     reach: int = 0  # of the convolution in any recurrent layers, a teacher's too
+    pp: int = 1
 
     @classmethod
     def of(cls, config: Config, ranks_per_node: int | None = None) -> "Layout":
@@ -79,11 +80,12 @@ class Layout:
             parallel.cp,
             headtail=parallel.load_balance != "none",
             all_to_all_size=all_to_all_size,
-            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or parallel.ranks // parallel.tp,
+            shard_size=1 if parallel.sharding == "none" else parallel.shard_size or (parallel.dp or 1) * parallel.cp,
             by_documents=_balances_documents(config),
             windows=tuple(sorted({size for model in models for size in narrow_windows(model, config.data.seq_len)})),
             tp=parallel.tp,
             ep=parallel.ep,
+            pp=parallel.pp,
             layers=tuple(sorted(layers_by_window(config.model, config.data.seq_len).items())) or ONE_FULL_LAYER,
             reach=max((model.delta_conv - 1 for model in models if model.is_recurrent), default=0),
             shares_prompts=config.data.pairs and config.data.share_prompts,
@@ -92,14 +94,29 @@ class Layout:
     @property
     def axes(self) -> dict[str, int]:
         """The grid of ranks. Neighbours differ along the last axis, which therefore gets the fastest links."""
-        return {"dp": self.dp, "ring": self.ring_size, "all_to_all": self.all_to_all_size, "tp": self.tp}
+        return {"pp": self.pp, "dp": self.dp, "ring": self.ring_size, "all_to_all": self.all_to_all_size, "tp": self.tp}
 
     @property
     def world(self) -> int:
         return math.prod(self.axes.values())
 
+    @property
+    def stage_size(self) -> int:
+        return self.world // self.pp
+
+    def stage_groups(self) -> list[list[int]]:
+        return _groups(self.axes, list(self.axes)[1:])
+
+    def pairs_between(self, stages: Iterable[tuple[int, int]]) -> list[list[int]]:
+        """Each rank of these stages with its like in the other one. All other ranks stand alone."""
+        by_stage = self.stage_groups()
+        pairs = [list(pair) for one, other in stages for pair in zip(by_stage[one], by_stage[other], strict=True)]
+        paired = {rank for pair in pairs for rank in pair}
+        return pairs + [[rank] for rank in range(self.world) if rank not in paired]
+
     def __str__(self) -> str:
         text = f"dp={self.dp} x cp={self.cp}" + (f" x tp={self.tp}" if self.tp > 1 else "")
+        text += f" x pp={self.pp}" if self.pp > 1 else ""
         return text + (f", ep={self.ep}" if self.ep > 1 else "")
 
     def index_along(self, axis: str, rank: Rank) -> Rank:
@@ -238,7 +255,7 @@ class Layout:
 
     @property
     def state_axes(self) -> dict[str, int]:
-        """The same ranks as another grid, for the weights. Those of ep lie within a shard group, if they fit."""
+        """A stage's ranks as another grid, for the weights. Those of ep lie within a shard group, if they fit."""
         within = math.gcd(self.ep, self.shard_size)
         across = self.ep // within
         sizes = (self.dp * self.cp // self.shard_size // across, across, self.shard_size // within, within, self.tp)
@@ -246,7 +263,7 @@ class Layout:
 
     def groups_over(self, axes: Sequence[str]) -> list[list[int]]:
         """The sets of ranks that differ along these of the `state_axes` alone."""
-        return _groups(self.state_axes, axes)
+        return _groups({"pp": self.pp} | self.state_axes, axes)
 
     def size_of(self, axes: Sequence[str]) -> int:
         return math.prod(self.state_axes[axis] for axis in axes)

@@ -6,7 +6,8 @@ against that. For one sequence in one layer it is
 
     experts x the sum over experts of (its share of the choices) x (its mean probability)
 
-which is 1 when both are even. Only the probabilities have a gradient. Both factors are sums over tokens, so each rank
+which is 1 when both are even. Sigmoid scores count as probabilities once they are scaled to add up to 1.
+Only the probabilities have a gradient. Both factors are sums over tokens, so each rank
 reports its own, as `routing`: [layers with experts, 2, rows, experts], the counts over the summed probabilities. Once
 the ranks of a sequence have added up their counts, each has its own term of the loss, which is the same on any layout.
 Padding is routed like any token, but is in neither sum.
@@ -20,6 +21,8 @@ from common.config.schema import Config
 from common.model.layers import layer_kinds
 
 ROOM = 1.25  # in JAX's messages to the experts, over an even share
+LEAST_SHARES = 1e-20  # the sum by which a token's shares are divided, should all its sigmoids vanish
+ADAPTER_ALIGNMENT = 16  # zeros widen the rank of the experts' adapters to this, for the grouped kernels
 
 
 def expert_layers(config: Config) -> int:

@@ -12,6 +12,7 @@ from common.model.parameters import Parameter
 from common.model.parts.attention import Attention
 from common.model.parts.delta_net import DeltaNet
 from common.model.parts.experts import Experts
+from common.model.parts.latent import LatentAttention
 from common.model.parts.mlp import Mlp
 from common.model.parts.part import Part
 from common.plugins import through_plugins
@@ -32,6 +33,10 @@ class LayerKind:
     @property
     def window(self) -> int:
         return self.mixer.window if isinstance(self.mixer, Attention) else 0
+
+    @property
+    def latent(self) -> bool:
+        return isinstance(self.mixer, LatentAttention)
 
     @property
     def recurrent(self) -> bool:
@@ -62,7 +67,7 @@ def _stock_kinds(model: ModelConfig) -> list[LayerKind]:
     return [
         LayerKind(
             rope or is_recurrent,  # which has no use for it
-            mixer=DeltaNet() if is_recurrent else Attention(window),
+            mixer=DeltaNet() if is_recurrent else (LatentAttention if model.kv_latent else Attention)(window),
             ffn=Experts() if has_experts and model.n_experts else Mlp(),
         )
         for rope, window, has_experts, is_recurrent in by_layer

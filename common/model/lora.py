@@ -47,6 +47,8 @@ def with_token_rows(entry: Parameter, model: ModelConfig) -> list[Parameter]:
 
 def _adapters_of(entry: Parameter, block: list[Parameter], model: ModelConfig) -> tuple[Adapter | None, ...]:
     targets = model.lora.targets
+    if entry.experts and entry.is_matrix:  # as in PEFT, an expert's gate and up have one between them
+        return (Adapter(f"lora_{entry.leaf}_a", f"lora_{entry.leaf}_b"),) if "experts" in targets else ()
     names: list[str | None] = [
         name if name.removeprefix(SHARED) in targets else None for name in dict.fromkeys(entry.projections)
     ]
@@ -68,6 +70,8 @@ def _clashes(entry: Parameter, block: list[Parameter], model: ModelConfig) -> bo
 
 def _thin_matrices(entry: Parameter, rank: int) -> list[Parameter]:
     """B starts at zero, so a new adapter changes nothing. They are too small to be worth FSDP's gathers."""
+    if entry.experts:
+        return [thin for adapter in entry.adapters if adapter for thin in _of_experts(entry, adapter, rank)]
     thin = []
     for adapter, parts in zip(entry.adapters, entry.projection_parts, strict=False):
         if adapter:
@@ -77,6 +81,14 @@ def _thin_matrices(entry: Parameter, rank: int) -> list[Parameter]:
             thin.append(replace(a, init="uniform", cut_by_fsdp=False, tp_axis=1 if entry.tp_axis == 1 else None))
             thin.append(replace(b, init="zeros", cut_by_fsdp=False, tp_axis=0 if entry.tp_axis == 0 else None))
     return thin
+
+
+def _of_experts(entry: Parameter, adapter: Adapter, rank: int) -> list[Parameter]:
+    """Each expert's lie under those of the one before. tp cuts both, so that they have their matrix's holders."""
+    count, (rows, columns) = entry.experts, entry.shape
+    a = replace(matrix(adapter.a, count * rank, columns, entry.group), init="uniform", parts=(rank,) * count, tp_axis=1)
+    b = replace(matrix(adapter.b, rows, rank, entry.group), init="zeros", parts=entry.parts)
+    return [replace(thin, experts=count, cut_by_fsdp=False) for thin in (a, b)]
 
 
 def trained_tokens(model: ModelConfig) -> list[int]:

@@ -10,7 +10,7 @@ from common.config.checks import check_config, divisors
 from common.config.schema import Config
 from common.errors import InputError
 
-MESH_KEYS = tuple(f"parallel.{name}" for name in ("dp", "cp", "tp", "ep", "all_to_all_size", "shard_size"))
+MESH_KEYS = tuple(f"parallel.{name}" for name in ("dp", "cp", "tp", "ep", "pp", "all_to_all_size", "shard_size"))
 LAYOUT_KEYS = (
     *MESH_KEYS,
     "parallel.cp_mode",

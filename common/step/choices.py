@@ -40,7 +40,7 @@ def compiles_chunks_apart(config: Config) -> bool:
     """Whether PyTorch compiles one chunk of the MLP, and not the loop over them. Within one graph the compiler would
     take minutes over many chunks, and fuse their kernels, so that their activations exist together after all."""
     chunk = config.speed.mlp_chunk_tokens
-    return 0 < 4 * chunk < config.data.seq_len // config.parallel.ranks_per_replica
+    return 0 < 4 * chunk < config.data.seq_len // (config.parallel.cp * config.parallel.tp)
 
 
 def fetches_ahead(config: Config) -> bool:

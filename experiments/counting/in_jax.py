@@ -74,7 +74,9 @@ def trace_step(
         attention = Attention.of(config, kernel, Transport(layout, AXES))
         tp = TensorParallel(layout.tp, pieces=config.parallel.pieces)
         precision, for_experts = policy.of(config.precision, "cuda"), grouped or kernel_for(config, "cuda")
-        runtime = Runtime(config.model, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, for_experts)
+        runtime = Runtime(
+            config.model, config.rope, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, for_experts
+        )
         return Programs(config, objective_of(config), mesh, runtime, attention, "cuda", teacher)
 
     def frozen_of(programs: Programs) -> dict[str, Any]:

@@ -95,6 +95,10 @@ def configure_compiler(config: Config) -> None:
     if config.speed.offload or config.speed.offload_optimizer:
         # That pass counts what lies on the host against the card. It would compute things twice, and warn, for nothing.
         flags.append("--xla_disable_hlo_passes=rematerialization")
+    if config.parallel.pp > 1:
+        # Tuning is shared among all processes, and here only a stage's compile its programs. Each by itself could
+        # give a stage's ranks different ones.
+        flags += ["--xla_gpu_shard_autotuning=false", "--xla_gpu_autotune_level=0"]
     if sums_on_host(config):
         flags.append("--xla_gpu_experimental_parallel_async_compute_limit=16")  # all of a block's sums leave at once
     os.environ["XLA_FLAGS"] = " ".join([*flags, os.environ.get("XLA_FLAGS", "")])  # the user's come last, and win
@@ -103,8 +107,9 @@ def configure_compiler(config: Config) -> None:
 
 
 def make_mesh(layout: Layout, devices: Sequence[Any] | None = None) -> Mesh:
+    """Pipeline stages lie one after another along the first axis."""
     in_order = sorted(devices or jax.devices(), key=lambda device: (device.process_index, device.id))
-    return Mesh(np.array(in_order[: layout.world]).reshape(*layout.state_axes.values()), AXES)
+    return Mesh(np.array(in_order[: layout.world]).reshape(-1, *[*layout.state_axes.values()][1:]), AXES)
 
 
 def capability_of(card: Any) -> tuple[int, ...] | None:
@@ -120,6 +125,7 @@ def _connect_groups(mesh: Mesh, layout: Layout) -> None:
         layout.ring_groups(),
         layout.all_to_all_groups(),
         layout.sequence_groups(),
+        layout.stage_groups(),
         *map(layout.groups_over, of_state),
     )
     groupings = {str(groups): groups for groups in wanted}.values()

@@ -20,6 +20,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from common.config.schema import Config
 from common.mesh.layout import USUAL, Holders, Layout
+from common.mesh.pipeline import Stage
 from common.model.layers import LayerKind, layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader, stack_name
 from common.model.precision import Precision
@@ -129,19 +130,19 @@ class BlockMessages(NamedTuple):
 class Sharding:
     """ZeRO-1 gathers and reduces everything once a step. FSDP does so for a block's matrices as the block runs."""
 
-    def __init__(self, config: Config, precision: Precision, mesh: Mesh) -> None:
+    def __init__(self, config: Config, precision: Precision, mesh: Mesh, stage: Stage) -> None:
         members: dict[str, list[Parameter]] = {}
         layout = Layout.of(config)
-        for entry in layout.slices_at(0, parameters(config.model)):
+        for entry in layout.slices_at(0, filter(stage.holds, parameters(config.model))):
             members.setdefault(stack_name(entry), []).append(entry)
         self._mesh = mesh
         self._precision = precision
         is_fsdp = config.parallel.sharding == "fsdp" and self._size_of(USUAL.shard) > 1
-        self._lazy = [name for name, (entry, *_) in members.items() if is_fsdp and "." in name and entry.cut_by_fsdp]
+        self.lazy = [name for name, (entry, *_) in members.items() if is_fsdp and "." in name and entry.cut_by_fsdp]
         self.stacks: dict[str, Sharded] = {}
         self.frozen: dict[str, Sharded] = {}  # whole on every rank, but for those that FSDP gathers
         for name, group in members.items():
-            is_sharded = group[0].trains or name in self._lazy
+            is_sharded = group[0].trains or name in self.lazy
             stacks = self.stacks if group[0].trains else self.frozen
             holders = layout.holders(group[0])
             shards = self._size_of(holders.shard) if is_sharded else 1
@@ -152,13 +153,17 @@ class Sharding:
         self.offloads = config.speed.offload_optimizer
         self._all = self.stacks | self.frozen
         self.by_block: dict[LayerKind, BlockMessages] = {}
-        for kind in dict.fromkeys(layer_kinds(config.model)):
+        for kind in dict.fromkeys(layer_kinds(config.model)[stage.layers.start : stage.layers.stop]):
             slots = [
-                entry.slot for entry in block_parameters(config.model, kind) if f"layers.{entry.slot}" in self._lazy
+                entry.slot for entry in block_parameters(config.model, kind) if f"layers.{entry.slot}" in self.lazy
             ]
             lazy = {slot: self._all[f"layers.{slot}"] for slot in slots}
             learning = {slot: stack for slot, stack in lazy.items() if stack.entry.trains}
             self.by_block[kind] = BlockMessages(BlockMessage(lazy, precision), BlockMessage(learning, precision))
+
+    def row_of(self, entry: Parameter) -> int:
+        """Within this stage's stack."""
+        return (entry.stack_row or 0) - (self._all[stack_name(entry)].entry.stack_row or 0)
 
     def _place(self, name: str) -> NamedSharding:
         """Of a stored array: the weights and, if they train, their moments."""
@@ -174,7 +179,7 @@ class Sharding:
 
     def gather(self, masters: Arrays) -> Arrays:
         return {
-            name: shard if name in self._lazy else self._all[name].gather(shard if "." in name else shard[0])
+            name: shard if name in self.lazy else self._all[name].gather(shard if "." in name else shard[0])
             for name, shard in masters.items()
         }
 
@@ -183,7 +188,7 @@ class Sharding:
         return weights | message.unpack(message.gather(weights))
 
     def reduce(self, gradients: Arrays) -> Arrays:
-        done = {*self._lazy, *self.sum_specs}
+        done = {*self.lazy, *self.sum_specs}
         mine = {name: x if name in done else self.stacks[name].reduce(x) for name, x in gradients.items()}
         for axes in dict.fromkeys(stack.holders.replica for stack in self.stacks.values()):
             if self._size_of(axes) > 1:

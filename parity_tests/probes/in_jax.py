@@ -143,4 +143,4 @@ class Probe:
         return {f"layers.{layer}.{name}": found[:, layer, place] for layer, (place, name) in product(layers, names)}
 
     def _inputs(self, batch: Batch) -> Inputs:
-        return self._backend._on_devices(self._backend._splitter.for_scoring, batch)
+        return self._backend._on_devices(self._backend.splitter.for_scoring, batch)

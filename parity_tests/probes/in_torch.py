@@ -105,7 +105,7 @@ class Probe:
             found[f"layers.{number}.mlp"] = block.mlp(mine)
             found[f"layers.{number}.output"] = block(mine, arguments[1])
 
-        layers = enumerate(self._programs.model.layers)
+        layers = self._programs.model.own_layers.items()
         hooks = [layer.register_forward_pre_hook(partial(visit, number)) for number, layer in layers]
         self._backend.score(batch)
         for hook in hooks:

@@ -49,6 +49,7 @@ HOW = {
     "balanced documents": DOCUMENTS | {"parallel.load_balance": "documents"},
     "tp": {"parallel.tp": 2},
     "ep": EXPERTS | {"parallel.dp": 2, "parallel.ep": 2},
+    "pp": {"parallel.pp": 2},
     "FSDP": {"parallel.sharding": "fsdp"},
     "unsharded": {"parallel.sharding": "none"},
     "selective": {"speed.recompute": "selective"},
@@ -100,12 +101,13 @@ def covering_jobs():
         yield job
 
 
-def test_only_fp8_in_fp64_and_a_shared_prompt_under_windows_or_delta_net_are_refused():
+def test_only_four_pairs_are_refused():
     pairs = [pair for pair in combinations(FEATURES, 2) if settings_of(pair) is not None]
     assert [pair for pair in pairs if not can_run(pair)] == [
         ("windows", "pairs"),
         ("DeltaNet", "pairs"),
         ("fp64", "FP8"),
+        ("pp", "offload"),
     ]
     with pytest.raises(InputError, match=r"use precision\.fp8_layers=none"):
         config_of(settings_of(("fp64", "FP8")))

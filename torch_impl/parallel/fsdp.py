@@ -40,7 +40,7 @@ class Fsdp:
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # which nothing changes in place
         self._sums: list[_Sums] = []
 
-        for layer, block in enumerate(model.layers):
+        for layer, block in model.own_layers.items():
             of_block = [entry for entry in matrices if entry.layer == layer]
             dtypes = {precision.dtype(entry.group) for entry in of_block}
             gathered = getattr(torch, dtypes.pop() if len(dtypes) == 1 else precision.wide)
@@ -116,6 +116,6 @@ def _device_mesh(mesh: Mesh) -> DeviceMesh:
     kind = "cuda" if mesh.device.type == "cuda" else "cpu"
     if mesh.replica.size == 1:
         return DeviceMesh.from_group(mesh.shard.handle, kind)
-    ranks = torch.arange(mesh.world.size).view(mesh.replica.size, mesh.shard.size, -1)[..., mesh.tp.index]
+    ranks = torch.tensor(mesh.stage.ranks).view(mesh.replica.size, mesh.shard.size, -1)[..., mesh.tp.index]
     groups = [mesh.replica.handle, mesh.shard.handle]
     return DeviceMesh.from_group(groups, kind, ranks, mesh_dim_names=("replica", "shard"))

@@ -31,6 +31,13 @@ class Mesh:
     ep: Group = ALONE
     sequence: Group = ALONE  # the ranks of cp, where experts, pairs or a recurrence need them
     other_holders: Mapping[Holders, tuple[Group, Group]] = field(default_factory=dict)
+    peers_in_stage: Group | None = None  # these three only under pp
+    links: Mapping[int, Group] = field(default_factory=dict)  # by a neighbouring stage, with this rank's like there
+    ends: Group = ALONE  # between the first stage and the last, for a tied embedding
+
+    @property
+    def stage(self) -> Group:
+        return self.peers_in_stage or self.world
 
     def of(self, holders: Holders) -> "Mesh":
         """With the shard and replica groups of the parameters that have these holders."""
@@ -56,7 +63,7 @@ def make_mesh(setup: Setup, device: torch.device, rank: int) -> Mesh:
     def group(name: str, partition: list[list[int]]) -> Group:
         ranks = next(members for members in partition if rank in members)
         handle = None
-        if layout.world > 1 and (len(ranks) > 1 or has_fsdp):
+        if layout.world > 1 and (max(map(len, partition)) > 1 or has_fsdp):
             # Each has its own communicator, so that the ring never queues behind a bucket of gradients.
             handle, _ = dist.new_subgroups_by_enumeration(partition, timeout=timeout)
         return Group(name, ranks, ranks.index(rank), handle, setup.progress)
@@ -87,7 +94,19 @@ def mesh_of(
         others[OF_EXPERTS] = shard, group("replica of experts", layout.groups_over(OF_EXPERTS.replica))
     if config.model.n_experts or config.data.pairs or layout.reach:
         mesh = replace(mesh, sequence=group("sequence", layout.sequence_groups()))
+    if layout.pp > 1:
+        mesh = _with_stages(mesh, layout, group, config.model.tie_embeddings)
     return replace(mesh, other_holders=others)
+
+
+def _with_stages(mesh: Mesh, layout: Layout, group: Callable[[str, list[list[int]]], Group], tied: bool) -> Mesh:
+    links, stage, last = {}, layout.index_along("pp", mesh.world.index), layout.pp - 1
+    for parity in range(min(2, last)):  # a rank can be in only one group of a kind
+        link = group(f"link {parity}", layout.pairs_between((one, one + 1) for one in range(parity, last, 2)))
+        if link.size > 1:
+            links[stage + (1 if link.index == 0 else -1)] = link
+    ends = group("ends", layout.pairs_between([(0, last)])) if tied else ALONE
+    return replace(mesh, peers_in_stage=group("stage", layout.stage_groups()), links=links, ends=ends)
 
 
 def _pick_device(setup: Setup) -> torch.device:

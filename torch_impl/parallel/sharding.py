@@ -24,10 +24,13 @@ def shard(
         return Alone(model, table, host, precision, parallel)
 
     def zero1(entries: Sequence[Parameter]) -> Sharding:
-        by_holders: dict[Holders, list[Parameter]] = {}
+        alike: dict[tuple[Holders, bool], list[Parameter]] = {}
         for entry in entries:
-            by_holders.setdefault(layout.holders(entry), []).append(entry)
-        parts = [Zero1(model, some, mesh.of(holders), precision, parallel) for holders, some in by_holders.items()]
+            alike.setdefault((layout.holders(entry), model.stage.shares(entry)), []).append(entry)
+        parts = [
+            (_AtBothEnds if is_shared else Zero1)(model, some, mesh.of(holders), precision, parallel)
+            for (holders, is_shared), some in alike.items()
+        ]
         return parts[0] if len(parts) == 1 else _Together(parts)
 
     if parallel.sharding == "fsdp" and mesh.shard.size > 1:
@@ -35,6 +38,16 @@ def shard(
 
         return Fsdp(model, table, mesh, precision, zero1, narrow=config.speed.offload_optimizer)
     return zero1(table)
+
+
+class _AtBothEnds(Zero1):
+    """A tied embedding under pp. It is sharded by itself, so both stages cut it alike, and add up their shares."""
+
+    def reduce(self) -> list[Tensor]:
+        gradients = super().reduce()
+        for wait in [self._mesh.ends.all_reduce(gradient, "the tied embedding") for gradient in gradients]:
+            wait()
+        return gradients
 
 
 class _Together:

@@ -23,6 +23,8 @@ class Experts(Part):
         ]
         if "experts" in model.biases:
             rows = [row for weight in rows for row in with_bias(weight)]
+        if model.routing == "sigmoid":  # it has no gradient, and does not decay, so it stays as it was loaded
+            rows.append(Parameter("router_correction", (count,), init="zeros"))
         if shared := model.shared_expert_hidden:
             plain = replace(model, biases=())
             rows += from_stream(plain, "shared_gate_up", "mlp", shared_gate=shared, shared_up=shared)

@@ -47,6 +47,7 @@ KEYS_THAT_APPLY = (
     "parallel.dp",
     "parallel.cp",
     "parallel.tp",
+    "parallel.pp",
     "parallel.ep",
     "parallel.all_to_all_size",
     "parallel.load_balance",
@@ -99,7 +100,7 @@ def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     if not tasks and (options.chat or options.haystack):
         raise InputError("--chat and --haystack apply to --tasks; add --tasks=all")
     if not (corpus or passkeys):  # the tasks pad each length as the mesh needs
-        length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.ranks_per_replica)
+        length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.cp * config.parallel.tp)
         config = replace(config, data=replace(config.data, seq_len=length, document_mask=False, pairs=False))
     windows = options.windows or window_budget(config)
     # No step is taken, so no mesh is refused for the size of one.

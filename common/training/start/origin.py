@@ -39,7 +39,7 @@ from common.training.start.defaults import (
 from common.training.start.start_copy import find_start_copy
 from common.training.start.teacher import OF_THE_TEACHER, TEACHER, described_teacher
 
-_AXES = ("parallel.dp", "parallel.cp", "parallel.tp", "parallel.ep")
+_AXES = ("parallel.dp", "parallel.cp", "parallel.tp", "parallel.ep", "parallel.pp")
 _THIS_START_ONLY = ("run.dir", "run.plugins", "train.stop_at", "data.restart", "data.allow_other_tokenizer")
 _SIZES = ("model.d_model", "model.n_layers", "model.ffn_hidden")
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")

@@ -151,6 +151,6 @@ def share_of_node(config: Config, dp: int | None, task: Job, engine: Engine) -> 
     count_gpus = engine.count_gpus if config.run.device != "cpu" else lambda: 0
     ranks = ranks_of_task(task, dp, config.parallel.ranks_per_replica, count_gpus)
     require_local_ranks(
-        replace(config, parallel=replace(config.parallel, dp=ranks, cp=1, tp=1, ep=1)), True, count_gpus
+        replace(config, parallel=replace(config.parallel, dp=ranks, cp=1, tp=1, ep=1, pp=1)), True, count_gpus
     )
     return ranks

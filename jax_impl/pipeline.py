@@ -1,0 +1,300 @@
+"""The JAX backend under `parallel.pp`: a backend for each stage, and the host to take them through the schedule.
+
+One process drives all stages, or else each has one rank of one stage. The host waits for a step's gradients, adds up
+the stages' norms, and then orders the update.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh
+
+from common.backend.decoding import Decoding
+from common.checkpoints.manifest import stage_folder
+from common.mesh.pipeline import Backward, Forward, Op, Trade, in_one_order, schedule, stages_of
+from common.model.parameters import Kind, Parameter, StateReader
+from common.model.precision import Precision
+from common.model.table import trained
+from common.profiling.summary import Span
+from common.step.backend import CLIP_EPSILON, Feed, Memory, Outcome, Scores, Setup, StepResult
+from common.step.batch import Batch
+from jax_impl.backend import JaxBackend
+from jax_impl.linear import Arrays
+from jax_impl.optimizer import Orders
+from jax_impl.parallel.relay import moved, swapped
+from jax_impl.stage_step import Given, StagePrograms
+from jax_impl.step import Streams
+from jax_impl.tracing import start_trace
+
+
+def start_stages(setup: Setup, everyone: Mesh, device: str) -> "Pipeline":
+    meshes = [Mesh(devices, everyone.axis_names) for devices in np.split(everyone.devices, setup.layout.pp)]
+    backends: dict[int, JaxBackend] = {}
+    for index, mesh in enumerate(meshes):
+        if mesh.local_devices:
+            backends[index] = JaxBackend(setup, mesh, device, index, backends.get(index - 1))
+    return Pipeline(setup, meshes, backends)
+
+
+class _Passes:
+    """One stage's step while it is under way. Messages wait in the order in which they came."""
+
+    def __init__(self, backend: JaxBackend, programs: StagePrograms, batch: Batch) -> None:
+        self._programs, self._stage = programs, backend.programs.stage
+        state, micro_batches, rope, of_teacher = backend.for_step(batch)
+        masters = state.weights | state.frozen
+        gathered = programs.gather({name: masters.pop(name) for name in programs.once})
+        self._given = Given(gathered, masters, micro_batches, rope, of_teacher)
+        self._sums = programs.zeros(self._given)
+        self._kept: dict[int, Any] = {}
+        self.count = micro_batches.tokens.shape[1]
+        self.terms: list[Any] = []
+        self.outbox: dict[int, Streams] = {}
+        self.inbox: defaultdict[int, deque[Streams]] = defaultdict(deque)
+
+    def run(self, op: Forward | Backward) -> None:
+        stage, number = self._stage, np.int32(op.micro_batch)
+        before, after = stage.index - 1, stage.index + 1
+        if isinstance(op, Forward):
+            arrived = None if stage.is_first else self.inbox[before].popleft()
+            self.outbox[after], self._kept[op.micro_batch] = self._programs.forward(self._given, number, arrived)
+            return
+        dx = None if stage.is_last else self.inbox[after].popleft().own
+        kept = self._kept.pop(op.micro_batch)
+        self._sums, dx, terms = self._programs.backward(self._given, number, self._sums, kept, dx)
+        self.outbox[before] = Streams(dx)
+        self.terms.append(terms)
+
+    def gradients(self) -> Arrays:
+        sums = self._sums
+        del self._sums, self._given
+        return self._programs.reduce(sums)
+
+
+class Pipeline:
+    def __init__(self, setup: Setup, meshes: Sequence[Mesh], backends: dict[int, JaxBackend]) -> None:
+        """`backends` has those of this process, by stage."""
+        self._setup, self._meshes, self._backends = setup, meshes, backends
+        self._stages = stages_of(setup.config)
+        self._trained = trained(setup.config.model)
+        self._programs = {index: StagePrograms(backend.programs) for index, backend in backends.items()}
+        self._any = next(iter(backends.values()))
+        self._is_alone = setup.peers.world == 1
+        self._wide = np.dtype(Precision.of(setup.config.precision, self._any.platform.device).wide)
+        self.platform = self._any.platform
+        self.teacher = None
+        if of_teacher := setup.of_teacher():
+            teachers = {index: backend.teacher for index, backend in backends.items() if backend.teacher}
+            self.teacher = Pipeline(of_teacher, meshes, teachers)
+        elif not self._is_alone:
+            self._connect()
+
+    def load(self, read: StateReader, adam_steps: int) -> None:
+        for backend in self._backends.values():
+            backend.load(read, adam_steps)
+
+    def train_step(self, batch: Batch, lr: float) -> StepResult:
+        return self._step(batch, lr, measured=False)
+
+    def measured_step(self, batch: Batch, lr: float) -> StepResult:
+        return self._step(batch, lr, measured=True)
+
+    def _step(self, batch: Batch, lr: float, measured: bool) -> StepResult:
+        self._setup.progress.enter("step")
+        with self._watched("the step's programs"):
+            gradients, sums = self._gradients(batch)
+        terms, squares = zip(*self._of_all_stages("the stages' sums", sums), strict=True)
+        losses: dict[str, float] = defaultdict(float)
+        for of_stage, _ in terms:
+            losses |= {name: losses[name] + value for name, value in of_stage.items()}
+        counts = [row for _, of_stage in terms for row in of_stage or ()]
+        all_squares = self._by_parameter([[row] for row in squares])
+
+        norm, most = np.sqrt(all_squares.sum()), self._setup.config.optim.grad_clip
+        finite = np.isfinite([*losses.values(), norm]).all()
+        clip = min(1, most / (norm + CLIP_EPSILON)) if most else 1
+        orders = Orders(self._wide.type(lr), self._wide.type(clip), finite)  # type: ignore[arg-type]
+        with self._watched("the update"):
+            changes = {
+                i: one.update(self._programs[i].update, gradients.pop(i), orders) for i, one in self._backends.items()
+            }
+            changes = jax.device_get(changes)
+        if measured:
+            all_squares = np.concatenate(
+                [all_squares, self._by_parameter(self._of_all_stages("the layers' norms", changes))]
+            )
+        outcome = Outcome(losses, finite, all_squares, np.array(counts) if counts else None)
+        return self._any.splitter.result(batch, outcome.result(self._trained, {}))
+
+    def _gradients(self, batch: Batch) -> tuple[dict[int, Arrays], dict[int, Any]]:
+        """By stage: each rank's share of the gradients; and on the host, what `StagePrograms.measure` gives."""
+        passes = {index: _Passes(backend, self._programs[index], batch) for index, backend in self._backends.items()}
+        for index, op in self._order(next(iter(passes.values())).count):
+            if not isinstance(op, Trade):
+                passes[index].run(op)
+            elif self._is_alone:
+                passes[op.peer].inbox[index].append(moved(passes[index].outbox.pop(op.peer), self._meshes[op.peer]))
+            else:
+                self._trade(passes[index], index, op)
+        gradients = self._with_tied_sums({index: one.gradients() for index, one in passes.items()})
+        sums = {index: self._programs[index].measure(gradients[index], one.terms) for index, one in passes.items()}
+        return gradients, jax.device_get(sums)
+
+    def _order(self, micro_batches: int) -> list[tuple[int, Op]]:
+        if self._is_alone:
+            return list(in_one_order(len(self._stages), micro_batches))
+        (index,) = self._backends
+        return [(index, op) for op in schedule(len(self._stages), micro_batches, ahead=False)[index]]
+
+    def _trade(self, passes: _Passes, index: int, trade: Trade) -> None:
+        """Both ways have one shape, so zeros stand in for what either side lacks."""
+        backend, layout = self._backends[index], self._setup.layout
+        own, taught = (None, None) if trade.sends is None else passes.outbox.pop(trade.peer)
+        zeros = partial(
+            JaxBackend.zero_stream, rows=self._setup.config.train.micro_batch_size, tokens=layout.local_length
+        )
+        own = zeros(backend) if own is None else own
+        taught = zeros(backend.teacher) if taught is None and backend.teacher else taught
+        arrived = self._swapped(Streams(own, taught), index, trade.peer)
+        if trade.receives is not None:
+            passes.inbox[trade.peer].append(arrived)
+
+    def _with_tied_sums(self, gradients: dict[int, Arrays]) -> dict[int, Arrays]:
+        names = [entry.name for entry in self._trained if self._stages[0].shares(entry)]
+        last = len(self._stages) - 1
+        ends = {index: {name: gradients[index][name] for name in names} for index in (0, last) if index in gradients}
+        for index, mine in ends.items() if names else ():
+            other = last - index
+            theirs = moved(ends[other], self._meshes[index]) if self._is_alone else self._swapped(mine, index, other)
+            gradients[index] |= jax.tree.map(jnp.add, mine, theirs)
+        return gradients
+
+    def _by_parameter(self, by_stage: Sequence[Any]) -> np.ndarray:
+        """From [rows, the parameters that a stage trains], to [rows, all of them]. A tied one counts once."""
+        columns: dict[str, np.ndarray] = {}
+        for stage, rows in zip(self._stages, by_stage, strict=True):
+            held = [entry.name for entry in self._trained if stage.holds(entry)]
+            columns |= dict(zip(held, np.array(rows).T, strict=True))
+        return np.array([columns[entry.name] for entry in self._trained]).T
+
+    def finite_outputs(self, batch: Batch) -> np.ndarray:
+        found = {}
+
+        def check(index: int, x: Array | None) -> Array:
+            x, found[index] = self._backends[index].checking(batch, x)
+            return x
+
+        with self._watched("the search for a fault"):
+            self._through(check, *self._micro_batch)
+            found = jax.device_get(found)
+        first, *others = self._of_all_stages("the layers' faults", found)
+        return np.concatenate([first, *(finite[1:] for finite in others)])
+
+    def score(self, batch: Batch) -> Scores:
+        shape = batch.tokens[:, 1:].shape
+        scores = Scores(np.zeros(shape, self._wide), np.zeros(shape, np.int32))
+        with self._watched("the scoring programs"):
+            if by_rank := self._through(lambda index, x: self._backends[index].scoring(batch, x), *self._micro_batch):
+                scores = self._any.splitter.scores(batch, *jax.device_get(by_rank))
+            return Scores(*self._from_stage(-1, (scores.loss, scores.predicted.astype(np.int32))))
+
+    def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
+        config, layout = self._setup.config, self._setup.layout
+        decoding = Decoding(config, layout, self._wide.name, prompts, length, most)
+        rows, feeds = len(prompts) // layout.dp, {}
+
+        def read_prompts(index: int, x: Array | None) -> Array | None:
+            x, feeds[index] = self._backends[index].prefilling(decoding, x)
+            return x
+
+        def feed(tokens: np.ndarray) -> np.ndarray:
+            logits = np.zeros((len(prompts), config.model.vocab_size), self._wide)
+            with self._watched("the decoding programs"):
+                if (by_rank := self._through(lambda index, x: feeds[index](tokens, x), rows, layout.tp)) is not None:
+                    logits = decoding.logits(jax.device_get(by_rank))
+                return self._from_stage(-1, logits)
+
+        with self._watched("the prompts' programs"):
+            self._through(read_prompts, rows, decoding.layout.local_length)
+        return feed
+
+    @property
+    def _micro_batch(self) -> tuple[int, int]:
+        return self._setup.config.train.micro_batch_size, self._setup.layout.local_length
+
+    def _through(self, run: Callable[[int, Any], Any], rows: int, tokens: int) -> Any:
+        """One pass forward. Returns what `run` gives on the last stage, or None if another process has that."""
+        last, x = len(self._stages) - 1, None
+        for index, backend in self._backends.items():
+            if index and self._is_alone:
+                x = moved(x, self._meshes[index])
+            elif index:
+                x = self._swapped(backend.zero_stream(rows, tokens), index, index - 1)
+            x = run(index, x)
+            if index < last and not self._is_alone:
+                jax.block_until_ready(self._swapped(x, index, index + 1))
+        return x if last in self._backends else None
+
+    def _swapped(self, arrays: Any, index: int, other: int) -> Any:
+        return swapped(arrays, [self._meshes[one] for one in sorted((index, other))])
+
+    def _connect(self) -> None:
+        """gloo connects on first use and waits only 30 s, which a stage that compiles for longer would miss."""
+        ((index, backend),) = self._backends.items()
+        last = len(self._stages) - 1
+        for pair in (*pairwise(range(last + 1)), (0, last)):
+            if index in pair:
+                jax.block_until_ready(self._swapped(backend.zero_stream(1, self._setup.layout.tp), *pair))
+
+    def _from_stage(self, index: int, values: Any) -> Any:
+        """On every process. Those of the other stages give zeros of the same shapes."""
+        if self._is_alone:
+            return values
+        return multihost_utils.broadcast_one_to_all(values, self._meshes[index].devices.flat[0] in jax.local_devices())
+
+    def _of_all_stages(self, topic: str, mine: dict[int, Any]) -> list[Any]:
+        """From small arrays on the host, by stage, to lists on every process."""
+        peers, listed = self._setup.peers, [jax.tree.map(lambda x: x.tolist(), mine[index]) for index in sorted(mine)]
+        speaks = peers.rank % self._setup.layout.stage_size == 0
+        return [one for of_rank in peers.gather(topic, listed if speaks else []) for one in of_rank]
+
+    def _watched(self, name: str) -> Any:
+        return self._setup.progress.exchange(name, range(self._setup.peers.world), "device")
+
+    def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
+        index = next(stage.index for stage in self._stages if stage.holds(parameter))
+        backend = self._backends.get(index)
+        return self._from_stage(
+            index, backend.read(kind, parameter) if backend else np.zeros(parameter.shape, self._wide)
+        )
+
+    def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
+        learning = [index for index, backend in self._backends.items() if backend.programs.trained]
+        writers = [self._backends[index].start_save(stage_folder(folder, index), kinds) for index in learning]
+
+        def write() -> None:
+            for writer in writers:
+                writer()
+
+        return write
+
+    def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
+        return start_trace(folder, lambda: "")
+
+    def probe(self) -> float:
+        return self._any.probe()
+
+    def memory(self) -> Memory:
+        return Memory(*map(max, zip(*(backend.memory() for backend in self._backends.values()), strict=True)))
+
+    def close(self) -> None:
+        self._any.close()
