@@ -14,6 +14,12 @@ HYBRID = {
     "linear_value_head_dim": 10,
     "partial_rotary_factor": 0.5,
 }
+DEEPSEEK = {
+    **{"num_key_value_heads": 4, "q_lora_rank": 12, "kv_lora_rank": 10},
+    **{"qk_nope_head_dim": 6, "qk_rope_head_dim": 8, "v_head_dim": 4},
+    **{"first_k_dense_replace": 1, "moe_intermediate_size": 12, "n_shared_experts": 2},
+    **{"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3},
+}
 
 
 def save_llama(folder, family="Llama", **changes):
@@ -31,11 +37,14 @@ def save_llama(folder, family="Llama", **changes):
         if name.endswith(("bias", "sinks")):
             torch.nn.init.normal_(parameter)
         elif (
-            family.startswith(("Gemma", "Olmo", "Qwen3_5", "Qwen3Next")) and "norm" in name
+            family.startswith(("Gemma", "Olmo", "Qwen3_5", "Qwen3Next", "Deepseek")) and "norm" in name
         ):  # so that two that are swapped show
             parameter.data += 0.3 * torch.randn_like(parameter)
         elif name.endswith("A_log"):  # so that a state lasts for many tokens
             torch.nn.init.uniform_(parameter, -5, 0)
+    for name, buffer in model.named_buffers():
+        if name.endswith("correction_bias"):
+            torch.nn.init.normal_(buffer, std=0.3)
     model.save_pretrained(folder)
     ByteTokenizer().save(folder)
     return model

@@ -4,14 +4,17 @@ import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import ml_dtypes  # noqa: F401  teaches NumPy bfloat16
 import numpy as np
 from safetensors import SafetensorError
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import load_file
 
+from common.checkpoints.tensor_files import header, of_floats, write_floats
 from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig
 from common.errors import InputError
@@ -28,12 +31,19 @@ _HARMLESS = (
     *("peft_type", "peft_version", "task_type", "base_model_name_or_path", "revision", "auto_mapping"),
     *("inference_mode", "r", "lora_alpha", "use_rslora", "target_modules", "lora_dropout", "runtime_config"),
     *("megatron_core", "qalora_group_size", "layers_pattern", "ensure_weight_tying", "trainable_token_indices"),
+    "target_parameters",
 )
 _OFF: dict[str, tuple[Any, ...]] = {
     "bias": ("none", None),
     "init_lora_weights": (True, False, None, "gaussian", "orthogonal", "eva"),  # the others rewrite the base weights
 }
 _TOKEN_MODULES = {"embed": "embed_tokens", "head": "lm_head"}
+# By our leaf, PEFT's target and the module of its tensors. It wraps the experts once for each, the first innermost.
+_EXPERTS = {
+    "experts_gate_up": ("mlp.experts.gate_up_proj", "mlp.experts.base_layer"),
+    "experts_down": ("mlp.experts.down_proj", "mlp.experts"),
+}
+_FUSED = r".*\.gate_up_proj"  # in the patterns that PEFT adds when it is asked for the experts' gate_proj and up_proj
 _PREFIX = "base_model.model."
 _PLAIN = Family()
 
@@ -43,8 +53,32 @@ class _Linear(NamedTuple):
 
     module: str  # within its layer
     name: str  # of its tensors in a PEFT folder, without their endings
-    shape: tuple[int, int]
-    adapters: list[tuple[str, str, slice]]  # the names of our A and B, and the rows that they change
+    shape: tuple[int, int]  # of one expert, if it has them
+    adapters: list[tuple[str, str, slice | np.ndarray]]  # the names of our A and B, and the rows that they change
+    experts: int = 0
+
+    def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
+        """The rows of A go by expert and then by rank, and the columns of B by rank and then by expert."""
+        (rows, columns), thin = self.shape, rank * (self.experts or 1)
+        return {f"{self.name}.lora_A.weight": (thin, columns), f"{self.name}.lora_B.weight": (rows, thin)}
+
+    def from_peft(self, a: np.ndarray, b: np.ndarray, rank: int) -> Iterator[tuple[str, np.ndarray]]:
+        """Zeros fill a lower rank up to ours. Being in both matrices, they never get a gradient."""
+        count = self.experts or 1
+        a, b = a.reshape(count, -1, self.shape[1]), b.reshape(self.shape[0], -1, count).transpose(2, 0, 1)
+        spare = (0, rank - a.shape[1])
+        for a_name, b_name, rows in self.adapters:
+            yield a_name, np.pad(a, [(0, 0), spare, (0, 0)])
+            yield b_name, np.ascontiguousarray(np.pad(b[:, rows], [(0, 0), (0, 0), spare]))
+
+    def to_peft(self, whole: Callable[[str], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+        """Several adapters on one Linear make one of a higher rank."""
+        count = self.experts or 1
+        a = np.concatenate([whole(name) for name, _, _ in self.adapters])
+        b = np.zeros((self.shape[0], len(a) // count, count), a.dtype)
+        for (_, name, rows), columns in zip(self.adapters, np.hsplit(b, len(self.adapters)), strict=True):
+            columns[rows] = whole(name).reshape(count, -1, columns.shape[1]).transpose(1, 2, 0)
+        return a, b
 
 
 def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
@@ -54,19 +88,23 @@ def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
     content = read_json(folder / CONFIG)
     if content.get("peft_type") != "LORA":
         raise InputError(f"{folder / CONFIG} has peft_type {content.get('peft_type')!r}; only LORA can be trained")
+    doubles = _doubles_gate_up(content)
     for name, value in content.items():
         is_off = value in _OFF[name] if name in _OFF else not value
-        if name not in _HARMLESS and not is_off:
+        if not (name in _HARMLESS or is_off or (doubles and name in ("rank_pattern", "alpha_pattern"))):
             raise InputError(
                 f"{folder / CONFIG} sets {name}={value!r:.100}, which changes the mathematics; merge that adapter "
                 "with PEFT, and give the result as checkpoint.init_from"
             )
-    asked = content.get("target_modules") or ["q_proj", "v_proj"]
     try:
+        of_experts = _expert_targets(content, family)
+        asked = content.get("target_modules") or ([] if of_experts else ["q_proj", "v_proj"])
         modules = family.adaptable()
         adapted = [name for name in modules if _is_target(f"{family.layers}.0.{modules[name]}", asked, family)]
-        targets = list(dict.fromkeys(name.removeprefix(SHARED) for name in adapted))
+        targets = list(dict.fromkeys(name.removeprefix(SHARED) for name in adapted)) + of_experts
         rank, alpha = content.get("r", 8), content.get("lora_alpha", 8)
+        if doubles:
+            rank, alpha = 2 * rank, 2 * alpha
         alpha *= math.sqrt(rank) if content.get("use_rslora") else 1
         if not (targets and rank):
             raise InputError("it adapts none of the blocks' projections")
@@ -77,9 +115,27 @@ def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
         return parse_settings(settings)
     except (InputError, TypeError, ValueError, re.error) as error:
         raise InputError(
-            f"{folder / CONFIG} cannot be used: {error}; check r, lora_alpha, lora_dropout, target_modules and "
-            "trainable_token_indices"
+            f"{folder / CONFIG} cannot be used: {error}; check r, lora_alpha, lora_dropout, target_modules, "
+            "target_parameters and trainable_token_indices"
         ) from None
+
+
+def _expert_targets(content: dict[str, Any], family: Family) -> list[str]:
+    names = [family.in_memory(f"{family.layers}.0.{target}") for target, _ in _EXPERTS.values()]
+    asked = content.get("target_parameters") or []
+    if others := [end for end in asked if not any(_is_target(name, [end], family) for name in names)]:
+        raise InputError(f"it adapts the parameter {others[0]}, and only the experts of all layers can be")
+    if asked and not all(_is_target(name, asked, family) for name in names):
+        raise InputError("it adapts only one of the experts' gate_up_proj and down_proj, which go together here")
+    return ["experts"] if asked else []
+
+
+def _doubles_gate_up(content: dict[str, Any]) -> bool:
+    """Whether the experts' gate and up have twice the rank of the rest, at the same scale."""
+    rank, alpha = content.get("r"), content.get("lora_alpha")
+    if not (isinstance(rank, int) and isinstance(alpha, int | float)) or content.get("use_rslora"):
+        return False
+    return (content.get("rank_pattern"), content.get("alpha_pattern")) == ({_FUSED: 2 * rank}, {_FUSED: 2 * alpha})
 
 
 def peft_reader(
@@ -92,15 +148,16 @@ def peft_reader(
     expected: dict[str, tuple[int, ...]] = {
         _rows_name(leaf, family): (len(ids), model.d_model) for leaf, ids in tokens.items()
     }
+    rank = model.lora.rank
+    usual_rank = rank // 2 if _doubles_gate_up(read_json(folder / CONFIG)) else rank
     for linear in linears:
-        expected[f"{linear.name}.lora_A.weight"] = (model.lora.rank, linear.shape[1])
-        expected[f"{linear.name}.lora_B.weight"] = (linear.shape[0], model.lora.rank)
+        expected |= linear.shapes(rank if re.fullmatch(_FUSED, linear.module) else usual_rank)
     found = _of_the_text_model(folder, model, family, warn)
     _require_tensors(folder, found, expected)
-    values = {}
+    values: dict[str, np.ndarray] = {}
     for linear in linears:
-        for a, b, rows in linear.adapters:
-            values[a], values[b] = found[f"{linear.name}.lora_A.weight"], found[f"{linear.name}.lora_B.weight"][rows]
+        a, b = map(found.pop, linear.shapes(rank))
+        values.update(linear.from_peft(a, b, rank))
     for leaf, ids in tokens.items():
         changes = values[TOKEN_ROWS[leaf]] = np.zeros(table[TOKEN_ROWS[leaf]].shape)
         trained = found[_rows_name(leaf, family)].astype(np.float64)
@@ -181,22 +238,26 @@ def write_peft(
 ) -> None:
     """`read` serves the frozen weights too."""
     table, lora = {entry.name: entry for entry in parameters(model)}, model.lora
-    tensors: dict[str, np.ndarray] = {}
-    ranks = {}
-    for linear in _adapted(model, family):  # several adapters on one Linear make one of a higher rank
-        a = np.concatenate([read_whole(read, "weights", table[name]) for name, _, _ in linear.adapters])
-        b = np.zeros((linear.shape[0], len(a)), a.dtype)
-        for (_, name, rows), columns in zip(linear.adapters, np.hsplit(b, len(linear.adapters)), strict=True):
-            columns[rows] = read_whole(read, "weights", table[name])
-        tensors |= {f"{linear.name}.lora_A.weight": a, f"{linear.name}.lora_B.weight": b}
-        # To PEFT, the bare name of a shared expert's projection would mean the other experts too.
-        ranks[linear.module if model.shared_expert_hidden else linear.module.rpartition(".")[2]] = len(a)
-    ids = trained_tokens(model)
+    linears, ids = list(_adapted(model, family)), trained_tokens(model)
     with_rows = [leaf for leaf, changes in TOKEN_ROWS.items() if changes in table]
-    for leaf in with_rows:
-        changes = read_whole(read, "weights", table[TOKEN_ROWS[leaf]])
-        tensors[_rows_name(leaf, family)] = _rows(read, table[leaf], ids) + changes
-    save_file({name: values.astype(dtype) for name, values in tensors.items()}, folder / WEIGHTS, {"format": "pt"})
+    shapes = {name: shape for one in linears for name, shape in one.shapes(lora.rank * len(one.adapters)).items()}
+    shapes |= {_rows_name(leaf, family): (len(ids), model.d_model) for leaf in with_rows}
+
+    def whole(name: str) -> np.ndarray:
+        return read_whole(read, "weights", table[name])
+
+    with (folder / WEIGHTS).open("wb") as file:
+        file.write(header(of_floats(name, shape, dtype) for name, shape in shapes.items()))
+        for linear in linears:
+            for values in linear.to_peft(whole):
+                write_floats(file, values, dtype)
+        for leaf in with_rows:
+            write_floats(file, _rows(read, table[leaf], ids) + whole(TOKEN_ROWS[leaf]), dtype)
+    ranks = {  # to PEFT, the bare name of an MLP's projection would mean the experts too
+        linear.module if model.n_experts else linear.module.rpartition(".")[2]: lora.rank * len(linear.adapters)
+        for linear in linears
+        if not linear.experts
+    }
     only_text = rf"{re.escape(family.in_memory(family.layers))}\..*\.({'|'.join(ranks)})"
     description: dict[str, Any] = {
         "peft_type": "LORA",
@@ -205,8 +266,10 @@ def write_peft(
         "r": lora.rank,
         "lora_alpha": lora.scale * lora.rank,
         "lora_dropout": lora.dropout,
-        "target_modules": only_text if isinstance(family, Wrapper) else list(ranks),
+        "target_modules": only_text if ranks and isinstance(family, Wrapper) else list(ranks),
     }
+    if of_experts := sorted({linear.module for linear in linears if linear.experts}):
+        description["target_parameters"] = of_experts
     if higher := {module: rank for module, rank in ranks.items() if rank != lora.rank}:
         description["rank_pattern"] = higher
         description["alpha_pattern"] = {module: lora.scale * rank for module, rank in higher.items()}
@@ -219,20 +282,22 @@ def merged(read: StateReader, model: ModelConfig) -> StateReader:
     """Reads the model that has no adapters and computes the same."""
     table = {entry.name: entry for entry in parameters(model)}
 
-    def whole(name: str) -> np.ndarray:
-        return read_whole(read, "weights", table[name])
+    @lru_cache(maxsize=8)  # the ranges of one matrix come one after another
+    def thin(name: str, expert: int = 0) -> np.ndarray:
+        entry = table[name]
+        size = entry.size // (entry.experts or 1)
+        return read("weights", entry, expert * size, (expert + 1) * size).reshape(-1, entry.shape[1])
 
     def changes(parameter: Parameter, first: int, last: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Which of these rows differ from the base's, and by how much."""
         if TOKEN_ROWS.get(parameter.name) in table:
             rows = np.array(trained_tokens(model))
             is_here = (first <= rows) & (rows < last)
-            yield rows[is_here], whole(TOKEN_ROWS[parameter.name])[is_here]
-        by_part = np.split(np.arange(parameter.shape[0]), np.cumsum(parameter.projection_rows))
-        for adapter, rows in zip(parameter.adapters, by_part, strict=False):
-            if adapter and (is_here := (first <= rows) & (rows < last)).any():
-                a, b = (f"layers.{parameter.layer}.{leaf}" for leaf in adapter)
-                yield rows[is_here], model.lora.scale * whole(b)[is_here] @ whole(a)
+            yield rows[is_here], thin(TOKEN_ROWS[parameter.name])[is_here]
+        for adapter, expert, top, bottom in _adapted_rows(parameter):
+            if adapter and len(rows := np.arange(max(first, top), min(last, bottom))):
+                a, b = (thin(f"layers.{parameter.layer}.{leaf}", expert) for leaf in adapter)
+                yield rows, model.lora.scale * b[rows - top] @ a
 
     def read_merged(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         parameter = table.get(parameter.name, parameter)
@@ -241,12 +306,21 @@ def merged(read: StateReader, model: ModelConfig) -> StateReader:
         width = parameter.size // parameter.shape[0]
         first, last = start // width, -(-stop // width)
         values = read(kind, parameter, first * width, last * width).reshape(-1, width)
-        for rows, change in changes(parameter, first, last):
-            values = values.astype(np.promote_types(values.dtype, change.dtype))
+        for number, (rows, change) in enumerate(changes(parameter, first, last)):
+            values = values.astype(np.promote_types(values.dtype, change.dtype), copy=number == 0)
             values[rows - first] += change
         return values.ravel()[start % width :][: stop - start]
 
     return read_merged
+
+
+def _adapted_rows(entry: Parameter) -> Iterator[tuple[Adapter | None, int, int, int]]:
+    """Each adapter, for each expert, with the start and the stop of the rows that it changes."""
+    count = entry.experts or 1
+    sizes = [entry.shape[0] // count] * count if entry.experts else entry.projection_rows
+    spans = pairwise(accumulate(sizes, initial=0))
+    for number, (adapter, (top, bottom)) in enumerate(zip(entry.adapters * count, spans, strict=False)):
+        yield adapter, number % count, top, bottom
 
 
 def _rows(read: StateReader, entry: Parameter, ids: list[int]) -> np.ndarray:
@@ -259,13 +333,16 @@ def _adapted(model: ModelConfig, family: Family) -> Iterator[_Linear]:
     stock = replace(model.lora, targets=tuple(target for target in model.lora.targets if target != "plugins"))
     modules = family.adaptable()
     for entry in parameters(replace(model, lora=stock)):
+        if entry.experts and entry.adapters:
+            yield _of_experts(entry, family)
         by_module: dict[str, list[tuple[Adapter | None, int]]] = {}
         names = dict.fromkeys(entry.projections)
         for name, adapter, rows in zip(names, entry.adapters, entry.projection_rows, strict=False):
             if name in modules:
                 by_module.setdefault(modules[name], []).append((adapter, rows))
         for module, parts in by_module.items():
-            adapters, end = [], 0
+            adapters: list[tuple[str, str, slice | np.ndarray]] = []
+            end = 0
             for adapter, rows in parts:
                 if adapter:
                     a, b = (f"layers.{entry.layer}.{leaf}" for leaf in adapter)
@@ -274,6 +351,13 @@ def _adapted(model: ModelConfig, family: Family) -> Iterator[_Linear]:
             if adapters:
                 name = _PREFIX + family.in_memory(f"{family.layers}.{entry.layer}.{module}")
                 yield _Linear(module, name, (end, entry.shape[1]), adapters)
+
+
+def _of_experts(entry: Parameter, family: Family) -> _Linear:
+    (target, module), order = _EXPERTS[entry.leaf], family.expert_rows(entry)
+    name = _PREFIX + family.in_memory(f"{family.layers}.{entry.layer}.{module}")
+    a, b = (f"layers.{entry.layer}.{leaf}" for leaf in entry.adapters[0] or ())
+    return _Linear(target, name, (len(order), entry.shape[1]), [(a, b, order.argsort())], entry.experts)
 
 
 def _rows_name(leaf: str, family: Family) -> str:

@@ -13,6 +13,7 @@ from common.checkpoints.hf_folder import write_tensors
 from common.checkpoints.manifest import MOMENTS_PART, seal_files, write_manifest
 from common.checkpoints.reference import REFERENCE
 from common.checkpoints.stored import Stored, open_weights
+from common.checkpoints.tensor_files import InFile
 from common.checkpoints.tokens import as_ids, came_with, described, special_tokens, tokenizer_name
 from common.checkpoints.trained import Trained, require_newest
 from common.config.build import assemble
@@ -23,6 +24,7 @@ from common.files import draft_folder, require_new_folder, user_path, write_json
 from common.hub import CONFIG_FILES, PROCESSOR_FILES, PROCESSOR_TEMPLATE, TOKENIZER_FILES
 from common.model.families import from_hf_config, to_hf_config
 from common.model.families.base import Family, Wrapper
+from common.model.families.tensors import FP8
 from common.model.parameters import MOMENTS
 
 _MERGE = "drop --adapter, for the merged model"
@@ -86,13 +88,26 @@ def export(
             if name in PROCESSOR_FILES:
                 (draft / name).write_bytes(content)
         read = stored.reader(moments=True) if with_optimizer else stored.plain_reader()
-        write_tensors(draft, read, "weights", model, dtype, file_bytes, stored.carried())
+        carried = stored.carried()
+        write_tensors(draft, read, "weights", model, dtype, file_bytes, carried)
+        _tell_of_carried_types(carried, family)
         if with_optimizer:
             for kind in MOMENTS:
                 write_tensors(draft / MOMENTS_PART / kind, read, kind, model, dtype, file_bytes)
             if REFERENCE in manifest.files:
                 shutil.copyfile(checkpoint.path / REFERENCE, draft / REFERENCE)
             write_manifest(draft, replace(manifest, storage="portable", files=seal_files(draft)))
+
+
+def _tell_of_carried_types(carried: list[InFile], family: Family) -> None:
+    codes = sorted({held.listed.code for held in carried})
+    if codes:
+        print(f"{family.carried} is written as it came, in {', '.join(codes)}")
+    if FP8 in codes:
+        print(
+            "config.json has no quantization_config, since the model itself is widened. A program that uses "
+            "the carried FP8 tensors must multiply them by their weight_scale_inv"
+        )
 
 
 def _tell_of_new_ends(stored: Stored, ends: list[int]) -> None:

@@ -1,20 +1,23 @@
-"""Reads and writes the safetensors files of a Hugging Face folder, never more than one parameter at a time."""
+"""Reads and writes the safetensors files of a Hugging Face folder, never more than a matrix or an expert at a time."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from common.checkpoints.tensor_files import FLOAT_CODES, InFile, Listed, header, of_floats, tensors_in
+from common.checkpoints.tensor_files import FLOAT_CODES, InFile, Listed, header, of_floats, tensors_in, write_floats
 from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.files import read_json, write_json
 from common.model.families import require_family
 from common.model.families.base import Family
-from common.model.families.tensors import Entry, Tensor
+from common.model.families.config_json import fp8_block
+from common.model.families.tensors import FP8, BlockFp8, Entry, Tensor
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.table import stock_parameters
 
@@ -52,11 +55,19 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     head, embedding = _head_and_embedding(family)
     if model.tie_embeddings and head in found and not has_own_head(folder, family):
         found.setdefault(embedding, found.pop(head))  # a tied matrix may be stored under either name, or both
+    has_fp8 = family.comes_in_fp8 and any(held.listed.code == FP8 for held in found.values())
+    block = fp8_block(read_json(folder / "config.json")) if has_fp8 else None
+
+    def as_held(tensor: Tensor) -> Tensor:
+        """Each release leaves other matrices unquantised."""
+        is_fp8 = tensor.name in found and found[tensor.name].listed.code == FP8 and len(tensor.shape) > 1
+        return BlockFp8(tensor.name, tensor.shape, block) if block and is_fp8 else tensor
+
     tensors = {}
     for parameter in stock_parameters(model):
         other = family.other_tensors(parameter)
         is_other = other and all(entry.name in found for entry in other[0].entries)
-        tensors[parameter.name] = other if is_other else family.tensors(parameter)
+        tensors[parameter.name] = [*map(as_held, other if is_other else family.tensors(parameter))]
     expected = {entry.name: entry for some in tensors.values() for tensor in some for entry in tensor.entries}
     for entry in expected.values():
         _require_entry(folder, entry, found.get(entry.name))
@@ -91,6 +102,26 @@ def _require_entry(folder: Path, entry: Entry, held: InFile | None) -> None:
         )
 
 
+class _Written(NamedTuple):
+    """A tensor of an export, which begins at `start` in its parameter."""
+
+    parameter: Parameter
+    tensor: Tensor
+    start: int
+    dtype: str
+
+    @property
+    def listed(self) -> Listed:
+        return of_floats(self.tensor.name, self.tensor.shape, self.dtype)
+
+    def write(self, file: BinaryIO, read: StateReader, kind: Kind) -> None:
+        piece = self.tensor
+        if self.parameter.experts and len(piece.shape) > len(self.parameter.shape):  # it has all experts of a layer
+            piece = replace(piece, shape=(1, *piece.shape[1:]))
+        for start in range(self.start, self.start + self.tensor.size, piece.size):
+            write_floats(file, piece.store(kind, read(kind, self.parameter, start, start + piece.size)), self.dtype)
+
+
 def write_tensors(
     folder: Path,
     read: StateReader,
@@ -103,19 +134,19 @@ def write_tensors(
     """What is `carried` keeps its names and its types."""
     family = require_family(model)
 
-    def listed(member: Parameter | InFile) -> list[Listed]:
-        if isinstance(member, InFile):
-            return [member.listed]
-        return [of_floats(tensor.name, tensor.shape, dtype) for tensor in family.tensors(member)]
-
-    members: list[Parameter | InFile] = [*stock_parameters(model), *carried]
-    sizes = [sum(tensor.nbytes for tensor in listed(member)) for member in members]
+    members: list[_Written | InFile] = []
+    for parameter in stock_parameters(model):
+        tensors = family.tensors(parameter)
+        for tensor, start in zip(tensors, accumulate((one.size for one in tensors), initial=0), strict=False):
+            members.append(_Written(parameter, tensor, start, tensor.written_as(dtype)))
+    members += carried
+    sizes = [member.listed.nbytes for member in members]
     files = [members[span] for span in _spans_within(sizes, file_bytes)]
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     for number, some in enumerate(files, start=1):
         name = _SINGLE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        contents = [tensor for member in some for tensor in listed(member)]
+        contents = [member.listed for member in some]
         weight_map |= {tensor.name: name for tensor in contents}
         with (folder / name).open("wb") as file:
             file.write(header(contents))
@@ -123,7 +154,7 @@ def write_tensors(
                 if isinstance(member, InFile):
                     member.copy_to(file)
                 else:
-                    _write_parameter(file, family.tensors(member), kind, read(kind, member, 0, member.size), dtype)
+                    member.write(file, read, kind)
     if len(files) > 1:
         write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map})
 
@@ -137,12 +168,6 @@ def _spans_within(sizes: list[int], limit: int) -> list[slice]:
             start, total = index, 0
         total += size
     return [*spans, slice(start, None)]
-
-
-def _write_parameter(file: BinaryIO, tensors: list[Tensor], kind: Kind, values: np.ndarray, dtype: str) -> None:
-    for tensor in tensors:
-        part, values = np.split(values, [tensor.size])
-        file.write(np.ascontiguousarray(tensor.store(kind, part), dtype).ravel().view(np.uint8).data)
 
 
 def _list_tensors(folder: Path, family: Family) -> dict[str, InFile]:

@@ -86,6 +86,10 @@ def header(tensors: Iterable[Listed]) -> bytes:
     return struct.pack("<Q", len(text)) + text
 
 
+def write_floats(file: BinaryIO, values: np.ndarray, dtype: str) -> None:
+    file.write(np.ascontiguousarray(values, dtype).ravel().view(np.uint8).data)
+
+
 def copy_tensors(tensors: list[InFile], path: Path) -> None:
     with path.open("wb") as file:
         file.write(header(tensor.listed for tensor in tensors))

@@ -10,6 +10,7 @@ from common.data.loader import windows_of_epochs
 from common.data.validation import window_budget, windows_by_source
 from common.mesh.cards import peak_tflops
 from common.mesh.layout import USUAL, Layout, kv_heads_of_rank
+from common.mesh.pipeline import bubble, stages_of
 from common.model.buckets import flat_groups, state_bytes_per_element
 from common.model.families import FAMILIES, beyond_transformers, family_of
 from common.model.families.base import Wrapper
@@ -29,7 +30,9 @@ Rows = Mapping[str, Sequence[str]]
 _ACTIVATIONS = {"swiglu": "SwiGLU", "geglu": "GeGLU", "clamped": "clamped SwiGLU"}
 _SCALES = ("embedding_scale", "attention_scale", "residual_scale", "logit_divisor")
 # These are named where they are not as in a Llama.
-_VARIANTS = ("norms", "qk_norm_across_heads", "sinks", "attention_gate", "rope_dim", *_SCALES)
+_OF_ATTENTION = ("qk_norm_across_heads", "sinks", "attention_gate", "rope_dim", "q_latent", "value_dim")
+_OF_ROUTING = ("routing", "expert_groups", "groups_per_token", "routed_scale")
+_VARIANTS = ("norms", *_OF_ATTENTION, *_SCALES, *_OF_ROUTING)
 
 
 def banner(config: Config, layout: Layout, backend: str, device: str, extra: Rows, anchor: int | None = None) -> str:
@@ -41,6 +44,7 @@ def banner(config: Config, layout: Layout, backend: str, device: str, extra: Row
         "rope": [describe_rope(config.rope, config.model)],
         "objective": _objective(config),
         "mesh": [_mesh(config, layout)],
+        "stages": _stages(config, layout),
         "batch": _batch(config, layout),
         "phases": [*map(_phase, stretches_of(config))] if config.train.phases else [],
         "precision": [_precision(precision)],
@@ -138,7 +142,8 @@ def _tuning(config: Config, total: int) -> list[str]:
     learnt = sum(entry.size for entry in trained(config.model))
     adapters = f"LoRA of rank {lora.rank}, scale {lora.scale:g}, on {', '.join(lora.targets)}; " if lora.rank else ""
     adapters += f"the rows of tokens {', '.join(map(str, lora.tokens))} too; " if lora.rank and lora.tokens else ""
-    adapters += "experts get no adapter; " if lora.rank and config.model.n_experts else ""
+    if lora.rank and config.model.n_experts and "experts" not in lora.targets:
+        adapters += "experts get no adapter, since lora.targets lacks them; "
     return [f"{adapters}{learnt:,} parameters train, and {total - learnt:,} are frozen"] if learnt < total else []
 
 
@@ -194,6 +199,15 @@ def _mesh(config: Config, layout: Layout) -> str:
         text += ", sequences dealt by cost"
     repeats = layout.kv_repeats(kv_heads_of_rank(config.model.n_kv_heads, layout.tp))
     return text + (f", each KV head sent {repeats} times" if repeats > 1 else "")
+
+
+def _stages(config: Config, layout: Layout) -> list[str]:
+    if layout.pp == 1:
+        return []
+    spans = ((stage.layers[0], stage.layers[-1]) for stage in stages_of(config))
+    layers = ", ".join(f"{first} to {last}" if first < last else str(first) for first, last in spans)
+    idle = bubble(layout.pp, layout.micro_batches(config.train))
+    return [f"layers {layers}; stages of equal cost would each be idle for {idle:.0%} of a step"]
 
 
 def _batch(config: Config, layout: Layout) -> list[str]:
@@ -261,14 +275,16 @@ def _sharding(config: Config, layout: Layout, precision: Precision, backend: str
         lines.append(f"each rank has {config.model.n_experts // layout.ep} of a layer's experts, which FSDP never cuts")
     if parallel.sharding == "fsdp":
         return lines
-    table = [entry for entry in layout.slices_at(0, trained(config.model)) if layout.holders(entry) == USUAL]
+    of_stage = filter(stages_of(config)[0].holds, trained(config.model))
+    table = [entry for entry in layout.slices_at(0, of_stage) if layout.holders(entry) == USUAL]
     for group in flat_groups(table, precision, parallel.bucket_mb, ranks):
         # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
         width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
         buckets = _count(len(group.buckets), "bucket", "buckets")
         buckets += f" of {parallel.bucket_mb:g} MiB ({len(group.buckets[0]) // ranks:,} a rank); "
         lines.append(
-            f"{SHORT_NAMES[group.dtype]} group: shard {group.shard_size:,}; {buckets if backend == 'torch' else ''}"
+            f"{SHORT_NAMES[group.dtype]} group{' of the first stage' if layout.pp > 1 else ''}: "
+            f"shard {group.shard_size:,}; {buckets if backend == 'torch' else ''}"
             f"state {group.shard_size * width / 2**20:.6g} MiB a rank against {group.size * width / 2**20:.6g}"
         )
     return lines

@@ -15,7 +15,7 @@ from common.data.tokenizer import ByteTokenizer
 from common.errors import InputError
 from common.tools.cli import export
 from tests.outputs import edit_json, short_run
-from tests.stored_models import HYBRID, save_llama, token_losses
+from tests.stored_models import DEEPSEEK, HYBRID, save_llama, token_losses
 from tests.support import column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.thorough]
@@ -43,6 +43,7 @@ MODELS = {
     "GptOss": WINDOWS | {"num_local_experts": 3, "num_experts_per_tok": 2, "swiglu_limit": 1.5},
     "Qwen3Next": HYBRID | SHARED | {"mlp_only_layers": [1], "rope_parameters": dict(YARN), "attention_bias": True},
     "Qwen3_5MoeText": HYBRID | SHARED | {"rope_parameters": dict(YARN), "linear_conv_kernel_dim": 3},
+    "DeepseekV3": DEEPSEEK | {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 2.0}},
 }
 
 
@@ -165,17 +166,18 @@ def test_a_hybrid_inside_a_vision_model_exports_with_all_its_tensors_and_what_im
 @pytest.mark.parametrize(
     ("family", "changes", "mesh"),
     [
-        ("Qwen3Next", SHARED, "cp=2 tp=2"),
-        ("Qwen3_5Text", {"layer_types": ["linear_attention"] * 2}, "cp=1"),
+        ("Qwen3Next", HYBRID | SHARED, "cp=2 tp=2"),
+        ("Qwen3_5Text", HYBRID | {"layer_types": ["linear_attention"] * 2}, "cp=1"),
+        ("DeepseekV3", MODELS["DeepseekV3"] | {"q_lora_rank": None}, "cp=2"),
     ],
-    ids=["hybrid", "no attention"],
+    ids=["hybrid", "no attention", "latent"],
 )
-def test_a_recurrent_state_continues_prompts_of_any_length_as_transformers_does(
+def test_a_state_or_a_cache_continues_prompts_of_any_length_as_transformers_does(
     backend, family, changes, mesh, tmp_path
 ):
     import torch
 
-    model = save_llama(tmp_path, family, **HYBRID | changes)
+    model = save_llama(tmp_path, family, **changes)
     random = np.random.default_rng(0)
     prompts = [random.integers(0, 256, length).tolist() for length in (1, 2, 3, 42, 43, 44, 121, 161)]
     flags = [f"--parallel.{setting}" for setting in mesh.split()]
@@ -197,17 +199,35 @@ ADAPTED = {
     ),
     "Qwen3_5Moe": (save_hybrid_vision_model, [*OF_HYBRIDS, "in_proj_qkv", "in_proj_z", "in_proj_a"]),
 }
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+LATENT = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj"]
 
 
-@pytest.mark.parametrize("family", ADAPTED)
+def saver(family):
+    return lambda folder: save_llama(folder, family, **MODELS[family])
+
+
+ON_EXPERTS = {
+    "Mixtral's experts alone": (saver("Mixtral"), [], EXPERTS),
+    "Qwen3Moe's experts": (saver("Qwen3Moe"), ["mlp.gate_proj", "mlp.up_proj"], EXPERTS),
+    "GptOss's experts": (saver("GptOss"), ["q_proj"], EXPERTS),
+    "Qwen3Next's experts": (*ADAPTED["Qwen3Next"], EXPERTS),
+    "Qwen3_5Moe's experts": (*ADAPTED["Qwen3_5Moe"], EXPERTS),
+    "DeepseekV3's experts": (saver("DeepseekV3"), LATENT, EXPERTS),
+    "experts by bare names": (saver("DeepseekV3"), ["o_proj", "gate_proj", "up_proj", "down_proj"]),
+}
+
+
+@pytest.mark.parametrize("family", ADAPTED | ON_EXPERTS)
 def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family, tmp_path):
     import peft
     import torch
 
     folder, adapter, out = tmp_path / "base", tmp_path / "adapter", tmp_path / "out"
-    save, targets = ADAPTED[family]
+    save, targets, *stacked = (ADAPTED | ON_EXPERTS)[family]
     model = save(folder)
     config = peft.LoraConfig(r=2, lora_alpha=3, target_modules=targets, trainable_token_indices=[5])
+    config.target_parameters = stacked[0] if stacked else None
     theirs = peft.get_peft_model(model, config)
     for name, parameter in theirs.named_parameters():
         if parameter.requires_grad and "vision" not in name:
@@ -225,8 +245,14 @@ def test_adapters_come_and_go_under_the_names_that_peft_has_for_the_class(family
     back = peft.PeftModel.from_pretrained(type(model).from_pretrained(folder, dtype=torch.float32), out)
     tokens = np.random.default_rng(0).integers(0, 8, (1, 20))
     np.testing.assert_allclose(token_losses(back, tokens), token_losses(theirs, tokens), rtol=1e-4)
-    assert not back.peft_config["default"].target_parameters
-    write_tensors(out := tmp_path / "merged", merged(read, ours), "weights", ours, "float32", 10**9, base.carried())
+    assert bool(back.peft_config["default"].target_parameters) == (family in ON_EXPERTS)
+
+    def in_small_pieces(kind, entry, start, stop):
+        assert stop - start <= entry.size // (entry.experts or 1)
+        return read(kind, entry, start, stop)
+
+    out = tmp_path / "merged"
+    write_tensors(out, merged(in_small_pieces, ours), "weights", ours, "float32", 10**9, base.carried())
     shutil.copy(folder / "config.json", out)
     whole = type(model).from_pretrained(out, dtype=torch.float32)
     np.testing.assert_allclose(token_losses(whole, tokens), token_losses(theirs, tokens), rtol=1e-4)
@@ -254,12 +280,50 @@ def test_mxfp4_is_widened_as_transformers_widens_it(tmp_path):
         wide[name] = convert_moe_packed_tensors(blocks, scales)
     save_file(wide, plain / "model.safetensors")
     save_file(narrow, packed / "model.safetensors")
+    assert_same_ranges(packed, plain)
+
+
+def assert_same_ranges(packed, plain):
     theirs, ours = (open_weights(str(folder), "model", manifest_only) for folder in (plain, packed))
     expected, found = theirs.plain_reader(), ours.plain_reader()
     for entry in ours.table:
         whole = expected("weights", entry, 0, entry.size)
         for start, stop in ((0, entry.size), (entry.size // 3 - 1, entry.size - 1)):
             np.testing.assert_array_equal(found("weights", entry, start, stop), whole[start:stop])
+
+
+@pytest.mark.parametrize(("family", "fused"), [("DeepseekV3", False), ("Qwen3Moe", True)])
+def test_fp8_is_widened_by_blocks_that_need_not_divide_and_what_never_trains_stays_as_it_came(
+    family, fused, tmp_path, capsys
+):
+    import torch
+    from safetensors.torch import load_file, save_file
+
+    model = save_llama(plain := tmp_path / "plain", family, **MODELS[family])
+    model.save_pretrained(plain, save_original_format=not fused)
+    packed = shutil.copytree(plain, tmp_path / "packed")
+    edit_json(packed / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": [5, 7]})
+    wide, narrow = load_file(plain / "model.safetensors"), load_file(plain / "model.safetensors")
+    for name in [name for name in wide if "_proj" in name]:
+        *experts, rows, columns = wide[name].shape
+        narrow[name] = wide[name].to(torch.float8_e4m3fn)
+        scales = narrow[f"{name}_scale_inv"] = 0.5 + torch.rand(*experts, -(-rows // 5), -(-columns // 7))
+        factors = scales.repeat_interleave(5, -2).repeat_interleave(7, -1)
+        wide[name] = narrow[name].float() * factors[..., :rows, :columns]
+    if family == "DeepseekV3":
+        narrow |= {name.replace("s.1.", "s.2.", 1): x.clone() for name, x in narrow.items() if "layers.1." in name}
+    save_file(wide, plain / "model.safetensors")
+    save_file(narrow, packed / "model.safetensors")
+    assert_same_ranges(packed, plain)
+    if family != "DeepseekV3":
+        return
+    run = short_run(tmp_path / "run", {"checkpoint.init_from": packed})
+    export.run([str(run), str(out := tmp_path / "out"), "--dtype=bf16"])
+    assert "as it came, in F32, F8_E4M3" in capsys.readouterr().out
+    written = load_file(out / "model.safetensors")
+    for name in [name for name in narrow if "layers.2." in name or "correction" in name]:
+        assert torch.equal(written[name].view(torch.uint8), narrow[name].view(torch.uint8))
+    assert not type(model).from_pretrained(out, output_loading_info=True)[1]["missing_keys"]
 
 
 def test_a_window_may_change_its_size_but_not_move_a_layer_to_the_other_rope(tmp_path):

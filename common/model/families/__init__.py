@@ -5,9 +5,21 @@ from dataclasses import fields
 from common.config.keys import Settings, parse_settings, show
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
-from common.model.families import gemma, gpt_oss, granite, llama, mistral, mixtral, olmo, qwen, qwen_hybrid, smollm
+from common.model.families import (
+    deepseek,
+    gemma,
+    gpt_oss,
+    granite,
+    llama,
+    mistral,
+    mixtral,
+    olmo,
+    qwen,
+    qwen_hybrid,
+    smollm,
+)
 from common.model.families.base import Family
-from common.model.families.config_json import ConfigJson, Content
+from common.model.families.config_json import ConfigJson, Content, fp8_block, unquantised
 from common.model.families.unknown import what_it_needs
 from common.model.lora import untuned
 from common.model.table import parameters, stock_parameters
@@ -36,6 +48,7 @@ FAMILIES: dict[str, Family] = {
         qwen_hybrid.Qwen3Next(),
         qwen_hybrid.Qwen35(),
         qwen_hybrid.Qwen35Moe(),
+        deepseek.DeepseekV3(),
     )
 }
 
@@ -76,6 +89,8 @@ def from_hf_config(content: Content, origin: str) -> Settings:
     try:
         if not (family := _recognized(content)):
             raise InputError(f"its model_type is {content.get('model_type')!r}, and {what_it_needs(content)}")
+        if family.comes_in_fp8 and fp8_block(content):
+            content = unquantised(content)
         config = ConfigJson(family.text_config(content), family.defaults)
         settings = family.read(config) | family.read_rope(config)
         config.refuse_unread()
@@ -109,7 +124,7 @@ def to_hf_config(
         raise _no_form(model)
     family = require_family(model)
     text = family.write(model) | {"max_position_embeddings": max_positions} | family.write_rope(model, rope)
-    return family.whole_config(text | (extra or {}), source or {})
+    return family.whole_config(text | (extra or {}), unquantised(source or {}))
 
 
 def _no_form(model: ModelConfig) -> InputError:

@@ -28,7 +28,10 @@ _SIZES = {
 }
 _DERIVED = ("head_dim", "num_key_value_heads")  # from the other sizes, where they are null
 _NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling")
-_OF_EXPERTS = ("n_experts", "experts_per_token", "expert_hidden", "expert_layers", "normalize_choices")
+_OF_GROUPS = ("expert_groups", "groups_per_token")
+_OF_ROUTING = ("experts_per_token", "normalize_choices", "routing", "routed_scale", *_OF_GROUPS)
+_OF_EXPERTS = ("n_experts", "expert_hidden", "expert_layers", *_OF_ROUTING)
+_OF_LATENTS = ("kv_latent", "q_latent", "value_dim")
 _OF_ATTENTION = ("qk_norm", "qk_norm_across_heads", "attention_gate", "attention_scale", "rope_dim", "sinks")
 
 
@@ -39,6 +42,7 @@ class Family:
     architecture: str
     defaults: ClassVar[Content] = {}  # what transformers assumes where config.json is silent
     carried = ""  # in words, what its files hold beside the model. That never trains, and an export has it unchanged
+    comes_in_fp8 = False  # whether it is also published in block-scaled FP8
     layers = "model.layers"
     modules: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, one for each of its projections
         "embed": ("model.embed_tokens",),
@@ -135,6 +139,10 @@ class Family:
             for projection, module in zip(projections, cycle(self.modules[leaf]))
         }
 
+    def expert_rows(self, parameter: Parameter) -> np.ndarray:
+        """An expert's rows, in the order that their outputs have in transformers."""
+        return np.arange(parameter.shape[0] // parameter.experts)
+
     def lacks(self, model: ModelConfig) -> str | None:
         """A key of this model that does not come back from the family's config.json, if there is one."""
         content = self.write(model) | self.write_rope(model, RopeConfig())
@@ -212,6 +220,7 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
         "expert_layers": [kind.experts for kind in kinds],
         "expert_hidden": model.expert_width,
         "rope_dim": 0 if model.rope_dim == model.head_dim else model.rope_dim,
+        "value_dim": 0 if model.value_dim == model.head_dim else model.value_dim,
         "delta_layers": [kind.recurrent for kind in kinds],
         **{f"delta_{name}": size for name, size in DeltaHeads.of(model)._asdict().items()},
     }
@@ -222,7 +231,9 @@ def _architecture(model: ModelConfig) -> dict[str, Any]:
     if not model.is_recurrent:
         unused += [name for name in values if name.startswith("delta_")]
     if not attends:
-        unused += _OF_ATTENTION
+        unused += _OF_ATTENTION + _OF_LATENTS
+    if model.groups_per_token == model.expert_groups:
+        unused += _OF_GROUPS
     if model.activation != "clamped":
         unused.append("clamp_limit")
     if not any(kind.window and kind.rope for kind in kinds):

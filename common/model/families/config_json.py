@@ -93,6 +93,21 @@ def _require_off(name: str, value: Any) -> None:
         raise InputError(f"it sets {name}={value!r:.100}")
 
 
+def fp8_block(content: Content) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the weights are in block-scaled FP8."""
+    packing = content.get("quantization_config")
+    if not isinstance(packing, dict) or packing.get("quant_method") != "fp8":
+        return None
+    match packing.get("weight_block_size", [128, 128]):
+        case [int(rows), int(columns)] if min(rows, columns) > 0:
+            return rows, columns
+    return None
+
+
+def unquantised(content: Content) -> Content:
+    return {name: value for name, value in content.items() if name != "quantization_config"}
+
+
 def pattern(by_layer: Sequence[Any], usual: Any) -> Sequence[Any]:
     """The shortest list that, repeated, gives these."""
     if all(value == usual for value in by_layer):

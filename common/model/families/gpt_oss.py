@@ -109,6 +109,9 @@ class GptOss(ExpertFamily):
         shape = (count, *parameter.shape[1:], parameter.shape[0] // count)
         return [_Experts(name, shape, parts=len(parameter.parts) // count)]
 
+    def expert_rows(self, parameter: Parameter) -> np.ndarray:
+        return super().expert_rows(parameter).reshape(len(parameter.parts) // parameter.experts, -1).T.ravel()
+
     def other_tensors(self, parameter: Parameter) -> list[Tensor]:
         plain = self.tensors(parameter)[0]
         if not (isinstance(plain, _Experts) and parameter.is_matrix):

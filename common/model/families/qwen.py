@@ -26,6 +26,7 @@ class Qwen2(Family):
 class Qwen3(Family):
     name = "qwen3"
     architecture = "Qwen3ForCausalLM"
+    comes_in_fp8 = True
     defaults = Qwen2.defaults | {"head_dim": 128}
 
     def read(self, config: ConfigJson) -> Settings:
@@ -39,6 +40,7 @@ class Qwen3(Family):
 class Qwen3Moe(ExpertFamily):
     name = "qwen3_moe"
     architecture = "Qwen3MoeForCausalLM"
+    comes_in_fp8 = True
     defaults: ClassVar = {
         "num_key_value_heads": 4,
         "sliding_window": 4096,

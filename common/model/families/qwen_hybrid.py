@@ -30,6 +30,7 @@ _TEXT_MODULES = ("embed_tokens.", "layers.", "norm.")
 class _Hybrid(Family):
     packing: str  # model.delta_packing
     carried = "any layer for multi-token prediction"
+    comes_in_fp8 = True
     defaults: ClassVar[Content] = {
         "head_dim": 256,
         "num_key_value_heads": 2,

@@ -9,7 +9,7 @@ _SIGNS = {
     "Mamba layers": r"mamba|^ssm_|^state_size=",
     "another kind of linear attention": r"^linear_attn_config=|^linear_allow_neg_eigval=|lightning",
     "convolution layers": r"^conv_L_cache=|^layer_types=.*'conv'",
-    "latent attention": r"^kv_lora_rank=",
+    "sparse attention": r"^index_topk=",
     "chunked attention": r"^attention_chunk_size=|chunked_attention",
     "bidirectional attention": r"^use_bidirectional_attention=|^architectures=.*MaskedLM",
     "keys shared between layers": r"^num_kv_shared_layers=",
@@ -21,7 +21,6 @@ _SIGNS = {
     "learnt positions": r"^n_positions=|^position_embedding_type=absolute",
     "LayerNorm": r"^layer_norm_eps",
     "attention and MLP side by side": r"^(use_parallel_residual|parallel_attn)=",
-    "routing by a sigmoid": r"^scoring_func=sigmoid",
     "its own code": r"^auto_map=",
 }
 

@@ -6,8 +6,11 @@ from common.config.build import assemble, load_config
 from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.model.families import FAMILIES, beyond_transformers, from_hf_config, to_hf_config
+from common.model.table import parameters
 
 REFERENCE = load_config("llama_1b_32k")
+LATENT = {"model.kv_latent": 8, "model.head_dim": 16, "model.rope_dim": 4, "model.n_kv_heads": 0}
+SIGMOID = {"model.n_experts": 4, "model.routing": "sigmoid"}
 DESCRIPTION = to_hf_config(REFERENCE.model, REFERENCE.rope, 32768)
 
 
@@ -56,7 +59,11 @@ def settings_of_file(**content):
     ("content", "words"),
     [
         ({"model_type": "gemma2", "attn_logit_softcapping": 50.0}, "'gemma2', and it needs softcapping.*llama, qwen3"),
-        ({"model_type": "other", "text_config": {"kv_lora_rank": 8, "mamba_d_state": 4}}, "Mamba.*latent attention"),
+        ({"model_type": "other", "text_config": {"kv_lora_rank": 8, "mamba_d_state": 4}}, r"Mamba layers \S+ which"),
+        ({"model_type": "deepseek_v3", "rope_interleave": False}, "rope_interleave"),
+        ({"model_type": "deepseek_v3", "attention_bias": True}, "attention_bias"),
+        ({"model_type": "deepseek_v3", "scoring_func": "softmax"}, "scoring_func"),
+        ({"model_type": "deepseek_v3", "rope_scaling": {"type": "linear", "factor": 2, "mscale_all_dim": 1}}, "mscale"),
         ({"model_type": "gemma3_text", "final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ({"model_type": "gemma3_text", "hidden_activation": "gelu"}, "hidden_activation"),
@@ -69,7 +76,7 @@ def settings_of_file(**content):
         ({"model_type": "granitemoehybrid", "layer_types": ["attention"] * 4}, "experts"),
         ({"model_type": "gpt_oss", "swiglu_alpha": 1.0}, "swiglu_alpha"),
         ({"model_type": "gpt_oss", "quantization_config": {"quant_method": "gptq"}}, "gptq"),
-        ({"model_type": "qwen3_5", "quantization_config": {"quant_method": "fp8"}}, "unquantised release"),
+        ({"model_type": "qwen3_5", "quantization_config": {"quant_method": "awq"}}, "unquantised release"),
         ({"model_type": "qwen3_5_text", "output_gate_type": "sigmoid"}, "output_gate_type"),
         ({"model_type": "qwen3_next", "layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
     ],
@@ -153,6 +160,11 @@ def test_a_model_from_scratch_is_the_first_family_that_fits_and_comes_back_the_s
         ("qwen3_5_text", {"model.delta_layers": "1,0", "model.qk_norm": True}, "model.attention_gate"),
         ("qwen3_next", {"model.delta_layers": "1"}, "model.delta_packing"),
         ("qwen3_next", {"model.delta_layers": "1", "model.delta_packing": "by_head"}, None),
+        ("deepseek_v3", {"model.head_dim": 16, "model.rope_dim": 4}, "model.kv_latent"),
+        ("deepseek_v3", LATENT | {"model.routed_scale": 2}, None),
+        ("deepseek_v3", LATENT | SIGMOID | {"model.expert_layers": "1,0"}, "model.expert_layers"),
+        ("deepseek_v3", LATENT | {"model.n_experts": 4}, "model.routing"),
+        ("mixtral", SIGMOID, "model.routing"),
         ("mixtral", {}, "model.n_experts"),
         ("mixtral", {"model.n_experts": 4, "model.expert_hidden": 8}, None),
         ("mixtral", {"model.n_experts": 4, "model.expert_layers": "0,1"}, "model.expert_layers"),
@@ -161,6 +173,25 @@ def test_a_model_from_scratch_is_the_first_family_that_fits_and_comes_back_the_s
 )
 def test_a_family_lacks_only_what_would_compute_differently(family, settings, key):
     assert FAMILIES[family].lacks(load_config(None, settings).model) == key
+
+
+def test_deepseek_as_published_has_its_published_size_and_exports_without_its_code_or_its_packing():
+    sizes = {"hidden_size": 7168, "num_hidden_layers": 61, "num_attention_heads": 128, "intermediate_size": 18432}
+    yarn = {"type": "yarn", "factor": 40, "mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32, "beta_slow": 1}
+    content = sizes | {
+        "model_type": "deepseek_v3",
+        "vocab_size": 129_280,
+        "rope_scaling": yarn | {"original_max_position_embeddings": 4096},
+        "auto_map": {"AutoConfig": "configuration_deepseek.DeepseekV3Config"},
+        "quantization_config": {"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [128, 128]},
+        **{"ep_size": 1, "moe_layer_freq": 1, "num_nextn_predict_layers": 1, "attention_dropout": 0.0},
+        **{"topk_method": "noaux_tc", "scoring_func": "sigmoid", "seq_aux": True, "aux_loss_alpha": 0.001},
+    }
+    config = assemble(from_hf_config(content, "here"))
+    assert sum(entry.size for entry in parameters(config.model)) == 671_026_419_200
+    written = to_hf_config(config.model, config.rope, 163_840, source=content)
+    assert written["num_nextn_predict_layers"] == 1 and not {"auto_map", "quantization_config"} & written.keys()
+    assert assemble(from_hf_config(written, "here")) == config
 
 
 def test_every_family_lacks_a_key_that_it_has_never_heard_of():
