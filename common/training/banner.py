@@ -205,7 +205,7 @@ def _stages(config: Config, layout: Layout) -> list[str]:
     if layout.pp == 1:
         return []
     spans = ((stage.layers[0], stage.layers[-1]) for stage in stages_of(config))
-    layers = ", ".join(f"{first} to {last}" if first < last else str(first) for first, last in spans)
+    layers = " | ".join(f"{first} to {last}" if first < last else str(first) for first, last in spans)
     idle = bubble(layout.pp, layout.micro_batches(config.train))
     return [f"layers {layers}; stages of equal cost would each be idle for {idle:.0%} of a step"]
 
