@@ -43,6 +43,7 @@ _IN_ANY_COMBINATION = (
     *("activation", "clamp_limit", "n_experts", "expert_layers", "normalize_choices"),
     *("rope_dim", "attention_gate", "shared_expert_hidden", "shared_expert_gate", "delta_layers", "delta_packing"),
     *("delta_key_heads", "delta_value_heads", "delta_key_dim", "delta_value_dim", "delta_conv"),
+    *("kv_latent", "q_latent", "value_dim", "routing", "expert_groups", "groups_per_token", "routed_scale"),
 )
 
 

@@ -79,7 +79,19 @@ QWEN3_5 = {
 }
 BY_HEAD = {"model.delta_packing": "by_head"}
 SHARED_EXPERT = {"model.shared_expert_hidden": 17, "model.shared_expert_gate": True}
-EVERY_TARGET = {"lora.targets": get_args(Target)}
+LATENT = LLAMA | {"model.n_kv_heads": 6, "model.kv_latent": 9, "model.rope_dim": 6, "model.value_dim": 5}
+GROUPED = EXPERTS | {
+    "model.routing": "sigmoid",
+    "model.n_experts": 12,
+    "model.expert_groups": 4,
+    "model.groups_per_token": 2,
+    "model.experts_per_token": 3,
+    "model.routed_scale": 2.5,
+}
+DEEPSEEK = LATENT | GROUPED | YARN | {"model.q_latent": 11, "rope.mscale": 1.5, "rope.mscale_all_dim": 0.7}
+EVERY_PROJECTION = {"lora.targets": tuple(name for name in get_args(Target) if name != "experts")}
+ON_EXPERTS_TOO = LORA | {"lora.targets": get_args(Target), "lora.dropout": 0}
+TWO_STAGES = {"parallel.pp": 2}
 
 STEP = between("ring", "update")
 BACKWARD = ("gradients", "update")
@@ -169,12 +181,13 @@ def _tuning_cases() -> list[Case]:
     lora_ring = settings("fp64", LORA, BY_DOCUMENTS, {"speed.loss_chunk_tokens": 5}, dp=2, cp=2, micro_batches=2)
     lora_fsdp = settings("bf16", some, FSDP, SELECTIVE, ULYSSES, cp=2, micro_batches=2)
     frozen = settings("fp64", by_name, FSDP, FULL, ALLGATHER, {"speed.loss_chunk_tokens": 5}, cp=2)
-    run = settings("fp64", some, FSDP, TIED, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    short = {"train.steps": 6, "schedule.warmup_steps": 2}
+    run = settings("fp64", some, FSDP, TIED, TWO_STAGES, short, cp=2, micro_batches=2)
     return [
         Case("lora_few_targets_dp2_cp2", lora_ring, between("start", "update"), few_targets=True),
         Case("lora_bf16_fsdp", lora_fsdp, ("gradients",), few_targets=True),
         Case("frozen_by_name_fsdp", frozen, ("loss", *BACKWARD), few_targets=True),
-        Case("run_lora", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
+        Case("run_lora_pp2", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.pp": 1}),
     ]
 
 
@@ -201,14 +214,15 @@ def _window_cases() -> list[Case]:
 def _recipe_cases() -> list[Case]:
     z_loss, offload = {"loss.z_weight": 0.05}, OFFLOADS | {"model.n_layers": 4}
     scaled = {"model.init_std": 0.05, "model.init_depth_scaling": True}
-    run = settings("fp64", MUON, UNSHARDED, {"train.steps": 12, "schedule.warmup_steps": 2}, cp=2)
+    short = {"train.steps": 4, "schedule.warmup_steps": 1}
+    run = settings("fp64", MUON, TIED, {"parallel.pp": 3, "model.n_layers": 3}, short, micro_batches=4)
     ring3 = settings("fp64", QWEN3_5, {"model.delta_conv": 2}, MUON, z_loss, scaled, cp=3)
     return [
         Case("muon_z_loss_ring3", ring3, ("start", *BACKWARD), few_targets=True),
         Case("muon_offload_fsdp", settings("fp64", MUON, offload, FSDP, IN_PAIRS, dp=2, cp=2), BACKWARD),
         Case("offload_alone", settings("fp64", offload), BACKWARD),  # the gradients' sums are on the host too
         Case("muon_bf16", settings("bf16", MUON), ("update",)),
-        Case("run_muon", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
+        Case("run_muon_pp3", run, WHOLE_RUN, takeover=TWO_STAGES),
     ]
 
 
@@ -219,12 +233,14 @@ def _split_cases() -> list[Case]:
     extras = BIASES | {"model.windows": (9, 0), "model.rope_layers": (True, False), "loss.z_weight": 0.05}
     some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
-    in_chunks = settings("fp64", EXPERTS, ep2, MLP_CHUNKS, SELECTIVE, cp=2)
+    dense_first = {"model.expert_layers": (False, True), "model.shared_expert_hidden": 17}
+    deepseek = settings("fp64", DEEPSEEK, dense_first, ON_EXPERTS_TOO, MUON, ep2, tp2, MLP_CHUNKS, SELECTIVE, cp=2)
+    fsdp = settings("fp32", LATENT, GROUPED, aligned, FSDP, FULL, cp=2, micro_batches=2)
     whole = ("start", "loss", *BACKWARD)
-    adapted = QWEN3_5 | LORA | EVERY_TARGET
+    adapted = QWEN3_5 | LORA | EVERY_PROJECTION
     two_groups = {"data.seq_len": 1040, "train.micro_batch_size": 1, "speed.loss_chunk_tokens": None}  # on each rank
     qwen3_next = settings("fp64", adapted, BY_HEAD, EXPERTS, SHARED_EXPERT, two_groups, DOCUMENTS, tp2, cp=2)
-    ep4_muon = settings("fp64", EXPERTS, SHARED_EXPERT, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2)
+    ep4_muon = settings("fp64", DEEPSEEK, SHARED_EXPERT, ep4, PIECES, MUON, IN_PAIRS, SELECTIVE, dp=2, cp=2)
     lora = settings("fp64", tp2, PIECES, adapted, MUON, ONE_KV_HEAD, BY_DOCUMENTS, UNSHARDED, MLP_CHUNKS, FULL, cp=2)
     olmo = settings("fp64", OLMO, GRANITE, SINKS, tp3, ULYSSES, FSDP, SELECTIVE, DOCUMENTS, cp=2)  # 2 KV heads
     both = settings(
@@ -237,10 +253,10 @@ def _split_cases() -> list[Case]:
         Case("tp2_lora_ring", lora, BACKWARD),
         Case("qwen3_next_lora_long", qwen3_next, ("gradients",)),
         Case("tp2_fp8", settings("bf16", tp2, PIECES, FP8), ("gradients",)),
-        Case("experts_fsdp", settings("fp32", EXPERTS, aligned, FSDP, FULL, cp=2, micro_batches=2), whole, padded=True),
+        Case("experts_fsdp", fsdp, whole, padded=True),
         Case("experts_ep4_muon", ep4_muon, whole),
         Case("gpt_oss_ep2_tp2", both, BACKWARD, padded=True),
-        Case("experts_chunks", in_chunks, ("gradients",), padded=True),
+        Case("deepseek_lora_ep2_tp2", deepseek, BACKWARD, padded=True),
         Case("experts_fp8", settings("bf16", EXPERTS, ALL_CHOSEN, FP8, ep2, dp=2), ("gradients",)),
         Case("run_experts", run, WHOLE_RUN, takeover={"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}),
     ]
@@ -262,15 +278,16 @@ def _objective_cases() -> list[Case]:
     balanced = settings("fp64", dpo, BY_DOCUMENTS, z_loss, small_chunks, cp=3, micro_batches=3)
     larger = distilling(vocab_size=73, windows=(0, 7)) | {"distill.context": 19}
     smaller = distilling(vocab_size=59, tie_embeddings=True)
-    taught_in_ring = settings("fp64", larger, BY_DOCUMENTS, z_loss, cp=2, micro_batches=2)
+    uneven = TWO_STAGES | TIED | {"model.n_layers": 3}
+    taught_in_ring = settings("fp64", larger, BY_DOCUMENTS, z_loss, uneven, BITING_CLIP, cp=2, micro_batches=3)
     taught_under_tp = settings("fp64", smaller, tp2, FSDP, small_chunks, dp=2)
     gathered = settings("fp64", ipo, adapters, tp2, ALLGATHER, FOUR_ROWS, cp=2)
     run = settings("fp64", dpo, adapters, {"lora.targets": ("v", "up")}, short_run, cp=2)
     return [
         Case("dpo_balanced_ring3", balanced, ("loss", *BACKWARD)),
         Case("ipo_lora_tp2_allgather", gathered, ("gradients",)),
-        Case("dpo_windows", settings("fp64", dpo, prompts_twice, FSDP, dp=2), ("gradients",)),
-        Case("distill_documents_ring2", taught_in_ring, ("gradients",)),
+        Case("dpo_windows_pp2", settings("fp64", dpo, prompts_twice, FSDP, TWO_STAGES, dp=2), ("gradients",)),
+        Case("distill_ring2_pp2", taught_in_ring, ("loss", *BACKWARD)),
         Case("distill_tp2_fsdp", taught_under_tp, ("gradients",), few_targets=True),
         Case("run_dpo_lora", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
         Case("run_distill", settings("fp64", smaller, short_run), ("training",)),
@@ -324,6 +341,10 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
     qwen = QWEN3_5 | {"model.delta_key_dim": 128, "model.delta_value_dim": 128, "model.rope_dim": 32}
     qwen |= experts | ALL_CHOSEN | SHARED_EXPERT | {"model.shared_expert_hidden": longest // 256}
     two_groups = {"data.seq_len": longest // 8}
+    deepseek = DEEPSEEK | ON_EXPERTS_TOO | {"model.expert_hidden": longest // 256, "model.n_kv_heads": 12}
+    deepseek |= {"model.head_dim": 192, "model.rope_dim": 64, "model.value_dim": 128}
+    deepseek |= {"model.kv_latent": 64, "model.q_latent": 96}
+    deepseek |= {"model.n_experts": 4, "model.expert_groups": 2} | ALL_CHOSEN
     sizes = {"d_model": 256, "n_layers": 1, "n_heads": 4, "n_kv_heads": 2, "ffn_hidden": 512, "vocab_size": 73}
     teacher: Settings = {"distill.teacher": "seeded", "distill.model": sizes}
     return [
@@ -338,6 +359,7 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("gpu_experts", settings("bf16", base, experts, compiled), ("gradients",)),
         Case("gpu_families", settings("bf16", base, experts, ALL_CHOSEN, parts, compiled), ("gradients",)),
         Case("gpu_delta_net", settings("bf16", base, qwen, two_groups, DOCUMENTS, compiled), ("gradients",)),
+        Case("gpu_deepseek_lora", settings("bf16", base, deepseek, compiled), ("gradients",)),
         Case("gpu_muon_offload", settings("bf16", base, MUON, OFFLOADS, compiled), ("gradients", "update")),
         Case("gpu_pairs", settings("bf16", base, DOCUMENTS, {"data.pairs": True}, compiled), ("gradients",)),
         Case("gpu_teacher", settings("bf16", base, teacher, compiled), ("gradients",)),
@@ -353,6 +375,7 @@ def gpu_cases(device: str = "cuda", longest: int = 32768) -> list[Case]:
         Case("nccl_allgather", settings("fp32", base, ALLGATHER, cp=2), ("ring", "gradients")),
         Case("nccl_tp2", settings("bf16", base, PIECES, {"parallel.tp": 2}), ("gradients",)),
         Case("nccl_ep2", settings("fp32", base, experts, PIECES, {"parallel.ep": 2}, cp=2), ("gradients",)),
+        Case("nccl_pp2", settings("bf16", base, TWO_STAGES, TIED, micro_batches=4), ("loss", *BACKWARD)),
         Case("nccl_dp2_cp2", settings("fp32", base, dp=2, cp=2), ("ring", "gradients", "update")),
     ]
 

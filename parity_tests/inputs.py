@@ -200,7 +200,8 @@ def _optimizer(case: Case, generator: np.random.Generator) -> Tensors:
     """
     state = {"lr": np.array(0.125), "steps": np.array(49)}
     for entry in trained(case.config.model):
-        size = 0.0 if case.zero_gradients else 2.0**-9
+        never_had_gradient = case.zero_gradients or entry.leaf == "router_correction"
+        size = 0.0 if never_had_gradient else 2.0**-9
         state[f"exp_avg.{entry.name}"] = _normal(generator, entry.shape, size)
         state[f"exp_avg_sq.{entry.name}"] = np.square(_normal(generator, entry.shape, size / 8, mean=size))
     return state

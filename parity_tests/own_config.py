@@ -73,6 +73,8 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     }
     # These two compare whole heads and whole blocks, which a rank of tp, or a block with experts, does not give.
     apart = {"ring", "block"} if config.parallel.tp > 1 else {"block"} if config.model.n_experts else set()
+    if config.parallel.pp > 1:  # these reach into one set of programs, and each stage has its own
+        apart |= {"rope", "linear", "ring", "block"}
     to_store = [one.model for one in (config if config.lora.rank else None, teacher) if one]
     if any(map(beyond_transformers, to_store)):  # a run reads its base and its teacher from folders
         apart |= {"training", "handover"}
@@ -82,7 +84,7 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
         cases.append(
             Case(f"own_{precision}", settings | {"precision.compute": precision}, levels, fp64_twin="own_fp64")
         )
-    if config.data.seq_len < asked.data.seq_len:
+    if config.data.seq_len < asked.data.seq_len or "rope" in apart:
         whole_length = settings | exact | _one_row(asked)
         cases.append(replace(cases[0], name="own_rope_whole_length", settings=whole_length, levels=("rope",)))
     return cases, _told(kept, {name: value for name, value in changes.items() if "schedule." not in name})
@@ -142,7 +144,7 @@ def _made_small(settings: Settings, flags: Settings, on_gpu: bool) -> Settings:
     if not {"schedule.decay_steps", "schedule.decay_fraction"} & set(flags):
         small["schedule.decay_steps"] = steps // 2
     if _size(model) > _LARGE_MODEL:
-        small["model.n_layers"] = min(model.n_layers, _LAYERS)
+        small["model.n_layers"] = min(model.n_layers, max(_LAYERS, parallel.pp))
         small["model.vocab_size"] = min(model.vocab_size, _VOCABULARY)
     small |= _small_patterns(config, (small | flags).get("model.n_layers", model.n_layers), length)
     vocabulary = (small | flags).get("model.vocab_size", model.vocab_size)
@@ -174,7 +176,8 @@ def _small_teacher(config: Config, teacher: ModelConfig, vocabulary: int, length
     distill, small = config.distill, Settings()
     if max(_size(config.model), _size(teacher)) > _LARGE_MODEL:
         more = min(max(teacher.vocab_size - config.model.vocab_size, -_MOST_UNSHARED_IDS), _MOST_UNSHARED_IDS)
-        sizes = {"n_layers": min(teacher.n_layers, _LAYERS), "vocab_size": max(2, vocabulary + more)}
+        layers = min(teacher.n_layers, max(_LAYERS, config.parallel.pp))
+        sizes = {"n_layers": layers, "vocab_size": max(2, vocabulary + more)}
         small["distill.model"] = Table((distill.model or {}) | sizes)
     if distill.context and length < config.data.seq_len:
         small["distill.context"] = max(1, distill.context * length // config.data.seq_len)
@@ -188,7 +191,7 @@ def _size(model: ModelConfig) -> int:
 def _one_row(config: Config) -> Settings:
     length = min(config.data.seq_len, _LONGEST_ROPE)
     mesh = {"parallel.dp": 1, "parallel.cp": 1, "parallel.shard_size": None, "parallel.all_to_all_size": None}
-    mesh |= {"parallel.tp": 1, "parallel.ep": 1}
+    mesh |= {"parallel.tp": 1, "parallel.ep": 1, "parallel.pp": 1}
     return mesh | {"data.seq_len": length, "train.global_batch_tokens": length, "train.micro_batch_size": 1}
 
 

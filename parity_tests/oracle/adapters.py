@@ -1,7 +1,6 @@
 """LoRA as its paper writes it, hooked onto a network."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,20 +10,31 @@ from parity_tests.oracle.modules import Leaves, leaves_of
 
 
 def add_adapters(network: Any, settings: Settings, dropped: Callable[[str, torch.Tensor], torch.Tensor]) -> Leaves:
-    """Each target's output gains B A x alpha / rank. Of the experts, only a shared one gets any."""
+    """Each target's output gains B A x alpha / rank. A shared expert counts as an MLP."""
     rank, leaves = settings["lora.rank"], Leaves()
-    for index, layer in enumerate(network.layers if rank else ()):
+
+    def adapt(prefix: str, *linears: Any) -> None:
+        """These have one A between them."""
         scale = (settings["lora.alpha"] or 2 * rank) / rank
-        for name, linear in list(layer.named_modules()):
-            target = name.rpartition(".")[2].removesuffix("_proj")
-            if target in settings["lora.targets"] and ".experts." not in name:
-                prefix = f"layers.{index}.lora_{'shared_' * ('.shared.' in name)}{target}"
-                linear.a = torch.nn.Linear(linear.in_features, rank, bias=False)
-                linear.b = torch.nn.Linear(rank, linear.out_features, bias=False)
-                leaves |= {f"{prefix}_a": [linear.a.weight], f"{prefix}_b": [linear.b.weight]}
-                drop = partial(dropped, f"{prefix}_a")
-                linear.a.register_forward_pre_hook(lambda _, inputs, drop=drop: drop(*inputs))
-                linear.register_forward_hook(lambda own, inputs, y, scale=scale: y + own.b(own.a(*inputs)) * scale)
+        a = torch.nn.Linear(linears[0].in_features, rank, bias=False)
+        a.register_forward_pre_hook(lambda _, inputs: dropped(f"{prefix}_a", *inputs))
+        leaves.setdefault(f"{prefix}_a", []).append(a.weight)
+        for linear in linears:
+            linear.a, linear.b = a, torch.nn.Linear(rank, linear.out_features, bias=False)
+            leaves.setdefault(f"{prefix}_b", []).append(linear.b.weight)
+            linear.register_forward_hook(lambda own, inputs, y: y + own.b(own.a(*inputs)) * scale)
+
+    for index, layer in enumerate(network.layers if rank else ()):
+        for name, module in list(layer.named_modules()):
+            target = name.rpartition(".")[2].removesuffix("_with_mqa").removesuffix("_proj")
+            if target not in settings["lora.targets"] or ".experts." in name:
+                continue
+            if target != "experts":
+                adapt(f"layers.{index}.lora_{'shared_' * ('.shared.' in name)}{target}", module)
+                continue
+            for expert in module:
+                adapt(f"layers.{index}.lora_experts_gate_up", expert.gate_proj, expert.up_proj)
+                adapt(f"layers.{index}.lora_experts_down", expert.down_proj)
     return leaves
 
 

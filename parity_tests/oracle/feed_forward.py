@@ -27,7 +27,7 @@ class Mlp(torch.nn.Module):
 
 
 class Mixture(torch.nn.Module):
-    """`logits` are the router's in the last forward pass."""
+    """`choices` and `probabilities` are the router's in the last forward pass."""
 
     def __init__(self, settings: Settings) -> None:
         super().__init__()
@@ -35,6 +35,7 @@ class Mixture(torch.nn.Module):
         count, bias = settings["model.n_experts"], "experts" in settings["model.biases"]
         width = settings["model.expert_hidden"] or settings["model.ffn_hidden"]
         self.router = Linear(settings["model.d_model"], count, bias)
+        self.correction = torch.nn.Parameter(torch.zeros(count)) if settings["model.routing"] == "sigmoid" else None
         self._experts = [Mlp(settings, width, bias) for _ in range(count)]
         self.experts = torch.nn.ModuleList(self._experts)
         shared_width = settings["model.shared_expert_hidden"]
@@ -46,13 +47,27 @@ class Mixture(torch.nn.Module):
         stacked = {f"experts_{leaf}": [x for leaves in by_expert for x in leaves[leaf]] for leaf in by_expert[0]}
         shared = {f"shared_{leaf}": x for leaf, x in self.shared.leaves().items()} if self.shared else {}
         share = leaves_of(shared_share=[self.share]) if self.share else {}
-        return leaves_of(router=[self.router]) | stacked | shared | share
+        correction: Leaves = {} if self.correction is None else {"router_correction": [self.correction]}
+        return leaves_of(router=[self.router]) | correction | stacked | shared | share
+
+    def _ranking(self, scores: torch.Tensor) -> torch.Tensor:
+        """A group is as good as its best two experts. Only the choice sees the correction."""
+        if self.correction is None:
+            return scores
+        groups = (scores + self.correction).chunk(self._settings["model.expert_groups"], dim=-1)
+        merits = torch.stack([group.sort().values[..., -2:].sum(dim=-1) for group in groups], dim=-1)
+        places = merits.argsort(descending=True).argsort().repeat_interleave(groups[0].shape[-1], dim=-1)
+        return torch.cat(groups, dim=-1).masked_fill(places >= self._settings["model.groups_per_token"], -torch.inf)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
-        self.logits = self.router(x)
-        shares, choices = self.logits.softmax(dim=-1, dtype=x.dtype).topk(self._settings["model.experts_per_token"])
+        logits = self.router(x).to(x.dtype)
+        scores = logits.softmax(dim=-1) if self.correction is None else logits.sigmoid()
+        self.probabilities = scores / scores.sum(dim=-1, keepdim=True)
+        self.choices = choices = self._ranking(scores).topk(self._settings["model.experts_per_token"]).indices
+        shares = scores.gather(-1, choices)
         if self._settings["model.normalize_choices"]:
             shares = shares / shares.sum(dim=-1, keepdim=True)
+        shares = shares * self._settings["model.routed_scale"]
         mixed = torch.zeros_like(x)
         for index in choices.unique().tolist():
             row, token, place = torch.where(choices == index)

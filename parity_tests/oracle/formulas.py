@@ -113,12 +113,11 @@ def attention(heads: Tensors, tokens: np.ndarray, settings: Settings, dtype: tor
     return {name: x.double().cpu().numpy() for name, x in found.items()}
 
 
-def balance_by_sequence(logits: torch.Tensor, settings: Settings) -> torch.Tensor:
-    """From one router's logits, [rows, tokens, experts]."""
-    experts = logits.shape[-1]
-    chosen = torch.nn.functional.one_hot(logits.topk(settings["model.experts_per_token"]).indices, experts)
-    shares = chosen.to(logits.dtype).mean(dim=(1, 2))
-    return settings["loss.balance_weight"] * experts * (shares * logits.softmax(dim=-1).mean(dim=1)).sum(dim=-1)
+def balance_of_sequence(choices: torch.Tensor, probabilities: torch.Tensor, settings: Settings) -> torch.Tensor:
+    """At one router. Each argument has a row for each token."""
+    experts = probabilities.shape[-1]
+    shares = torch.nn.functional.one_hot(choices, experts).to(probabilities.dtype).mean(dim=(0, 1))
+    return settings["loss.balance_weight"] * experts * (shares * probabilities.mean(dim=0)).sum()
 
 
 def teachers_weight(inputs: torch.Tensor, settings: Settings) -> torch.Tensor:
@@ -182,7 +181,11 @@ def _projections(name: str, stacked: np.ndarray, settings: Settings) -> list[np.
         "delta_in": delta if settings["model.delta_packing"] == "apart" else delta[3:4],
         "lora_in_qkv_b": delta[:2],
     }
-    edges |= {"experts_gate_up": 2 * settings["model.n_experts"], "experts_down": settings["model.n_experts"]}
+    edges |= {"latent_in": [settings["model.q_latent"]] if settings["model.q_latent"] else 1}
+    experts = settings["model.n_experts"]
+    edges |= dict.fromkeys(("experts_gate_up", "lora_experts_gate_up_b"), 2 * experts)
+    edges |= dict.fromkeys(("experts_down", "lora_experts_down_a", "lora_experts_down_b"), experts)
+    edges |= {"lora_experts_gate_up_a": experts}
     return np.split(stacked, edges.get(name.rpartition(".")[2], 1))
 
 

@@ -10,7 +10,7 @@ from parity_tests.oracle.adapters import add_adapters, add_token_rows
 from parity_tests.oracle.formulas import (
     RoundedProduct,
     Settings,
-    balance_by_sequence,
+    balance_of_sequence,
     dropout_mask,
     softened_divergence,
     teachers_weight,
@@ -21,8 +21,9 @@ from parity_tests.oracle.network import Network
 from parity_tests.records import Tensors
 
 _SCORES_AT_ONCE = 2**24
-_PROJECTIONS = {"qkv": "q k v in_qkv in_z in_b in_a in_qkvz in_ba", "wo": "o out", "mlp": "gate up down"}
+_PROJECTIONS = {"qkv": "q k v q_a q_b kv_b in_qkv in_z in_b in_a in_qkvz in_ba", "wo": "o out", "mlp": "gate up down"}
 _GROUPS = {"head": "head"} | {f"{name}_proj": group for group, names in _PROJECTIONS.items() for name in names.split()}
+_GROUPS |= {"kv_a_proj_with_mqa": "qkv"}
 
 
 class Model:
@@ -118,11 +119,13 @@ class Model:
             losses.append(entropy)
             for name, term in terms.items():
                 self.extra_terms[name] += term.sum().item() / counted.sum()
-            routers = self._network.router_logits()
+            routers = self._network.mixtures()
             balance = sum(
-                balance_by_sequence(of_row[None, :length], self._settings).sum()
-                for logits in routers
-                for of_row, length in zip(logits, filled[first:], strict=False)
+                balance_of_sequence(choices[:length], probabilities[:length], self._settings)
+                for router in routers
+                for choices, probabilities, length in zip(
+                    router.choices, router.probabilities, filled[first:], strict=False
+                )
                 if length
             ) / max(1, len(routers) * int(np.count_nonzero(filled)))
             self.extra_terms["balance_loss"] += float(torch.as_tensor(balance).detach())
@@ -138,7 +141,7 @@ class Model:
 
 
 def _gradient_of(parameter: torch.Tensor) -> torch.Tensor:
-    """An expert that no token chose has none."""
+    """An expert that no token chose has none, and nor has a router's correction."""
     return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
 
 

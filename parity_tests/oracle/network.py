@@ -6,14 +6,16 @@ from transformers.models.llama.modeling_llama import LlamaRMSNorm
 from parity_tests.oracle.delta_net import DeltaNet
 from parity_tests.oracle.feed_forward import Mixture, Mlp
 from parity_tests.oracle.formulas import Settings, of_layer
-from parity_tests.oracle.mixers import Attention
+from parity_tests.oracle.mixers import Attention, LatentAttention
 from parity_tests.oracle.modules import Leaves, leaves_of
 
 
 class Branch(torch.nn.Module):
     """What a part adds to the stream. Its norms stand as in Llama (pre), OLMo 2 (post) or Gemma 3 (both)."""
 
-    def __init__(self, name: str, part: Attention | DeltaNet | Mlp | Mixture, settings: Settings) -> None:
+    def __init__(
+        self, name: str, part: Attention | LatentAttention | DeltaNet | Mlp | Mixture, settings: Settings
+    ) -> None:
         super().__init__()
         self._name, self._scale = name, settings["model.residual_scale"]
         self.part = part
@@ -38,7 +40,8 @@ class Layer(torch.nn.Module):
         else:
             ffn = Mlp(settings, settings["model.ffn_hidden"], "mlp" in settings["model.biases"])
         is_recurrent = of_layer(index, settings["model.delta_layers"], False)
-        self.attention = Branch("attn", DeltaNet(settings) if is_recurrent else Attention(index, settings), settings)
+        attention = LatentAttention if settings["model.kv_latent"] else Attention
+        self.attention = Branch("attn", DeltaNet(settings) if is_recurrent else attention(index, settings), settings)
         self.mlp = Branch("mlp", ffn, settings)
 
     def forward(self, x: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
@@ -65,9 +68,8 @@ class Network(torch.nn.Module):
             leaves |= {f"layers.{index}.{leaf}": tensors for leaf, tensors in own.items()}
         return leaves
 
-    def router_logits(self) -> list[torch.Tensor]:
-        """Of the last forward pass."""
-        return [module.logits for module in self.modules() if isinstance(module, Mixture)]
+    def mixtures(self) -> list[Mixture]:
+        return [module for module in self.modules() if isinstance(module, Mixture)]
 
     def forward(self, tokens: torch.Tensor, seen: torch.Tensor) -> torch.Tensor:
         x = self.embed(tokens) * self._settings["model.embedding_scale"]

@@ -28,7 +28,7 @@ from jax_impl.backend import JaxBackend
 from jax_impl.linear import Arrays, Weights
 from jax_impl.loops import Layer, Stack
 from jax_impl.products import widen
-from jax_impl.step import BY_RANK, first_of
+from jax_impl.step import BY_RANK, Programs, first_of
 from parity_tests.records import Tensors
 
 
@@ -37,8 +37,12 @@ class Probe:
 
     def __init__(self, backend: JaxBackend, setup: Setup) -> None:
         self._backend, self._config, self._layout = backend, setup.config, setup.layout
-        self._programs = backend.programs
         self._precision = Precision.of(setup.config.precision, backend.platform.device)
+
+    @property
+    def _programs(self) -> Programs:
+        """Under `parallel.pp` each stage has its own, so the levels that need them are left out."""
+        return self._backend.programs
 
     def _on_every_rank(self, rank_main: Callable[..., Any], *by_rank: Any, masters: Any = None) -> Any:
         """`rank_main` is given this rank's part of each array, after its shard of `masters` if there are any."""

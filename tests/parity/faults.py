@@ -17,7 +17,7 @@ from parity_tests.processes import import_party, run_task
 FAULTS = {}
 SHORT_RUN = {"train.steps": 12, "schedule.warmup_steps": 2, "schedule.decay_fraction": 0.5, "parallel.cp": 1}
 ONE_LAYER = {"model.n_layers": 1}
-ONE_RANK = ONE_LAYER | {"parallel.cp": 1, "parallel.tp": 1}  # the least to compile
+ONE_RANK = ONE_LAYER | {"parallel.cp": 1, "parallel.tp": 1, "parallel.pp": 1}  # the least to compile
 
 
 @dataclass(frozen=True)
@@ -338,7 +338,7 @@ def matmul_precision_left_alone(patch):
         import_module("jax").config.update("jax_default_matmul_precision", None)
         return joined
 
-    wrap(patch, "jax_impl.backend:join", join)
+    wrap(patch, "jax_impl.parallel.mesh:join", join)
 
 
 @fault("jax", "fp8_in_fp32", "linear", lowest="linear", tensor="qkv dx")
@@ -438,7 +438,7 @@ def ipo_sums_over_an_answer(patch):
     wrap(patch, "common.step.preference:Preference.extras", lambda real, ipo, x: real(replace(ipo, kind="dpo"), x))
 
 
-@fault_in_each("distill_documents_ring2", "gradients", tensor="distill_loss", settings=ONE_RANK)
+@fault_in_each("distill_ring2_pp2", "gradients", tensor="distill_loss", settings=ONE_RANK)
 def divergence_is_the_wrong_way_round(patch, backend):
     def divergence(real, logits, teacher, *args):
         swapped = copy(logits)
@@ -448,9 +448,7 @@ def divergence_is_the_wrong_way_round(patch, backend):
     wrap(patch, f"{backend}_impl.loss:Logits.divergence", divergence)
 
 
-@fault(
-    "common", "distill_documents_ring2", "gradients", "gradients", ("torch",), tensor="distill_loss", settings=ONE_RANK
-)
+@fault("common", "distill_ring2_pp2", "gradients", "gradients", ("torch",), tensor="distill_loss", settings=ONE_RANK)
 def squared_temperature_is_missing(patch):
     def terms(real, objective, *args):
         found = real(objective, *args)
@@ -459,7 +457,7 @@ def squared_temperature_is_missing(patch):
     wrap(patch, "common.step.distillation:Distillation.terms", terms)
 
 
-@fault_in_each("distill_documents_ring2", "gradients", tensor="distill_loss", settings=ONE_RANK)
+@fault_in_each("distill_ring2_pp2", "gradients", tensor="distill_loss", settings=ONE_RANK)
 def teacher_ignores_the_documents(patch, backend):
     def teach(real, programs, inputs, *args):
         return real(programs, inputs._replace(documents=None), *args)
@@ -517,6 +515,32 @@ def experts_are_not_clamped(patch):
         return real(gate, up, replace(model, clamp_limit=np.inf))
 
     wrap(patch, "torch_impl.experts:gated", gated)
+
+
+NO_SPLIT = {"parallel.cp": 1, "parallel.tp": 1, "parallel.ep": 1}
+
+
+@fault("torch", "deepseek_lora_ep2_tp2", "gradients", "gradients", tensor="loss", settings=NO_SPLIT)
+def correction_reaches_the_shares(patch):
+    def route(real, logits, model, is_real, correction):
+        choices, _, routing = real(logits, model, is_real, correction)
+        shares = (logits.sigmoid() + correction).flatten(0, 1).gather(-1, choices)
+        return choices, model.routed_scale * shares / shares.sum(dim=-1, keepdim=True), routing
+
+    wrap(patch, "torch_impl.experts:route", route)
+
+
+@fault("common", "distill_ring2_pp2", "gradients", "gradients", ("torch",), tensor="embed", settings=NO_SPLIT)
+def tied_gradients_are_not_summed_over_the_stages(patch):
+    patch.setattr("common.mesh.pipeline.Stage.shares", lambda *_: False)
+
+
+A_LAYER_A_STAGE = NO_SPLIT | {"parallel.dp": 1, "parallel.pp": 2}
+
+
+@fault("torch", "lora_few_targets_dp2_cp2", "gradients", "gradients", tensor="loss", settings=A_LAYER_A_STAGE)
+def dropout_counts_layers_within_a_stage(patch):
+    wrap(patch, "torch_impl.model:Context.in_layer", lambda real, context, layer: real(context, 0))
 
 
 def fault_in_spans(change):

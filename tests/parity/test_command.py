@@ -90,6 +90,7 @@ def test_every_preset_becomes_small_cases_with_its_own_heads_and_mesh(plenty_of_
     cases, _ = cases_for(read_config(preset), {}, on_gpu)
     config = cases[0].config
     left_out = {"ring", "block"} if asked.parallel.tp > 1 else {"block"} if asked.model.n_experts else set()
+    left_out |= {"rope", "linear", "ring", "block"} if asked.parallel.pp > 1 else set()
     assert (cases[0].precision, cases[0].levels) == ("fp64", tuple(level for level in LEVELS if level not in left_out))
     assert config.data.seq_len <= 256 and config.train.steps <= 20
     for name in ("model.d_model", "model.n_kv_heads", "parallel.cp", "parallel.cp_mode", "parallel.sharding"):
@@ -114,6 +115,13 @@ def test_a_model_made_smaller_keeps_both_kinds_of_layer_and_the_oracle_takes_any
     assert {"q", "in_qkv", "in_z", "out"} < set(case.config.lora.targets)
     assert (case.config.model.n_layers, case.config.model.windows, case.config.data.seq_len) == (2, (85, 0), 256)
     assert case.beyond_oracle is None
+
+
+def test_a_model_made_smaller_keeps_a_layer_for_each_stage_and_its_rope_is_checked_on_one(plenty_of_memory):
+    cases, _ = cases_for(read_config("llama_1b_32k") | {"parallel.pp": 3}, {}, on_gpu=False)
+    assert (cases[0].config.parallel.pp, cases[0].config.model.n_layers) == (3, 3)
+    assert cases[0].levels == ("norm", "kernel", "start", "loss", "gradients", "update", "training", "handover")
+    assert (cases[-1].config.parallel.pp, cases[-1].levels) == (1, ("rope",))
 
 
 def test_a_config_that_starts_from_a_model_checks_that_model(plenty_of_memory, tmp_path):
