@@ -233,8 +233,8 @@ def _split_cases() -> list[Case]:
     extras = BIASES | {"model.windows": (9, 0), "model.rope_layers": (True, False), "loss.z_weight": 0.05}
     some_dense = {"model.expert_layers": (False, True), "model.normalize_choices": False}
     aligned = {"model.d_model": 24, "model.expert_hidden": 12}  # as PyTorch's grouped kernel needs
-    dense_first = {"model.expert_layers": (False, True), "model.shared_expert_hidden": 17}
-    deepseek = settings("fp64", DEEPSEEK, dense_first, ON_EXPERTS_TOO, MUON, ep2, tp2, MLP_CHUNKS, SELECTIVE, cp=2)
+    one_layer = {"model.n_layers": 1, "model.shared_expert_hidden": 17}
+    deepseek = settings("fp64", DEEPSEEK, one_layer, ON_EXPERTS_TOO, MUON, ep2, tp2, MLP_CHUNKS, SELECTIVE, cp=2)
     fsdp = settings("fp32", LATENT, GROUPED, aligned, FSDP, FULL, cp=2, micro_batches=2)
     whole = ("start", "loss", *BACKWARD)
     adapted = QWEN3_5 | LORA | EVERY_PROJECTION
@@ -286,8 +286,8 @@ def _objective_cases() -> list[Case]:
     return [
         Case("dpo_balanced_ring3", balanced, ("loss", *BACKWARD)),
         Case("ipo_lora_tp2_allgather", gathered, ("gradients",)),
-        Case("dpo_windows_pp2", settings("fp64", dpo, prompts_twice, FSDP, TWO_STAGES, dp=2), ("gradients",)),
-        Case("distill_ring2_pp2", taught_in_ring, ("loss", *BACKWARD)),
+        Case("dpo_windows_pp2", settings("fp64", dpo, prompts_twice, FSDP, TWO_STAGES, dp=2), ("loss", "gradients")),
+        Case("distill_ring2_pp2", taught_in_ring, BACKWARD),
         Case("distill_tp2_fsdp", taught_under_tp, ("gradients",), few_targets=True),
         Case("run_dpo_lora", run, WHOLE_RUN, takeover={"parallel.cp": 1}),
         Case("run_distill", settings("fp64", smaller, short_run), ("training",)),

@@ -31,7 +31,7 @@ def source(stage, op):
 
 
 def runs_to_the_end(lists, may_pass):
-    """Each stage goes past an op once `may_pass(stage, places)`. Nothing takes that back, so one order speaks for all."""
+    """Each stage goes past an op once `may_pass(stage, places)`. Nothing undoes that, so one order speaks for all."""
     places = [0] * len(lists)
     while ready := [stage for stage, ops in enumerate(lists) if places[stage] < len(ops) and may_pass(stage, places)]:
         for stage in ready:
