@@ -530,9 +530,12 @@ def correction_reaches_the_shares(patch):
     wrap(patch, "torch_impl.experts:route", route)
 
 
-@fault("common", "distill_ring2_pp2", "gradients", "gradients", ("torch",), tensor="embed", settings=NO_SPLIT)
+@fault("torch", "distill_ring2_pp2", "gradients", "gradients", tensor="embed", settings=NO_SPLIT)
 def tied_gradients_are_not_summed_over_the_stages(patch):
-    patch.setattr("common.mesh.pipeline.Stage.shares", lambda *_: False)
+    def all_reduce(real, group, values, name):
+        return (lambda: values) if name == "the tied embedding" else real(group, values, name)
+
+    wrap(patch, "torch_impl.parallel.group:Group.all_reduce", all_reduce)
 
 
 A_LAYER_A_STAGE = NO_SPLIT | {"parallel.dp": 1, "parallel.pp": 2}
