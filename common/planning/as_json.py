@@ -52,6 +52,7 @@ def _layout(found: Estimate, base: Config, card: Card, budget: float) -> dict[st
         "cp": found.layout.cp,
         "tp": found.layout.tp,
         "ep": found.layout.ep,
+        "pp": found.layout.pp,
         "cp_mode": config.parallel.cp_mode,
         "sharding": config.parallel.sharding,
         "recompute": config.speed.recompute,
@@ -61,11 +62,17 @@ def _layout(found: Estimate, base: Config, card: Card, budget: float) -> dict[st
         "shortfalls": shortfalls(found, card),
         "memory_gb": found.memory.total / 1e9,
         "memory_parts_gb": {name: size / 1e9 for name, size in found.memory.parts.items()},
+        "stages": [
+            {"first_layer": stage.layers.start, "layers": len(stage.layers), "memory_gb": memory.total / 1e9}
+            for stage, memory in found.stages.items()
+        ],
         "reserved_gb": found.memory.reserved / 1e9,
         "host_gb": found.host_bytes / 1e9,
         "host_parts_gb": {name: size / 1e9 for name, size in found.pinned._asdict().items()},
         "transfers": [_transfer(transfer) for transfer in found.time.transfers],
         "step_s": found.time.total_s,
+        "bubble": found.time.waiting.bubble,
+        "stage_imbalance": found.time.waiting.imbalance,
         "teacher_s": found.time.teacher_s,
         "tokens_per_s": found.tokens_per_s,
         "days": found.days(budget),

@@ -38,6 +38,7 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
         f"  memory a card: {memory.total / 1e9:.1f} GB, {verdict}",
         *_by_part(memory.parts),
         *([f"  with the allocator's gaps: {memory.reserved / 1e9:.1f} GB"] if memory.gaps else []),
+        *(_by_stage(found) if layout.pp > 1 else []),
         *(pinned if found.host_bytes else []),
         *(f"  {text}" for text in shortfalls(found, card)),
         f"  sent by each card in a step:{'' if found.time.transfers else ' nothing'}",
@@ -49,6 +50,11 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
     if config.data.document_mask and layout.seq_len > SHORT_DOCUMENT:
         lines.append(f"    (under the mask, only the attention of documents of {SHORT_DOCUMENT} counts as cover)")
     lines.append(f"  time: {found.time.total_s:.3g} s a step; {speed}")
+    if layout.pp > 1:
+        bubble, imbalance = found.time.waiting
+        count = layout.micro_batches(config.train)
+        lines.append(f"    the pipeline's bubble is {bubble:.1%} of a step, with {count} micro-batches")
+        lines.append(f"    the slowest stage has {imbalance:.2f} times the mean stage's work")
     if found.time.teacher_s:
         lines.append(f"    the teacher computes for {found.time.teacher_s:.3g} s of each step")
     if found.reference_s:
@@ -82,6 +88,14 @@ def _shortfall(place: str, parts: dict[str, float], limit: float, room: str) -> 
 
 def _by_part(parts: dict[str, float]) -> list[str]:
     return [f"    {_PARTS.get(name, name):<{_NAME_WIDTH}}{size / 1e9:>8.1f} GB" for name, size in parts.items()]
+
+
+def _by_stage(found: Estimate) -> list[str]:
+    totals = {
+        f"stage {stage.index}, layers {stage.layers[0]} to {stage.layers[-1]}": memory.total
+        for stage, memory in found.stages.items()
+    }
+    return ["  that is the fullest of the stages:", *_by_part(totals)]
 
 
 def describe_ranking(ranked: list[Estimate], base: Config, budget: float) -> list[str]:

@@ -7,7 +7,8 @@ from common.config.keys import Settings, settings_of, show
 from common.config.schema import Config
 from common.mesh.cards import RESERVABLE_SHARE, Card
 from common.mesh.layout import Layout
-from common.planning.memory import Footprint, Offloaded, footprint, offloaded
+from common.mesh.pipeline import Stage, stages_of
+from common.planning.memory import Footprint, Offloaded, footprint, offloaded, stage_footprint
 from common.planning.timing import DEFAULT_MFU, StepTime, forward_time, step_time
 
 PINNABLE_SHARE = 0.5  # of the host: PyTorch rounds a pinned buffer up to a power of two, and a save needs room too
@@ -17,7 +18,7 @@ _SECONDS_A_DAY = 86400
 
 @dataclass(frozen=True)
 class Need:
-    memory: Footprint  # on each card
+    memory: Footprint  # on the fullest card
     pinned: Offloaded  # by all the ranks of a node
 
     @property
@@ -39,6 +40,7 @@ class Estimate(Need):
     layout: Layout
     time: StepTime
     reference_s: float  # with pairs: to score those of a step, before training
+    stages: dict[Stage, Footprint]
 
     @property
     def tokens_per_s(self) -> float:
@@ -76,16 +78,19 @@ def pinnable_bytes(card: Card) -> float:
 def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> Estimate:
     need, time = need_of(config, backend, card), time_of(config, backend, card, mfu)
     reference_s = time_of(config, backend, card, mfu, forward_time).total_s if config.data.pairs else 0
-    return Estimate(need.memory, need.pinned, config, Layout.of(config, card.per_node), time, reference_s)
-
-
-def need_of(config: Config, backend: str, card: Card) -> Need:
     layout = Layout.of(config, card.per_node)
-    of_rank = Offloaded(0, 0, 0)
-    if config.speed.offload or config.speed.offload_optimizer:
-        of_rank = offloaded(config, layout, backend)
+    stages = {stage: stage_footprint(config, layout, backend, stage) for stage in stages_of(config)}
+    return Estimate(need.memory, need.pinned, config, layout, time, reference_s, stages)
+
+
+def need_of(config: Config, backend: str, card: Card, only_first_stage: bool = False) -> Need:
+    layout = Layout.of(config, card.per_node)
+    if only_first_stage:
+        memory = stage_footprint(config, layout, backend, stages_of(config)[0])
+    else:
+        memory = footprint(config, layout, backend)
     on_a_node = min(layout.world, card.per_node)
-    return Need(footprint(config, layout, backend), Offloaded(*(on_a_node * size for size in of_rank)))
+    return Need(memory, Offloaded(*(on_a_node * size for size in offloaded(config, layout, backend))))
 
 
 def time_of(

@@ -3,6 +3,7 @@
 from common.config.schema import Config
 from common.kernels.workspace import attention_workspace_bytes
 from common.mesh.layout import Layout
+from common.mesh.pipeline import Stage
 from common.model.precision import BYTES, Precision
 from common.planning.recurrence import Recurrence
 from common.planning.tensors import (
@@ -13,6 +14,7 @@ from common.planning.tensors import (
     cut_by_fsdp,
     elements,
     frozen_bytes,
+    in_flight,
     largest_block,
     of_rank,
     sharded,
@@ -25,14 +27,17 @@ _BLOCKS_ON_THE_DEVICE = 3  # under offload: the one that runs, one on its way, a
 class JaxMemory:
     BLOCKS_THAT_STAY = 2  # under offload, the last ones
 
-    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str) -> None:
+    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str, stage: Stage) -> None:
         self._config = config
         self._layout = layout
+        self._stage = stage
+        self._trained = of_rank(config, layout, stage)
+        self._untrained = of_rank(config, layout, stage, trains=False)
         self._precision = precision
         self._device = device
         self._offloads_state = config.speed.offload_optimizer and device != "cpu"
         self._wide = BYTES[precision.wide]
-        self._tensors = x = Tensors.of(config, layout, precision, device)
+        self._tensors = x = Tensors.of(config, layout, precision, device, stage)
         exchanged = (layout.all_to_all_size > 1) * (x.rotated + x.queries)
         of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched + x.from_mlp
         whole_block = x.stream + x.projected + exchanged + x.attended + x.from_wo + of_mlp + self._inputs_in_fp8()
@@ -45,7 +50,7 @@ class JaxMemory:
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
         layout, precision = self._layout, self._precision
-        table = of_rank(self._config, layout)
+        table = self._trained
         cut, whole = cut_by_fsdp(table, self._config)
         copied = [entry for entry in whole if layout.shard_size > 1 or precision.dtype(entry.group) != precision.wide]
         # Under FSDP the running block and the next are whole, as are the gradients of the block that ran last.
@@ -61,9 +66,11 @@ class JaxMemory:
 
     def in_a_step(self, teacher: Teaching = NO_TEACHER) -> tuple[float, float, float]:
         """The activations, the working space, and no gaps: XLA's figure includes them."""
-        layers = self._config.model.n_layers
-        working = max(self._in_block(), self._in_loss() + teacher.logits) + self._beside_them(layers * self.kept)
-        working += teacher.hidden
+        stage, layers = self._stage, len(self._stage.layers)
+        in_loss = self._in_loss() + teacher.logits if stage.is_last else 0
+        working = max(self._in_block(), in_loss) + self._beside_them(layers * self.kept) + teacher.hidden
+        if stage.count > 1:  # a stream that comes, and one that leaves
+            working += 2 * self._tensors.stream
         if self._device == "cpu":
             working += self.state()[1]  # measured: the peak is about one set of gradients higher
         elif self._config.speed.offload:
@@ -71,7 +78,7 @@ class JaxMemory:
         if self._offloads_state:  # the weights and the activations are gone by then
             working = max(working, self._in_update() - self.state()[0] - layers * self.kept)
         free = layers * self.kept if unrolls(self._config, self._device) else 0  # a rolled loop's stacks always stand
-        return layers * self.kept, max(working, teacher.forward - free), 0
+        return in_flight(self._config, self._layout, stage) * layers * self.kept, max(working, teacher.forward - free), 0
 
     def as_teacher(self) -> Teaching:
         """Its loop is rolled, and one block's weights are whole."""
@@ -81,13 +88,13 @@ class JaxMemory:
         r = self._recurrence
         of_recurrence = r.convolved + 2 * r.values + r.read + r.group / 2
         in_block = 2 * x.stream + max(of_mlp, of_recurrence, x.projected + x.rotated + x.widening * x.queries)
-        block = as_computed(largest_block(of_rank(self._config, self._layout, trains=False)), self._precision)
+        block = as_computed(largest_block(self._untrained), self._precision)
         logits = x.logits * BYTES[self._precision.dtype("head")]
         return Teaching(in_block + block, tp * x.into_head, logits)
 
     def _in_update(self) -> float:
         """The largest parameter's masters and moments, as they come from the host and as they go back."""
-        largest = max((sharded([entry], self._layout) for entry in of_rank(self._config, self._layout)), default=0)
+        largest = max((sharded([entry], self._layout) for entry in self._trained), default=0)
         return 6 * self._wide * largest
 
     def _inputs_in_fp8(self) -> float:
@@ -100,9 +107,9 @@ class JaxMemory:
 
     def _frozen(self) -> float:
         config, layout, precision = self._config, self._layout, self._precision
-        cut, _ = cut_by_fsdp(of_rank(config, layout, trains=False), config)
+        cut, _ = cut_by_fsdp(self._untrained, config)
         running = 2 * as_computed(largest_block(cut), precision) if layout.shard_size > 1 else 0
-        return frozen_bytes(config, layout, precision) + running
+        return frozen_bytes(config, layout, precision, self._stage) + running
 
     def _in_block(self) -> float:
         """XLA reserves one region for a block: about each of its tensors and their gradients."""

@@ -6,6 +6,7 @@ from common.config.models import teacher_of
 from common.config.schema import Config
 from common.mesh.cards import RESERVABLE_SHARE, Card
 from common.mesh.layout import Layout
+from common.mesh.pipeline import Stage, stages_of
 from common.model.precision import BYTES, Precision
 from common.planning.jax_memory import JaxMemory
 from common.planning.tensors import frozen_bytes, of_rank, sharded
@@ -47,15 +48,23 @@ class Footprint(NamedTuple):
 
 
 def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda") -> Footprint:
-    memory = _memory(config, layout, backend, device)
+    """Of the fullest stage, with gaps up to the most that any stage reserves."""
+    by_stage = [stage_footprint(config, layout, backend, stage, device) for stage in stages_of(config)]
+    fullest = max(by_stage, key=lambda one: one.total)
+    return fullest._replace(gaps=fullest.gaps + (max(one.reserved for one in by_stage) - fullest.reserved))
+
+
+def stage_footprint(config: Config, layout: Layout, backend: str, stage: Stage, device: str = "cuda") -> Footprint:
+    memory = _memory(config, layout, backend, device, stage)
     alone = Footprint(*memory.state(), *memory.in_a_step())
     if not (teacher := teacher_of(config)):
         return alone
-    teaching = _memory(teacher, layout, backend, device).as_teacher()
+    of_teacher = stages_of(teacher)[stage.index]
+    teaching = _memory(teacher, layout, backend, device, of_teacher).as_teacher()
     activations, working, gaps = memory.in_a_step(teaching)
     return alone._replace(
         gaps=gaps,
-        teacher_weights=frozen_bytes(teacher, layout, Precision.of(config.precision, device)),
+        teacher_weights=frozen_bytes(teacher, layout, Precision.of(config.precision, device), of_teacher),
         teacher_working=activations + working - alone.activations - alone.working,
     )
 
@@ -69,15 +78,17 @@ class Offloaded(NamedTuple):
 
 
 def offloaded(config: Config, layout: Layout, backend: str) -> Offloaded:
-    memory, speed = _memory(config, layout, backend, "cuda"), config.speed
-    masters = BYTES[Precision.of(config.precision, "cuda").wide] * sharded(of_rank(config, layout), layout)
-    leaving = max(0, config.model.n_layers - memory.BLOCKS_THAT_STAY)
-    return Offloaded(
-        activations=leaving * memory.kept if speed.offload else 0,
-        gradients=masters if sums_on_host(config) else 0,
-        optimizer=3 * masters if speed.offload_optimizer else 0,
-    )
+    """In the stage that pins the most."""
+    speed, stages = config.speed, stages_of(config)
+    activations = masters = 0.0
+    if speed.offload:  # so there is one stage
+        memory = _memory(config, layout, backend, "cuda", stages[0])
+        activations = max(0, config.model.n_layers - memory.BLOCKS_THAT_STAY) * memory.kept
+    if speed.offload_optimizer:
+        most = max(sharded(of_rank(config, layout, stage), layout) for stage in stages)
+        masters = BYTES[Precision.of(config.precision, "cuda").wide] * most
+    return Offloaded(activations, gradients=masters if sums_on_host(config) else 0, optimizer=3 * masters)
 
 
-def _memory(config: Config, layout: Layout, backend: str, device: str) -> TorchMemory | JaxMemory:
-    return _OF_BACKEND.get(backend, TorchMemory)(config, layout, Precision.of(config.precision, device), device)
+def _memory(config: Config, layout: Layout, backend: str, device: str, stage: Stage) -> TorchMemory | JaxMemory:
+    return _OF_BACKEND.get(backend, TorchMemory)(config, layout, Precision.of(config.precision, device), device, stage)

@@ -52,7 +52,8 @@ def make_plan(
     try:
         check_config(config)
         if count % per_replica:
-            raise InputError(f"parallel.cp x parallel.tp = {per_replica} must divide --gpus={count}; change one")
+            keys = "parallel.cp x parallel.tp" + " x parallel.pp" * (base.parallel.pp > 1)
+            raise InputError(f"{keys} = {per_replica} must divide --gpus={count}; change one")
         configured = estimate(config, backend, card, mfu)
     except InputError as error:
         if not (ranked or nearest):

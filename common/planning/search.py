@@ -7,20 +7,22 @@ together from estimates that it shares with many others:
     time     that of its mesh, plus what its exchange, its holding and its recomputation each add alone
 
 Layouts are then estimated in the order of that time, until the next cannot beat the best. A tie goes to the plainer.
+Meshes with pipeline stages come last, and most are ruled out whole, by their bubble.
 """
 
 import math
 from collections.abc import Callable, Collection, Hashable, Iterator
 from dataclasses import replace
-from functools import cache, cached_property
-from itertools import product
+from functools import cache, partial
+from itertools import chain, groupby, product
 from typing import Any, NamedTuple
 
 from common.config.schema import Config
 from common.mesh.cards import Card
+from common.mesh.layout import Layout
 from common.planning.estimate import Estimate, Need, estimate, need_of, time_of
 from common.planning.space import LAYOUT_KEYS, MICRO_BATCH, Mesh, Point, Saving, Space
-from common.planning.timing import DEFAULT_MFU, StepTime
+from common.planning.timing import DEFAULT_MFU, StepTime, Waiting
 
 _MOST_CARDS = 1024
 _LONGEST_RECOMPUTE = 1.5  # no compute grows by more, and so no cover does
@@ -47,41 +49,54 @@ class Search:
     ) -> None:
         self._space = space = Space(config, count, card.per_node, free)
         self._backend, self._card, self._mfu = backend, card, mfu
-        self._savings, self._offloads = space.savings(), space.offloads()
+        self._savings, self._meshes = space.savings(), space.meshes()
         self._need: Callable[[Point], Need] = cache(lambda at: need_of(space.config_at(at), backend, card))
         self._time: Callable[[Point], StepTime] = cache(lambda at: time_of(space.config_at(at), backend, card, mfu))
+        self._is_valid: Callable[[Point], bool] = cache(space.is_valid)
         self._shared: dict[Hashable, Any] = {}
 
     def ranked(self) -> list[Estimate]:
         """The fastest way of each cp to fit, the fastest first."""
-        cps = {mesh.cp for mesh in self._space.meshes()}
-        best = (self._fastest_of([one for one in self._hopeful if one.point.mesh.cp == cp]) for cp in cps)
+        cps = {mesh.cp for mesh in self._meshes}
+        best = (self._fastest_on([mesh for mesh in self._meshes if mesh.cp == cp]) for cp in cps)
         return [self._estimate(one.point) for one in sorted(filter(None, best))]
 
     def fastest(self) -> Estimate | None:
-        best = self._fastest_of(self._hopeful)
+        best = self._fastest_on(self._meshes)
         return self._estimate(best.point) if best else None
 
     def plainest_within(self, seconds: float) -> Estimate | None:
         """Of those that fit, and whose step takes no longer."""
-        in_reach = sorted((one for one in self._hopeful if one.seconds <= seconds), key=lambda one: one.plainness)
-        return next((self._estimate(one.point) for one in in_reach if self._meets(one.point, seconds)), None)
+        for meshes in _by_stages(self._meshes):
+            in_reach = (one for one in self._hopeful(meshes, seconds) if one.seconds <= seconds)
+            for one in sorted(in_reach, key=lambda one: one.plainness):
+                if self._meets(one.point, seconds):
+                    return self._estimate(one.point)
+        return None
 
     def nearest(self) -> Estimate | None:
         """The layout that comes nearest to fitting. None if the config's checks refuse them all."""
-        frames = [frame for mesh in self._space.meshes() for frame in self._frames(mesh)]
-        points = [frame._replace(saving=self._savings[-1], offloads=one) for one in self._offloads for frame in frames]
         best, least = None, math.inf
-        for point in sorted(points, key=self._excess_of_state):
-            if self._excess_of_state(point) >= least:
+        for meshes in _by_stages(self._meshes):
+            if not least:
                 break
-            may_be_nearer = self._least_excess(point) < least and self._space.is_valid(point)
-            if may_be_nearer and (excess := self._need(point).excess(self._card)) < least:
-                best, least = point, excess
+            frames = [frame._replace(saving=self._savings[-1]) for mesh in meshes for frame in self._frames(mesh)]
+            points = [frame._replace(offloads=one) for one in self._space.offloads(meshes[0]) for frame in frames]
+            for point in sorted(points, key=self._excess_of_state):
+                if self._excess_of_state(point) >= least:
+                    break
+                may_be_nearer = self._least_excess(point) < least and self._space.is_valid(point)
+                if may_be_nearer and (excess := self._need(point).excess(self._card)) < least:
+                    best, least = point, excess
         return self._estimate(best) if best else None
 
-    def _fastest_of(self, hopeful: list[_Bounded]) -> _Bounded | None:
-        best = None
+    def _fastest_on(self, meshes: list[Mesh]) -> _Bounded | None:
+        best = self._fastest_of(self._hopeful([mesh for mesh in meshes if mesh.pp == 1], math.inf), None)
+        for mesh in (mesh for mesh in meshes if mesh.pp > 1):
+            best = self._fastest_of(self._hopeful([mesh], best.seconds if best else math.inf), best)
+        return best
+
+    def _fastest_of(self, hopeful: list[_Bounded], best: _Bounded | None) -> _Bounded | None:
         for one in hopeful:
             if best and one > best:
                 break
@@ -94,21 +109,35 @@ class Search:
         """Whether it fits, and is as fast. The cheaper tests come first, and an offload never saves time."""
         return (
             not self._least_excess(point)
-            and self._seconds(point._replace(offloads=self._offloads[0])) <= seconds
+            and self._seconds(point._replace(offloads=self._space.offloads(point.mesh)[0])) <= seconds
             and self._space.is_valid(point)
             and self._need(point).fits(self._card)
             and self._seconds(point) <= seconds
         )
 
-    @cached_property
-    def _hopeful(self) -> list[_Bounded]:
-        """Every layout whose state fits, by the bound on its time."""
-        return sorted(one for mesh in self._space.meshes() for one in self._hopeful_on(mesh))
+    def _hopeful(self, meshes: list[Mesh], seconds: float) -> list[_Bounded]:
+        """Every layout whose state fits, by the bound on its time; but none of a pipeline that must take longer."""
+        meshes = [mesh for mesh in meshes if mesh.pp == 1 or self._may_take(mesh, seconds)]
+        by_mesh = (self._once(("hopeful", mesh), partial(list, self._hopeful_on(mesh))) for mesh in meshes)
+        return sorted(chain.from_iterable(by_mesh))
+
+    def _may_take(self, mesh: Mesh, seconds: float) -> bool:
+        """Whether any saving and holding are that fast by their compute and bubble alone, and may fit."""
+        exchanges, offloads = self._space.exchanges(mesh), self._space.offloads(mesh)
+        for holding in self._space.holdings(mesh):
+            frames = (Point(mesh, exchange, holding, self._savings[0], offloads[0]) for exchange in exchanges)
+            if not (frame := next(filter(self._is_valid, frames), None)):
+                continue
+            fast = (one for one in self._savings if self._compute_s(frame, one) * self._slowdown(frame) <= seconds)
+            points = (frame._replace(saving=saving, offloads=one) for saving in fast for one in offloads)
+            if not all(map(self._least_excess, points)):
+                return True
+        return False
 
     def _hopeful_on(self, mesh: Mesh) -> Iterator[_Bounded]:
-        first = None
+        first, every_offload = None, self._space.offloads(mesh)
         for place, frame in enumerate(self._frames(mesh)):
-            with_room = [one for one in self._offloads if not self._excess_of_state(frame._replace(offloads=one))]
+            with_room = [one for one in every_offload if not self._excess_of_state(frame._replace(offloads=one))]
             if not with_room:
                 continue
             first = first or frame
@@ -116,13 +145,13 @@ class Search:
                 seconds = self._least_seconds(frame, first, saving)
                 for offloads in with_room:
                     point = Point(mesh, frame.exchange, frame.holding, saving, offloads)
-                    yield _Bounded(seconds, (*offloads, mesh.tp, order, place, mesh.cp), point)
+                    yield _Bounded(seconds, (mesh.pp, *offloads, mesh.tp, order, place, mesh.cp), point)
 
     def _frames(self, mesh: Mesh) -> list[Point]:
         """The valid exchanges and holdings of a mesh, with the plainest saving and offloads."""
         choices = product(self._space.exchanges(mesh), self._space.holdings(mesh))
-        frames = (Point(mesh, exchange, holding, self._savings[0], self._offloads[0]) for exchange, holding in choices)
-        return list(filter(self._space.is_valid, frames))
+        plainest = self._savings[0], self._space.offloads(mesh)[0]
+        return list(filter(self._is_valid, (Point(mesh, *choice, *plainest) for choice in choices)))
 
     def _least_seconds(self, frame: Point, first: Point, saving: Saving) -> float:
         """`first` is the frame of this mesh from which the others are reckoned."""
@@ -138,7 +167,14 @@ class Search:
             return alone(exchange) + alone(holding) - alone(first)
 
         recomputing = self._compute_s(frame, saving) - self._compute_s(frame, frame.saving)
-        return round(self._once((frame, stretch), together) + recomputing, _DIGITS)
+        return round((self._once((frame, stretch), together) + recomputing) * self._slowdown(frame), _DIGITS)
+
+    def _slowdown(self, point: Point) -> float:
+        def of_pipeline() -> float:
+            config = self._space.config_at(point)
+            return Waiting.of(config, Layout.of(config).micro_batches(config.train)).slowdown
+
+        return self._once((point.mesh, point.holding.micro_batch_size), of_pipeline)
 
     def _compute_s(self, frame: Point, saving: Saving) -> float:
         """With the ranks in balance, it is the same on every mesh, but for a recurrence's wider state."""
@@ -152,11 +188,17 @@ class Search:
 
     def _least_state(self, point: Point) -> Need:
         def without_a_step() -> Need:
-            need = self._need(point)
+            need = self._of_first_stage(point)
             memory = need.memory._replace(activations=0, working=0, gaps=0, teacher_working=0)
             return Need(memory, need.pinned._replace(activations=0))
 
-        return self._once((point.mesh.tp, point.holding, point.offloads), without_a_step)
+        return self._once((point.mesh.tp, point.mesh.pp, point.holding, point.offloads), without_a_step)
+
+    def _of_first_stage(self, point: Point) -> Need:
+        """The parts of a bound must be of one stage, and this one keeps the most micro-batches."""
+        if point.mesh.pp == 1:
+            return self._need(point)
+        return need_of(self._space.config_at(point), self._backend, self._card, only_first_stage=True)
 
     def _excess_of_state(self, point: Point) -> float:
         return self._least_state(point).excess(self._card)
@@ -166,7 +208,7 @@ class Search:
         mesh, holding, state = point.mesh, point.holding, self._least_state(point)
         step = self._once(
             (mesh, holding.micro_batch_size, holding.ep, point.saving, point.offloads.offload),
-            lambda: self._need(point._replace(exchange=self._space.exchanges(mesh)[0])),
+            lambda: self._of_first_stage(point._replace(exchange=self._space.exchanges(mesh)[0])),
         )
         memory = state.memory._replace(activations=step.memory.activations)
         return Need(memory, state.pinned._replace(activations=step.pinned.activations)).excess(self._card)
@@ -182,6 +224,10 @@ class Search:
 
     def _estimate(self, point: Point) -> Estimate:
         return estimate(self._space.config_at(point), self._backend, self._card, self._mfu)
+
+
+def _by_stages(meshes: list[Mesh]) -> list[list[Mesh]]:
+    return [list(alike) for _, alike in groupby(meshes, lambda mesh: mesh.pp)]
 
 
 def fewest_cards(config: Config, backend: str, card: Card, more_than: int, mfu: float = DEFAULT_MFU) -> Estimate | None:

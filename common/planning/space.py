@@ -22,12 +22,14 @@ LAYOUT_KEYS = (
 )
 MICRO_BATCH = "train.micro_batch_size"
 _MLP_CHUNK = 4096
+_MOST_STAGES = 16
 
 
 class Mesh(NamedTuple):
     dp: int
     cp: int
     tp: int
+    pp: int
 
 
 class Exchange(NamedTuple):
@@ -75,8 +77,16 @@ class Space:
         parallel, count = self.config.parallel, self.count
         tps = self._values("parallel.tp", divisors(math.gcd(count, self.per_node)), parallel.tp)
         cps = self._values("parallel.cp", divisors(count), parallel.cp)
-        meshes = [Mesh(count // (cp * tp), cp, tp) for tp, cp in product(tps, cps) if count % (cp * tp) == 0]
-        return [mesh for mesh in meshes if "parallel.dp" in self.free or mesh.dp == parallel.dp]
+        pps = self._values("parallel.pp", [pp for pp in divisors(count) if pp <= _MOST_STAGES], parallel.pp)
+        meshes = (Mesh(count // (cp * tp * pp), cp, tp, pp) for pp, tp, cp in product(pps, tps, cps))
+        return [mesh for mesh in meshes if math.prod(mesh) == count and self._is_worth_trying(mesh)]
+
+    def _is_worth_trying(self, mesh: Mesh) -> bool:
+        """With fewer sequences than stages, a pipeline is never full."""
+        config = self.config
+        sequences = config.train.global_batch_tokens // (config.data.seq_len * mesh.dp)
+        has_its_dp = "parallel.dp" in self.free or mesh.dp == config.parallel.dp
+        return has_its_dp and (mesh.pp in (1, config.parallel.pp) or mesh.pp <= min(sequences, config.model.n_layers))
 
     def exchanges(self, mesh: Mesh) -> list[Exchange]:
         parallel = self.config.parallel
@@ -109,10 +119,12 @@ class Space:
         chunks.sort(key=lambda tokens: -(tokens or math.inf))
         return [Saving(*choice) for choice in product(recomputes, chunks)]
 
-    def offloads(self) -> list[Offloads]:
+    def offloads(self, mesh: Mesh) -> list[Offloads]:
         speed = self.config.speed
         of_optimizer = self._values("speed.offload_optimizer", (False, True), speed.offload_optimizer)
         of_activations = self._values("speed.offload", (False, True), speed.offload)
+        if mesh.pp > 1:
+            of_activations = of_activations[:1]  # the checks refuse stages with it
         return [Offloads(*choice) for choice in product(of_optimizer, of_activations)]
 
     def config_at(self, point: Point) -> Config:

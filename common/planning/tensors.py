@@ -1,19 +1,21 @@
 """The sizes from which both backends' memory is added up: of a block's tensors, and of sets of parameters."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
 from common.config.schema import Config, ModelConfig
 from common.mesh.layout import OF_EXPERTS, Layout, kv_heads_of_rank
+from common.mesh.pipeline import Stage
 from common.model.layers import layers_by_part, recurrent_layers
 from common.model.parameters import Parameter
 from common.model.parts.attention import Attention
 from common.model.parts.part import Part, Widths
 from common.model.precision import BYTES, Precision
-from common.model.slices import first_slices
+from common.model.slices import Split, first_slices
 from common.model.table import head_trains
-from common.plugins import plugins_read_logits
+from common.plugins import Plugin, loaded_plugins, plugins_read_logits
 from common.step.choices import loss_chunk_tokens
 
 
@@ -41,12 +43,12 @@ class Tensors:
     trained_head: float  # elements
 
     @classmethod
-    def of(cls, config: Config, layout: Layout, precision: Precision, device: str) -> "Tensors":
+    def of(cls, config: Config, layout: Layout, precision: Precision, device: str, stage: Stage) -> "Tensors":
         model, rows = config.model, config.train.micro_batch_size
         tokens = rows * layout.local_length // layout.tp
         wide = tokens * BYTES[precision.wide]
         qkv, wo, mlp, head = (tokens * BYTES[precision.dtype(group)] for group in ("qkv", "wo", "mlp", "head"))
-        widths = _of_mean_block(model)
+        widths = _of_mean_block(model, tuple(loaded_plugins()))
         queries, keys = widths.queries * qkv, widths.keys * qkv
         kv_heads = kv_heads_of_rank(model.n_kv_heads, layout.tp)
         # A plugin's loss gets all columns from the ranks of tp, in a wider type, and they are copied to be joined.
@@ -69,7 +71,7 @@ class Tensors:
             widening=BYTES[precision.wide] / BYTES[precision.dtype("qkv")],
             chunked=min(1, rows * config.speed.mlp_chunk_tokens / max(1, tokens)) or 1,
             logits=min(tokens * layout.tp, loss_chunk_tokens(config, device)) * columns,
-            trained_head=head_trains(model) * model.vocab_size * model.d_model / layout.tp,
+            trained_head=stage.is_last * head_trains(model) * model.vocab_size * model.d_model / layout.tp,
         )
 
     @property
@@ -98,7 +100,8 @@ class Teaching(NamedTuple):
 NO_TEACHER = Teaching()
 
 
-def _of_mean_block(model: ModelConfig) -> Widths:
+@lru_cache(maxsize=8)  # the planner asks thousands of times
+def _of_mean_block(model: ModelConfig, _plugins: tuple[Plugin, ...]) -> Widths:
     """It stands for every kind. Attention's widths are the mean of the layers that have it."""
     by_part = [
         [layers * width / _alike(model, part) for width in part.widths(model)]
@@ -111,8 +114,20 @@ def _alike(model: ModelConfig, part: Part) -> int:
     return model.n_layers - (recurrent_layers(model) if isinstance(part, Attention) else 0)
 
 
-def of_rank(config: Config, layout: Layout, trains: bool = True) -> list[Parameter]:
-    return [entry for entry in first_slices(config.model, layout.split) if entry.trains == trains]
+def of_rank(config: Config, layout: Layout, stage: Stage, trains: bool = True) -> list[Parameter]:
+    return list(_of_stage(config.model, layout.split, stage, trains, tuple(loaded_plugins())))
+
+
+@lru_cache(maxsize=1024)
+def _of_stage(
+    model: ModelConfig, split: Split, stage: Stage, trains: bool, _plugins: tuple[Plugin, ...]
+) -> list[Parameter]:
+    return [entry for entry in first_slices(model, split) if entry.trains == trains and stage.holds(entry)]
+
+
+def in_flight(config: Config, layout: Layout, stage: Stage) -> int:
+    """The most micro-batches that a stage has between their two passes."""
+    return max(1, min(stage.count - stage.index, layout.micro_batches(config.train)))
 
 
 def cut_by_fsdp(entries: list[Parameter], config: Config) -> tuple[list[Parameter], list[Parameter]]:
@@ -141,7 +156,7 @@ def as_computed(entries: list[Parameter], precision: Precision) -> int:
     return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
 
 
-def frozen_bytes(config: Config, layout: Layout, precision: Precision) -> float:
+def frozen_bytes(config: Config, layout: Layout, precision: Precision, stage: Stage) -> float:
     """In the type that they compute in, and nothing more."""
-    cut, whole = cut_by_fsdp(of_rank(config, layout, trains=False), config)
+    cut, whole = cut_by_fsdp(of_rank(config, layout, stage, trains=False), config)
     return as_computed(whole, precision) + as_computed(cut, precision) / layout.shard_size

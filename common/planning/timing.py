@@ -1,7 +1,10 @@
-"""A step's compute and its transfers, and how much of those the compute hides."""
+"""A step's compute and its transfers, and how much of those the compute hides.
+
+Under `parallel.pp` these are the mean stage's. The slowest stage and the bubble then stretch them all.
+"""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from common.config.models import teacher_of
@@ -9,6 +12,7 @@ from common.config.schema import Config
 from common.mesh.cards import Card
 from common.mesh.layout import EP_AXES, OF_EXPERTS, USUAL, Holders, Layout
 from common.mesh.pieces import head_groups, piece_count
+from common.mesh.pipeline import bubble, layer_costs, stages_of
 from common.mesh.window import Chain
 from common.model import muon
 from common.model.experts import ROOM, expert_layers
@@ -17,10 +21,10 @@ from common.model.layers import layers_by_window, recurrent_layers
 from common.model.parameters import Parameter, rule_for
 from common.model.parts.delta_net import DeltaHeads
 from common.model.precision import BYTES, Precision
-from common.model.slices import first_slices
 from common.model.table import trained
 from common.planning.memory import offloaded
 from common.planning.recurrence import leaving_bytes
+from common.planning.tensors import elements, of_rank, sharded
 from common.step.choices import fetches_ahead
 
 DEFAULT_MFU = 0.45
@@ -42,15 +46,35 @@ class Transfer(NamedTuple):
         return max(0.0, self.seconds - self.cover_s)
 
 
+class Waiting(NamedTuple):
+    """What pipeline stages cost beside their transfers."""
+
+    bubble: float = 0  # the share of a step in which the pipeline fills and drains
+    imbalance: float = 1  # the slowest stage's work, over the mean
+
+    @classmethod
+    def of(cls, config: Config, micro_batches: int) -> "Waiting":
+        if (pp := config.parallel.pp) == 1:
+            return cls()
+        costs = layer_costs(config.model, config.data.seq_len)
+        slowest = max(sum(costs[layer] for layer in stage.layers) for stage in stages_of(config))
+        return cls(bubble(pp, max(1, micro_batches)), pp * slowest / sum(costs))
+
+    @property
+    def slowdown(self) -> float:
+        return self.imbalance / (1 - self.bubble)
+
+
 @dataclass(frozen=True)
 class StepTime:
     compute_s: float
     transfers: list[Transfer]
+    waiting: Waiting
     teacher_s: float = 0  # of `compute_s`
 
     @property
     def total_s(self) -> float:
-        return self.compute_s + sum(transfer.exposed_s for transfer in self.transfers)
+        return (self.compute_s + sum(transfer.exposed_s for transfer in self.transfers)) * self.waiting.slowdown
 
 
 class _Passes(NamedTuple):
@@ -79,14 +103,16 @@ def step_time(
         *own.transfers,
         _of_offload(config, layout, backend, card, own.compute_s),
         *_of_offloaded_state(config, layout, backend, card, own.compute_s),
-        _transfer("Muon's matrices", muon_bytes, [list(range(layout.world))], card, pools_links=False),
+        _transfer("Muon's matrices", muon_bytes, layout.stage_groups(), card, pools_links=False),
+        *_of_tied_ends(config, layout, card),
     ]
     teacher_s = 0.0
     if teacher := teacher_of(config):
         forward = forward_time(teacher, layout, backend, card, mfu, document)
         teacher_s = forward.compute_s
         transfers += [transfer._replace(name=f"teacher's {transfer.name}") for transfer in forward.transfers]
-    return StepTime(own.compute_s + muon_s + teacher_s, [one for one in transfers if one.sent_bytes], teacher_s)
+    transfers = [one for one in transfers if one.sent_bytes]
+    return replace(own, compute_s=own.compute_s + muon_s + teacher_s, transfers=transfers, teacher_s=teacher_s)
 
 
 def forward_time(
@@ -115,8 +141,28 @@ def _through_model(
         _of_spans(config, layout, card, passes),
         *_of_slices(config, layout, backend, card, matmul_s, passes),
         *_of_state(config, layout, backend, card, compute_s, passes),
+        *_of_stages(config, layout, card, passes),
     ]
-    return StepTime(compute_s, [transfer for transfer in transfers if transfer.sent_bytes])
+    at_once = layout.micro_batches(config.train) if passes.backward else 1  # scoring takes one through all stages
+    return StepTime(compute_s, [one for one in transfers if one.sent_bytes], Waiting.of(config, at_once))
+
+
+def _of_stages(config: Config, layout: Layout, card: Card, passes: _Passes) -> list[Transfer]:
+    """In a full pipeline, a micro-batch's way there and its gradient's way back both lie on the critical path."""
+    if layout.pp == 1:
+        return []
+    a_token = config.model.d_model * BYTES[Precision.of(config.precision, "cuda").wide]
+    sent = (1 + passes.backward) * config.train.global_batch_tokens / layout.stage_size * a_token
+    return [_transfer("the stream, between stages", sent, layout.groups_along("pp"), card, pools_links=False)]
+
+
+def _of_tied_ends(config: Config, layout: Layout, card: Card) -> list[Transfer]:
+    if layout.pp == 1 or not config.model.tie_embeddings:
+        return []
+    first = stages_of(config)[0]
+    shared = sharded([*filter(first.shares, of_rank(config, layout, first))], layout)
+    sent = shared * BYTES[Precision.of(config.precision, "cuda").wide]
+    return [_transfer("tied gradients, between the ends", sent, layout.groups_along("pp"), card, pools_links=False)]
 
 
 def _matmul_flops(config: Config, passes: _Passes) -> float:
@@ -148,7 +194,7 @@ def _recurrence_flops(config: Config, layout: Layout, backend: str, passes: _Pas
 
 def _of_spans(config: Config, layout: Layout, card: Card, passes: _Passes) -> Transfer:
     """Every rank gathers each slot's map and last tokens, and their gradients come back. Nothing runs meanwhile."""
-    a_pass = recurrent_layers(config.model) * layout.micro_batches(config.train) * (layout.cp - 1)
+    a_pass = recurrent_layers(config.model) * layout.micro_batches(config.train) * (layout.cp - 1) / layout.pp
     sent = a_pass * leaving_bytes(config, layout, Precision.of(config.precision, "cuda"))
     sent *= passes.linears + passes.backward
     return _transfer("DeltaNet's states", sent, layout.sequence_groups() if sent else [], card)
@@ -219,7 +265,7 @@ def _of_windows(config: Config, layout: Layout, card: Card, windows_s: float, pa
         tokens = min(chain.slots, layout.ring_size - 1) * sum(len(chain.edge_at(hop)) for hop in chain.hops)
         an_element = _bytes_of_key(passes, narrow, wide if len(chain.hops) > 1 else narrow)
         sent += layers_by_window(config.model, layout.seq_len)[window] * tokens * elements_a_token * an_element
-    return _transfer("keys, edges of windows", sent, layout.ring_groups(), card, windows_s, pools_links=False)
+    return _transfer("keys, edges of windows", sent / layout.pp, layout.ring_groups(), card, windows_s, pools_links=False)
 
 
 def _of_offload(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> Transfer:
@@ -256,7 +302,7 @@ def _of_muon(config: Config, layout: Layout, flops_per_s: float) -> tuple[float,
     table = [entry for entry in trained(config.model) if rule_for(entry, config.optim) == "muon"]
     flops = sum(muon.flops(rows, entry.shape[1]) for entry in table for rows in entry.part_rows)
     size = sum(entry.size for entry in table) * BYTES[Precision.of(config.precision, "cuda").muon]
-    sent = size * (1 / layout.world + 1 / layout.shard_size) * (1 - 1 / layout.world)
+    sent = size / layout.pp * (1 / layout.stage_size + 1 / layout.shard_size) * (1 - 1 / layout.stage_size)
     return flops / layout.world / flops_per_s, sent
 
 
@@ -266,7 +312,7 @@ def _of_slices(
     """The exchanges of tp and ep."""
     model = config.model
     narrow = BYTES[Precision.of(config.precision, "cuda").dtype("mlp")]
-    stream = config.train.global_batch_tokens / (layout.dp * layout.cp) * model.d_model * narrow
+    stream = config.train.global_batch_tokens / (layout.dp * layout.cp * layout.pp) * model.d_model * narrow
     pieces = piece_count(config.parallel.pieces, config.train.micro_batch_size * layout.local_length)
     # Each branch gathers and scatters, both ways, and gathers its input again for the weights' gradient. That gather
     # and the scatter after it hide whole. Recomputing repeats all of the forward pass but its last scatter.
@@ -286,7 +332,9 @@ def _of_slices(
 def _of_state(
     config: Config, layout: Layout, backend: str, card: Card, compute_s: float, passes: _Passes
 ) -> list[Transfer]:
-    table = first_slices(config.model, layout.split)
+    """In the stage that has the most weights."""
+    tables = [of_rank(config, layout, one) + of_rank(config, layout, one, trains=False) for one in stages_of(config)]
+    table = max(tables, key=elements) if layout.pp > 1 else tables[0]
     spread = [entry for entry in table if layout.holders(entry) == OF_EXPERTS]
     usual = [entry for entry in table if layout.holders(entry) != OF_EXPERTS]
     of_experts = _of_weights(config, layout, spread, OF_EXPERTS, backend, card, compute_s, passes)

@@ -15,6 +15,7 @@ from functools import cached_property
 from common.config.schema import Config
 from common.mesh.layout import Layout
 from common.mesh.pieces import piece_count
+from common.mesh.pipeline import Stage
 from common.mesh.window import Chain
 from common.model.layers import layer_kinds, narrow_windows
 from common.model.parameters import rule_for
@@ -28,6 +29,7 @@ from common.planning.tensors import (
     cut_by_fsdp,
     elements,
     frozen_bytes,
+    in_flight,
     largest_block,
     of_rank,
     sharded,
@@ -50,17 +52,19 @@ _PAGES = 2**27  # a segment grows by 20 MiB at a time, and there is one for each
 class TorchMemory:
     BLOCKS_THAT_STAY = 1  # under offload, the last one
 
-    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str) -> None:
+    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str, stage: Stage) -> None:
         self._config = config
         self._layout = layout
+        self._stage = stage
+        self._in_flight = in_flight(config, layout, stage)
         self._precision = precision
         self._on_gpu = device == "cuda"
         self._compiled = compiles(config, device)
         self._wide = BYTES[precision.wide]
         self._load = PLANNED_EXPERT_LOAD if layout.ep > 1 else 1
-        self._tensors = x = Tensors.of(config, layout, precision, device)
+        self._tensors = x = Tensors.of(config, layout, precision, device, stage)
         self._recurrence = r = Recurrence.of(config, layout, precision, device)
-        self._trained = of_rank(config, layout)
+        self._trained = of_rank(config, layout, stage)
         self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
         self._in_halves = compiles_chunks_apart(config)
         into_chunks = x.from_wo if self._compiled and not self._in_halves else x.stream
@@ -80,8 +84,8 @@ class TorchMemory:
         layout, precision, wide = self._layout, self._precision, self._wide
         cut, whole = self._cut, self._whole
         narrow = [entry for entry in whole if precision.dtype(entry.group) != precision.wide]
-        wire = BYTES[precision.reduce] if precision.reduce != precision.wide and layout.world > 1 else 0
-        weights = as_computed(whole, precision) + frozen_bytes(self._config, layout, precision)
+        wire = BYTES[precision.reduce] if precision.reduce != precision.wide and layout.stage_size > 1 else 0
+        weights = as_computed(whole, precision) + frozen_bytes(self._config, layout, precision, self._stage)
         gradients = (wide + wire) * elements(whole) + wide * sharded(cut, layout)
         if self._on_gpu and self._config.speed.offload_optimizer:
             if sums_on_host(self._config):  # those of a block are on their way
@@ -95,16 +99,16 @@ class TorchMemory:
 
     def in_a_step(self, teacher: Teaching = NO_TEACHER) -> tuple[float, float, float]:
         """The activations, the working space, and the allocator's gaps."""
-        layers = self._config.model.n_layers
+        layers = self._in_flight * len(self._stage.layers)  # each counts once for each micro-batch
         offloads = self._config.speed.offload and self._on_gpu
         # Under offload the last block stays for the loss, and each fetches the one before it.
         at_loss, at_block = (1, min(1 + fetches_ahead(self._config), layers)) if offloads else (layers, layers)
         in_block = max(self._in_mlp(), self._in_attention(), self._in_recurrence())
-        if self._config.model.tie_embeddings:  # the head's gradient waits for the embedding's
+        if self._config.model.tie_embeddings and self._stage.count == 1:  # the head's gradient waits for the embedding's
             in_block += self._wide * self._tensors.trained_head
-        in_loss = self._in_loss(teacher)
+        in_loss = self._in_loss(teacher) if self._stage.is_last else 0
         peak = max(
-            teacher.forward,
+            (layers - len(self._stage.layers)) * self.kept + teacher.forward,
             at_loss * self.kept + in_loss,
             (at_block - 1) * self.kept + self._with_fsdp(in_block, at_block < layers),
             self._in_reduction(at_block - 1),
@@ -112,6 +116,7 @@ class TorchMemory:
         )
         activations = min(peak, at_block * self.kept)
         working = peak - activations + self._on_gpu * _CUBLAS_WORKSPACE + self._throughout() + teacher.throughout
+        working += self._between_stages()
         activations += (layers - 1) * self._staying
         return activations, working, self._gaps(max(in_block, in_loss, teacher.forward)) if self._on_gpu else 0
 
@@ -129,6 +134,11 @@ class TorchMemory:
         gathered, _ = self._fsdp_block
         logits = x.logits * BYTES[self._precision.dtype("head")]
         return Teaching(max(in_mlp, in_attention) + 2 * gathered, tp * x.into_head, logits, self._throughout())
+
+    def _between_stages(self) -> float:
+        """Towards each neighbour, a message that leaves and one that comes; and each micro-batch's last stream."""
+        stage = self._stage
+        return (2 * (not stage.is_first) + (1 + self._in_flight) * (not stage.is_last)) * self._tensors.stream
 
     def _of_attention(self) -> float:
         """What the first half of a block keeps, the block's input included."""
@@ -265,16 +275,17 @@ class TorchMemory:
         """The running block's weights and the next one's are whole, and the gradients of the one before are leaving."""
         gathered, leaving = self._fsdp_block
         in_last = in_block + 2 * gathered
-        if self._config.model.n_layers == 1:
+        if len(self._stage.layers) == 1:
             return in_last
         in_second_last = in_last + leaving - (0 if is_offloaded else self.kept)
-        return max(in_last, in_second_last - (gathered if self._config.model.n_layers == 2 else 0))
+        return max(in_last, in_second_last - (gathered if len(self._stage.layers) == 2 else 0))
 
     @cached_property
     def _fsdp_block(self) -> tuple[float, float]:
         """A block's gathered weights, and its gradients as they are reduced."""
         config, layout = self._config, self._layout
-        frozen, _ = cut_by_fsdp(of_rank(config, layout, trains=False), config) if layout.shard_size > 1 else ([], [])
+        frozen = of_rank(config, layout, self._stage, trains=False)
+        frozen = cut_by_fsdp(frozen, config)[0] if layout.shard_size > 1 else []
         trained = largest_block(self._cut)
         gathered = as_computed(trained + largest_block(frozen), self._precision)
         return gathered, BYTES[self._precision.reduce] * elements(trained)

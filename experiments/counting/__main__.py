@@ -20,7 +20,8 @@ from common.errors import Fault, InputError
 from common.files import write_outputs
 from common.mesh.cards import RESERVABLE_SHARE, USABLE_SHARE
 from common.mesh.layout import Layout
-from common.planning.memory import footprint
+from common.mesh.pipeline import Stage, stages_of
+from common.planning.memory import stage_footprint
 from common.planning.plan import with_teacher_by_shape
 from common.planning.torch_memory import PLANNED_EXPERT_LOAD
 from common.process import require
@@ -41,7 +42,7 @@ def main() -> None:
     parser.flag("--out", Path, help="write JSON here")
     parser.flag("--backend", BACKENDS, help="jax with --target")
     parser.flag("--target", TARGETS, help="the card; h100 for PyTorch")
-    parser.flag("--rank", int, 0, "PyTorch: the rank to count", at_least=0)
+    parser.flag("--rank", int, 0, "the rank to count; in JAX only its stage matters", at_least=0)
     parser.flag("--all_ranks", bool, help="PyTorch: run every rank in turn, and check that their NCCL calls match")
     parser.flag("--mean_document", int, MEAN_DOCUMENT, "PyTorch: in tokens, under data.document_mask", at_least=1)
     parser.flag("--prompt", int, help="PyTorch: the tokens of a pair's; by default it fills the row", at_least=1)
@@ -57,12 +58,16 @@ def main() -> None:
     request = with_teacher_by_shape(parse_request(rest))
     settings = settings_to_plan(request, options.backend or "jax", Console(speaks=True).warn)
     config = fit_to_job(assemble(settings), None, lambda: 0)
+    layout = Layout.of(config)
+    if options.rank >= layout.world:
+        raise InputError(f"--rank={options.rank} is not a rank of {layout}; give one from 0 to {layout.world - 1}")
+    stage = stages_of(config)[layout.index_along("pp", options.rank)]
     if options.backend == "torch":
-        counts = _in_torch(config, options)
+        counts = _in_torch(config, stage, options)
     elif options.target:
-        counts = _for_target(config, options.target, options.hlo)
+        counts = _for_target(config, stage, options.target, options.hlo)
     else:
-        counts = vars(_in_jax(config, options))
+        counts = vars(_in_jax(config, stage, options))
         print(json.dumps({name: value for name, value in counts.items() if name != "order"}, indent=1))
     if options.out:
         write_outputs({options.out: json.dumps(counts)})
@@ -76,16 +81,14 @@ def _check(options: argparse.Namespace) -> None:
     if options.hlo and not options.target:
         raise InputError("--hlo writes the step as compiled for a card; add --target h100")
     if options.all_ranks and options.backend != "torch":
-        raise InputError("JAX's ranks all run one program; drop --all_ranks, or use --backend torch")
+        raise InputError("JAX's ranks all run one program, or their stage's; drop --all_ranks, or use --backend torch")
     for flag, path in (("--out", options.out), ("--hlo", options.hlo)):
         if path and (path.is_dir() or not path.parent.is_dir()):
             raise InputError(f"{flag}={path} cannot be written; name a file in a folder that exists")
 
 
-def _in_torch(config: Config, options: argparse.Namespace) -> dict[str, Any]:
+def _in_torch(config: Config, stage: Stage, options: argparse.Namespace) -> dict[str, Any]:
     layout, target = Layout.of(config), chip_of(TARGETS[options.target or "h100"])[0]
-    if options.rank >= layout.world:
-        raise InputError(f"--rank={options.rank} is not a rank of {layout}; give one from 0 to {layout.world - 1}")
     print(f"The second step of rank {options.rank} of {layout}, on a mock {target.name}.", flush=True)
     require("torch", extra="torch")
     from experiments.counting.in_torch import count
@@ -93,7 +96,7 @@ def _in_torch(config: Config, options: argparse.Namespace) -> dict[str, Any]:
     ranks = list(range(layout.world)) if options.all_ranks else [options.rank]
     steps = count(config, ranks, Workload(options.mean_document, options.expert_load, options.prompt, options.answer))
     step = steps[ranks.index(options.rank)]
-    planned_gb = footprint(config, layout, "torch").total / 1e9
+    planned_gb = stage_footprint(config, layout, "torch", stage).total / 1e9
     print(f"Counted, not timed: no kernel has run.\n{step.describe(planned_gb)}")
     if step.reserved_gb > RESERVABLE_SHARE * target.memory_gb:
         print("That DOES NOT FIT the card; try `twinring plan`.")
@@ -105,27 +108,28 @@ def _in_torch(config: Config, options: argparse.Namespace) -> dict[str, Any]:
     return step.counts() | {"planned_gb": planned_gb} | ({"ranks": counts} if options.all_ranks else {})
 
 
-def _in_jax(config: Config, options: argparse.Namespace) -> Tally:
+def _in_jax(config: Config, stage: Stage, options: argparse.Namespace) -> Tally:
     jax = require("jax", extra="jax")
     from experiments.counting.in_jax import count_memory, count_operations
 
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_num_cpu_devices", Layout.of(config).world)
-    tally = count_operations(config)
+    jax.config.update("jax_num_cpu_devices", Layout.of(config).stage_size)
+    tally = count_operations(config, stage.index)
     if not options.no_memory:
-        memory = count_memory(config)
+        memory = count_memory(config, stage.index)
         tally.peak_bytes, tally.state_bytes = memory.peak_bytes, memory.state_bytes
     return tally
 
 
-def _for_target(config: Config, name: str, hlo: Path | None) -> dict[str, Any]:
+def _for_target(config: Config, stage: Stage, name: str, hlo: Path | None) -> dict[str, Any]:
     find_compiler()
     require("jax", extra="jax")
     from experiments.counting.for_gpu import compile_for
 
     layout, target = Layout.of(config), chip_of(TARGETS[name])[0]
-    print(f"One step of one rank of {layout}, compiled for an {target.name}.", flush=True)
-    compiled = compile_for(config, TARGETS[name])
+    what = "One step" if layout.pp == 1 else f"Stage {stage.index}'s forward and backward passes in one step"
+    print(f"{what} of one rank of {layout}, compiled for an {target.name}.", flush=True)
+    compiled = compile_for(config, TARGETS[name], stage.index)
     print(f"Counted, not timed. A transfer is exposed if no matmul or attention runs beside it.\n{compiled.describe()}")
     if compiled.peak_bytes > USABLE_SHARE * target.memory_gb * 1e9:
         print("That DOES NOT FIT the card, and XLA may have exposed transfers to save memory; try `twinring plan`.")

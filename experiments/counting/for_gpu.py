@@ -14,7 +14,7 @@ from common.mesh.layout import Layout
 from common.model.fp8 import require_fp8
 from common.model.precision import Precision
 from experiments.counting.hlo import Program, Schedule
-from experiments.counting.in_jax import memory_of, trace_step
+from experiments.counting.in_jax import trace_step
 from experiments.counting.targets import xla_description
 from jax_impl import fp8
 from jax_impl.attention.kernels.choice import KERNELS
@@ -60,26 +60,31 @@ class Compiled:
         return "\n".join(f"{label:<24}{text}" for label, text in rows)
 
 
-def compile_for(config: Config, card: Card) -> Compiled:
+def compile_for(config: Config, card: Card, stage: int = 0) -> Compiled:
     """Call it before JAX is first used, and after `find_compiler`."""
     configure_compiler(config)
     jax.config.update("jax_platforms", "cpu")
     layout, uses_cudnn = Layout.of(config), _uses_cudnn(config)
-    topology = get_topology_desc(platform="cuda", target_config=xla_description(card), topology=f"1x1x{layout.world}")
+    shape = f"1x1x{layout.stage_size}"
+    topology = get_topology_desc(platform="cuda", target_config=xla_description(card), topology=shape)
     capability = capability_of(topology.devices[0])
     require_fp8(config, f"NVIDIA {card.name}", capability)
     kernel: Kernel = Cudnn(packs=(capability or ()) >= PACKS_FROM) if uses_cudnn else Tiled(GPU_TILE)
     try:
         if config.speed.attention == "flash3":  # it takes no more workspace than cuDNN
             kernel = Flash3(capability)
-        compiled = trace_step(config, kernel, devices=topology.devices).lower().compile()
+        traced = trace_step(config, kernel, devices=topology.devices, stage=stage)
+        compiled = [program.lower().compile() for program in traced.programs]
     except Unavailable as reason:
         raise InputError(f"speed.attention=flash3 {reason}; use speed.attention=auto") from None
-    text, memory = compiled.as_text(), memory_of(compiled)
+    texts, schedule = [program.as_text() for program in compiled], Schedule()
+    for text in texts:
+        schedule.repeat(Program(text).schedule(), traced.calls)
+    text, memory = "\n".join(texts), traced.memory(compiled)
     fp8.require_kernels(text)
     workspace = attention_workspace_bytes(config, layout) if uses_cudnn else 0
     return Compiled(
-        text, Program(text).schedule(), memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes
+        text, schedule, memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes
     )
 
 

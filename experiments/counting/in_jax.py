@@ -1,9 +1,9 @@
 """The JAX backend's own step as a program: its operations are counted, and XLA says how much memory it takes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.extend.core
@@ -16,6 +16,7 @@ from common.config.schema import Config, Group
 from common.mesh.layout import Layout
 from common.model.precision import Precision
 from common.model.rope import rope_tables
+from common.planning.tensors import in_flight
 from common.step.choices import objective_of
 from common.step.inputs import Inputs, Splitter
 from experiments.counting.tally import Tally
@@ -31,7 +32,8 @@ from jax_impl.linear import Runtime
 from jax_impl.optimizer import State
 from jax_impl.parallel.mesh import AXES, make_mesh
 from jax_impl.parallel.tensor import TensorParallel
-from jax_impl.step import BY_RANK, SAME, Programs
+from jax_impl.stage_step import Given, StagePrograms
+from jax_impl.step import BY_RANK, SAME, Programs, Streams
 
 _KERNEL = "dot_product_attention"
 _COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")
@@ -56,15 +58,37 @@ class _OnHost(NamedSharding):
         return hash((self.mesh, self.spec, self.memory_kind))
 
 
+class Traced(NamedTuple):
+    """A rank's step: one program, or under `parallel.pp` its stage's forward and backward ones."""
+
+    programs: list[Any]
+    calls: int = 1  # of each
+    # For a stage, whose programs each see only a part of it:
+    state_bytes: int = 0
+    held_bytes: int = 0  # between programs at the fullest, with the state
+
+    def memory(self, compiled: Sequence[Any]) -> Tally:
+        analyses = [program.memory_analysis() for program in compiled]
+        temporary = max(one.temp_size_in_bytes for one in analyses)
+        last = analyses[-1]
+        results = last.output_size_in_bytes - last.alias_size_in_bytes
+        return Tally(
+            peak_bytes=(self.held_bytes or last.argument_size_in_bytes) + results + temporary,
+            state_bytes=self.state_bytes or last.argument_size_in_bytes,
+            host_bytes=last.host_temp_size_in_bytes + last.host_argument_size_in_bytes,
+        )
+
+
 def trace_step(
     config: Config,
     kernel: Kernel,
     policy: type[Precision] = Precision,
     devices: Sequence[Any] | None = None,
     grouped: TileByTile | None = None,
-) -> Any:
-    """Needs as many devices, virtual or not, as the config has ranks."""
-    layout, precision = Layout.of(config), policy.of(config.precision, "cuda")
+    stage: int = 0,
+) -> Traced:
+    """Needs as many devices, virtual or not, as a stage has ranks."""
+    layout, precision = replace(Layout.of(config), pp=1), policy.of(config.precision, "cuda")
     mesh = make_mesh(layout, devices)
 
     def array(shape: tuple[int, ...], dtype: Any, spec: Any, place: type = NamedSharding) -> Any:
@@ -77,7 +101,7 @@ def trace_step(
         runtime = Runtime(
             config.model, config.rope, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, for_experts
         )
-        return Programs(config, objective_of(config), mesh, runtime, attention, "cuda", teacher)
+        return Programs(config, objective_of(config), mesh, runtime, attention, "cuda", teacher, stage)
 
     def frozen_of(programs: Programs) -> dict[str, Any]:
         specs = programs.sharding.frozen_specs
@@ -95,13 +119,42 @@ def trace_step(
     stacks = programs.sharding.stacks
     arrays = {name: array(stack.shape, precision.wide, stack.spec, place) for name, stack in stacks.items()}
     sums = {name: arrays[name] for name in programs.sharding.sum_specs}
-    return programs.step.trace(
-        State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays), frozen_of(programs), sums),
-        jax.tree.map(lambda x: array((layout.world, *x.shape), x.dtype, BY_RANK), _inputs(config, precision.wide)),
-        rope_of(programs),
-        array((), precision.wide, SAME),
-        *((frozen_of(teacher), rope_of(teacher)) if teacher else ()),
-    )
+    state = State(arrays, optax.ScaleByAdamState(array((), np.int32, SAME), arrays, arrays), frozen_of(programs), sums)
+    inputs = jax.tree.map(lambda x: array((layout.world, *x.shape), x.dtype, BY_RANK), _inputs(config, precision.wide))
+    rope, taught = rope_of(programs), (frozen_of(teacher), rope_of(teacher)) if teacher else ()
+    if config.parallel.pp == 1:
+        return Traced([programs.step.trace(state, inputs, rope, array((), precision.wide, SAME), *taught)])
+    return _trace_stage(programs, state, Given({}, state.weights | state.frozen, inputs, rope, taught), array)
+
+
+def _trace_stage(programs: Programs, state: State, stored: Given, array: Callable[..., Any]) -> Traced:
+    """As jax_impl/pipeline.py calls them."""
+    config, stage, of_stage = programs.config, programs.stage, StagePrograms(programs)
+    layout, wide = Layout.of(config), stored.rope.dtype
+
+    def results(traced: Any) -> Any:
+        return jax.tree.map(lambda x: array(x.shape, x.dtype, BY_RANK), traced.out_info)
+
+    def stream(of: Programs) -> Any:
+        rows = layout.stage_size * config.train.micro_batch_size
+        return array((rows, layout.local_length // layout.tp, of.config.model.d_model), wide, BY_RANK)
+
+    masters = dict(stored.masters)
+    gathered = results(of_stage.gather.trace({name: masters.pop(name) for name in of_stage.once}))
+    given, number = stored._replace(gathered=gathered, masters=masters), array((), np.int32, SAME)
+    sums = results(of_stage.zeros.trace(given))
+    arrived = None if stage.is_first else Streams(stream(programs), programs.teacher and stream(programs.teacher))
+    forward = of_stage.forward.trace(given, number, arrived)
+    (_, kept), dx = results(forward), None if stage.is_last else stream(programs)
+    backward = of_stage.backward.trace(given, number, sums, kept, dx)
+    state_bytes = _on_a_card(state, stored.micro_batches, stored.rope, stored.of_teacher)
+    held = state_bytes + _on_a_card(gathered, sums, arrived, dx) + in_flight(config, layout, stage) * _on_a_card(kept)
+    return Traced([forward, backward], layout.micro_batches(config.train), state_bytes, held)
+
+
+def _on_a_card(*trees: Any) -> int:
+    arrays = (x for x in jax.tree.leaves(trees) if not isinstance(x.sharding, _OnHost))
+    return sum(math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays)
 
 
 def _inputs(config: Config, wide: str) -> Inputs:
@@ -113,29 +166,22 @@ def _inputs(config: Config, wide: str) -> Inputs:
     return inputs._replace(**{name: x.reshape(by_ring_rank) for name, x in masks.items()})
 
 
-def count_operations(config: Config) -> Tally:
-    """With the cuDNN kernel. All ranks run this one program."""
+def count_operations(config: Config, stage: int = 0) -> Tally:
+    """With the cuDNN kernel. All ranks of a stage run the same programs."""
     from jax._src.interpreters.partial_eval import dce_jaxpr
 
-    tally, program = Tally(graphs=1), trace_step(config, Cudnn()).jaxpr.jaxpr
-    _walk(dce_jaxpr(program, [True] * len(program.outvars))[0], tally, 1)
+    traced = trace_step(config, Cudnn(), stage=stage)
+    tally = Tally(graphs=len(traced.programs))
+    for program in (one.jaxpr.jaxpr for one in traced.programs):
+        _walk(dce_jaxpr(program, [True] * len(program.outvars))[0], tally, traced.calls)
     return tally
 
 
-def count_memory(config: Config) -> Tally:
+def count_memory(config: Config, stage: int = 0) -> Tally:
     """A rough figure that needs no GPU compiler: of a rolled step, compiled for the CPU with the tiled kernel."""
     rolled = replace(config, speed=replace(config.speed, unroll=False, offload=False, offload_optimizer=False))
-    return memory_of(trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats, grouped=TileByTile()).lower().compile())
-
-
-def memory_of(compiled: Any) -> Tally:
-    analysis = compiled.memory_analysis()
-    held = analysis.argument_size_in_bytes + analysis.output_size_in_bytes - analysis.alias_size_in_bytes
-    return Tally(
-        peak_bytes=held + analysis.temp_size_in_bytes,
-        state_bytes=analysis.argument_size_in_bytes,
-        host_bytes=analysis.host_temp_size_in_bytes + analysis.host_argument_size_in_bytes,
-    )
+    traced = trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats, grouped=TileByTile(), stage=stage)
+    return traced.memory([program.lower().compile() for program in traced.programs])
 
 
 def _can_overlap(transfer: Any, equations: list[Any]) -> bool:

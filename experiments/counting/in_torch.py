@@ -28,8 +28,10 @@ from common.config.schema import Config
 from common.errors import InputError
 from common.kernels.choice import LAST_RESORT, Unavailable
 from common.mesh.layout import EP_AXES, Layout
+from common.model.experts import expert_layers
 from common.step.backend import Setup
 from common.step.choices import objective_of
+from common.step.preference import REWARDS
 from common.training.workload import dealt_by_cost
 from experiments.counting.mock_cuda import runtime
 from experiments.counting.tally import Tally
@@ -40,7 +42,7 @@ from torch_impl import experts, grouped
 from torch_impl.attention.kernels.choice import KERNELS, make_kernel
 from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.parallel import mesh
-from torch_impl.step import MUON_SHARDS
+from torch_impl.step import LOSS_TERMS, MUON_SHARDS
 
 T = TypeVar("T")
 _SOURCE = Path(torch_backend.__file__).parent
@@ -57,9 +59,10 @@ class Step:
     compilations: int
     tally: Tally
     nccl_log: str  # from the start of the process
+    terms: list[str]  # of the loss, as it told the other stages
 
     def counts(self) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name not in ("tally", "nccl_log")}
+        own = {name: value for name, value in vars(self).items() if name not in ("tally", "nccl_log", "terms")}
         return own | vars(self.tally)
 
     def describe(self, planned_gb: float) -> str:
@@ -84,11 +87,17 @@ class Step:
 
 def count(config: Config, ranks: list[int], workload: Workload) -> list[Step]:
     config = replace(config, run=replace(config.run, device="cuda"), speed=replace(config.speed, compile_cache=None))
-    answers = {}
+    # Only the last stage knows all terms of the loss, so it goes first. Without it, these are what a result needs.
+    terms = ["loss", *(REWARDS if config.data.pairs else ()), *(["balance_loss"] if expert_layers(config) else [])]
+    answers: dict[str, list[Any]] = {LOSS_TERMS: [terms]}
     if config.optim.kind == "muon":
         everyone = range(Layout.of(config).world)
         answers[MUON_SHARDS] = [_in_new_process(_muon_shards, config, rank) for rank in everyone]
-    return [_in_new_process(_second_step, config, rank, answers, workload) for rank in ranks]
+    steps = {}
+    for rank in sorted(ranks, reverse=True):
+        steps[rank] = _in_new_process(_second_step, config, rank, answers, workload)
+        answers[LOSS_TERMS].append(steps[rank].terms)
+    return [steps[rank] for rank in ranks]
 
 
 def _in_new_process(work: Callable[..., T], *arguments: Any) -> T:
@@ -99,8 +108,8 @@ def _in_new_process(work: Callable[..., T], *arguments: Any) -> T:
 
 def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workload: Workload) -> Step:
     layout = Layout.of(config)
-    tally = Tally()
-    backend = _start(config, _AbsentPeers(rank, layout.world, answers), tally)
+    tally, peers = Tally(), _AbsentPeers(rank, layout.world, answers)
+    backend = _start(config, peers, tally)
 
     def train(step: int) -> None:
         batch = workload.batch(config, step)
@@ -130,6 +139,7 @@ def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workl
         compilations=counts["graphs"],
         tally=tally,
         nccl_log=runtime.nccl_log(),
+        terms=peers.terms,
     )
 
 
@@ -154,8 +164,12 @@ class _AbsentPeers(Peers):
     def __init__(self, rank: int, world: int, answers: dict[str, list[Any]]) -> None:
         super().__init__(Job(rank=rank, world=world))
         self._answers = answers
+        self.terms: list[str] = []
 
     def gather(self, topic: str, value: Any, note_late: Any = None) -> list[Any]:
+        if topic == LOSS_TERMS:
+            self.terms = value
+            return [value, *self._answers[topic]]
         return self._answers.get(topic, [value] * self.world)
 
 

@@ -37,7 +37,7 @@ def test_a_rolled_step_of_mixed_layers_does_not_grow_with_the_depth(mixed):
 
     def calls_of_a_block(layers):
         config = load_config("demo", mixed | {"parallel.cp": 1, "speed.unroll": False, "model.n_layers": layers})
-        return str(trace_step(config, Tiled(64), grouped=TileByTile()).jaxpr).count("name=_backward")
+        return str(trace_step(config, Tiled(64), grouped=TileByTile()).programs[0].jaxpr).count("name=_backward")
 
     assert calls_of_a_block(4) == calls_of_a_block(12) == 2
 

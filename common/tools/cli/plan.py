@@ -78,7 +78,7 @@ def _parser() -> ToolParser:
     parser = ToolParser("twinring plan", __doc__, epilog=epilog)
     parser.flag("--gpu", CARDS, "h100", "the kind of card")
     parser.flag("--backend", BACKENDS, "torch")
-    parser.flag("--gpus", int, help="how many; by default dp x cp x tp", above=0, at_most=MAX_RANKS)
+    parser.flag("--gpus", int, help="how many; by default dp x cp x tp x pp", above=0, at_most=MAX_RANKS)
     parser.flag("--tokens", float, help="the budget, such as 10e9; by default the whole run's", above=0)
     parser.flag("--mfu", float, DEFAULT_MFU, "the kernels' share of the peak rate", above=0, at_most=1)
     parser.flag("--per_node", int, help="cards in a node (8)", above=0)
