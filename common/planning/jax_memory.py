@@ -78,7 +78,11 @@ class JaxMemory:
         if self._offloads_state:  # the weights and the activations are gone by then
             working = max(working, self._in_update() - self.state()[0] - layers * self.kept)
         free = layers * self.kept if unrolls(self._config, self._device) else 0  # a rolled loop's stacks always stand
-        return in_flight(self._config, self._layout, stage) * layers * self.kept, max(working, teacher.forward - free), 0
+        return (
+            in_flight(self._config, self._layout, stage) * layers * self.kept,
+            max(working, teacher.forward - free),
+            0,
+        )
 
     def as_teacher(self) -> Teaching:
         """Its loop is rolled, and one block's weights are whole."""
@@ -114,7 +118,9 @@ class JaxMemory:
     def _in_block(self) -> float:
         """XLA reserves one region for a block: about each of its tensors and their gradients."""
         x, layout = self._tensors, self._layout
-        of_attention = x.stream + x.into_qkv + self._config.model.qk_norm * x.projected + x.rotated + x.attended
+        model = self._config.model
+        is_reworked = model.qk_norm or model.kv_latent > 0  # so the projections stand beside what the kernel gets
+        of_attention = x.stream + x.into_qkv + is_reworked * x.projected + x.rotated + x.attended
         of_attention += (layout.all_to_all_size > 1) * x.queries
         if (r := self._recurrence).share:
             of_recurrence = x.stream + x.into_qkv + r.convolved + 2 * r.values + r.read + r.gathered + r.group / 2
@@ -122,6 +128,8 @@ class JaxMemory:
         of_mlp = x.from_wo + x.into_mlp + 3 * x.hidden
         if x.dispatched:
             of_mlp = 2 * x.stream + x.into_mlp + 4 * x.hidden + 2 * x.dispatched
+            if model.lora.rank and "experts" in model.lora.targets:  # the adapters' outputs
+                of_mlp += 2 * x.hidden + x.dispatched
         elif sums_on_host(self._config) and x.chunked == 1 and self._config.speed.recompute != "none":
             of_mlp = 2 * x.hidden  # the rest shares their room
         of_tp = 4 * layout.tp * x.into_mlp if layout.tp > 1 else 0  # a branch's input and output, and their gradients
@@ -142,6 +150,8 @@ class JaxMemory:
             saves_memory = speed.recompute != "none" or speed.mlp_chunk_tokens or speed.offload
             if not saves_memory and "mlp" not in precision.fp8_groups:
                 total += activations / 3  # XLA puts off some of the weights' gradients, and keeps their inputs
+        else:  # the grouped kernel takes a copy of the running block's experts
+            total += as_computed([entry for entry in largest_block(self._untrained) if entry.experts], precision)
         if self._device == "cuda" and precision.attention == "bfloat16" and speed.attention != "tiled":
             total += attention_workspace_bytes(config, self._layout)
         return total

@@ -265,7 +265,9 @@ def _of_windows(config: Config, layout: Layout, card: Card, windows_s: float, pa
         tokens = min(chain.slots, layout.ring_size - 1) * sum(len(chain.edge_at(hop)) for hop in chain.hops)
         an_element = _bytes_of_key(passes, narrow, wide if len(chain.hops) > 1 else narrow)
         sent += layers_by_window(config.model, layout.seq_len)[window] * tokens * elements_a_token * an_element
-    return _transfer("keys, edges of windows", sent / layout.pp, layout.ring_groups(), card, windows_s, pools_links=False)
+    return _transfer(
+        "keys, edges of windows", sent / layout.pp, layout.ring_groups(), card, windows_s, pools_links=False
+    )
 
 
 def _of_offload(config: Config, layout: Layout, backend: str, card: Card, compute_s: float) -> Transfer:

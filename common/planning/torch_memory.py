@@ -104,7 +104,9 @@ class TorchMemory:
         # Under offload the last block stays for the loss, and each fetches the one before it.
         at_loss, at_block = (1, min(1 + fetches_ahead(self._config), layers)) if offloads else (layers, layers)
         in_block = max(self._in_mlp(), self._in_attention(), self._in_recurrence())
-        if self._config.model.tie_embeddings and self._stage.count == 1:  # the head's gradient waits for the embedding's
+        if (
+            self._config.model.tie_embeddings and self._stage.count == 1
+        ):  # the head's gradient waits for the embedding's
             in_block += self._wide * self._tensors.trained_head
         in_loss = self._in_loss(teacher) if self._stage.is_last else 0
         peak = max(

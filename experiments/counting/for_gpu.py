@@ -83,9 +83,7 @@ def compile_for(config: Config, card: Card, stage: int = 0) -> Compiled:
     text, memory = "\n".join(texts), traced.memory(compiled)
     fp8.require_kernels(text)
     workspace = attention_workspace_bytes(config, layout) if uses_cudnn else 0
-    return Compiled(
-        text, schedule, memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes
-    )
+    return Compiled(text, schedule, memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes)
 
 
 def _uses_cudnn(config: Config) -> bool:

@@ -8,7 +8,9 @@ import pytest
 
 import configs
 from common.config.build import load_config
+from common.mesh.cards import CARDS
 from common.mesh.layout import Layout
+from common.planning.estimate import estimate
 from common.planning.memory import footprint, offloaded
 from tests.backends.golden import MANUALS_PLUGIN
 from tests.mock_cuda import on_mock
@@ -24,7 +26,7 @@ def torch_loss_terms(terms, logits, targets):
     return terms | {"spread_loss": 1e-4 * logits.square().mean(dim=-1)}
 """
 # These presets take minutes, so other cases carry their parts.
-FOLDED = ("gemma3_27b_128k", "gpt_oss_20b_128k", "qwen3_5_9b_256k")
+FOLDED = ("deepseek_r1_lora", "gemma3_27b_128k", "gpt_oss_20b_128k", "qwen3_5_9b_256k")
 CLAMPED_EXPERTS = {"model.activation": "clamped", "model.biases": ("experts",)}
 HYBRID = {"model.delta_layers": (True, False), "model.attention_gate": True, "model.rope_dim": 16}
 FEATURES = {
@@ -156,6 +158,21 @@ def test_each_objective_compiles_alike_on_all_ranks_hides_its_ring_and_never_has
         assert rank["peak_bytes"] - rank["state_bytes"] < 16384 * 50304 * 2
     if preset == "distill_32k":  # 2 micro-batches and 2 layers of 16,384 keys and values in bf16
         assert counts["bytes_by_exchange"]["forward keys"] == 2 * 2 * 16384 * 2 * 2 * (8 * 64 + 2 * 128)
+
+
+def test_deepseeks_stages_match_their_sends_and_receives_and_each_has_the_memory_planned():
+    """The middle stage has two neighbours, and only the last knows of the z-loss."""
+    model = {"model.n_layers": 3, "model.expert_layers": (True,), "model.n_experts": 16, "model.vocab_size": 1024}
+    mesh = {"parallel.dp": 1, "parallel.ep": 1, "parallel.pp": 3, "train.global_batch_tokens": 4 * 4096}
+    settings = model | mesh | {"speed.compile": False, "loss.z_weight": 1e-4}
+    ranks = on_mock("deepseek_r1_lora", settings, "--all_ranks")["ranks"]
+    planned = estimate(load_config("deepseek_r1_lora", settings), "torch", CARDS["h100"]).stages.values()
+    first, *others = (rank["peak_gb"] * 1e9 / stage.total for rank, stage in zip(ranks, planned, strict=True))
+    assert others == pytest.approx([1, 1], rel=0.1)
+    assert first < 1  # nothing trains before its only attention, which so has no backward pass
+    assert [rank["host_waits"] for rank in ranks] == [1, 1, 1]
+    for name in ("the stages' activations", "the stages' gradients"):
+        assert ranks[1]["bytes_by_exchange"][name] == 4 * 4096 * 7168 * 4
 
 
 def test_a_plugins_loss_compiles_with_the_head(tmp_path):

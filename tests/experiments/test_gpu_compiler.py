@@ -167,6 +167,15 @@ def test_experts_in_fp8_and_in_chunks_give_the_grouped_kernel_fp8_operands(compi
     assert len(calls) >= 6 and all("f8e4m3fn[" in line for line in calls)
 
 
+def test_a_stage_of_deepseek_computes_gradients_for_the_adapters_and_none_for_the_experts(compiled, tmp_path):
+    model = {"model.n_layers": 2, "model.expert_layers": (True,), "model.n_experts": 16, "model.vocab_size": 1024}
+    counts = compiled("deepseek_r1_lora", model | {"parallel.dp": 1, "parallel.ep": 1})
+    lines = [line for line in (tmp_path / "step.hlo").read_text().splitlines() if "grouped_matmul" in line]
+    by_expert = {found[1] for line in lines if (found := re.search(r"= bf16\[16,(\d+,\d+)\]\S* custom-call", line))}
+    assert by_expert == {"16,7168", "4096,16", "16,2048", "7168,16"}
+    assert counts["kernels"]["cudnn$fmhaSoftmax"] == 2 * 256  # each micro-batch's, and its recomputation
+
+
 def test_offload_frees_12_gb_at_1m_and_hides_the_copies(compiled):
     counts = compiled("llama_1b_1m", {"speed.offload": True})
     plain = load_config("llama_1b_1m")

@@ -1,7 +1,8 @@
 """Latent attention (DeepSeek-V2): queries, keys and values come through narrow bottlenecks, each with a norm.
 
 Only a head's last `rope_dim` elements are rotated, and all heads share those of the key. Keys and values are widened
-before attention, so the ring and the kernels see plain heads.
+before attention, so the ring and the kernels see plain heads. Its `widths` are thus those of plain attention, with a
+key for every head and values padded to the keys' size.
 """
 
 import math

@@ -30,6 +30,16 @@ def test_the_json_has_the_figures_and_flags_of_the_text(capsys):
     assert (found["assumptions"]["usable_gb"], found["obstacle"], found["on_more_gpus"]) == (36, None, None)
 
 
+def test_a_pipelines_bubble_and_stages_are_in_the_text_and_the_json(capsys):
+    flags = ["--config=llama_1b_32k", "--parallel.pp=2"]
+    plan.run(flags)
+    text, configured = capsys.readouterr().out, findings(capsys, *flags)["configured"]
+    assert (configured["pp"], configured["bubble"]) == (2, 1 / 17) and "bubble is 5.9% of a step" in text
+    first, last = configured["stages"]
+    assert first["layers"] == last["first_layer"] == 36 - last["layers"]
+    assert re.search(rf"stage 1, layers {last['first_layer']} to 35 +{last['memory_gb']:.1f} GB", text)
+
+
 def test_the_json_says_why_nothing_fits_and_where_it_would(capsys):
     found = findings(capsys, "--config=llama_8b_128k", "--gpus=1", "--host_gb=1")
     assert (found["configured"], found["layouts"]) == (None, [])

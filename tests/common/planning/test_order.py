@@ -29,6 +29,7 @@ def every_layout(config, backend, card, count):
     choices = {
         "parallel.cp": divisors(count),
         "parallel.tp": divisors(card.per_node),
+        "parallel.pp": divisors(count),
         "parallel.cp_mode": ["ring", "allgather", "ulysses", "hybrid"],
         "parallel.ep": divisors(count) if config.model.n_experts else [1],
         "parallel.sharding": ["zero1", "fsdp"],
@@ -41,10 +42,10 @@ def every_layout(config, backend, card, count):
     base = settings_of(config)
     for values in product(*choices.values()):
         settings = base | dict(zip(choices, values, strict=True))
-        cp, tp = settings["parallel.cp"], settings["parallel.tp"]
-        if cp * tp > count or (cp == 1 and settings["parallel.cp_mode"] != "ring"):
+        cp, tp, pp = (settings[f"parallel.{axis}"] for axis in ("cp", "tp", "pp"))
+        if cp * tp * pp > count or (cp == 1 and settings["parallel.cp_mode"] != "ring"):
             continue
-        settings["parallel.dp"] = count // (cp * tp)
+        settings["parallel.dp"] = count // (cp * tp * pp)
         if settings["parallel.shard_size"]:
             settings["parallel.shard_size"] = card.per_node // tp
         if settings["parallel.shard_size"] == 1:  # which is no sharding

@@ -10,9 +10,11 @@ from common.mesh.cards import CARDS, peak_tflops
 from common.mesh.layout import Layout
 from common.model.table import parameters
 from common.planning.advice import advice
+from common.planning.choice import choose
 from common.planning.estimate import estimate
 from common.planning.memory import footprint
 from common.planning.plan import make_plan
+from common.planning.space import LAYOUT_KEYS
 from common.planning.timing import step_time
 from common.step.backend import BACKENDS
 from common.tools.cli import plan
@@ -31,6 +33,34 @@ def test_the_presets_of_published_models_have_their_size_and_fit(preset, publish
     config = with_flags(preset, "")
     assert sum(row.size for row in parameters(config.model)) == pytest.approx(published, abs=0.005e9)
     assert all(footprint(config, Layout.of(config), backend).fits(H100) for backend in BACKENDS)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_deepseek_r1_has_its_published_size_and_fits_as_its_preset_says(backend):
+    config, in_four = with_flags("deepseek_r1_lora", ""), with_flags("deepseek_r1_lora", "--parallel.pp=4")
+    assert sum(row.size for row in parameters(config.model) if not row.trains) == pytest.approx(671e9, abs=0.5e9)
+    assert [estimate(config, backend, card).fits(card) for card in (CARDS["h200"], H100)] == [True, False]
+    assert estimate(in_four, backend, H100).fits(H100)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_stage_holds_its_own_layers_for_as_many_micro_batches_as_stages_are_left(backend):
+    whole, staged = (
+        estimate(with_flags("llama_1b_32k", f"--parallel.dp=1 --parallel.pp={pp}"), backend, H100) for pp in (1, 4)
+    )
+    for (stage, memory), kept in zip(staged.stages.items(), (4, 3, 2, 1), strict=True):
+        assert memory.activations == pytest.approx(kept * len(stage.layers) / 36 * whole.memory.activations)
+    assert sum(memory.optimizer for memory in staged.stages.values()) == pytest.approx(whole.memory.optimizer)
+    assert staged.memory.total == max(memory.total for memory in staged.stages.values())
+    stream = next(one for one in staged.time.transfers if "stages" in one.name)
+    assert stream.sent_bytes == 2 * 16 * 16384 * 1536 * 4 and stream.exposed_s == stream.seconds
+    assert 19 / 16 < staged.time.total_s / (whole.time.compute_s / 4) < 1.1 * 19 / 16
+
+
+def test_stages_are_chosen_only_across_a_slow_network():
+    config = with_flags("llama_8b_128k", "--data.seq_len=8192 --parallel.cp=1 --train.global_batch_tokens=262144")
+    cards = (replace(H100, network_gb_s=rate) for rate in (50, 0.5))
+    assert [choose(config, "torch", card, 16, LAYOUT_KEYS).layout.pp for card in cards] == [1, 2]
 
 
 def test_deltanet_sends_only_states_and_hides_no_ring():
