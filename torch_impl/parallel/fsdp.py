@@ -35,6 +35,8 @@ class Fsdp:
         matrices = [entry for entry in table if entry.cut_by_fsdp and entry.layer is not None]
         sharded = set(matrices)
         rest = [entry for entry in table if entry not in sharded]
+        for entry in rest:  # or `to_empty` would give them room in fp32, which is twice what frozen experts take
+            set_parameter(model, entry, nn.Parameter(torch.empty(0, device="meta")))
         ignored = {model.get_parameter(entry.name) for entry in rest}
         device_mesh = _device_mesh(mesh)
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view")  # which nothing changes in place
