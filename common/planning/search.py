@@ -150,8 +150,9 @@ class Search:
     def _frames(self, mesh: Mesh) -> list[Point]:
         """The valid exchanges and holdings of a mesh, with the plainest saving and offloads."""
         choices = product(self._space.exchanges(mesh), self._space.holdings(mesh))
-        plainest = self._savings[0], self._space.offloads(mesh)[0]
-        return list(filter(self._is_valid, (Point(mesh, *choice, *plainest) for choice in choices)))
+        saving, offloads = self._savings[0], self._space.offloads(mesh)[0]
+        frames = (Point(mesh, exchange, holding, saving, offloads) for exchange, holding in choices)
+        return list(filter(self._is_valid, frames))
 
     def _least_seconds(self, frame: Point, first: Point, saving: Saving) -> float:
         """`first` is the frame of this mesh from which the others are reckoned."""
