@@ -189,10 +189,10 @@ class Programs:
         return pending, sums, None if routing is None else routing.detach()
 
     def _backward(self, pending: _Pending, relay: Relay) -> None:
-        start = pending.start
+        starts = [pending.start]  # not added up: one with nothing to train lies on the host, which would then wait
         if pending.left is not None:
-            start = start + with_gradients((pending.left, relay.take(relay.after)[0]))
-        start.backward()
+            starts.append(with_gradients((pending.left, relay.take(relay.after)[0])))
+        torch.autograd.backward(starts)
         if pending.arrived is not None and (gradient := pending.arrived.grad) is not None:
             relay.give(relay.before, [gradient])
 
