@@ -70,7 +70,7 @@ class Block:
         self._routing: Array | None = None
 
     def __call__(self, x_BTD: Array, context: Context) -> Array:
-        x_BTD = x_BTD + self.attention(x_BTD, context)
+        x_BTD = x_BTD + self._attention_branch(x_BTD, context)
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Array, context: Context) -> Array:
@@ -81,7 +81,7 @@ class Block:
 
     def _softmax_attention(self, x_BTD: Array, context: Context) -> Array:
         model, tp = self.model, self._weights.tp
-        q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
+        q, k, v = tp.split_heads(self.linear(self.branch_input(x_BTD, "attn_norm"), "qkv"), model)
         if model.attention_gate:
             q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if model.qk_norm:
@@ -96,15 +96,15 @@ class Block:
         out_BTHK = context.attend(q.astype(v.dtype), k.astype(v.dtype), v, self.kind.window, sinks_H)
         if model.attention_gate:
             out_BTHK = out_BTHK * jax.nn.sigmoid(gate)
-        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
+        return self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo")
 
     def _latent_attention(self, x_BTD: Array, context: Context) -> Array:
         model, tp = self.model, self._weights.tp
         turn = partial(rotate, context=context, pairs=pairs_for(model, self.kind.window)) if self.kind.rope else None
-        q, k, v = latent_heads(self._weights, self._branch_input(x_BTD, "attn_norm"), turn)
+        q, k, v = latent_heads(self._weights, self.branch_input(x_BTD, "attn_norm"), turn)
         sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
         out_BTHK = context.attend(q, k, v, self.kind.window, sinks_H)[..., : value_size(model)]
-        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
+        return self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo")
 
     def _delta_net(self, x_BTD: Array, context: Context) -> Array:
         qkv, z_BTHV, log_decay, strength = self._delta_inputs(x_BTD)
@@ -113,34 +113,31 @@ class Block:
 
     def _delta_inputs(self, x_BTD: Array) -> tuple[Array, ...]:
         model, tp = self.model, self._weights.tp
-        projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
+        projected = self.linear(self.branch_input(x_BTD, "attn_norm"), "delta_in")
         qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, jnp, jax.lax.split)
         steps = jax.nn.softplus(a + tp.own_heads(self.delta_step_bias, 0))
         return qkv, z_BTHV, -jnp.exp(tp.own_heads(self.delta_log_rate, 0)) * steps, jax.nn.sigmoid(widen(b))
 
     def _delta_output(self, out_BTHV: Array, z_BTHV: Array) -> Array:
         gated_BTHV = rms_norm(out_BTHV, self.delta_norm, self.model.norm_eps) * jax.nn.silu(widen(z_BTHV))
-        return self._branch_output(
-            self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out"), "attn_post_norm"
-        )
+        return self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out")
 
     def feed_forward(self, x_BTD: Array, context: Context) -> Array:
         if self.kind.experts:
-            return self.experts(x_BTD, context)
+            return self.branch_output(self.experts(x_BTD, context), "mlp_post_norm")
         if self._weights.runtime.mlp_chunk_tokens:
-            return mlp_in_chunks(lambda weights, x: type(self)(self.kind, weights).mlp(x), self._weights, x_BTD)
-        return self.mlp(x_BTD)
+            return mlp_in_chunks(lambda weights, x: type(self)(self.kind, weights)._mlp_branch(x), self._weights, x_BTD)
+        return self._mlp_branch(x_BTD)
 
     def mlp(self, x_BTD: Array) -> Array:
-        y_BTD = self._gated_mlp(self._branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
-        return self._branch_output(y_BTD, "mlp_post_norm")
+        return self._gated_mlp(self.branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
 
     def experts(self, x_BTD: Array, context: Context) -> Array:
-        x_BTD = self._branch_input(x_BTD, "mlp_norm")
+        x_BTD = self.branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
         if self.model.shared_expert_hidden:
             mixed_BTD = mixed_BTD + self._shared_expert(x_BTD)
-        return self._branch_output(mixed_BTD, "mlp_post_norm")
+        return mixed_BTD
 
     def _shared_expert(self, x_BTD: Array) -> Array:
         y_BTD = self._gated_mlp(x_BTD, "shared_gate_up", "shared_down")
@@ -153,10 +150,17 @@ class Block:
     def linear(self, x: Array, weight: str | Array, group: Group | None = None) -> Array:
         return self._weights.linear(x, weight, group)
 
-    def _branch_input(self, x_BTD: Array, gain: str) -> Array:
+    def _attention_branch(self, x_BTD: Array, context: Context) -> Array:
+        return self.branch_output(self.attention(x_BTD, context), "attn_post_norm")
+
+    def _mlp_branch(self, x_BTD: Array) -> Array:
+        return self.branch_output(self.mlp(x_BTD), "mlp_post_norm")
+
+    def branch_input(self, x_BTD: Array, gain: str) -> Array:
         return x_BTD if self.model.norms == "post" else rms_norm(x_BTD, getattr(self, gain), self.model.norm_eps)
 
-    def _branch_output(self, y_BTD: Array, gain: str) -> Array:
+    def branch_output(self, y_BTD: Array, gain: str) -> Array:
+        """It stands outside `attention` and `mlp`, so that a plugin's own get it too."""
         if self.model.norms != "pre":
             y_BTD = rms_norm(y_BTD, getattr(self, gain), self.model.norm_eps)
         return scaled(y_BTD, self.model.residual_scale)

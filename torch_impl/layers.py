@@ -68,6 +68,6 @@ def _recomputing(run: Callable, recompute: str, kept: list[Any]) -> Callable:
 
 def _compiled_in_parts(block_class: type[Block], runtime: Runtime, kind: LayerKind) -> type[Block]:
     """For a block that is not one graph. The experts' shapes follow the router, and a recurrence is a long loop."""
-    mixer = ("_delta_inputs", "_delta_output") if kind.recurrent else ("attention",)
-    methods = {name: runtime.compile(getattr(block_class, name)) for name in (*mixer, "mlp", "_shared_expert")}
+    mixer = ("_delta_inputs", "_delta_output") if kind.recurrent else ("_attention_branch",)
+    methods = {name: runtime.compile(getattr(block_class, name)) for name in (*mixer, "_mlp_branch", "_shared_expert")}
     return type("CompiledInParts", (block_class,), methods)

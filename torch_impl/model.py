@@ -68,7 +68,7 @@ class Block:
         return self.forward(x_BTD, context)
 
     def forward(self, x_BTD: Tensor, context: Context) -> Tensor:
-        x_BTD = x_BTD + self.attention(x_BTD, context)
+        x_BTD = x_BTD + self._attention_branch(x_BTD, context)
         return x_BTD + self.feed_forward(x_BTD, context)
 
     def attention(self, x_BTD: Tensor, context: Context) -> Tensor:
@@ -79,7 +79,7 @@ class Block:
 
     def _softmax_attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model, tp = self.model, self._weights.tp
-        q, k, v = tp.split_heads(self.linear(self._branch_input(x_BTD, "attn_norm"), "qkv"), model)
+        q, k, v = tp.split_heads(self.linear(self.branch_input(x_BTD, "attn_norm"), "qkv"), model)
         if model.attention_gate:
             q, gate = q[:, :, 0::2], q[:, :, 1::2]
         if model.qk_norm:
@@ -94,15 +94,15 @@ class Block:
         out_BTHK = context.attend(q.to(v.dtype), k.to(v.dtype), v, self.kind.window, sinks_H)
         if model.attention_gate:
             out_BTHK = out_BTHK * torch.sigmoid(gate)
-        return self._branch_output(self.linear(out_BTHK.flatten(2), "wo"), "attn_post_norm")
+        return self.linear(out_BTHK.flatten(2), "wo")
 
     def _latent_attention(self, x_BTD: Tensor, context: Context) -> Tensor:
         model, tp = self.model, self._weights.tp
         turn = partial(rotate, context=context, pairs=pairs_for(model, self.kind.window)) if self.kind.rope else None
-        q, k, v = latent_heads(self._weights, self._branch_input(x_BTD, "attn_norm"), turn)
+        q, k, v = latent_heads(self._weights, self.branch_input(x_BTD, "attn_norm"), turn)
         sinks_H = tp.own_heads(self.sinks, 0) if model.sinks else None
         out_BTHK = context.attend(q, k, v, self.kind.window, sinks_H)[..., : value_size(model)]
-        return self._branch_output(self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo"), "attn_post_norm")
+        return self.linear(out_BTHK.reshape(*v.shape[:2], -1), "wo")
 
     def _delta_net(self, x_BTD: Tensor, context: Context) -> Tensor:
         qkv, z_BTHV, log_decay, strength = self._delta_inputs(x_BTD)
@@ -111,7 +111,7 @@ class Block:
 
     def _delta_inputs(self, x_BTD: Tensor) -> tuple[Tensor, ...]:
         model, tp = self.model, self._weights.tp
-        projected = self.linear(self._branch_input(x_BTD, "attn_norm"), "delta_in")
+        projected = self.linear(self.branch_input(x_BTD, "attn_norm"), "delta_in")
         qkv, z_BTHV, b, a = unpacked(projected, DeltaHeads.of(model, tp.size), model.delta_packing, torch, torch.split)
         if torch.compiler.is_compiling():  # read back from its cache, a graph that returns views garbles their shapes
             qkv, z_BTHV = qkv.clone(), z_BTHV.clone()
@@ -120,27 +120,24 @@ class Block:
 
     def _delta_output(self, out_BTHV: Tensor, z_BTHV: Tensor) -> Tensor:
         gated_BTHV = rms_norm(out_BTHV, self.delta_norm, self.model.norm_eps) * F.silu(widen(z_BTHV))
-        return self._branch_output(
-            self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out"), "attn_post_norm"
-        )
+        return self.linear(gated_BTHV.reshape(*z_BTHV.shape[:2], -1), "delta_out")
 
     def feed_forward(self, x_BTD: Tensor, context: Context) -> Tensor:
         if self.kind.experts:
-            return self.experts(x_BTD, context)
+            return self.branch_output(self.experts(x_BTD, context), "mlp_post_norm")
         if self._weights.runtime.mlp_chunk_tokens:
-            return mlp_in_chunks(lambda weights, x: type(self)(self.kind, weights).mlp(x), self._weights, x_BTD)
-        return self.mlp(x_BTD)
+            return mlp_in_chunks(lambda weights, x: type(self)(self.kind, weights)._mlp_branch(x), self._weights, x_BTD)
+        return self._mlp_branch(x_BTD)
 
     def mlp(self, x_BTD: Tensor) -> Tensor:
-        y_BTD = self._gated_mlp(self._branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
-        return self._branch_output(y_BTD, "mlp_post_norm")
+        return self._gated_mlp(self.branch_input(x_BTD, "mlp_norm"), "gate_up", "down")
 
     def experts(self, x_BTD: Tensor, context: Context) -> Tensor:
-        x_BTD = self._branch_input(x_BTD, "mlp_norm")
+        x_BTD = self.branch_input(x_BTD, "mlp_norm")
         mixed_BTD, self._routing = mixture(self._weights, x_BTD, context.is_real_BT)
         if self.model.shared_expert_hidden:
             mixed_BTD = mixed_BTD + self._shared_expert(x_BTD)
-        return self._branch_output(mixed_BTD, "mlp_post_norm")
+        return mixed_BTD
 
     def _shared_expert(self, x_BTD: Tensor) -> Tensor:
         y_BTD = self._gated_mlp(x_BTD, "shared_gate_up", "shared_down")
@@ -153,10 +150,17 @@ class Block:
     def linear(self, x: Tensor, weight: str | Tensor, group: Group | None = None) -> Tensor:
         return self._weights.linear(x, weight, group)
 
-    def _branch_input(self, x_BTD: Tensor, gain: str) -> Tensor:
+    def _attention_branch(self, x_BTD: Tensor, context: Context) -> Tensor:
+        return self.branch_output(self.attention(x_BTD, context), "attn_post_norm")
+
+    def _mlp_branch(self, x_BTD: Tensor) -> Tensor:
+        return self.branch_output(self.mlp(x_BTD), "mlp_post_norm")
+
+    def branch_input(self, x_BTD: Tensor, gain: str) -> Tensor:
         return x_BTD if self.model.norms == "post" else rms_norm(x_BTD, getattr(self, gain), self.model.norm_eps)
 
-    def _branch_output(self, y_BTD: Tensor, gain: str) -> Tensor:
+    def branch_output(self, y_BTD: Tensor, gain: str) -> Tensor:
+        """It stands outside `attention` and `mlp`, so that a plugin's own get it too."""
         if self.model.norms != "pre":
             y_BTD = rms_norm(y_BTD, getattr(self, gain), self.model.norm_eps)
         return scaled(y_BTD, self.model.residual_scale)

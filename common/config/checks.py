@@ -104,6 +104,7 @@ def _check_latent_attention(model: ModelConfig) -> None:
         "attention_gate": model.attention_gate,
         "biases": {"qkv", "wo"} & {*model.biases},
     }
+    plain |= {"window_rope_theta": model.window_rope_theta, "rope_layers": not all(model.rope_layers)}
     if name := next(filter(plain.get, plain), None):
         raise InputError(f"latent attention has no model.{name}; drop that key")
 

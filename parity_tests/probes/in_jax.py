@@ -135,7 +135,12 @@ class Probe:
                 block = through_plugins("jax_block", model.Block)(programs.model.kinds[layer.like], weights)
                 return found.put(
                     layer,
-                    jax.numpy.stack([widen(y) for y in (block.attention(x, context), block.mlp(x), block(x, context))]),
+                    jax.numpy.stack(
+                        [
+                            widen(y)
+                            for y in (block._attention_branch(x, context), block._mlp_branch(x), block(x, context))
+                        ]
+                    ),
                 )
 
             empty = Stack(jax.numpy.zeros((len(layers), 3, *x.shape), x.dtype), layers)

@@ -101,8 +101,8 @@ class Probe:
 
         def visit(number: int, layer: model.Layer, arguments: tuple[Tensor, model.Context]) -> None:
             block = through_plugins("torch_block", model.Block)(kinds[number], layer.own_weights())
-            found[f"layers.{number}.attention"] = block.attention(mine, arguments[1])
-            found[f"layers.{number}.mlp"] = block.mlp(mine)
+            found[f"layers.{number}.attention"] = block._attention_branch(mine, arguments[1])
+            found[f"layers.{number}.mlp"] = block._mlp_branch(mine)
             found[f"layers.{number}.output"] = block(mine, arguments[1])
 
         layers = self._programs.model.own_layers.items()

@@ -87,7 +87,7 @@ def test_under_lora_the_manuals_plugin_has_adapters_that_all_learn(backend, tmp_
 @pytest.mark.parametrize(
     ("plugin", "settings"),
     [
-        (WHOLE, {"model.biases": ("mlp",)}),
+        (WHOLE, {"model.biases": ("mlp",), "model.norms": "both"}),
         (MIXING, {"model.n_experts": 2, "model.expert_layers": (True, False), "speed.mlp_chunk_tokens": 20}),
     ],
     ids=["by token", "mixing"],

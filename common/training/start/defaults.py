@@ -11,6 +11,7 @@ from common.config.schedule import decay_steps
 from common.config.schema import Config, LossConfig, ScheduleConfig
 from common.data.corpus import holds_conversations, holds_pairs
 from common.files import read_json
+from common.model.families import about_the_text_model
 
 _MOST_INHERITED_BALANCE = 0.1
 BATCH, WARMUP, DECAY = "train.global_batch_tokens", "schedule.warmup_steps", "schedule.decay_steps"
@@ -52,7 +53,7 @@ def from_a_trained_model(source: Stored, lora_rank: int, has_pairs: bool) -> Set
 def _balance_weight(source: Stored) -> float:
     if source.manifest:
         return source.manifest.saved_config().loss.balance_weight
-    stated = read_json(source.path / "config.json").get("router_aux_loss_coef")
+    stated = about_the_text_model(read_json(source.path / "config.json")).get("router_aux_loss_coef")
     weight = KEYS["loss.balance_weight"].parse(0.001 if stated is None else stated)  # as transformers has it
     # gpt-oss states 0.9, which transformers leaves switched off. Such a term would outweigh a fine-tuning's own loss.
     return weight if weight <= _MOST_INHERITED_BALANCE else LossConfig.balance_weight

@@ -9,7 +9,7 @@ from common.checkpoints.manifest import json_digest
 from common.checkpoints.reference import REFERENCE, ReferenceModel, ReferenceScores
 from common.checkpoints.stored import open_weights, shared_digest
 from common.cluster.peers import AgreedError, Peers
-from common.config.keys import settings_of
+from common.config.keys import KEYS, settings_of
 from common.config.schema import Config
 from common.errors import InputError
 from common.hub import is_hub_name
@@ -19,7 +19,7 @@ from common.plugins import loaded_plugins
 from common.runs.run_folder import read_status
 from common.training.start.resolve import Start
 
-_BESIDE_THE_WEIGHTS = ("rope.", "model.windows", "model.norm_eps")
+_NOT_ARITHMETIC = ("model.family", "model.init_std", "model.init_depth_scaling")
 
 
 def has_earlier_reference(start: Start) -> bool:
@@ -91,6 +91,8 @@ def _reader(start: Start, model: ReferenceModel) -> StateReader:
 
 
 def _digest(read: StateReader, config: Config, peers: Peers) -> str:
-    keys = {name: x for name, x in settings_of(config).items() if name.startswith(_BESIDE_THE_WEIGHTS)}
+    """A key at its default is left out, so that the digest outlives a release that adds one."""
+    of_model = {name: x for name, x in settings_of(config).items() if name.startswith(("model.", "rope."))}
+    keys = {name: x for name, x in of_model.items() if x != KEYS[name].default and name not in _NOT_ARITHMETIC}
     plugins = [plugin.sha256 for plugin in loaded_plugins()]
     return json_digest([shared_digest(read, parameters(config.model), peers), keys, plugins])
