@@ -22,7 +22,8 @@ def start_save(
     team = ocp.options.MultiprocessingOptions()
     if processes:
         folder.parent.mkdir(exist_ok=True)
-        team = ocp.options.MultiprocessingOptions(min(processes), processes, barrier_sync_key_prefix=folder.name)
+        prefix = f"{folder.parent.name}_{folder.name}"  # the weights' save and the moments' are under way together
+        team = ocp.options.MultiprocessingOptions(min(processes), processes, barrier_sync_key_prefix=prefix)
     checkpointer = ocp.AsyncCheckpointer(
         ocp.PyTreeCheckpointHandler(
             use_ocdbt=True, use_zarr3=True, use_compression=False, multiprocessing_options=team

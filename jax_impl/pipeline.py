@@ -1,11 +1,13 @@
 """The JAX backend under `parallel.pp`: a backend for each stage, and the host to take them through the schedule.
 
 One process drives all stages, or else each has one rank of one stage. The host waits for a step's gradients, adds up
-the stages' norms, and then orders the update.
+the stages' norms, and then orders the update. A process with one rank also waits for each pass and each trade, which
+block its device anyway. So the watchdog can tell a stage that is stuck from those that wait for it.
 """
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
@@ -20,16 +22,18 @@ from jax.sharding import Mesh
 
 from common.backend.decoding import Decoding
 from common.checkpoints.manifest import stage_folder
-from common.mesh.pipeline import Backward, Forward, Op, Trade, in_one_order, schedule, stages_of
+from common.mesh.pipeline import Backward, Forward, Op, Stage, Trade, in_one_order, schedule, stages_of
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.table import trained
 from common.profiling.summary import Span
 from common.step.backend import CLIP_EPSILON, Feed, Memory, Outcome, Scores, Setup, StepResult
 from common.step.batch import Batch
+from common.step.inputs import Inputs
+from jax_impl import fp8
 from jax_impl.backend import JaxBackend
 from jax_impl.linear import Arrays
-from jax_impl.optimizer import Orders
+from jax_impl.optimizer import Orders, State
 from jax_impl.parallel.relay import moved, swapped
 from jax_impl.stage_step import Given, StagePrograms
 from jax_impl.step import Streams
@@ -48,9 +52,10 @@ def start_stages(setup: Setup, everyone: Mesh, device: str) -> "Pipeline":
 class _Passes:
     """One stage's step while it is under way. Messages wait in the order in which they came."""
 
-    def __init__(self, backend: JaxBackend, programs: StagePrograms, batch: Batch) -> None:
-        self._programs, self._stage = programs, backend.programs.stage
-        state, micro_batches, rope, of_teacher = backend.for_step(batch)
+    def __init__(
+        self, stage: Stage, programs: StagePrograms, state: State, micro_batches: Inputs, rope: Array, of_teacher: Any
+    ) -> None:
+        self._programs, self._stage = programs, stage
         masters = state.weights | state.frozen
         gathered = programs.gather({name: masters.pop(name) for name in programs.once})
         self._given = Given(gathered, masters, micro_batches, rope, of_teacher)
@@ -61,18 +66,20 @@ class _Passes:
         self.outbox: dict[int, Streams] = {}
         self.inbox: defaultdict[int, deque[Streams]] = defaultdict(deque)
 
-    def run(self, op: Forward | Backward) -> None:
+    def run(self, op: Forward | Backward) -> Any:
+        """Returns results by which to wait for it."""
         stage, number = self._stage, np.int32(op.micro_batch)
         before, after = stage.index - 1, stage.index + 1
         if isinstance(op, Forward):
             arrived = None if stage.is_first else self.inbox[before].popleft()
             self.outbox[after], self._kept[op.micro_batch] = self._programs.forward(self._given, number, arrived)
-            return
+            return self._kept[op.micro_batch]
         dx = None if stage.is_last else self.inbox[after].popleft().own
         kept = self._kept.pop(op.micro_batch)
         self._sums, dx, terms = self._programs.backward(self._given, number, self._sums, kept, dx)
         self.outbox[before] = Streams(dx)
         self.terms.append(terms)
+        return dx, self._sums
 
     def gradients(self) -> Arrays:
         sums = self._sums
@@ -90,6 +97,7 @@ class Pipeline:
         self._any = next(iter(backends.values()))
         self._is_alone = setup.peers.world == 1
         self._wide = np.dtype(Precision.of(setup.config.precision, self._any.platform.device).wide)
+        self._fp8_unchecked = bool(setup.config.precision.fp8_layers)
         self.platform = self._any.platform
         self.teacher = None
         if of_teacher := setup.of_teacher():
@@ -110,8 +118,10 @@ class Pipeline:
 
     def _step(self, batch: Batch, lr: float, measured: bool) -> StepResult:
         self._setup.progress.enter("step")
-        with self._watched("the step's programs"):
-            gradients, sums = self._gradients(batch)
+        gradients, sums = self._gradients(batch)
+        if self._fp8_unchecked:
+            fp8.require_kernels("".join(programs.text() for programs in self._programs.values()))
+            self._fp8_unchecked = False
         terms, squares = zip(*self._of_all_stages("the stages' sums", sums), strict=True)
         losses: dict[str, float] = defaultdict(float)
         for of_stage, _ in terms:
@@ -137,17 +147,21 @@ class Pipeline:
 
     def _gradients(self, batch: Batch) -> tuple[dict[int, Arrays], dict[int, Any]]:
         """By stage: each rank's share of the gradients; and on the host, what `StagePrograms.measure` gives."""
-        passes = {index: _Passes(backend, self._programs[index], batch) for index, backend in self._backends.items()}
+        given = {index: backend.for_step(batch) for index, backend in self._backends.items()}
+        with self._watched("the gathering of the weights"):
+            passes = {index: _Passes(self._stages[index], self._programs[index], *given[index]) for index in given}
         for index, op in self._order(next(iter(passes.values())).count):
             if not isinstance(op, Trade):
-                passes[index].run(op)
+                self._run(f"the {type(op).__name__.lower()} pass", passes[index].run, op)
             elif self._is_alone:
                 passes[op.peer].inbox[index].append(moved(passes[index].outbox.pop(op.peer), self._meshes[op.peer]))
             else:
                 self._trade(passes[index], index, op)
-        gradients = self._with_tied_sums({index: one.gradients() for index, one in passes.items()})
-        sums = {index: self._programs[index].measure(gradients[index], one.terms) for index, one in passes.items()}
-        return gradients, jax.device_get(sums)
+        gradients = {index: self._run("the gradients' sum", one.gradients) for index, one in passes.items()}
+        gradients = self._with_tied_sums(gradients)
+        with self._watched("the gradient norm"):
+            sums = {index: self._programs[index].measure(gradients[index], one.terms) for index, one in passes.items()}
+            return gradients, jax.device_get(sums)
 
     def _order(self, micro_batches: int) -> list[tuple[int, Op]]:
         if self._is_alone:
@@ -193,19 +207,17 @@ class Pipeline:
             x, found[index] = self._backends[index].checking(batch, x)
             return x
 
-        with self._watched("the search for a fault"):
-            self._through(check, *self._micro_batch)
-            found = jax.device_get(found)
-        first, *others = self._of_all_stages("the layers' faults", found)
+        self._through("the search for a fault", check, *self._micro_batch)
+        first, *others = self._of_all_stages("the layers' faults", jax.device_get(found))
         return np.concatenate([first, *(finite[1:] for finite in others)])
 
     def score(self, batch: Batch) -> Scores:
         shape = batch.tokens[:, 1:].shape
         scores = Scores(np.zeros(shape, self._wide), np.zeros(shape, np.int32))
-        with self._watched("the scoring programs"):
-            if by_rank := self._through(lambda index, x: self._backends[index].scoring(batch, x), *self._micro_batch):
-                scores = self._any.splitter.scores(batch, *jax.device_get(by_rank))
-            return Scores(*self._from_stage(-1, (scores.loss, scores.predicted.astype(np.int32))))
+        by_rank = self._through("the scoring", lambda i, x: self._backends[i].scoring(batch, x), *self._micro_batch)
+        if by_rank is not None:
+            scores = self._any.splitter.scores(batch, *jax.device_get(by_rank))
+        return Scores(*self._from_stage(-1, (scores.loss, scores.predicted.astype(np.int32))))
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         config, layout = self._setup.config, self._setup.layout
@@ -218,20 +230,17 @@ class Pipeline:
 
         def feed(tokens: np.ndarray) -> np.ndarray:
             logits = np.zeros((len(prompts), config.model.vocab_size), self._wide)
-            with self._watched("the decoding programs"):
-                if (by_rank := self._through(lambda index, x: feeds[index](tokens, x), rows, layout.tp)) is not None:
-                    logits = decoding.logits(jax.device_get(by_rank))
-                return self._from_stage(-1, logits)
+            by_rank = self._through("the decoding", lambda index, x: feeds[index](tokens, x), rows, layout.tp)
+            return self._from_stage(-1, logits if by_rank is None else decoding.logits(jax.device_get(by_rank)))
 
-        with self._watched("the prompts' programs"):
-            self._through(read_prompts, rows, decoding.layout.local_length)
+        self._through("the pass over the prompts", read_prompts, rows, decoding.layout.local_length)
         return feed
 
     @property
     def _micro_batch(self) -> tuple[int, int]:
         return self._setup.config.train.micro_batch_size, self._setup.layout.local_length
 
-    def _through(self, run: Callable[[int, Any], Any], rows: int, tokens: int) -> Any:
+    def _through(self, name: str, run: Callable[[int, Any], Any], rows: int, tokens: int) -> Any:
         """One pass forward. Returns what `run` gives on the last stage, or None if another process has that."""
         last, x = len(self._stages) - 1, None
         for index, backend in self._backends.items():
@@ -239,27 +248,34 @@ class Pipeline:
                 x = moved(x, self._meshes[index])
             elif index:
                 x = self._swapped(backend.zero_stream(rows, tokens), index, index - 1)
-            x = run(index, x)
+            with self._watched(name):
+                x = jax.block_until_ready(run(index, x))
             if index < last and not self._is_alone:
-                jax.block_until_ready(self._swapped(x, index, index + 1))
+                self._swapped(x, index, index + 1)
         return x if last in self._backends else None
 
     def _swapped(self, arrays: Any, index: int, other: int) -> Any:
-        return swapped(arrays, [self._meshes[one] for one in sorted((index, other))])
+        stages, size = sorted((index, other)), self._setup.layout.stage_size
+        pair = [stage * size + self._setup.peers.rank % size for stage in stages]
+        with self._setup.progress.exchange(f"the trade between stages {stages[0]} and {stages[1]}", pair, "link"):
+            return jax.block_until_ready(swapped(arrays, [self._meshes[stage] for stage in stages]))
 
     def _connect(self) -> None:
         """gloo connects on first use and waits only 30 s, which a stage that compiles for longer would miss."""
         ((index, backend),) = self._backends.items()
         last = len(self._stages) - 1
-        for pair in (*pairwise(range(last + 1)), (0, last)):
+        self._setup.peers.gather("the stages' links", None)
+        for pair in dict.fromkeys((*pairwise(range(last + 1)), (0, last))):
             if index in pair:
-                jax.block_until_ready(self._swapped(backend.zero_stream(1, self._setup.layout.tp), *pair))
+                self._swapped(backend.zero_stream(1, self._setup.layout.tp), *pair)
 
     def _from_stage(self, index: int, values: Any) -> Any:
         """On every process. Those of the other stages give zeros of the same shapes."""
         if self._is_alone:
             return values
-        return multihost_utils.broadcast_one_to_all(values, self._meshes[index].devices.flat[0] in jax.local_devices())
+        is_source = self._meshes[index].devices.flat[0] in jax.local_devices()
+        with self._setup.progress.exchange("the broadcast of a stage's results", range(self._setup.peers.world), "all"):
+            return multihost_utils.broadcast_one_to_all(values, is_source)
 
     def _of_all_stages(self, topic: str, mine: dict[int, Any]) -> list[Any]:
         """From small arrays on the host, by stage, to lists on every process."""
@@ -267,8 +283,16 @@ class Pipeline:
         speaks = peers.rank % self._setup.layout.stage_size == 0
         return [one for of_rank in peers.gather(topic, listed if speaks else []) for one in of_rank]
 
-    def _watched(self, name: str) -> Any:
-        return self._setup.progress.exchange(name, range(self._setup.peers.world), "device")
+    def _run(self, name: str, program: Callable[..., Any], *arguments: Any) -> Any:
+        """One process for all stages must not wait, or they would not run side by side."""
+        with self._watched(name):
+            results = program(*arguments)
+            return results if self._is_alone else jax.block_until_ready(results)
+
+    def _watched(self, name: str) -> AbstractContextManager[Any]:
+        """For programs within this process's stage."""
+        of_stage = [0] if self._is_alone else self._setup.layout.stage_groups()[min(self._backends)]
+        return self._setup.progress.exchange(name, of_stage, "device")
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         index = next(stage.index for stage in self._stages if stage.holds(parameter))
@@ -288,7 +312,7 @@ class Pipeline:
         return write
 
     def start_trace(self, folder: Path) -> Callable[[], list[Span]]:
-        return start_trace(folder, lambda: "")
+        return start_trace(folder, self._programs[min(self._programs)].text)  # of the device that the summary is of
 
     def probe(self) -> float:
         return self._any.probe()

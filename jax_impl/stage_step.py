@@ -32,6 +32,7 @@ class Given(NamedTuple):
 class StagePrograms:
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
+        self._lowered: dict[Callable, jax.stages.Lowered] = {}
         sharding = programs.sharding
         # Gathered once a step. A program's results are new arrays, so those that need no gathering stay out of it.
         self.once = [name for name in sharding.specs if sharding.offloads or name not in sharding.lazy]
@@ -40,7 +41,14 @@ class StagePrograms:
         given = Given(BY_RANK, others, BY_RANK, BY_RANK, programs.teacher_specs)  # type: ignore[arg-type]
 
         def program(function: Callable, takes: tuple[Any, ...], gives: Any, *donated: int) -> Any:
-            return jax.jit(programs.on_mesh(function, in_specs=takes, out_specs=gives), donate_argnums=donated)
+            jitted = jax.jit(programs.on_mesh(function, in_specs=takes, out_specs=gives), donate_argnums=donated)
+
+            def run(*arguments: Any) -> Any:
+                if function not in self._lowered:
+                    self._lowered[function] = jitted.lower(*arguments)
+                return jitted(*arguments)
+
+            return run
 
         self.gather = program(self._gather, (once,), BY_RANK)
         self.zeros = program(self._zeros, (given,), BY_RANK)
@@ -50,6 +58,10 @@ class StagePrograms:
         self.measure = program(self._measure, (sharding.specs, BY_RANK), SAME)
         state = programs.state_specs
         self.update = program(self._update, (state, sharding.specs, SAME), (state, SAME), 0)
+
+    def text(self) -> str:
+        """Of the programs that have run. JAX keeps them, so nothing compiles again."""
+        return "".join(lowered.compile().as_text() or "" for lowered in self._lowered.values())
 
     def _gather(self, masters: Arrays) -> Arrays:
         sharding = self._programs.sharding
@@ -86,7 +98,8 @@ class StagePrograms:
         return jax.lax.psum((total, self._programs.squares(gradients)), AXES)
 
     def _update(self, state: State, gradients: Arrays, orders: Orders) -> tuple[State, Array]:
-        state, changes = self._programs.update(state, gradients, orders)
+        with jax.named_scope("optimizer"):
+            state, changes = self._programs.update(state, gradients, orders)
         return state, self._programs.norms_of(changes)
 
     def _passes(self, given: Given, number: Array | int) -> tuple[Any, Buffers, Inputs]:

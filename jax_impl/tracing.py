@@ -24,7 +24,8 @@ def start_trace(folder: Path, program_text: Callable[[], str]) -> Callable[[], l
         jax.profiler.stop_trace()
         shutil.copyfile(max(folder.glob("plugins/profile/*/*.trace.json.gz")), folder / TRACE)
         jax.profiler.save_device_memory_profile(folder / "memory.prof")
-        sources = sources_of(program_text())
+        programs = re.split(r"^HloModule ", program_text(), flags=re.MULTILINE)  # a pipeline's stage has several
+        sources = {text.partition(",")[0]: sources_of(text) for text in programs}
         return innermost_spans(_of_first_device(read_events(folder / TRACE)), lambda event: _name(event, sources))
 
     return stop
@@ -65,8 +66,8 @@ def until_their_ends(operations: list[Event], events: list[Event]) -> list[Event
     return list(map(whole, operations)) if marks else operations
 
 
-def _name(event: Event, sources: dict[str, str]) -> str:
+def _name(event: Event, sources: dict[str, dict[str, str]]) -> str:
     """The kernel, and where in the step it comes from."""
-    path = sources.get(event["args"]["hlo_op"], "").split("/")
+    path = sources.get(event["args"].get("hlo_module"), {}).get(event["args"]["hlo_op"], "").split("/")
     scopes = [part for part in path[:-1] if part in ("forward", "loss", "backward", "attention", "optimizer")]
     return f"{event['name']} ({'/'.join([*dict.fromkeys(scopes), path[-1]])})"

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
@@ -29,7 +30,7 @@ def under_srun(rank, world, port):
 @contextmanager
 def job(backend, run, settings, module="train", sabotage=None, variables=torchrun_variables):
     """`sabotage` maps a rank to the name of a function in tests/saboteur.py."""
-    world, port = settings["parallel.dp"] * settings["parallel.cp"] * settings.get("parallel.tp", 1), free_port()
+    world, port = math.prod(settings.get(f"parallel.{axis}", 1) for axis in ("dp", "cp", "tp", "pp")), free_port()
     arguments = [
         f"{package(backend)}.{module}",
         *flags(settings | ({"run.dir": run} if module == "train" or run else {})),

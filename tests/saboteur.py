@@ -80,6 +80,23 @@ def stuck_with_a_send_posted():
     at_step(STEP, hang)
 
 
+def stuck_between_two_passes():
+    """In a pipeline, with its neighbours waiting in a send or a receive. In PyTorch it has posted one itself."""
+    backend = sys.argv[0].partition("_")[0]
+    module, owner, name = (
+        ("step", "Programs", "_backward") if backend == "torch" else ("pipeline", "Pipeline", "_trade")
+    )
+    owner = getattr(importlib.import_module(f"{backend}_impl.{module}"), owner)
+    at_step(STEP, lambda: wrap(owner, name, lambda *_: forever()))
+
+
+def stuck_in_a_jax_pass():
+    """As on a device that hangs."""
+    from jax_impl.pipeline import _Passes
+
+    at_step(STEP, lambda: wrap(_Passes, "run", lambda *_: forever()))
+
+
 def frozen_in_an_exchange_of_tp_or_ep():
     """The process stops dead as it is about to post one."""
     from torch_impl.parallel.group import Group

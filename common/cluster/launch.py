@@ -90,6 +90,7 @@ def run_local_ranks(
     grace_s: float = 20,
     task: Job | None = None,
     variables: dict[str, str] | None = None,
+    first_reads_input: bool = False,
 ) -> int:
     """Run `python ARGUMENTS` once for each rank. After one fails, the others have `grace_s` to say why."""
     port, ranks = free_port(), list[Process]()
@@ -110,7 +111,10 @@ def run_local_ranks(
     previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         for rank in range(world):
-            ranks.append(start_python(arguments, _rank_environment(rank, world, port, task) | (variables or {})))
+            environment = _rank_environment(rank, world, port, task) | (variables or {})
+            ranks.append(
+                start_python(arguments, environment, **{"stdin": None} if first_reads_input and not rank else {})
+            )
         signal.signal(signal.SIGINT, forward)
         if not (status := wait_for_ranks(ranks, grace_s)):
             return 0
@@ -170,6 +174,6 @@ def kill_all(processes: Sequence[Process]) -> None:
 
 def too_few_gpus(needed: int, found: int) -> InputError:
     return InputError(
-        f"parallel.dp x parallel.cp puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp "
-        "or parallel.cp, start on more machines, or use run.device=cpu"
+        f"the layout puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp, cp, tp "
+        "or pp, start on more machines, or use run.device=cpu"
     )

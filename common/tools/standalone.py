@@ -21,16 +21,21 @@ from common.training.start.resolve import config_for_job, fit_to_job, share_of_n
 
 
 def on_every_rank(
-    engine: Engine, config: Config, work: Callable[[Setup], int | None], origin: Origin | None = None
+    engine: Engine,
+    config: Config,
+    work: Callable[[Setup], int | None],
+    origin: Origin | None = None,
+    reads_input: bool = False,
 ) -> int:
     """On a plain start of several ranks this runs the current command again, once for each.
 
     With the config's `origin`, it gets the layout that a run from there would get. Without, it keeps its own.
+    With `reads_input`, rank 0 gets this process's standard input.
     """
     job, planned = find_job(os.environ), handed_down()
     with told_by_first_rank(job):
         if job and (ranks := share_of_node(config, config.parallel.dp, job, engine)) > 1:
-            return run_local_ranks(own_command(), ranks, task=job)
+            return run_local_ranks(own_command(), ranks, task=job, first_reads_input=reads_input)
         if origin is None:
             config = fit_to_job(config, job.world if job else None, engine.count_gpus)
         elif job is None:
@@ -39,7 +44,9 @@ def on_every_rank(
     if job is None:
         require_local_ranks(config, engine.process_per_rank, engine.count_gpus)
     if job is None and engine.process_per_rank and config.parallel.ranks > 1:
-        return run_local_ranks(own_command(), config.parallel.ranks, variables=handing_down(planned))
+        return run_local_ranks(
+            own_command(), config.parallel.ranks, variables=handing_down(planned), first_reads_input=reads_input
+        )
 
     def rank_main(peers: Peers, progress: Progress) -> int | None:
         load_agreed_plugins(peers, config.run.plugins, engine.name)

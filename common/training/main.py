@@ -120,7 +120,8 @@ def _ranks_to_start(request: Request, engine: Engine, job: Job | None) -> tuple[
     if parallel.ranks == 1 or not engine.process_per_rank:
         return 1, [], planned
     resolve(origin, engine)  # the ranks would refuse the same, but only after all of them had started
-    flags = [] if planned else [f"--parallel.{axis}={getattr(parallel, axis)}" for axis in ("dp", "cp", "tp", "ep")]
+    axes = () if planned else ("dp", "cp", "tp", "ep", "pp")
+    flags = [f"--parallel.{axis}={getattr(parallel, axis)}" for axis in axes]
     if folder := named_folder(request, engine.name, claim=True):  # under Slurm, those would make it another run
         flags.append(f"--run.dir={folder}")
     return parallel.ranks, flags, planned

@@ -82,6 +82,7 @@ def _groups_by_lane(layout: Layout) -> dict[str, list[list[int]]]:
         "replica": layout.replica_groups(),
         "tp": layout.groups_along("tp"),
         "ep": layout.groups_over(EP_AXES),
+        "pp": layout.groups_along("pp"),
     }
 
 
@@ -109,11 +110,18 @@ def training_collectives(config: Config, layout: Layout, device: str) -> list[Co
         ("all-gather", "weights", "shard", weight_type, bucket),
         ("all-reduce", "the loss", "world", precision.wide, 1),
     ]
-    return [
+    collectives = [
         Collective(kind, cargo, lane, groups[lane], dtype, min(elements * BYTES[dtype], MAX_BYTES[device]))
         for kind, cargo, lane, dtype, elements in wanted
         if len(groups[lane][0]) > 1
     ]
+    size_bytes = min(stream // layout.tp * BYTES[precision.wide], MAX_BYTES[device])
+    for stage in range(1, layout.pp):
+        pairs = [group[stage - 1 : stage + 1] for group in groups["pp"]]
+        collectives.append(
+            Collective("shift", f"activations to stage {stage}", LINK, pairs, precision.wide, size_bytes)
+        )
+    return collectives
 
 
 def link_collectives(layout: Layout, device: str, one_at_a_time: bool) -> list[Collective]:

@@ -1,17 +1,18 @@
 """From a backend's logits to text."""
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 
 import numpy as np
 
 from common.data.tokenizer import Tokenizer
 from common.step.backend import Backend
-from common.tools.generation.sampling import Sampler
 
 _LENGTH_STEP = 128  # prompts of nearly one length share their compiled programs
 
 
-def decode(backend: Backend, prompt: Sequence[int], sample: Sampler, most: int, ends: Collection[int]) -> Iterator[int]:
+def decode(
+    backend: Backend, prompt: Sequence[int], sample: Callable[[np.ndarray], int], most: int, ends: Collection[int]
+) -> Iterator[int]:
     """Up to `most` new tokens. One of `ends` stops it, and is left out."""
     feed = backend.prefill([prompt], len(prompt) + -len(prompt) % _LENGTH_STEP, most)
     token = prompt[-1]

@@ -2,10 +2,12 @@
 
 import argparse
 import math
+import os
 import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import tee
 
 import numpy as np
@@ -13,9 +15,12 @@ import psutil
 
 from common.checkpoints.tokens import as_ids, end_tokens, special_tokens
 from common.checkpoints.trained import CHANGED_PLUGINS_HELP, SOURCE_HELP, TOKENIZER_HELP, Trained
+from common.cluster.entry import told_by_first_rank
+from common.cluster.job import find_job
+from common.cluster.peers import AgreedError, Peers
 from common.config.build import assemble
 from common.config.flags import ToolParser
-from common.config.schema import ModelConfig, RopeConfig
+from common.config.schema import Config, ModelConfig, RopeConfig
 from common.data.tokenizer import Tokenizer
 from common.errors import FAULT, InputError, printable
 from common.files import read_text, user_path
@@ -33,6 +38,10 @@ _KEYS_THAT_APPLY = (
     "run.plugins",
     "checkpoint.base",
     "rope.",
+    "parallel.cp",
+    "parallel.tp",
+    "parallel.pp",
+    "parallel.ep",
     "precision.compute",
     "precision.bf16_layers",
     "speed.compile_cache",
@@ -45,9 +54,22 @@ _USUAL_NEW_TOKENS = 128
 
 
 def run(engine: Engine, program: str, arguments: list[str]) -> int:
+    job = find_job(os.environ)
+    with told_by_first_rank(job):
+        config, work, is_dialogue = _prepare(engine, program, arguments, job.world if job else 1)
+    return on_every_rank(engine, config, work, reads_input=is_dialogue)
+
+
+def _prepare(
+    engine: Engine, program: str, arguments: list[str], processes: int
+) -> tuple[Config, Callable[[Setup], None], bool]:
+    """The config, each rank's work, and whether that is a conversation."""
     options, asked = _parser(program).parse(arguments)
     trained = Trained.open(options.source, asked.get("checkpoint.base"), options.allow_changed_plugins)
-    config = assemble(trained.settings(asked) | _TO_DECODE)
+    config = _for_any_mesh(assemble(trained.settings(asked) | _TO_DECODE))
+    has_processes = processes > 1 or (engine.process_per_rank and config.parallel.ranks > 1)
+    if has_processes and options.prompt_file and options.prompt_file.exists() and not options.prompt_file.is_file():
+        raise InputError(f"every rank reads --prompt_file, and {options.prompt_file} is no plain file; save it as one")
     tokenizer = trained.tokenizer(options.tokenizer)
     _, generation = special_tokens(trained.stored, tokenizer)
     chat = Chat(tokenizer, options.source, options.system) if options.chat or options.system else None
@@ -60,9 +82,7 @@ def run(engine: Engine, program: str, arguments: list[str]) -> int:
     if is_dialogue:
         capacity = options.context or min(_USUAL_CONTEXT, trained.context or _USUAL_CONTEXT)
     _require_rows(prompt, tokenizer, config.model)
-    _require_room(config.model, capacity)
-    if trained.context and capacity > trained.context:
-        _warn(f"the text may reach {capacity:,} tokens, and the model was trained on up to {trained.context:,}")
+    _require_room(config.model, capacity, processes)
     sample = Sampler(
         np.random.default_rng(options.seed),
         tokenizer.vocab_size,
@@ -73,20 +93,41 @@ def run(engine: Engine, program: str, arguments: list[str]) -> int:
     )
 
     def work(setup: Setup) -> None:
-        read = trained.weights(setup.peers)
-        backend = engine.start(replace(setup, warn=_warn))
-        backend.load(read, 0)
+        peers = setup.peers
+
+        def warn(text: str) -> None:
+            _tell(peers, f"warning: {text}")
+
+        if trained.context and capacity > trained.context:
+            warn(f"the text may reach {capacity:,} tokens, and the model was trained on up to {trained.context:,}")
+        read = trained.weights(peers)
+        backend = engine.start(replace(setup, warn=warn))
+        peers.agree("the load", lambda: backend.load(read, 0))
+
+        def agreed_sample(logits: np.ndarray) -> int:
+            """Hosts that round differently must not part."""
+            return peers.gather("a token", sample(logits))[0]
 
         def answer(prompt: list[int]) -> list[int]:
             most = min(new_tokens, capacity - len(prompt))
-            tokens = decode(backend, prompt, sample, most, () if options.ignore_eos else ends)
-            return _show(tokenizer, prompt, tokens, most)
+            tokens = decode(backend, prompt, agreed_sample, most, () if options.ignore_eos else ends)
+            return _show(peers, tokenizer, prompt, tokens, most)
 
         if chat and is_dialogue:
-            return _converse(chat, tokenizer, config.model, capacity, answer)
-        answer(prompt)
+            _converse(peers, chat, tokenizer, config.model, capacity, answer)
+        else:
+            answer(prompt)
+        peers.gather("the end", None)
+        backend.close()
 
-    return on_every_rank(engine, config, work)
+    return config, work, is_dialogue
+
+
+def _for_any_mesh(config: Config) -> Config:
+    """A prompt is padded as the mesh needs and no step is taken, so neither's size may refuse a mesh."""
+    length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.cp * config.parallel.tp)
+    train = replace(config.train, global_batch_tokens=length * config.train.micro_batch_size)
+    return replace(config, data=replace(config.data, seq_len=length), train=train)
 
 
 def _reach(trained: Trained, rope: RopeConfig) -> float:
@@ -109,39 +150,45 @@ def _usual_new_tokens(prompt: int, reach: float) -> int:
     return math.ceil(min(_USUAL_NEW_TOKENS, reach - prompt))
 
 
-def _show(tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], most: int) -> list[int]:
+def _show(peers: Peers, tokenizer: Tokenizer, prompt: list[int], tokens: Iterable[int], most: int) -> list[int]:
     """Prints the new tokens as they come, and returns them."""
     shown, kept = tee(tokens)
     times = [time.perf_counter()]
-    _print_as_it_comes(stream_text(tokenizer, prompt, _timed(shown, times)))
+    _print_as_it_comes(peers, stream_text(tokenizer, prompt, _timed(shown, times)))
     count = len(times) - 1
     # The first two steps read the prompt and compile.
     rate = f", at {(count - 2) / (times[-1] - times[2]):.1f} tokens/s" if count > 2 else ""
     reason = "--max_new_tokens" if count == most else "the end token"
-    print(f"[{count} tokens after a prompt of {len(prompt)}{rate}; stopped by {reason}]", file=sys.stderr)
+    _tell(peers, f"[{count} tokens after a prompt of {len(prompt)}{rate}; stopped by {reason}]")
     return list(kept)
 
 
 def _converse(
-    chat: Chat, tokenizer: Tokenizer, model: ModelConfig, capacity: int, answer: Callable[[list[int]], list[int]]
+    peers: Peers,
+    chat: Chat,
+    tokenizer: Tokenizer,
+    model: ModelConfig,
+    capacity: int,
+    answer: Callable[[list[int]], list[int]],
 ) -> None:
     """A line of standard input is a turn. Each reads the whole conversation, since a template may rewrite its past."""
-    print("One line is one turn; Ctrl-D ends the conversation.", file=sys.stderr)
+    _tell(peers, "One line is one turn; Ctrl-D ends the conversation.")
+    peers.patience_s = None  # the user may take any time
     while True:
-        print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.buffer.readline().decode(errors="replace")):
+        _tell(peers, "> ", end="")
+        if not (line := peers.from_first("a turn", lambda: sys.stdin.buffer.readline().decode(errors="replace"))):
             return
         if not line.strip():
             continue
         prompt = chat.ask(line.strip())
-        _require_rows(prompt, tokenizer, model)
+        peers.agree("the turn's tokens", partial(_require_rows, prompt, tokenizer, model))
         if len(prompt) >= capacity:
-            raise InputError(f"the conversation has outgrown --context={capacity}; start again, or raise that")
+            raise AgreedError(f"the conversation has outgrown --context={capacity}; start again, or raise that")
         chat.hear(tokenizer.decode(answer(prompt)))
 
 
 def _parser(program: str) -> ToolParser:
-    parser = ToolParser(program, "Continue a prompt with a stored model, on one device.", _KEYS_THAT_APPLY)
+    parser = ToolParser(program, "Continue a prompt with a stored model.", _KEYS_THAT_APPLY)
     parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
     prompt = parser.add_mutually_exclusive_group()
     prompt.add_argument("--prompt", default="", help="the text to continue; none starts a new document")
@@ -182,12 +229,12 @@ def _require_rows(prompt: list[int], tokenizer: Tokenizer, model: ModelConfig) -
         raise InputError(f"the model has no row for the prompt's token {tokenizer.decode([largest])!r}; take it out")
 
 
-def _require_room(model: ModelConfig, capacity: int) -> None:
+def _require_room(model: ModelConfig, capacity: int, processes: int) -> None:
     kept = sum(layers * (window or capacity) for window, layers in layers_by_window(model, capacity).items())
     least = 2 * kept * model.n_kv_heads * model.head_dim * 2  # in bf16
     heads = DeltaHeads.of(model)
     least += sum(kind.recurrent for kind in layer_kinds(model)) * heads.values * heads.key_dim * 4  # states, in fp32
-    if least > psutil.virtual_memory().total:
+    if least / processes > psutil.virtual_memory().total:
         raise InputError(
             f"keys, values and states for {capacity:,} tokens take {least / 2**30:,.0f} GiB or more; "
             "lower --max_new_tokens, or shorten the prompt"
@@ -200,14 +247,23 @@ def _timed(tokens: Iterable[int], times: list[float]) -> Iterator[int]:
         yield token
 
 
-def _print_as_it_comes(pieces: Iterable[str]) -> None:
+def _print_as_it_comes(peers: Peers, pieces: Iterable[str]) -> None:
     """A terminal gets control codes as escapes; a pipe gets the text as it is."""
-    for piece in pieces:
+
+    def write(piece: str) -> int | None:
+        """Returns the exit status, if the output has ended."""
         sys.stdout.buffer.write((printable(piece) if sys.stdout.isatty() else piece).encode())
         if error := output_error():
-            sys.exit(0 if isinstance(error, BrokenPipeError) else FAULT)  # a pipe's reader has had enough
-    print(flush=True)
+            return 0 if isinstance(error, BrokenPipeError) else FAULT  # a pipe's reader has had enough
+        return None
+
+    for piece in pieces:
+        if (status := peers.from_first("the output", partial(write, piece))) is not None:
+            sys.exit(status)
+    if peers.rank == 0:
+        print(flush=True)
 
 
-def _warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)
+def _tell(peers: Peers, text: str, end: str = "\n") -> None:
+    if peers.rank == 0:
+        print(text, end=end, file=sys.stderr, flush=True)

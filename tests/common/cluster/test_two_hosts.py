@@ -11,7 +11,7 @@ from experiments.helpers.harness import flags
 from experiments.helpers.ranks import Ranks
 from tests.hosts import ADDRESSES, IPV6_ADDRESSES, ip, namespace, on_host, two_hosts
 from tests.jobs import ENDLESS, PAIR, QUICK_COMPILE, read, steps_done
-from tests.support import column, environment
+from tests.support import column, environment, train
 
 pytestmark = [pytest.mark.cluster, pytest.mark.xdist_group("two hosts")]
 
@@ -67,7 +67,9 @@ def test_jax_starts_twice_on_hosts_with_caches_of_their_own(tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_hosts_whose_names_lead_only_to_ipv6(backend, tmp_path):
-    with two_hosts(IPV6_ADDRESSES), job(backend, tmp_path, {"watchdog.timeout_s": 60}, IPV6_ADDRESSES) as ranks:
+def test_a_pipeline_crosses_hosts_whose_names_lead_only_to_ipv6(backend, tmp_path):
+    stages = {"parallel.cp": 1, "parallel.pp": 2, "watchdog.timeout_s": 60}
+    with two_hosts(IPV6_ADDRESSES), job(backend, tmp_path, stages, IPV6_ADDRESSES) as ranks:
         assert ranks.statuses() == [0, 0], ranks.log()
-    assert steps_done(tmp_path / "run") == 6
+    train("torch", tmp_path / "alone")
+    assert column(tmp_path / "run") == pytest.approx(column(tmp_path / "alone"), rel=1e-5)

@@ -25,6 +25,7 @@ def test_every_ring_link_of_64_ranks_is_tried_once_in_a_few_rounds():
     ("changes", "expected"),
     [
         ({"parallel.cp": 1}, ""),
+        ({"parallel.cp": 1, "parallel.pp": 2}, "all-reduce shift"),
         ({"parallel.sharding": "none"}, "shift shift all-reduce all-reduce"),
         ({"parallel.cp_mode": "ulysses"}, "all-to-all reduce-scatter all-gather all-reduce"),
         ({"parallel.cp_mode": "allgather"}, "all-gather reduce-scatter reduce-scatter all-gather all-reduce"),

@@ -77,7 +77,8 @@ def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):
         (["--prompt", "x" * 64, "--rope.scaling=yarn", "--rope.factor=2"], "the model reads 64"),
         (["--prompt=\udcff"], "not UTF-8"),
         (["--prompt_file=/no/such/file"], "cannot read"),
-        (["--parallel.cp=2"], "parallel.cp does not apply here"),
+        (["--parallel.dp=2"], "parallel.dp does not apply here"),
+        (["--parallel.pp=2", "--prompt_file=/dev/null"], "/dev/null is no plain file"),
     ],
 )
 def test_a_bad_request_is_refused_before_the_model_loads(llama, arguments, message):
