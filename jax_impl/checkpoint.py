@@ -48,7 +48,7 @@ def start_save(
 
 
 def _as_if_shared(x: Array) -> Array:
-    """Orbax refuses an array that one process of several holds alone. This names a second replica, which nobody reads."""
+    """Orbax refuses what one process of several holds alone. So it gets a second replica, in name only."""
     other = next(device for device in jax.devices() if device not in x.devices())
     mesh = Mesh(np.array([*x.devices(), other]), "replica")
     sharding = NamedSharding(mesh, PartitionSpec(), memory_kind=x.sharding.memory_kind)
