@@ -22,6 +22,7 @@ from jax.sharding import Mesh
 
 from common.backend.decoding import Decoding
 from common.checkpoints.manifest import stage_folder
+from common.cluster.progress import LINK
 from common.mesh.pipeline import Backward, Forward, Op, Stage, Trade, in_one_order, schedule, stages_of
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
@@ -257,7 +258,7 @@ class Pipeline:
     def _swapped(self, arrays: Any, index: int, other: int) -> Any:
         stages, size = sorted((index, other)), self._setup.layout.stage_size
         pair = [stage * size + self._setup.peers.rank % size for stage in stages]
-        with self._setup.progress.exchange(f"the trade between stages {stages[0]} and {stages[1]}", pair, "link"):
+        with self._setup.progress.exchange(f"the trade between stages {stages[0]} and {stages[1]}", pair, LINK):
             return jax.block_until_ready(swapped(arrays, [self._meshes[stage] for stage in stages]))
 
     def _connect(self) -> None:

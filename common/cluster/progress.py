@@ -11,6 +11,7 @@ from typing import Any
 
 # The lanes of `Peers`. Their agreements are no sign of progress: a rank can poll for ever for a save that is stuck.
 HOST, SAVE = "host", "save"
+LINK = "link"  # begins the name of a lane between two pipeline stages
 
 
 @dataclass

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import psutil
 
 from common.cluster.launch import too_few_gpus
+from common.config.checks import mesh_keys
 from common.config.schema import Config
 from common.errors import InputError
 from common.mesh.layout import Layout
@@ -23,8 +24,8 @@ def require_local_ranks(config: Config, own_processes: bool, count_gpus: Callabl
     most = min(MAX_LOCAL_RANKS, int(_host_bytes() / _PROCESS_BYTES) if own_processes else MAX_LOCAL_RANKS)
     if ranks > max(1, most):
         raise InputError(
-            f"parallel.dp x parallel.cp puts {ranks} ranks on this machine, which can hold {most}; "
-            "lower parallel.dp or parallel.cp, or start on more machines with torchrun or srun"
+            f"{mesh_keys(config.parallel)} puts {ranks} ranks on this machine, which can hold {most}; "
+            "lower one, or start on more machines with torchrun or srun"
         )
     if own_processes and ranks > 1 and config.run.device != "cpu" and 0 < count_gpus() < ranks:
         raise too_few_gpus(ranks, count_gpus())

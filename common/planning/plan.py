@@ -4,7 +4,7 @@ from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from common.config.checks import MAX_RANKS, check_config, check_model
+from common.config.checks import MAX_RANKS, check_config, check_model, mesh_keys
 from common.config.schema import Config
 from common.config.sources import Request
 from common.errors import InputError
@@ -42,7 +42,7 @@ def make_plan(
     require_fp8(base, card.name, card.capability)
     count = count or base.parallel.ranks
     if count > MAX_RANKS:
-        raise InputError(f"parallel.dp x parallel.cp is {count}; lower it to at most {MAX_RANKS}")
+        raise InputError(f"{mesh_keys(base.parallel)} is {count}; lower it to at most {MAX_RANKS}")
     per_replica = base.parallel.ranks_per_replica
     config = replace(base, parallel=replace(base.parallel, dp=max(1, count // per_replica)))
     search = Search(config, backend, card, count, mfu)

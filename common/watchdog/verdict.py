@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from common.cluster.progress import HOST
+from common.cluster.progress import HOST, LINK
 from common.watchdog.evidence import Evidence
 from common.watchdog.heartbeats import Records
 from common.watchdog.probe import ANSWERED, MUTE, REFUSED, UNREACHABLE
@@ -213,7 +213,15 @@ def _behind_in_ring(evidence: Evidence) -> Verdict | None:
 def _stalled_transfer(evidence: Evidence) -> Verdict | None:
     """Exchanges that every party has begun, and that do not end. Those with the fewest parties say the most."""
     begun = {rank: waits for rank, waits in evidence.waiting.items() if waits["lane"] != HOST}
-    parties = {rank: len(waits["waits_for"]) for rank, waits in begun.items() if not evidence.absent(rank)}
+
+    def is_held_up(rank: int) -> bool:
+        """By a stage whose host has posted their trade, while its device still waits in another exchange."""
+        lane = begun[rank]["lane"]
+        return lane.startswith(LINK) and any(
+            begun[other]["lane"] != lane for other in begun.keys() & begun[rank]["waits_for"]
+        )
+
+    parties = {rank: len(begun[rank]["waits_for"]) for rank in begun if not (evidence.absent(rank) or is_held_up(rank))}
     stalled = [rank for rank in parties if parties[rank] == min(parties.values())]
     if not stalled or (len(stalled) == len(evidence.records) == parties[stalled[0]]):
         return None

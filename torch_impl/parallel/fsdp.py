@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -60,6 +61,12 @@ class Fsdp:
             if narrow and (trained := [entry for entry in of_block if entry.trains]):
                 self._sums.append(_Sums(trained, mesh, getattr(torch, precision.wide)))
                 unit.set_all_reduce_hook(self._sums[-1].add)
+        if (
+            model.stage.count > 1
+        ):  # FSDP goes by the last forward pass, which a draining pipeline's backward passes lack
+            blocks: list[Any] = [*model.own_layers.values()]
+            for earlier, later in pairwise(blocks):
+                later.set_modules_to_backward_prefetch([earlier])
         self._root = fully_shard(model, mesh=device_mesh, ignored_params=ignored)
         model.to_empty(device=mesh.device)
         self._rest = zero1(rest)

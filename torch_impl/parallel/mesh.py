@@ -12,6 +12,7 @@ from common.backend.devices import interface_of, resolve_device
 from common.cluster.hub import listener
 from common.cluster.launch import too_few_gpus
 from common.cluster.limits import transport_timeout_s
+from common.cluster.progress import LINK
 from common.config.schema import Config
 from common.mesh.layout import EP_AXES, OF_EXPERTS, UNCUT, Holders, Layout
 from common.model.fp8 import require_fp8
@@ -102,7 +103,7 @@ def mesh_of(
 def _with_stages(mesh: Mesh, layout: Layout, group: Callable[[str, list[list[int]]], Group], tied: bool) -> Mesh:
     links, stage, last = {}, layout.index_along("pp", mesh.world.index), layout.pp - 1
     for parity in range(min(2, last)):  # a rank can be in only one group of a kind
-        link = group(f"link {parity}", layout.pairs_between((one, one + 1) for one in range(parity, last, 2)))
+        link = group(f"{LINK} {parity}", layout.pairs_between((one, one + 1) for one in range(parity, last, 2)))
         if link.size > 1:
             links[stage + (1 if link.index == 0 else -1)] = link
     ends = group("ends", layout.pairs_between([(0, last)])) if tied else ALONE

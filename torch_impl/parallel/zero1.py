@@ -89,7 +89,7 @@ class Zero1:
         allocate: Callable[[str], Tensor] = partial(self._allocate, group.buckets[-1].stop)
         weights = allocate(group.dtype)
         gradients = allocate(precision.wide)
-        crosses_narrower = precision.reduce != precision.wide and self._mesh.world.size > 1
+        crosses_narrower = precision.reduce != precision.wide and self._mesh.stage.size > 1
         wire = allocate(precision.reduce) if crosses_narrower else gradients
         for parameter, offset in group.offsets.items():
             span = slice(offset, offset + parameter.size)

@@ -195,3 +195,16 @@ def test_the_hosts_kernels_say_where_a_step_has_stalled(stuck, down, suspects):
 
     records = [record(rank, waiting_in("the step's program", "device"), wires=wires(rank)) for rank in RING]
     assert judge(records) == ("transfer", suspects)
+
+
+def test_a_stage_whose_host_has_posted_a_send_is_named_and_not_the_one_that_waits_for_it():
+    def of_rank(rank):
+        progress, pair = at(), [rank % 2, rank % 2 + 2]
+        if rank < 2:
+            progress.wait_for(progress.post("all-gather of tp's tokens", [0, 1], "tp"))
+            progress.post("the stages' activations", pair, "link 0", [rank + 2])
+        else:
+            progress.wait_for(progress.post("the stages' activations", pair, "link 0", [rank - 2]))
+        return record(rank, progress)
+
+    assert judge(map(of_rank, RING)) == ("transfer", [0, 1])
