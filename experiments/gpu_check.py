@@ -30,7 +30,8 @@ _PARITY = {
     "parity_runs": ("gpu_fp32", "gpu_run_bf16"),
     "parity_attention": ("gpu_32k_*",),
     "parity_options": ("gpu_fp8", "gpu_deterministic", "gpu_fp64", "gpu_cudnn"),
-    "parity_models": ("gpu_window", "gpu_experts", "gpu_families", "gpu_muon_offload", "gpu_pairs", "gpu_teacher"),
+    "parity_models": ("gpu_window", "gpu_experts", "gpu_muon_offload", "gpu_pairs", "gpu_teacher"),
+    "parity_families": ("gpu_families", "gpu_delta_net", "gpu_deepseek_lora"),
     "parity_flash": ("gpu_*flash*",),
     "parity_nccl": ("nccl_*",),
 }

@@ -30,8 +30,8 @@ def read_pins():
 
 
 RANGES, PINS = read_ranges(), read_pins()
-# The first two need a GPU. The build gets a setuptools of its own, which constraints.txt does not reach.
-NOT_PINNED = {"flash-attn", "flash-attn-4", "setuptools"}
+# The first three need a GPU. The build gets a setuptools of its own, which constraints.txt does not reach.
+NOT_PINNED = {"flash-attn", "flash-attn-4", "fla-core", "setuptools"}
 
 
 def next_that_may_break(version):

@@ -4,8 +4,8 @@ The keys that arrive are the rank's own with their heads reversed, so that no co
 and memory are a real rank's, less the transfers and with the optimizer unsharded. The gradients mean nothing.
 """
 
-import importlib
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 from unittest.mock import patch
@@ -27,9 +27,10 @@ def start_lone_rank(engine: Engine, alone: Setup, cp: int) -> Backend:
     if engine.name not in BACKENDS:
         raise InputError(f"{engine.name} cannot run as a lone rank; choose from {', '.join(BACKENDS)}")
     config = replace(alone.config, parallel=replace(alone.config.parallel, cp=cp))
-    module = importlib.import_module(f"{engine.name}_impl.backend")
     stand_ins = {"torch": _in_torch, "jax": _in_jax}[engine.name](alone)
-    with patch.multiple(module, **stand_ins):
+    with ExitStack() as patches:
+        for name, stand_in in stand_ins.items():
+            patches.enter_context(patch(name, stand_in))
         return engine.start(replace(alone, config=config, layout=Layout.of(config)))
 
 
@@ -51,7 +52,9 @@ def _in_torch(alone: Setup) -> dict[str, Any]:
                 message.zero_()
             return lambda: None
 
-    return {"join": lambda _: replace(join(alone), ring=Mirror("ring", [0], 0, None, alone.progress))}
+    return {
+        "torch_impl.backend.join": lambda _: replace(join(alone), ring=Mirror("ring", [0], 0, None, alone.progress))
+    }
 
 
 def _in_jax(alone: Setup) -> dict[str, Any]:
@@ -68,4 +71,4 @@ def _in_jax(alone: Setup) -> dict[str, Any]:
         def send(self, arrays: Any, moves: Any, name: str, hop: int) -> Any:
             return self.shift(arrays, name, hop)
 
-    return {"join": lambda _: join(alone), "Transport": Mirror}
+    return {"jax_impl.parallel.mesh.join": lambda _: join(alone), "jax_impl.backend.Transport": Mirror}
