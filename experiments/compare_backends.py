@@ -11,6 +11,7 @@ from common.step.backend import BACKENDS
 from common.tools.display import new_figure, table
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
+from common.wording import count_of
 from experiments.demo import draw_losses
 from experiments.helpers.study import Study, checked_with_data, parse_study, publish, study_parser
 
@@ -47,7 +48,7 @@ def main() -> None:
     ]
     text = (
         f"{table(('', *BACKENDS), lines)}\n\nRelative gap between the losses: {gap[0]:.1e} at the first step, "
-        f"and at most {gap.max():.1e} in {len(gap)} steps.\n"
+        f"and at most {gap.max():.1e} in {count_of(len(gap), 'step')}.\n"
         "On a CPU, memory is one process's: a rank in PyTorch, but all local ranks in JAX."
     )
     publish(study.folder / NAME, text, rows, plot(runs, gap, rows))

@@ -18,6 +18,7 @@ from common.tools.display import new_figure, table
 from common.tools.report.charts import draw_positions
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
+from common.wording import count_of
 from experiments.helpers.study import Study, checked_with_data, parse_study, publish, require_validation, study_parser
 
 NAME = "context_extension"
@@ -97,7 +98,9 @@ def changes(config: Config, options: argparse.Namespace, fork: int) -> tuple[Set
     """For the long length, for YaRN, and for the re-warm-up, whose peak is the config's schedule.rewarmup_peak."""
     left = config.train.steps - fork
     if (rewarmup_steps := options.rewarmup_steps or max(1, left // 10)) > left:
-        raise InputError(f"--rewarmup_steps={rewarmup_steps} is more than the {left} steps of a branch; lower it")
+        raise InputError(
+            f"--rewarmup_steps={rewarmup_steps} is more than the {count_of(left, 'step')} of a branch; lower it"
+        )
     longer = {
         "data.seq_len": options.factor * config.data.seq_len,
         "train.micro_batch_size": max(1, config.train.micro_batch_size // options.factor),

@@ -25,6 +25,7 @@ from common.data.loader import Cursor, Loader
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
 from common.files import read_json
+from common.wording import count_of
 from experiments.helpers.harness import end_family
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
@@ -46,7 +47,7 @@ def main() -> None:
     flags = parser.options()
     cores = granted_cores()
     megabytes = flags.megabytes or 75 * cores
-    print(f"{cores} cores, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
+    print(f"{count_of(cores, 'core')}, load {os.getloadavg()[0]:.2f}; medians of {flags.repeats} (lowest to highest)")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         if flags.only != "loader":
@@ -117,7 +118,7 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
     command_s, bare_rates = np.array([in_turns(arguments, bare) for _ in range(repeats)]).T
     tokens = read_json(folder / "out.twinring.json")["tokens"]
     rates = tokens / command_s
-    print(f"{len(texts):,} documents, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
+    print(f"{count_of(len(texts), 'document', ',')}, {corpus.stat().st_size / 1e6:.0f} MB of JSONL, {tokens:,} tokens")
     print(f"bare encode_batch_fast: {spread(bare_rates / 1e6)} M tokens/s")
     print(f"twinring prepare: {spread(rates / 1e6)} M tokens/s, {spread(rates / bare_rates)} of bare")
 

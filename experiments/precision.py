@@ -19,6 +19,7 @@ from common.tools.display import new_figure
 from common.tools.report.charts import thin
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
+from common.wording import count_of
 from experiments.helpers.study import (
     Study,
     checked_with_data,
@@ -118,8 +119,8 @@ def summary(rows: list[dict[str, Any]]) -> str:
             line["norm_error"] = _column(rows, name, "first_grad_norm_error").mean()
         lines.append(line)
     return (
-        f"{table_of(lines, _COLUMNS)}\n\nMeans over {len(losses)} seeds. The loss has its standard deviation, and the "
-        "difference, paired by seed, its standard error."
+        f"{table_of(lines, _COLUMNS)}\n\nMeans over {count_of(len(losses), 'seed')}. "
+        "The loss has its standard deviation, and the difference, paired by seed, its standard error."
     )
 
 

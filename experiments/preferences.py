@@ -16,6 +16,7 @@ from common.config.sources import read_config
 from common.errors import Fault, InputError, exit_status
 from common.step.backend import BACKENDS
 from common.tools.report.records import Record
+from common.wording import count_of
 from experiments.helpers.clock import LEARNING_RATE
 from experiments.helpers.harness import Row, run_job, run_logged
 from experiments.helpers.random_pairs import write_model, write_pairs
@@ -70,7 +71,8 @@ def main() -> None:
     text = (
         f"{table_of(rows, _AGREEMENT)}\n\n{table_of(rows, _SPEED)}\n\n"
         f"{rows[-1]['device']}; TRL with {rows[-1]['kernel']}. Prompts of "
-        f"{options.prompt:,} tokens and answers of {options.answer:,}. Gaps are from trl, over {options.steps} steps.\n"
+        f"{options.prompt:,} tokens and answers of {options.answer:,}. "
+        f"Gaps are from trl, over {count_of(options.steps, 'step')}.\n"
         "Pairs/s counts a later step and its share of the reference's pass, with whatever that pass compiles. "
         "The ratios in brackets are of the later steps alone."
     )

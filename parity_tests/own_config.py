@@ -21,6 +21,7 @@ from common.plugins import load_plugins
 from common.step.backend import BACKENDS
 from common.training.start.origin import find_origin
 from common.training.start.teacher import TEACHER, described_teacher
+from common.wording import count_of
 from parity_tests.case import LEVELS, Case, teacher_in
 
 _KEPT_SECTIONS = ("model", "rope", "optim", "schedule", "parallel", "precision", "speed", "train", "lora")
@@ -213,7 +214,7 @@ def _check_limits(config: Config, teacher: Config | None, on_gpu: bool) -> None:
     needed, free = state + oracle + stream + ranks * (10**9 if on_gpu else 10**8), free_bytes()
     if needed > free:
         raise InputError(
-            f"{count:,} parameters at data.seq_len={config.data.seq_len} on {ranks} ranks need about "
+            f"{count:,} parameters at data.seq_len={config.data.seq_len} on {count_of(ranks, 'rank')} need about "
             f"{needed / 1e9:.0f} GB in float64, and {free / 1e9:.0f} GB are free; lower --model.n_layers, "
             "--model.d_model, --model.ffn_hidden, --data.seq_len or --parallel.dp"
             + (f", or give a smaller teacher than one of {frozen:,}" if teacher else "")

@@ -11,6 +11,7 @@ from common.errors import InputError
 from common.kernels.check import TOLERANCES, RunCase, cases_of, check_kernel
 from common.kernels.choice import LAST_RESORT, Unavailable
 from common.mesh.layout import Layout
+from common.wording import count_of
 
 
 class Use(NamedTuple):
@@ -34,7 +35,10 @@ def ring_layout(length: int, cp: int, window: int = 0) -> Layout:
     if not isinstance(window, int) or window < 0:
         raise InputError(f"window={window!r} must be the number of keys that a query sees, or 0 for all")
     if length < 1 or (cp > 1 and length % (2 * cp)):
-        raise InputError(f"a sequence of {length} tokens must be a multiple of 2 x {cp} ranks; pad it at the end")
+        raise InputError(
+            f"a sequence of {count_of(length, 'token')} must be a multiple of 2 x {count_of(cp, 'rank')}; "
+            "pad it at the end"
+        )
     return Layout(length, cp=cp, windows=(window,) if 0 < window < length else ())
 
 

@@ -17,6 +17,7 @@ from common.config.schema import Config
 from common.errors import InputError
 from common.files import read_json, sync, write_json
 from common.plugins import Plugin
+from common.wording import count_of
 
 MANIFEST = "manifest.json"
 WEIGHTS, MOMENTS_PART, SOURCE, TOKENIZER = "weights", "moments", "source", "tokenizer"  # a checkpoint's folders
@@ -129,7 +130,9 @@ def verify_files(folder: Path, manifest: Manifest, rank: int = 0, world: int = 1
         path, expected = folder / name, manifest.files[name]
         try:
             if (size := path.stat().st_size) != expected["bytes"]:
-                raise Damaged(f"{path} is cut or altered: it has {size:,} bytes, not {expected['bytes']:,}")
+                raise Damaged(
+                    f"{path} is cut or altered: it has {count_of(size, 'byte', ',')}, not {expected['bytes']:,}"
+                )
             if _sha256(path) != expected["sha256"]:
                 raise Damaged(f"{path} is altered: its checksum does not match")
         except FileNotFoundError:

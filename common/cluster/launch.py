@@ -17,6 +17,7 @@ from common.cluster.cores import granted_cores
 from common.cluster.job import PORTS, TOKEN, Job, free_port, torchrun_variables
 from common.errors import FAULT, INTERRUPTED, InputError
 from common.process import heeded, in_background
+from common.wording import count_of
 
 _SUPERVISOR = "TWINRING_SUPERVISOR_PID"
 # What schedulers send before the end, and a terminal when its connection is lost.
@@ -174,6 +175,6 @@ def kill_all(processes: Sequence[Process]) -> None:
 
 def too_few_gpus(needed: int, found: int) -> InputError:
     return InputError(
-        f"the layout puts {needed} ranks on this machine, which shows {found} GPUs; lower parallel.dp, cp, tp "
-        "or pp, start on more machines, or use run.device=cpu"
+        f"the layout puts {count_of(needed, 'rank')} on this machine, which shows {count_of(found, 'GPU')}; "
+        "lower parallel.dp, cp, tp or pp, start on more machines, or use run.device=cpu"
     )

@@ -17,6 +17,7 @@ from common.cluster.hub import REPORT_EVERY_S, Hub, greeting
 from common.cluster.job import BY_HOST, Job, is_loopback
 from common.cluster.progress import HOST, Progress
 from common.errors import Fault, InputError
+from common.wording import count_of
 
 T = TypeVar("T")
 _NAME_THE_LATE_EVERY_S = 20
@@ -89,7 +90,7 @@ class Peers:
                 if "clash" in reply:
                     raise InputError(
                         f"this process is rank {self.rank} of {self.world}, but the job at {self.job.address}:"
-                        f"{self.job.port} has {reply['clash']} ranks or has that rank already; check RANK, "
+                        f"{self.job.port} has {count_of(reply['clash'], 'rank')} or has that rank already; check RANK, "
                         "WORLD_SIZE and MASTER_PORT"
                     )
                 exchange.waits_for = reply["missing"]

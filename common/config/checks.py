@@ -8,6 +8,7 @@ from common.config.models import teacher_of
 from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
 from common.errors import InputError
+from common.wording import count_of
 
 MAX_RANKS = 4096
 MAX_PARAMETERS = 2 * 10**12  # past this, even counting the memory would take minutes
@@ -143,7 +144,8 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
     world = (parallel.dp or 1) * parallel.cp
     if parallel.dp and parallel.shard_size and world % parallel.shard_size:
         raise InputError(
-            f"parallel.shard_size={parallel.shard_size} must divide the {world} ranks; try {_listed(divisors(world))}"
+            f"parallel.shard_size={parallel.shard_size} must divide the {count_of(world, 'rank')}; "
+            f"try {_listed(divisors(world))}"
         )
     _check_expert_ranks(parallel, model)
     heads = model.n_heads // parallel.tp
@@ -213,8 +215,8 @@ def _check_phases(config: Config) -> None:
             continue
         if len(phase["weights"]) != sources:
             raise InputError(
-                f"train.phases has {len(phase['weights'])} weights at step {last}, and data.weights has {sources}; "
-                "give both one weight for each entry of data.train"
+                f"train.phases has {count_of(len(phase['weights']), 'weight')} at step {last}, "
+                f"and data.weights has {sources}; give both one weight for each entry of data.train"
             )
         if not any(phase["weights"]):
             raise InputError(f"the weights of train.phases at step {last} are all 0; raise one")
@@ -287,7 +289,7 @@ def _check_teacher(config: Config) -> None:
 def check_sources(data: DataConfig) -> None:
     if data.weights and data.train and len(data.weights) != len(data.train):
         raise InputError(
-            f"data.weights has {len(data.weights)} entries and data.train has {len(data.train)}; "
+            f"data.weights has {count_of(len(data.weights), 'entry')} and data.train has {len(data.train)}; "
             "give one weight for each source, or --data.weights=none"
         )
     if data.weights and not any(data.weights):

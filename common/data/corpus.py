@@ -24,6 +24,7 @@ from common.data.stream import ArrayStream, ShardStream, StreamPart, TokenStream
 from common.data.tokenizer import BYTES, ByteTokenizer
 from common.errors import InputError
 from common.files import user_path
+from common.wording import count_of
 
 _TRAIN, _VAL, _BOUNDARIES = "data.train", "data.val", "data.boundaries"
 
@@ -170,7 +171,7 @@ def _too_short(key: str, name: str, stream: TokenStream, data: DataConfig) -> st
     if len(stream) > data.seq_len or packs_whole(data, stream.has_mask):
         return None
     needed = f"one window of data.seq_len={data.seq_len} needs {data.seq_len + 1}"
-    return f"{key}={name} holds {len(stream)} tokens, but {needed}"
+    return f"{key}={name} holds {count_of(len(stream), 'token')}, but {needed}"
 
 
 def _joined(train: list[Source], val: list[Source], data: DataConfig, vocab_size: int, findings: Findings) -> Corpus:
@@ -238,8 +239,9 @@ def _hold_out(source: Source, data: DataConfig) -> tuple[Source, Source]:
         cut = int(between[np.abs(between - cut).argmin()])
     if min(cut, total - cut) <= data.seq_len and not packs_whole(data, source.stream.has_mask):
         raise InputError(
-            f"data.val_fraction={data.val_fraction} cuts {source.name} into {cut} and {total - cut} tokens, but each "
-            f"part needs {data.seq_len + 1} for one window; change the fraction, or give more data"
+            f"data.val_fraction={data.val_fraction} cuts {source.name} into {cut} and "
+            f"{count_of(total - cut, 'token')}, but each part needs {data.seq_len + 1} for one window; "
+            "change the fraction, or give more data"
         )
     kept, held = StreamPart(source.stream, 0, cut), StreamPart(source.stream, cut, total)
     return replace(source, stream=kept), replace(source, stream=held)

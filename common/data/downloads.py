@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from common.data.discovery import expand, is_one_file
+from common.wording import count_of
 
 # Names that only a download gives. Each pattern's `name` is the file that is to come.
 _DOWNLOADING = re.compile(
@@ -116,6 +117,6 @@ def _gaps(folder: Path, names: set[str], found: set[str], is_asked: Names, is_da
         missing = (f"{series}{number:0{width}}{first['rest']}" for number in numbers if number not in present)
         if lacking := next(filter(is_asked, missing), None):
             yield (
-                f"{folder} has {len(present):,} of {count:,} numbered files, and lacks {lacking}; download the rest. "
-                "To use only a part, list its files, or give a glob that matches no missing one"
+                f"{folder} has {len(present):,} of {count_of(count, 'numbered file', ',')}, and lacks {lacking}; "
+                "download the rest. To use only a part, list its files, or give a glob that matches no missing one"
             )

@@ -11,6 +11,7 @@ from common.data.provenance import Origin
 from common.data.stream import TokenStream, blocks
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
+from common.wording import count_of
 
 SCAN_TOKENS = 2**32
 
@@ -53,7 +54,8 @@ class ShardsOfTokenizer:
                 return f"id {used} in {path} stands for {ours[used][:80]!r}, which it reads as {theirs[used][:80]!r}"
             budget -= len(stream)
             if budget < 0:
-                return f"{len(differing):,} ids differ, and only the first {SCAN_TOKENS:,} tokens are searched for them"
+                ids = count_of(len(differing), "id", ",")
+                return f"{ids} would be read otherwise, and only the first {SCAN_TOKENS:,} tokens are searched"
         return None
 
 

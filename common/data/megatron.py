@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 
 from common.errors import InputError
+from common.wording import count_of
 
 MAGIC = b"MMIDIDX\0\0"
 _HEADER = struct.Struct("<9sQBQQ")  # magic, version, type code, sequences, documents + 1
@@ -84,14 +85,18 @@ def read_index(path: Path, data_bytes: int) -> Index:
             raise ValueError(f"its index {path.name} has version {version} and type {code}, not version 1 and integers")
         size, expected = os.fstat(file.fileno()).st_size, _HEADER.size + 12 * sequences + 8 * edges
         if size not in (expected, expected + sequences):  # a multimodal index adds a byte for each sequence
-            raise ValueError(f"its index {path.name} has {size:,} bytes where its header promises {expected:,}")
+            raise ValueError(
+                f"its index {path.name} has {count_of(size, 'byte', ',')} where its header promises {expected:,}"
+            )
         dtype, end = np.dtype(_TYPES[code]), 0
         if sequences:
             last_length = int(_entries(file, _HEADER.size, "<i4", sequences - 1, 1)[0])
             last_start = int(_entries(file, _HEADER.size + 4 * sequences, "<i8", sequences - 1, 1)[0])
             end = last_start + last_length * dtype.itemsize
         if end != data_bytes:
-            raise ValueError(f"it has {data_bytes:,} bytes where its index {path.name} describes {end:,}")
+            raise ValueError(
+                f"it has {count_of(data_bytes, 'byte', ',')} where its index {path.name} describes {end:,}"
+            )
         index = Index(path, dtype, sequences, max(0, edges - 1), end // dtype.itemsize)
         for first in range(0, sequences, sequences // _PROBES + 1):
             index.check_sequences(file, first, min(16, sequences - first))

@@ -16,6 +16,7 @@ from common.data.order import permute
 from common.data.stream import ShardStream, StreamPart, TokenStream, blocks
 from common.errors import InputError
 from common.mesh.ring_plan import PROMPT
+from common.wording import count_of
 
 MAX_DOCUMENTS = 2**27
 _GROUP_WINDOWS = 128
@@ -70,7 +71,7 @@ def pack_source(name: str, stream: TokenStream, data: DataConfig, eod_id: int | 
         lengths = lengths.clip(max=room)
     elif stream.has_mask and is_long.any():
         raise InputError(
-            f"{is_long.sum():,} of the {len(lengths):,} conversations in {name} do not fit "
+            f"{is_long.sum():,} of the {count_of(len(lengths), 'conversation', ',')} in {name} cannot fit "
             f"data.seq_len={data.seq_len}; the longest needs {lengths.max() - 1:,}. Raise that, or give "
             "--data.too_long=drop or --data.too_long=truncate"
         )
@@ -96,9 +97,9 @@ def _pack_pairs(name: str, stream: TokenStream, edges: np.ndarray, data: DataCon
     if is_long.all() or (is_long.any() and data.too_long != "drop"):
         twice = "" if data.share_prompts else " with their prompts twice (data.share_prompts=false)"
         raise InputError(
-            f"{is_long.sum():,} of the {len(lengths):,} pairs in {name} do not fit data.seq_len={data.seq_len}{twice}; "
-            f"the first is pair {is_long.argmax():,}, counted from 0. Give --data.seq_len={needed.max() - 1} or more"
-            + ("" if is_long.all() else ", or --data.too_long=drop")
+            f"{is_long.sum():,} of the {count_of(len(lengths), 'pair', ',')} in {name} cannot fit "
+            f"data.seq_len={data.seq_len}{twice}; the first is pair {is_long.argmax():,}, counted from 0. "
+            f"Give --data.seq_len={needed.max() - 1} or more" + ("" if is_long.all() else ", or --data.too_long=drop")
         )
     records = np.flatnonzero(~is_long)
     if shuffle:

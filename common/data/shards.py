@@ -13,6 +13,7 @@ from common.data import megatron
 from common.data.pairs import MASK_TRAILER
 from common.data.provenance import MASK_SUFFIX, Origin, read_origin
 from common.errors import InputError
+from common.wording import count_of
 
 _HEAD_BYTES = 8192
 _LLMC_HEADER_BYTES = 1024
@@ -127,7 +128,10 @@ def _open_llmc(path: Path, head: bytes, size: int) -> Shard:
 def _of_stated_size(shard: Shard, size: int) -> Shard:
     expected = shard.offset + shard.length * shard.dtype.itemsize
     if size != expected:
-        raise ValueError(f"it has {size:,} bytes where its header promises {shard.length:,} tokens in {expected:,}")
+        raise ValueError(
+            f"it has {count_of(size, 'byte', ',')} where its header promises "
+            f"{count_of(shard.length, 'token', ',')} in {expected:,}"
+        )
     return shard
 
 
@@ -148,7 +152,8 @@ def _open_bare(path: Path, head: bytes, size: int, vocab_size: int | None, bin_d
     dtype = np.dtype(_BARE_TYPES[name])
     length, spare = divmod(size, dtype.itemsize)
     if spare:
-        raise ValueError(f"its {size:,} bytes are not a whole number of {name} tokens (see data.bin_dtype)")
+        has = count_of(size, "byte", ",")
+        raise ValueError(f"it has {has}, which is not a whole number of {name} tokens (see data.bin_dtype)")
     return Shard(path, "bare", dtype, 0, length)
 
 

@@ -18,6 +18,7 @@ from common.data.shards import Shard
 from common.data.stream import ShardStream, StreamPart, TokenStream, fingerprint
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
+from common.wording import count_of
 
 _MOST_SPANS, _MOST_TOKENS = 2**14, 2**28  # that are searched for a target
 
@@ -113,18 +114,18 @@ class Corpus:
             epochs = float((sum(by_phase) if phases else planned_tokens * source.share) / an_epoch)
             repeats = ", so it repeats" if epochs > 1 else ""
             label = f"train {source.name}" if len(phases) > 1 else _label("train", source)
-            lines.append(f"{label}: {_size(source)}; the run reads {epochs:.3g} epochs{repeats}")
+            lines.append(f"{label}: {_size(source)}; the run reads {count_of(epochs, 'epoch', '.3g')}{repeats}")
             for phase, tokens in zip(phases, by_phase, strict=True) if len(phases) > 1 else ():
-                read = f"{round(tokens):,} tokens, {float(tokens / an_epoch):.3g} epochs"
+                read = f"{count_of(round(tokens), 'token', ',')}, {count_of(float(tokens / an_epoch), 'epoch', '.3g')}"
                 lines.append(f"  steps {phase.first} to {phase.stop - 1}: {float(tokens / phase.tokens):.1%}, {read}")
             lines += self._describe_packing(source)
         for number, source in enumerate(self.val or ()):
             scored = f"scores the first {val_windows[number] * seq_len:,} of " if val_windows else ""
             if source.packing:
-                scored = f"scores {val_windows[number]:,} packed windows of " if val_windows else ""
+                scored = f"scores {count_of(val_windows[number], 'packed window', ',')} of " if val_windows else ""
             lines.append(f"{_label('val', source)}: {scored}{_size(source)}")
             if source.pairs and source.packing and source.packing.too_long:
-                lines.append(f"  {source.packing.too_long:,} that fit no window are dropped")
+                lines.append(f"  {_too_long(source.packing.too_long, 'dropped')}")
         if self.by_index:
             lines.append("documents end where the .idx files say")
         return lines + list(self.warnings)
@@ -135,9 +136,9 @@ class Corpus:
             if source.pairs:
                 lines.append(f"each prompt stands {'twice' if packing.repeated else 'once'}")
             fate = {"auto": "cut into pieces", "drop": "dropped", "truncate": "truncated"}[self.too_long]
-            lines.append(f"packed whole into {packing.windows:,} windows, {packing.fill:.1%} full")
+            lines.append(f"packed whole into {count_of(packing.windows, 'window', ',')}, {packing.fill:.1%} full")
             if packing.too_long:
-                lines.append(f"{packing.too_long:,} that fit no window are {fate}")
+                lines.append(_too_long(packing.too_long, fate))
         return [f"  {'; '.join(lines)}"] if lines else []
 
     def own_tokenizer(self) -> Tokenizer | None:
@@ -196,7 +197,11 @@ def _label(split: str, source: Source) -> str:
     return split if source.share == 1 else f"{split} {float(source.share):.1%} {source.name}"
 
 
+def _too_long(number: int, fate: str) -> str:
+    return f"1 that fits no window is {fate}" if number == 1 else f"{number:,} that fit no window are {fate}"
+
+
 def _size(source: Source) -> str:
     shards = len(source.shards)
-    pairs = f"{source.pairs:,} pairs, " if source.pairs else ""
-    return f"{pairs}{len(source.stream):,} tokens" + (f" in {shards} shards" if shards > 1 else "")
+    pairs = f"{count_of(source.pairs, 'pair', ',')}, " if source.pairs else ""
+    return f"{pairs}{count_of(len(source.stream), 'token', ',')}" + (f" in {shards} shards" if shards > 1 else "")

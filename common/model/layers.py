@@ -16,6 +16,7 @@ from common.model.parts.latent import LatentAttention
 from common.model.parts.mlp import Mlp
 from common.model.parts.part import Part
 from common.plugins import through_plugins
+from common.wording import count_of
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,9 @@ def _stock_kinds(model: ModelConfig) -> list[LayerKind]:
 def layer_kinds(model: ModelConfig) -> list[LayerKind]:
     kinds = through_plugins("layer_kinds", stock_kinds(model), model, apply=model.takes_plugins)
     if len(kinds) != model.n_layers:
-        raise InputError(f"the plugin's layer_kinds gave {len(kinds)} kinds; give one for each of {model.n_layers}")
+        raise InputError(
+            f"the plugin's layer_kinds gave {count_of(len(kinds), 'kind')}; give one for each of {model.n_layers}"
+        )
     return (
         [replace(kind, frozen=_frozen_in(layer, model)) for layer, kind in enumerate(kinds)] if model.freeze else kinds
     )

@@ -4,6 +4,7 @@ from common.config.schema import Config
 from common.mesh.cards import Card
 from common.planning.estimate import SHORT_DOCUMENT, Estimate, pinnable_bytes, reservable_bytes
 from common.planning.timing import FP8_SPEEDUP, LINK_EFFICIENCY, Transfer
+from common.wording import count_of
 
 _PARTS = {
     "optimizer": "master weights and moments",
@@ -44,7 +45,7 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
         f"  sent by each card in a step:{'' if found.time.transfers else ' nothing'}",
         *map(_transfer, found.time.transfers),
     ]
-    speed = f"{found.tokens_per_s:,.0f} tokens/s; {found.days(budget):.3g} days for {budget:,.0f} tokens"
+    speed = f"{found.tokens_per_s:,.0f} tokens/s; {count_of(found.days(budget), 'day', '.3g')} for {budget:,.0f} tokens"
     if config.precision.fp8_layers:
         speed += f"; assuming that FP8 makes a Linear {FP8_SPEEDUP:g} times as fast"
     if config.data.document_mask and layout.seq_len > SHORT_DOCUMENT:
@@ -53,7 +54,7 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
     if layout.pp > 1:
         bubble, imbalance = found.time.waiting
         count = layout.micro_batches(config.train)
-        lines.append(f"    the pipeline's bubble is {bubble:.1%} of a step, with {count} micro-batches")
+        lines.append(f"    the pipeline's bubble is {bubble:.1%} of a step, with {count_of(count, 'micro-batch')}")
         lines.append(f"    the slowest stage has {imbalance:.2f} times the mean stage's work")
     if found.time.teacher_s:
         lines.append(f"    the teacher computes for {found.time.teacher_s:.3g} s of each step")

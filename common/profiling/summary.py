@@ -4,6 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any, Literal, NamedTuple
 
+from common.wording import count_of
+
 Activity = Literal["attention", "matmul", "other", "communication"]
 _COMPUTE: tuple[Activity, ...] = ("attention", "matmul", "other")
 _LABELS = {"other": "other compute", "communication": "exposed communication"}
@@ -52,4 +54,4 @@ def describe(summary: dict[str, Any]) -> str:
     if not whole:
         return "the profiler saw no work on the device"
     shares = ", ".join(f"{_LABELS.get(name, name)} {ms / whole:.0%}" for name, ms in times.items())
-    return f"profile of {summary['steps']} steps, {whole:,.0f} ms each: {shares}"
+    return f"profile of {count_of(summary['steps'], 'step')}, {whole:,.0f} ms each: {shares}"

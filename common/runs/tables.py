@@ -11,6 +11,7 @@ from typing import Any
 
 from common.errors import InputError
 from common.files import encoding_of, read_text, unused_name, write_atomically
+from common.wording import count_of
 
 METRICS = "metrics.csv"
 EVAL = "eval.csv"
@@ -121,7 +122,8 @@ class Table:
         self._rewrite(sorted(rows, key=lambda row: int(row["step"])))
         self._warn(
             f"{self._path} is not as the trainer wrote it, with commas and in order; {len(rows):,} of its "
-            f"{len(lines):,} rows could be read and stay in it, and the whole file is kept as {copy.name}"
+            f"{count_of(len(lines), 'row', ',')} could be read and stay in it, "
+            f"and the whole file is kept as {copy.name}"
         )
 
     def _stamp_now(self) -> tuple[int, ...]:

@@ -24,6 +24,7 @@ from common.planning.choice import short_names
 from common.step.backend import Platform
 from common.training.start.origin import Origin
 from common.training.start.run import Run
+from common.wording import count_of
 
 Rows = Mapping[str, Sequence[str]]
 
@@ -92,16 +93,13 @@ def _planner(origin: Origin) -> list[str]:
     return [f"the run keeps its earlier choice of {kept}"] if kept else []
 
 
-def _count(number: int, one: str, several: str) -> str:
-    return f"{number} {one if number == 1 else several}"
-
-
 def _model(config: Config, precision: Precision) -> list[str]:
     model, table = config.model, parameters(config.model)
     total = sum(entry.size for entry in table)
     narrow = sum(entry.size for entry in table if precision.dtype(entry.group) == "bfloat16")
     return [
-        f"width {model.d_model}, {model.n_layers} layers, {model.n_heads} query and {model.n_kv_heads} KV heads of "
+        f"width {model.d_model}, {count_of(model.n_layers, 'layer')}, "
+        f"{model.n_heads} query and {count_of(model.n_kv_heads, 'KV head')} of "
         f"{model.head_dim}, {_ACTIVATIONS[model.activation]} {model.ffn_hidden}, vocabulary {model.vocab_size}, "
         f"{'tied' if model.tie_embeddings else 'untied'}, QK-norm {'on' if model.qk_norm else 'off'}",
         f"{total:,} parameters: {narrow:,} in bf16, {total - narrow:,} in {SHORT_NAMES[precision.wide]}",
@@ -114,11 +112,11 @@ def _model(config: Config, precision: Precision) -> list[str]:
 def _layers(model: ModelConfig) -> list[str]:
     kinds = layer_kinds(model)
     described = ((part.describe(model), layers) for part, layers in layers_by_part(model).items())
-    facts = [f"{text} in {_count(layers, 'layer', 'layers')}" for text, layers in described if text]
+    facts = [f"{text} in {count_of(layers, 'layer')}" for text, layers in described if text]
     if model.n_experts:
         facts.append(f"{sum(active_size(entry, model) for entry in parameters(model)):,} parameters are active")
     if without_rope := sum(not kind.rope for kind in kinds):
-        facts.append(f"no RoPE in {_count(without_rope, 'layer', 'layers')}")
+        facts.append(f"no RoPE in {count_of(without_rope, 'layer')}")
     changed = (name for name in _VARIANTS if getattr(model, name) != getattr(ModelConfig, name))
     facts += [f"{name}={show(getattr(model, name))}" for name in changed]
     if model.biases:
@@ -178,15 +176,15 @@ def _objective(config: Config) -> list[str]:
     model, size = teacher.model, sum(entry.size for entry in parameters(teacher.model))
     return [
         f"distillation with weight {distill.weight:g} and temperature {distill.temperature:g}, over "
-        f"{shared_ids(config):,} ids"
-        + (f" and a document's first {distill.context:,} tokens" if distill.context else ""),
-        f"teacher {distill.teacher}: width {model.d_model}, {model.n_layers} layers, {size:,} frozen parameters; "
-        f"RoPE {describe_rope(teacher.rope, model)}",
+        f"{count_of(shared_ids(config), 'id', ',')}"
+        + (f" and a document's first {count_of(distill.context, 'token', ',')}" if distill.context else ""),
+        f"teacher {distill.teacher}: width {model.d_model}, {count_of(model.n_layers, 'layer')}, "
+        f"{size:,} frozen parameters; RoPE {describe_rope(teacher.rope, model)}",
     ]
 
 
 def _mesh(config: Config, layout: Layout) -> str:
-    text = f"{_count(layout.world, 'rank', 'ranks')}, {layout}"
+    text = f"{count_of(layout.world, 'rank')}, {layout}"
     if layout.cp > 1:
         text += f", {config.parallel.cp_mode} attention"
     if config.parallel.cp_mode == "hybrid":
@@ -212,7 +210,7 @@ def _stages(config: Config, layout: Layout) -> list[str]:
 
 def _batch(config: Config, layout: Layout) -> list[str]:
     train, length = config.train, config.data.seq_len
-    count = _count(layout.micro_batches(config.train), "micro-batch", "micro-batches")
+    count = count_of(layout.micro_batches(config.train), "micro-batch")
     flops = step_flops_per_token(config, length)
     return [
         f"{train.global_batch_tokens:,} tokens a step: {count} of {train.micro_batch_size} x {length} "
@@ -252,14 +250,17 @@ def _schedule(config: Config, anchor: int | None) -> list[str]:
     phases = f"{rest} stable, {decay} decay" if schedule.kind == "wsd" else f"{rest} {schedule.kind}"
     floor = "" if schedule.kind == "constant" else f" down to {min_lr(schedule):g}"
     name = "WSD" if schedule.kind == "wsd" else schedule.kind
-    lines = [f"{name} over {steps} steps: {schedule.warmup_steps} warm-up, {phases}; lr {schedule.max_lr:g}{floor}"]
+    lines = [
+        f"{name} over {count_of(steps, 'step')}: {schedule.warmup_steps} warm-up, {phases}; "
+        f"lr {schedule.max_lr:g}{floor}"
+    ]
     if schedule.rewarmup_steps:
         start = (
             "the resume" if anchor is None else f"step {anchor} (lr {learning_rate(schedule, steps, anchor, anchor):g})"
         )
         lines.append(
-            f"re-warm-up from {start}: {schedule.rewarmup_steps} steps up to {schedule.rewarmup_peak:g} x max_lr, "
-            f"then cosine to {min_lr(schedule):g}"
+            f"re-warm-up from {start}: {count_of(schedule.rewarmup_steps, 'step')} "
+            f"up to {schedule.rewarmup_peak:g} x max_lr, then cosine to {min_lr(schedule):g}"
         )
     return lines
 
@@ -267,7 +268,7 @@ def _schedule(config: Config, anchor: int | None) -> list[str]:
 def _sharding(config: Config, layout: Layout, precision: Precision, backend: str) -> list[str]:
     parallel, ranks = config.parallel, layout.shard_size
     name = {"zero1": "ZeRO-1", "fsdp": "FSDP", "none": "none"}[parallel.sharding]
-    lines = [name if parallel.sharding == "none" else f"{name} over {_count(ranks, 'rank', 'ranks')}"]
+    lines = [name if parallel.sharding == "none" else f"{name} over {count_of(ranks, 'rank')}"]
     lines[0] += f"; recompute {config.speed.recompute}" + (", symmetric memory" if parallel.symmetric_memory else "")
     lines[0] += ", activations offloaded to the host" if config.speed.offload else ""
     lines[0] += ", master weights and moments on the host" if config.speed.offload_optimizer else ""
@@ -280,7 +281,7 @@ def _sharding(config: Config, layout: Layout, precision: Precision, backend: str
     for group in flat_groups(table, precision, parallel.bucket_mb, ranks):
         # JAX stores master weights only, so there even the fp32 group has them beside its gathered copy.
         width = state_bytes_per_element(group.dtype if backend == "torch" else "bfloat16", precision)
-        buckets = _count(len(group.buckets), "bucket", "buckets")
+        buckets = count_of(len(group.buckets), "bucket")
         buckets += f" of {parallel.bucket_mb:g} MiB ({len(group.buckets[0]) // ranks:,} a rank); "
         lines.append(
             f"{SHORT_NAMES[group.dtype]} group{' of the first stage' if layout.pp > 1 else ''}: "
@@ -294,7 +295,7 @@ def _checkpoints(config: Config) -> str:
     saving = config.checkpoint
     if not saving.every:
         return "none"
-    text = f"every {saving.every} steps, keep {saving.keep or 'all'}"
+    text = f"every {count_of(saving.every, 'step')}, keep {saving.keep or 'all'}"
     text += f" and multiples of {saving.keep_every}" if saving.keep_every else ""
     return text + (" and the best" if saving.best else "") + "; the newest is resumed unasked"
 

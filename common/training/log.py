@@ -14,6 +14,7 @@ from common.runs.tables import EVAL, LAYERS, METRICS, POSITIONS, TABLES, TASKS, 
 from common.step.backend import StepResult
 from common.training.console import Console
 from common.training.trackers import Trackers
+from common.wording import count_of
 
 Row = dict[str, Any]
 
@@ -60,13 +61,15 @@ class Log:
         summary = f"loss {row['val_loss']:.4f}, perplexity {row['val_ppl']:.2f}"
         if "val_reward_margin" in row:
             summary += f", margin {row['val_reward_margin']:.4f}, accuracy {row['val_reward_accuracy']:.1%}"
-        self.console.say(f"validation after {step} steps: {summary}")
+        self.console.say(f"validation after {count_of(step, 'step')}: {summary}")
 
     def tasks(self, step: int, rows: list[Row]) -> None:
         self._append(TASKS, [{"step": step, **row} for row in rows], replacing=step)
         scores = {f"{row['task']}@{row['length']}": row["score"] for row in rows}
         self._trackers.write(step, "tasks", scores)
-        self.console.say(f"tasks after {step} steps: " + ", ".join(f"{name} {x:.0%}" for name, x in scores.items()))
+        self.console.say(
+            f"tasks after {count_of(step, 'step')}: " + ", ".join(f"{name} {x:.0%}" for name, x in scores.items())
+        )
 
     def event(self, kind: str, step: int, text: str) -> None:
         self.console.say(text)

@@ -24,6 +24,7 @@ from common.training.console import duration
 from common.training.log import Log
 from common.training.start.reference import has_earlier_reference, known_scores, may_vanish, reference_weights
 from common.training.start.run import Run
+from common.wording import count_of
 
 _TELL_EVERY_S = 30
 _SAVE_EVERY_S = 300
@@ -55,7 +56,7 @@ class Reference:
 
     def _score(self, state: RunState, total: int, ask: Callable[[], Stop | None]) -> Stop | None:
         run, size = self._run, self._run.rows_at_once
-        self._log.console.say(f"the reference scores the pairs of {total:,} windows, once")
+        self._log.console.say(f"the reference scores the pairs of {count_of(total, 'window', ',')}, once")
         started = told = saved = time.monotonic()
         unknown = self._unknown_rows(state)
         found: list[tuple[np.ndarray, np.ndarray]] = []
@@ -73,7 +74,9 @@ class Reference:
         before, self.scores = self.scores, self._with(found)
         self._save(self.scores)
         answers, seconds = len(self.scores.keys) - len(before.keys), time.monotonic() - started
-        self._log.event("reference", state.step, f"the reference scored {answers:,} answers in {seconds:.2f} s")
+        self._log.event(
+            "reference", state.step, f"the reference scored {count_of(answers, 'answer', ',')} in {seconds:.2f} s"
+        )
         return stop
 
     def _mean_losses(self, batch: Batch) -> tuple[np.ndarray, np.ndarray]:

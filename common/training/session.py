@@ -36,6 +36,7 @@ from common.training.stop import StopCheck, StopRequests
 from common.training.trackers import Trackers
 from common.training.validation import Validation
 from common.watchdog.monitor import Watchdog
+from common.wording import count_of
 
 
 def run_session(run: Run, engine: Engine, requests: StopRequests) -> None:
@@ -63,10 +64,10 @@ def run_session(run: Run, engine: Engine, requests: StopRequests) -> None:
             outlook = (
                 "the same command goes on" if config.checkpoint.every else "checkpoint.every=0, so nothing is saved"
             )
-            log.event("end", step, f"stopped after {step} steps, for {stop.reason}; {outlook}")
+            log.event("end", step, f"stopped after {count_of(step, 'step')}, for {stop.reason}; {outlook}")
         else:
             log.status(state="finished", step=step, reason=None)
-            log.event("end", step, f"finished {step} steps in {run.path}")
+            log.event("end", step, f"finished {count_of(step, 'step')} in {run.path}")
     backend.close()
 
 
@@ -126,7 +127,7 @@ def _nothing_to_train(run: Run) -> str | None:
     if step >= train.steps:
         if status.get("state") != "finished" and step == train.steps:  # killed between its last save and saying so
             run.folder.update_status(state="finished", step=step, reason=None)
-        return f"{run.path} has finished its {step} steps; raise train.steps to go on"
+        return f"{run.path} has finished its {count_of(step, 'step')}; raise train.steps to go on"
     if train.stop_at is not None and step >= train.stop_at:
         return f"{run.path} is at step {step}, and train.stop_at={train.stop_at}; drop that key to go on"
     return None

@@ -29,6 +29,7 @@ from common.step.backend import BACKENDS
 from common.training.console import Console
 from common.training.start.origin import settings_to_plan
 from common.training.start.resolve import fit_to_job
+from common.wording import count_of
 from experiments.counting.mock_cuda import runtime
 from experiments.counting.mock_cuda.environment import mock_environment
 from experiments.counting.mock_cuda.nccl import first_mismatch
@@ -103,7 +104,7 @@ def _in_torch(config: Config, stage: Stage, options: argparse.Namespace) -> dict
     if options.all_ranks:
         if mismatch := first_mismatch([one.nccl_log for one in steps]):
             raise Fault(f"the ranks' NCCL calls do not match, and the job could hang: {mismatch}")
-        print(f"The NCCL calls of all {layout.world} ranks match.")
+        print(f"The NCCL calls of all {count_of(layout.world, 'rank')} match.")
     counts = [one.counts() for one in steps]
     return step.counts() | {"planned_gb": planned_gb} | ({"ranks": counts} if options.all_ranks else {})
 

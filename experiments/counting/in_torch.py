@@ -33,6 +33,7 @@ from common.step.backend import Setup
 from common.step.choices import objective_of
 from common.step.preference import REWARDS
 from common.training.workload import dealt_by_cost
+from common.wording import count_of
 from experiments.counting.mock_cuda import runtime
 from experiments.counting.tally import Tally
 from experiments.counting.torch_tally import CountedKernel, tallied
@@ -70,7 +71,7 @@ class Step:
         waits = ", ".join(f"{count:,} in {line}" for line, count in self.waits_by_line.items())
         rows = [
             ("attention", f"{tally.attention_flops / 1e12:,.1f} TFLOP in {self.kernel}"),
-            ("matmuls", f"{tally.matmul_flops / 1e12:,.1f} TFLOP in {tally.matmuls:,} calls"),
+            ("matmuls", f"{tally.matmul_flops / 1e12:,.1f} TFLOP in {count_of(tally.matmuls, 'call', ',')}"),
             ("other launches", f"{self.launches:,}"),
             ("the host's waits", f"{self.host_waits:,}: {waits}"),
             ("graphs compiled", f"{self.compilations}, of {tally.graphs} in both steps"),

@@ -27,6 +27,7 @@ from common.errors import InputError
 from common.files import write_outputs
 from common.runs.run_folder import CONFIG
 from common.tools.cli import batch
+from common.wording import count_of
 from experiments.helpers.clock import Clock
 from experiments.helpers.harness import Row
 from experiments.peers.in_trl import Timed, configure
@@ -82,7 +83,9 @@ def _pairs_in_order(run: Path, job: Job) -> list[Row]:
         with np.load(job.folder / "batch.npz") as arrays:
             steps.append(arrays["records"].tolist())
     if len(sizes := set(map(len, steps))) > 1:
-        raise InputError(f"the steps of {run} have {min(sizes)} to {max(sizes)} pairs; TRL needs as many in each")
+        raise InputError(
+            f"the steps of {run} have {min(sizes)} to {count_of(max(sizes), 'pair')}; TRL needs as many in each"
+        )
     return [json.loads(lines[record]) for records in steps for record in records]
 
 

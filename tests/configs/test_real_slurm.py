@@ -113,7 +113,7 @@ def test_a_preempted_job_comes_back_by_itself_with_the_same_losses(launcher, slu
     said = "".join(path.read_text() for path in tmp_path.glob("*.out"))
     resumed = [event["step"] for event in read_events(run) if event["kind"] == "resume"]
     assert read_status(run)["state"] == "finished" and len(resumed) == 1, said[-3000:]
-    assert f"stopped after {resumed[0]} steps, for SIGTERM" in said and "preempted; requeueing" in said
+    assert re.search(rf"stopped after {resumed[0]} steps?, for SIGTERM", said) and "preempted; requeueing" in said
     slurm("sbatch", *BOTH_NODES, *script, tmp_path / "whole", *flags(settings), cwd=tmp_path)
     slurm.wait_for_all_jobs(tmp_path)
     assert column(run) == column(tmp_path / "whole")

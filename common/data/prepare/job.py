@@ -24,6 +24,7 @@ from common.data.provenance import Origin
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import read_text, user_path
+from common.wording import count_of
 
 _SAVE_EVERY_S = 5.0
 _RECORDS_TO_FIND_FIELD = 10_000
@@ -57,7 +58,7 @@ def prepare(request: Preparation) -> None:
     eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
     if eod_id is None and request.eod.lower() == "auto":
         raise InputError(f"tokenizer {request.tokenizer} names no end token; give --eod TOKEN_OR_ID, or --eod none")
-    say(f"input: {len(files):,} {'file' if len(files) == 1 else 'files'}, {sum(f.size for f in files):,} bytes")
+    say(f"input: {count_of(len(files), 'file', ',')}, {count_of(sum(f.size for f in files), 'byte', ',')}")
     if passed_over:
         first = ", ".join(map(str, passed_over[:5]))
         say(f"other files passed over: {len(passed_over):,} (first: {first}); name a file to have it read")
@@ -93,7 +94,7 @@ def _prepare_in(
     token_bytes = megatron.dtype_for(tokenizer.vocab_size).itemsize
     with closing(Draft(folder, settings, files)) as draft:
         if draft.mark.place != chunks.Place():
-            say(f"carrying on after {draft.mark.counts.get('records', 0):,} records")
+            say(f"carrying on after {count_of(draft.mark.counts.get('records', 0), 'record', ',')}")
         elif draft.had_progress:
             say("starting again: the files or options differ from those of the unfinished preparation")
         _fill(draft, request, files, recipe, token_bytes)
@@ -123,7 +124,7 @@ def _not_as_asked(request: Preparation, mark: Mark) -> str | None:
         )
     if request.val_fraction and not mark.documents("val"):
         return (
-            f"none of the {mark.documents('train'):,} documents fell into the validation split; raise "
+            f"none of the {count_of(mark.documents('train'), 'document', ',')} fell into the validation split; raise "
             f"--val_fraction={request.val_fraction}, or drop it and give the trainer --data.val_fraction"
         )
     return None
@@ -201,8 +202,9 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
         )
     if seen_enough and in_file["unread"] > max(_ODD_RECORDS, _ODD_SHARE * in_file["records"]):
         raise InputError(
-            f"{in_file['unread']:,} of {in_file['records']:,} records in {result.path} lack the field {text_field!r}, "
-            "or hold a list or an object in it; give them a text there, or give --skip_bad to leave them out"
+            f"{in_file['unread']:,} of {in_file['records']:,} records in {result.path} "
+            f"lack the field {text_field!r}, or hold a list or an object in it; give them a text there, or give "
+            "--skip_bad to leave them out"
         )
 
 

@@ -14,6 +14,7 @@ from common.data.shards import open_shard
 from common.data.stream import ShardStream
 from common.data.tokenizer import LEGEND, Tokenizer, marked_text
 from common.errors import printable
+from common.wording import count_of
 
 _LOG_EVERY_S = 10.0
 _TERMINAL_EVERY_S = 0.25
@@ -51,8 +52,9 @@ class ProgressLine:
         left = timedelta(seconds=round((self._total_bytes - mark.bytes_read) * elapsed_s / read)) if read > 0 else "?"
         rate = (self._tokens(mark) - self._tokens(self._start)) / elapsed_s
         return (
-            f"{mark.bytes_read / max(1, self._total_bytes):.1%}  {sum(map(mark.documents, SPLITS)):,} documents  "
-            f"{self._tokens(mark):,} tokens  {rate / 1e6:.2f}M/s  {left} left"
+            f"{mark.bytes_read / max(1, self._total_bytes):.1%}  "
+            f"{count_of(sum(map(mark.documents, SPLITS)), 'document', ',')}  "
+            f"{count_of(self._tokens(mark), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
         )
 
     def close(self) -> None:
@@ -73,10 +75,12 @@ def left_out(mark: Mark) -> list[str]:
 
 def written(mark: Mark, prefix: Path, token_bytes: int) -> list[str]:
     lines, flags = [], []
-    kind = "pairs" if mark.has_pairs else "documents"
+    kind = "pair" if mark.has_pairs else "document"
     for split in filter(mark.documents, SPLITS):
         name, tokens = split_prefix(prefix, split), mark.sizes[f"{split}.bin"] // token_bytes
-        lines.append(f"wrote {name}.bin and .idx: {mark.documents(split):,} {kind}, {tokens:,} tokens")
+        lines.append(
+            f"wrote {name}.bin and .idx: {count_of(mark.documents(split), kind, ',')}, {count_of(tokens, 'token', ',')}"
+        )
         flags.append(shlex.quote(f"--data.{split}={name}"))
     return [*lines, f"train on it with {' '.join(flags)}"]
 

@@ -10,6 +10,7 @@ from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
 from common.model.layers import stock_kinds
 from common.model.rope import magnitude
+from common.wording import count_of
 
 Content = dict[str, Any]
 
@@ -72,7 +73,7 @@ class ConfigJson:
 
     def by_layer(self, name: str, count: int) -> list[Any]:
         if len(self[name]) < count:
-            raise InputError(f"its {name} has {len(self[name])} entries for {count} layers")
+            raise InputError(f"its {name} has {count_of(len(self[name]), 'entry')} for {count_of(count, 'layer')}")
         return self[name][:count]
 
     def refuse_unread(self) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 from common.config.schema import ModelConfig
 from common.model.parameters import Parameter, gain
 from common.model.parts.part import Part, Widths, between_norms, from_stream, into_stream
+from common.wording import count_of
 
 CHUNK = 64  # tokens that the recurrence takes at once
 
@@ -92,4 +93,4 @@ class DeltaNet(Part):
 
     def describe(self, model: ModelConfig) -> str:
         heads = DeltaHeads.of(model)
-        return f"Gated DeltaNet with {heads.value_heads} states of {heads.key_dim} x {heads.value_dim}"
+        return f"Gated DeltaNet with {count_of(heads.value_heads, 'state')} of {heads.key_dim} x {heads.value_dim}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from common.config.schema import ModelConfig
 from common.model.parameters import Parameter, matrix
 from common.model.parts.part import Part, Widths, between_norms, from_stream, into_stream, with_bias
+from common.wording import count_of
 
 SHARED = "shared_"  # before the shared expert's projections, which `lora.targets` names as an MLP's
 
@@ -41,4 +42,6 @@ class Experts(Part):
 
     def describe(self, model: ModelConfig) -> str:
         shared = f", and a shared one of {model.shared_expert_hidden}," if model.shared_expert_hidden else ""
-        return f"{model.experts_per_token} of {model.n_experts} experts of width {model.expert_width}{shared}"
+        return (
+            f"{model.experts_per_token} of {count_of(model.n_experts, 'expert')} of width {model.expert_width}{shared}"
+        )

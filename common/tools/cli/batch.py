@@ -18,6 +18,7 @@ from common.files import write_outputs
 from common.runs.data_order import DataOrder, read_orders
 from common.runs.run_folder import read_status
 from common.step.batch import parts_of
+from common.wording import count_of
 
 
 def run(arguments: list[str]) -> None:
@@ -38,8 +39,9 @@ def run(arguments: list[str]) -> None:
     inputs = batch.tokens[:, :-1]
     counted = np.ones(inputs.shape, bool) if batch.counted is None else batch.counted
     documents = np.zeros_like(inputs) if batch.documents is None else batch.documents
-    size = f"{len(inputs)} x {inputs.shape[1]:,} tokens" + (f", {batch.pair_count:,} pairs" if records else "")
-    print(f"step {options.step}: {size}, {batch.target_count:,} counted targets")
+    size = f"{len(inputs)} x {count_of(inputs.shape[1], 'token', ',')}"
+    size += f", {count_of(batch.pair_count, 'pair', ',')}" if records else ""
+    print(f"step {options.step}: {size}, {count_of(batch.target_count, 'counted target', ',')}")
     if options.out:
         arrays = {"inputs": inputs, "targets": batch.tokens[:, 1:], "counted": counted, "documents": documents}
         chosen: dict[str, Any] = {name: values[rows] for name, values in arrays.items()}

@@ -9,6 +9,7 @@ from common.model.table import parameters, trained
 from common.runs.run_folder import STATUS, current_status
 from common.runs.tables import EVAL, METRICS, last_row
 from common.training.banner import describe_rope
+from common.wording import count_of
 
 
 def describe_saves(path: Path) -> tuple[list[str], list[str]]:
@@ -26,7 +27,9 @@ def describe_saves(path: Path) -> tuple[list[str], list[str]]:
             continue
         size = sum(entry["bytes"] for entry in manifest.files.values())
         content = "weights and moments" if manifest.has_moments else "weights only"
-        lines.append(f"{save}: {content}, {len(manifest.files)} files, {size / 2**20:,.1f} MiB, all checksums match")
+        lines.append(
+            f"{save}: {content}, {count_of(len(manifest.files), 'file')}, {size / 2**20:,.1f} MiB, all checksums match"
+        )
         if save == saves[0]:
             lines += [f"  {line}" for line in _describe_manifest(manifest)]
     return lines if saves else [*lines, "no checkpoints"], damage
@@ -48,7 +51,8 @@ def _describe_manifest(manifest: Manifest) -> list[str]:
     model, size = config.model, sum(entry.size for entry in parameters(config.model))
     lines = [
         f"step {state.step} of {config.train.steps}; {state.tokens:,} tokens read; context {config.data.seq_len}",
-        f"{size:,} parameters: width {model.d_model}, {model.n_layers} layers, vocabulary {model.vocab_size}",
+        f"{size:,} parameters: width {model.d_model}, {count_of(model.n_layers, 'layer')}, "
+        f"vocabulary {model.vocab_size}",
         f"RoPE {describe_rope(config.rope, model)}",
         f"data {', '.join(config.data.train)}, fingerprint {manifest.data_fingerprint}",
         f"{manifest.storage} storage; from {manifest.backend} at {Layout.of(config)}",

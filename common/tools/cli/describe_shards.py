@@ -12,6 +12,7 @@ from common.data.shards import Shard, open_shard
 from common.data.stream import ShardStream, blocks
 from common.data.tokenizer import LEGEND, Tokenizer, load_tokenizer
 from common.errors import InputError, printable
+from common.wording import count_of
 
 SCAN_TOKENS = 2**28
 _SAMPLE_TOKENS = 96
@@ -37,7 +38,7 @@ def describe_shards(
     if not len(stream):
         return lines
     scanned = min(len(stream), scan_tokens)
-    extent = "" if scanned == len(stream) else f" in the first {scanned:,} tokens"
+    extent = "" if scanned == len(stream) else f" in the first {count_of(scanned, 'token', ',')}"
     largest, documents = _scan(stream, scanned, eod_id, seq_len)
     lines.append(f"largest id{extent}: {largest}")
     if decoder:

@@ -20,6 +20,7 @@ from common.planning.timing import DEFAULT_MFU
 from common.step.backend import BACKENDS
 from common.training.console import Console
 from common.training.start.origin import origin_to_plan
+from common.wording import count_of
 
 _CARD_FIGURES = {
     "memory_gb": "the card's memory",
@@ -52,7 +53,7 @@ def run(arguments: list[str]) -> None:
 
 
 def _plan_in_words(plan: Plan, base: Config, backend: str, card: Card, mfu: float, budget: float) -> str:
-    configured = [f"As configured, it cannot run on {plan.count} cards: {plan.obstacle}"]
+    configured = [f"As configured, it cannot run on {count_of(plan.count, 'card')}: {plan.obstacle}"]
     if plan.configured:
         configured = describe_layout(plan.configured, card, budget)
     choices = ["Layouts that fit, the fastest first:", *describe_ranking(plan.ranked, base, budget)]

@@ -9,6 +9,7 @@ from common.tools.display import RESULTS
 from common.tools.report.charts import CHARTS, draw_charts
 from common.tools.report.page import charts_of, is_report, render_page
 from common.tools.report.records import read_records
+from common.wording import count_of
 
 PAGE = "report.html"
 
@@ -28,7 +29,7 @@ def run(arguments: list[str]) -> None:
         write_outputs({out / PAGE: render_page(records, charts), **pictures})
         for path in earlier - pictures.keys():
             path.unlink(missing_ok=True)
-    beside = f", and {len(charts)} PNG files beside it" if charts else "; there is nothing to chart yet"
+    beside = f", and {count_of(len(charts), 'PNG file')} beside it" if charts else "; there is nothing to chart yet"
     print(printable(f"wrote {out / PAGE}{beside}"))
 
 

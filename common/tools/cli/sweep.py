@@ -17,6 +17,7 @@ from common.tools.sweep.results import Result, read_results
 from common.tools.sweep.runner import stop_signals, train_point
 from common.tools.sweep.slurm import BATCH_SCRIPT, read_directives, write_array
 from common.tools.sweep.summary import check_folder, describe, open_folder, publish
+from common.wording import count_of
 
 _EXAMPLE = "twinring sweep --out runs/rates --config demo --vary schedule.max_lr 1e-3 3e-3"
 
@@ -39,7 +40,7 @@ def run(arguments: list[str]) -> int:
     left = [run for run in runs if not _has_finished(out, run)]
     if repeats := math.prod(map(len, axes.values())) - len(runs):
         print(f"points left out, since each comes to the same config as another: {repeats}")
-    print(f"{len(runs) - len(left)} of the grid's {len(runs)} runs have finished")
+    print(f"finished: {len(runs) - len(left)} of the grid's {count_of(len(runs), 'run')}")
     if options.dry_run:
         print(f"\n{describe(read_results(out, grid), grid)}")
         return 0

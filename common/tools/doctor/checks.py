@@ -26,6 +26,7 @@ from common.runs.lock import LOCK, try_lock
 from common.step.backend import Setup
 from common.tools.doctor.collectives import Collective, link_collectives, training_collectives
 from common.tools.doctor.hardware import Hardware
+from common.wording import count_of
 
 _MATMUL = {"cpu": (512, "float32"), "cuda": (4096, "bfloat16")}
 _SLOW_DEVICE, _SLOW_LINK = 2 / 3, 1 / 2  # of the median of its kind
@@ -118,11 +119,18 @@ def check_launch(
     on_host = peers.hosts.count(peers.hosts[peers.rank]) * len(hardware.ranks)
     mine = list(warnings_of_nccl(watchdog))
     if hardware.device == "cuda" and (gpus := count_gpus()) > on_host:
-        mine.append(f"{peers.hosts[peers.rank]} shows {gpus} GPUs but has {on_host} ranks; start one for each")
+        mine.append(
+            f"{peers.hosts[peers.rank]} shows {count_of(gpus, 'GPU')} but has {count_of(on_host, 'rank')}; "
+            "start one for each"
+        )
     warnings = dict.fromkeys(text for theirs in peers.gather("the launch", mine) for text in theirs)
     yield from (Finding("warn", text) for text in warnings)
     if not warnings:
-        yield Finding("ok", f"{peers.world} processes on {len(set(peers.hosts))} hosts, with no setting in the way")
+        yield Finding(
+            "ok",
+            f"{count_of(peers.world, 'process')} on {count_of(len(set(peers.hosts)), 'host')}, "
+            "with no setting in the way",
+        )
 
 
 def check_links(setup: Setup, hardware: Hardware) -> Iterator[Finding]:

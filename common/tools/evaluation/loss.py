@@ -14,6 +14,7 @@ from common.tools.display import as_csv, new_figure, table
 from common.tools.report.charts import draw_positions
 from common.tools.report.drawing import as_png
 from common.training.validation import Losses, mean_losses, perplexity, position_rows
+from common.wording import count_of
 
 
 def score_text(backend: Backend, setup: Setup, corpus: Corpus, most: int, rows: int) -> tuple[Losses, dict[str, float]]:
@@ -33,7 +34,8 @@ def save_loss(out: Path, step: int, losses: Losses, by_source: dict[str, float],
     tokens = windows * length if losses.at_position is None else int(losses.at_position.sum())
     row = {"step": step, "val_loss": loss, "val_ppl": perplexity(loss), "tokens": tokens}
     totals = {out / EVAL: as_csv([row | by_source])}
-    summary = f"loss {loss:.4f}, perplexity {perplexity(loss):.2f}, on {windows:,} windows of {length:,} tokens"
+    scored = f"{count_of(windows, 'window', ',')} of {count_of(length, 'token', ',')}"
+    summary = f"loss {loss:.4f}, perplexity {perplexity(loss):.2f}, on {scored}"
     summary += "".join(f"\n  {name} {value:.4f}" for name, value in by_source.items())
     if not (spans := position_rows(step, losses.by_position, bins, losses.at_position)):
         write_outputs(totals)

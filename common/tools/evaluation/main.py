@@ -27,6 +27,7 @@ from common.tools.evaluation.tasks import run_tasks, save_tasks
 from common.tools.standalone import on_every_rank
 from common.training.console import Console
 from common.training.validation import score_rows
+from common.wording import count_of
 
 _DESCRIBED = ("model.", *KEYS_THAT_APPLY)
 
@@ -57,7 +58,8 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             losses, by_source = score_text(backend, setup, asked.corpus, asked.windows, rows)
             save_and_show(save_loss, step, losses, by_source, config.eval.position_bins, asked.trained.context)
         if passkeys := asked.passkeys:
-            say(f"\nasking for {len(passkeys.lengths) * len(passkeys.depths) * len(passkeys.keys):,} passkeys")
+            trials = len(passkeys.lengths) * len(passkeys.depths) * len(passkeys.keys)
+            say(f"\nasking for {count_of(trials, 'passkey', ',')}")
             score = partial(score_rows, backend, rows_at_once=rows)
             save_and_show(save_passkey, list(retrieve(passkeys, rows, config.data.seq_len, score)))
         if asked.tasks:

@@ -20,6 +20,7 @@ from common.step.batch import Batch
 from common.tools.display import as_csv, new_figure, table
 from common.tools.evaluation.folder import PASSKEY, Rows, with_earlier_cells
 from common.tools.report.drawing import as_png
+from common.wording import count_of
 
 OPENING = "A pass key is hidden in this text. Remember it.\n"
 FILLER = " The tide comes in. The boats go out. The gulls wait on the wall."
@@ -127,4 +128,4 @@ def save_passkey(out: Path, rows: Rows) -> str:
     ]
     grid = table(("length", *(f"depth {depth:g}" for depth in depths), "answer loss"), lines)
     keys = " or ".join(map(str, sorted({row["trials"] for row in rows})))
-    return f"{grid}\n\npasskeys retrieved: {np.nanmean(accuracy):.0%}, with {keys} keys in each cell"
+    return f"{grid}\n\npasskeys retrieved: {np.nanmean(accuracy):.0%}, with {count_of(keys, 'key')} in each cell"

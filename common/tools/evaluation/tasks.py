@@ -18,6 +18,7 @@ from common.step.backend import Backend
 from common.tools.display import as_csv, new_figure, table
 from common.tools.evaluation.folder import SAMPLES, Rows, with_earlier_cells
 from common.tools.report.drawing import as_png, literal
+from common.wording import count_of
 
 _PROGRESS_EVERY_S = 10
 
@@ -37,7 +38,7 @@ def run_tasks(
     scores = {Trial(task, length, number): score for task, length, number, score in answered}
     missing = [trial for trial in tasks.trials if trial not in scores]
     done = len(tasks.trials) - len(missing)
-    say(f"\nasking {len(missing):,} questions" + (f"; {done:,} more were answered before" if done else ""))
+    say(f"\nasking {count_of(len(missing), 'question', ',')}" + (f"; {done:,} more answered before" if done else ""))
     started = told = time.monotonic()
     for count, sample in enumerate(attempt(backend, tasks.prompts, missing, rows, tasks.ends), start=1):
         scores[Trial(*sample[:3])] = sample.score

@@ -32,6 +32,7 @@ from common.tools.generation.chat import Chat
 from common.tools.generation.decoding import decode, stream_text
 from common.tools.generation.sampling import Sampler
 from common.tools.standalone import on_every_rank
+from common.wording import count_of
 
 _KEYS_THAT_APPLY = (
     "run.device",
@@ -144,8 +145,8 @@ def _usual_new_tokens(prompt: int, reach: float) -> int:
     """Past its reach a model writes noise, so only a user who names a number goes there."""
     if prompt >= reach:
         raise InputError(
-            f"the prompt has {prompt:,} tokens, and the model reads {reach:,.0f}; shorten it, stretch RoPE with "
-            "--rope.scaling and --rope.factor, or give --max_new_tokens to go past that length anyway"
+            f"the prompt has {count_of(prompt, 'token', ',')}, and the model reads {reach:,.0f}; shorten it, "
+            "stretch RoPE with --rope.scaling and --rope.factor, or give --max_new_tokens to go past that length anyway"
         )
     return math.ceil(min(_USUAL_NEW_TOKENS, reach - prompt))
 
@@ -159,7 +160,7 @@ def _show(peers: Peers, tokenizer: Tokenizer, prompt: list[int], tokens: Iterabl
     # The first two steps read the prompt and compile.
     rate = f", at {(count - 2) / (times[-1] - times[2]):.1f} tokens/s" if count > 2 else ""
     reason = "--max_new_tokens" if count == most else "the end token"
-    _tell(peers, f"[{count} tokens after a prompt of {len(prompt)}{rate}; stopped by {reason}]")
+    _tell(peers, f"[{count_of(count, 'token')} after a prompt of {len(prompt)}{rate}; stopped by {reason}]")
     return list(kept)
 
 

@@ -16,6 +16,7 @@ from common.tools.report.charts import CHARTS, MOST_WITH_LAYERS, Chart, with_lay
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
 from common.training.console import duration
+from common.wording import count_of
 
 _MOST_EVENTS = 200
 _HEAD = """<!doctype html>
@@ -138,7 +139,7 @@ def _events(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Ma
         if status.get("parent"):
             rows.append((name, "", "source", status["parent"]))
         if len(events) > _MOST_EVENTS:
-            rows.append((name, "", "", f"{len(events) - _MOST_EVENTS} earlier events are in events.jsonl"))
+            rows.append((name, "", "", f"events.jsonl has {count_of(len(events) - _MOST_EVENTS, 'earlier event')}"))
         rows += [(name, event["step"], event.get("kind"), event.get("text")) for event in events[-_MOST_EVENTS:]]
         if status.get("state") == "failed":
             rows.append((name, "", "failure", status.get("reason")))

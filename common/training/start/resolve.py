@@ -25,6 +25,7 @@ from common.planning.patience import LEAST_TIMEOUT_S, planned_timeout_s
 from common.step.backend import Engine
 from common.training.start.origin import Origin
 from common.training.start.resume import attends_differently, starting_state, with_steps_of_epochs
+from common.wording import count_of
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,8 @@ class Start:
         if new and origin.kind != "init":
             raise InputError(f"{origin.source} lacks {min(new)}, which a plugin adds; start with checkpoint.init_from")
         if new:
-            warn(f"{len(new)} parameters that a plugin adds, such as {min(new)}, start from their initial values")
+            added = count_of(len(new), "parameter")
+            warn(f"{added} that a plugin adds, such as {min(new)}, will start from initial values")
 
         def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
             chosen = adapters if parameter.is_adapter else fresh if parameter.name in new else stored
@@ -132,8 +134,8 @@ def _with_dp(config: Config, job_size: int | None, count_gpus: Callable[[], int]
     elif job_size % per_replica or dp not in (None, job_size // per_replica):
         meshes = " or ".join(f"{job_size // size} x {size}" for size in divisors(job_size))
         raise InputError(
-            f"the job has {job_size} ranks, but {mesh_keys(config.parallel)} is {dp or 'auto'} x {per_replica}; "
-            f"try {meshes}"
+            f"the job has {count_of(job_size, 'rank')}, but {mesh_keys(config.parallel)} "
+            f"is {dp or 'auto'} x {per_replica}; try {meshes}"
         )
     else:
         dp = job_size // per_replica

@@ -18,6 +18,7 @@ from common.data.validation import validation_keys, window_budget
 from common.errors import InputError
 from common.plugins import changed_plugins
 from common.training.start.origin import Origin
+from common.wording import count_of
 
 _RATES_COMPARED = 2000
 
@@ -65,7 +66,7 @@ def _require_phases_in_reach(origin: Origin, config: Config) -> None:
         late = [phase for phase in late if phase not in origin.inherited.get("train.phases", ())]
     if late:
         raise InputError(
-            f"train.phases has step {late[0]['step']}, which the run's {train.steps} steps never reach; "
+            f"train.phases has step {late[0]['step']}, which a run of {count_of(train.steps, 'step')} never reaches; "
             "move that phase, or drop it"
         )
 
@@ -109,7 +110,7 @@ def with_steps_of_epochs(origin: Origin, config: Config, corpus: Corpus) -> Conf
     try:
         check_schedule(config.schedule, steps)
     except InputError as error:
-        raise InputError(f"train.epochs={epochs:g} comes to {steps} steps, and {error}") from None
+        raise InputError(f"train.epochs={epochs:g} comes to {count_of(steps, 'step')}, and {error}") from None
     return config
 
 

@@ -8,6 +8,8 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from common.wording import count_of
+
 
 class Call(NamedTuple):
     members: tuple[int, ...]  # the communicator's ranks
@@ -19,7 +21,7 @@ class Call(NamedTuple):
 
     def __str__(self) -> str:
         peers = f"ranks {list(self.members)}" if self.peer is None else f"rank {self.peer}"
-        return f"{self.operation} of {self.elements:,} elements of type {self.dtype} with {peers}"
+        return f"{self.operation} of {count_of(self.elements, 'element', ',')} of type {self.dtype} with {peers}"
 
     def answers(self, rank: int) -> dict[int, "Call"]:
         """What the other ranks must call for this call of `rank` to end."""

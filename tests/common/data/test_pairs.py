@@ -82,7 +82,7 @@ def test_records_name_the_pairs_through_sources_shuffles_and_drops(shards, monke
             seen.update(records)
     assert seen == set(range(20)) - {3}
     banner = "\n".join(corpus.describe(30, 1000))
-    assert "9 pairs" in banner and "11 pairs" in banner and "1 that fit no window are dropped" in banner
+    assert "9 pairs" in banner and "11 pairs" in banner and "1 that fits no window is dropped" in banner
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def test_both_of_transformers_rope_layouts_give_the_same_settings():
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"model_type": "llama", "use_sliding_window": True}, "use_sliding_window"),
         ({"use_sliding_window": True, "sliding_window": 0}, "sliding_window=0"),
-        ({"layer_types": ["full_attention"]}, "layer_types has 1 entries for 36 layers"),
+        ({"layer_types": ["full_attention"]}, "layer_types has 1 entry for 36 layers"),
         ({"layer_types": ["sliding_attention"] * 36}, "use_sliding_window is off"),
         ({"layer_types": ["chunked_attention"] * 36}, "chunked_attention"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2}}, "'dynamic'"),

@@ -70,7 +70,7 @@ def test_epochs_count_the_phases_batches(mixture, tmp_path):
         ("[" * 100_000, "must be a list, each a table"),
         ('[{"step": 3, "lr": 1}]', "has lr; a phase takes only"),
         ('[{"step": -1, "weights": [1, 1]}]', "step=-1 must be at least 0"),
-        ('[{"step": 3, "weights": [1]}]', "1 weights at step 3, and data.weights has 2"),
+        ('[{"step": 3, "weights": [1]}]', "1 weight at step 3, and data.weights has 2"),
         ('[{"step": 3, "weights": [0, 0]}]', "are all 0"),
         ('[{"step": 3, "global_batch_tokens": 3000}]', "try 2048 or 4096"),
         ('[{"step": 3, "weights": [1, 2]}, {"step": 3, "weights": [2, 1]}]', "by rising step"),

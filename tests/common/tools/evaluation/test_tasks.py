@@ -73,7 +73,7 @@ def test_it_goes_on_from_a_line_that_a_kill_cut_short(evaluated, tmp_path):
     out = shutil.copytree(folder / "out", tmp_path / "out")
     lines = (out / "samples.jsonl").read_text().splitlines(keepends=True)
     (out / "samples.jsonl").write_text(lines[0] + lines[1][:100])
-    assert "asking 2 questions; 1 more were answered" in evaluate("torch", folder / "model", out, "--trials=3")
+    assert "asking 2 questions; 1 more answered" in evaluate("torch", folder / "model", out, "--trials=3")
     assert samples(out) == samples(folder / "out")
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -62,7 +63,7 @@ def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):
     tokens = greedy(save_llama(tmp_path), "ring", 8)
     (tmp_path / "generation_config.json").write_text(json.dumps({"eos_token_id": [256, tokens[3]]}))
     arguments = ("torch_impl.generate", tmp_path, "--prompt=ring", "--temperature=0", "--max_new_tokens=8")
-    assert f"[{tokens.index(tokens[3])} tokens after a prompt of 4" in run_forked(*arguments)
+    assert re.search(rf"\[{tokens.index(tokens[3])} tokens? after a prompt of 4", run_forked(*arguments))
     assert "[8 tokens after" in run_forked(*arguments, "--ignore_eos")
     assert "[28 tokens after" in run_forked(*arguments[:-1], "--ignore_eos")  # what its length of 32 leaves
 

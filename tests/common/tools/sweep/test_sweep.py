@@ -86,7 +86,7 @@ def test_a_failed_run_stops_no_other_and_a_grown_grid_trains_only_what_is_missin
 
     Path("fail").unlink()
     assert sweep(*RATES, "0.003", "3e-3", "--vary", "run.seed", "1", "0") == 0  # the preset's rate, twice
-    assert "1 of the grid's 2 runs have finished" in capsys.readouterr().out
+    assert "finished: 1 of the grid's 2 runs" in capsys.readouterr().out
     for name, seed, state, loss in table("run", "run.seed", "state", "loss"):
         assert read_config(f"{OUT}/{name}/config.toml")["run.seed"] == int(seed)
         assert (state, starts(name), float(loss)) == ("finished", ["fresh"], column(Path(OUT, name))[5])
