@@ -5,9 +5,12 @@ import subprocess
 
 import pytest
 
+from common.errors import InputError
+from common.tools.cli import sbatch
 from common.training.stop import END_TIME, TIME_LIMIT
 from tests.support import ROOT
 
+SCRIPT = ROOT / "configs/slurm/train.sbatch"
 WARNED = 'kill -USR1 $PPID; until [ -e "$RUN/STOP" ]; do sleep 0.01; done'
 HUNG = 'touch "$RUN/hang_report.json"; exit 1'
 
@@ -20,7 +23,7 @@ def state(name, reason=""):
 def submit(tmp_path):
     """Runs the script with `step` as the job. Returns its status, whether it requeued, and srun's arguments."""
 
-    def submit(step, launcher="torch", *flags, shown="node1", **slurm):
+    def submit(step, launcher="torch", *flags, shown="node1", script=None, **slurm):
         stand_ins = {"srun": f'printf "%s\\n" "$@" > called; {step}', "scontrol": f'echo "$@" >> asked; echo {shown}'}
         for name, body in stand_ins.items():
             (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
@@ -31,7 +34,7 @@ def submit(tmp_path):
         job = {"JOB_ID": "7", "NTASKS_PER_NODE": "4", "JOB_NUM_NODES": "2", "JOB_NODELIST": "node[1-2]"}
         variables = {f"SLURM_{name}": value for name, value in (job | slurm).items()}
         variables |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "RUN": "my run", "MAX_RESTARTS": "2"}
-        command = ["bash", ROOT / "configs/slurm/train.sbatch", launcher, "my run", *flags]
+        command = ["bash", "-c", script] if script else ["bash", SCRIPT, launcher, "my run", *flags]
         status = subprocess.run(command, cwd=tmp_path, env=variables, timeout=60).returncode
         return status, "requeue 7" in (tmp_path / "asked").read_text(), (tmp_path / "called").read_text().splitlines()
 
@@ -118,3 +121,41 @@ def test_a_job_that_saved_for_a_preemption_requeues_itself(when, ended, requeues
 def test_a_task_of_an_array_requeues_itself_alone(submit, tmp_path):
     submit(f"{WARNED}; {state('stopped')}", ARRAY_JOB_ID="7", ARRAY_TASK_ID="3")
     assert (tmp_path / "asked").read_text().endswith("requeue 7_3\n")
+
+
+def test_with_no_flags_the_command_prints_the_script_as_it_is(capsys):
+    sbatch.run([])
+    assert capsys.readouterr().out == SCRIPT.read_text()
+
+
+def test_the_printed_script_asks_for_the_resources_and_gives_the_trainer_the_users_words(submit, capsys):
+    words = ["--config", "demo", "--data.train=it's $(echo a) `echo b` \\1 *;\n#c", "--train.stop-at", "5"]
+    resources = ["--nodes=2", "--gpus-per-node", "4", "--time=1-12:00:00", "--mem=500G"]
+    sbatch.run([*resources, "--", "twinring", "train", "--run.dir", "my run", *words, "--backend=jax"])
+    script = capsys.readouterr().out
+    asked = [line.removeprefix("#SBATCH --") for line in script.partition("\nset ")[0].splitlines()]
+    assert {"nodes=2", "ntasks-per-node=4", "gpus-per-node=4", "time=1-12:00:00", "mem=500G"} <= set(asked)
+    assert not {"ntasks-per-node=8", "gpus-per-node=8", "time=24:00:00"} & set(asked)
+    status, _, called = submit(state("finished"), script=script)
+    assert status == 0 and "\n".join(called).endswith("\n".join(["jax_impl.train", "--run.dir=my run", *words]))
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--nodes=0", "--nodes=0 must be above 0"),
+        ("--time=2h", "HOURS:MM:SS"),
+        ("--time=5\n", "HOURS:MM:SS"),
+        ("--mem=500", "such as 500G"),
+        ("--gpus=16", "--gpus_per_node"),
+        ("twinring train", "then -- twinring train"),
+        ("-- python train.py", "begins with python train.py"),
+        ("-- twinring train --config demo", "no --run.dir"),
+        ("-- twinring train --run.dir=a --train.stepz=1", "train.steps"),
+        ("-- twinring train --run.dir=a --backend=tf", "use torch or jax"),
+    ],
+)
+def test_a_bad_request_gets_an_error_and_no_script(words, message, capsys):
+    with pytest.raises(InputError, match=message):
+        sbatch.run(words.split(" "))
+    assert not capsys.readouterr().out

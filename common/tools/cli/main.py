@@ -31,7 +31,7 @@ COMMANDS = {
     "diagnose": "name the rank at fault after a hang",
     "report": "chart one run, or several overlaid, as an HTML page and PNGs",
     "sweep": "train a grid of configs, here or as a Slurm array, and compare them",
-    "sbatch": "print the Slurm batch script",
+    "sbatch": "print a Slurm batch script for your nodes and training command",
 }
 _ONLY_PRINT = ("plan", "inspect", "batch", "diagnose", "sbatch")
 
