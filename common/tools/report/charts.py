@@ -53,6 +53,12 @@ class _Subject(NamedTuple):
     column: str | None
     is_validation: bool = False  # the column is in eval.csv
     preference: str | None = None  # draw only the runs whose `Record.preference` this is
+    is_difference: bool = False  # each run's column less the first run's
+
+
+class _Curve(NamedTuple):
+    places: np.ndarray  # on the x axis
+    values: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -83,17 +89,24 @@ def _subjects(records: Sequence[Record]) -> Iterator[_Subject]:
         subject = _Subject(name, title, column, name == "validation")
         if name == "loss":
             yield from _by_objective(subject, records)
+            yield from _by_objective(_difference_of(subject), records)
             for term in terms:
                 if term != "loss":
                     yield _Subject(term, _TERMS.get(term, f"Loss term: {term}"), term)
         elif name == "validation":
             yield from _by_objective(subject, records)
+            yield from _by_objective(_difference_of(subject), records)
             labels = {source: source.removeprefix("val_loss/") for source in sources if source not in _NOT_A_SOURCE}
             for source, label in labels.items():
                 yield from _by_objective(_Subject(f"{name}_{label}", f"{title}: {label}", source, True), records)
             yield from _rewards([record for record in records if record.preference])
         else:
             yield subject
+
+
+def _difference_of(subject: _Subject) -> _Subject:
+    title = f"Difference in {subject.title.lower()}"
+    return subject._replace(name=f"{subject.name}_difference", title=title, is_difference=True)
 
 
 def _rewards(on_pairs: Sequence[Record]) -> Iterator[_Subject]:
@@ -112,10 +125,11 @@ def _by_objective(subject: _Subject, records: Sequence[Record]) -> Iterator[_Sub
 
 
 def _charts_of_all_runs(records: Sequence[Record], x: str) -> Iterator[Chart]:
-    for name, title, column, is_validation, preference in _subjects(records):
+    for name, title, column, is_validation, preference, is_difference in _subjects(records):
         figure, axes = new_figure()
         if column:
-            legend = draw_curves(records, x, column, axes, is_validation, preference)
+            draw_column = draw_differences if is_difference else draw_curves
+            legend = draw_column(records, x, column, axes, is_validation, preference)
         else:
             draw = {"phases": _phases, "loss_by_position": _positions, "tasks": _tasks}[name]
             legend = draw(records, axes)
@@ -174,19 +188,10 @@ def draw_curves(
     tables = [record.validation if is_validation else record.metrics for record in records]
     # One width for all, or a short run would look noisier than a long one.
     width = math.ceil(max(len(rows["step"]) for rows in tables) / _MOST_POINTS)
-    for index, (record, rows) in enumerate(zip(records, tables, strict=True)):
-        if preference not in (None, record.preference):
-            continue
-        places = _after_updates(record.metrics, x, rows["step"]) if is_validation else rows[x]
-        if not (known := np.isfinite(places) & np.isfinite(rows[column])).any():
-            continue
-        places, mean, least, most = thin(places[known], rows[column][known], width)
-        (legend[record.label],) = axes.plot(places, mean, **_style(records, index, len(places)))
-        axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)
-        marks |= _mark_events(axes, record, x, colour_of(index))
-    axes.set_xlabel(x)
-    axes.grid(alpha=0.25)
-    axes.locator_params(axis="x", integer=True, nbins=7)
+    for index, curve in _curves(records, x, column, is_validation, preference).items():
+        legend[records[index].label] = _draw_curve(axes, records, index, curve, width)
+        marks |= _mark_events(axes, records[index], x, colour_of(index))
+    _label_x(axes, x)
     if legend and column == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
         axes.set_yscale("log")  # or one spike would flatten the rest
     if column in ("lr", "tokens_per_s", "peak_mem_mb"):
@@ -197,6 +202,65 @@ def draw_curves(
         if is_accuracy:
             axes.set_ylim(-0.04, 1.04)
     return legend | marks
+
+
+def draw_differences(
+    records: Sequence[Record],
+    x: str,
+    column: str,
+    axes: Any,
+    is_validation: bool = False,
+    preference: str | None = None,
+) -> Legend:
+    """Each run less the first that has the column, at the places that both have. Nothing is interpolated."""
+    curves = _curves(records, x, column, is_validation, preference)
+    if len(curves) < 2:
+        return {}
+    first = min(curves)
+    baseline = curves.pop(first)
+    differences = {}
+    for index, curve in curves.items():
+        places, own, baselines = np.intersect1d(curve.places, baseline.places, return_indices=True)
+        if len(places):
+            differences[index] = _Curve(places, curve.values[own] - baseline.values[baselines])
+    if not differences:
+        return {}
+    width = math.ceil(max(len(curve.places) for curve in differences.values()) / _MOST_POINTS)
+    legend = {f"baseline: {records[first].label}": axes.axhline(0, color=colour_of(first), linewidth=0.8)}
+    for index, curve in differences.items():
+        legend[records[index].label] = _draw_curve(axes, records, index, curve, width)
+    _label_x(axes, x)
+    axes.set_ylabel("run minus baseline")
+    axes.yaxis.set_major_formatter("{x:.3g}")  # a shared factor, such as 1e-7, would stand in the title's way
+    return legend
+
+
+def _curves(
+    records: Sequence[Record], x: str, column: str, is_validation: bool, preference: str | None
+) -> dict[int, _Curve]:
+    """The finite points of each run that has any, by the run's index."""
+    curves = {}
+    for index, record in enumerate(records):
+        if preference not in (None, record.preference):
+            continue
+        rows = record.validation if is_validation else record.metrics
+        places = _after_updates(record.metrics, x, rows["step"]) if is_validation else rows[x]
+        if (known := np.isfinite(places) & np.isfinite(rows[column])).any():
+            curves[index] = _Curve(places[known], rows[column][known])
+    return curves
+
+
+def _draw_curve(axes: Any, records: Sequence[Record], index: int, curve: _Curve, width: int) -> Any:
+    places, mean, least, most = thin(curve.places, curve.values, width)
+    (line,) = axes.plot(places, mean, **_style(records, index, len(places)))
+    axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)
+    return line
+
+
+def _label_x(axes: Any, x: str) -> None:
+    axes.set_xlabel(x)
+    axes.grid(alpha=0.25)
+    axes.locator_params(axis="x", integer=True, nbins=7)
 
 
 def _after_updates(metrics: Columns, x: str, steps: np.ndarray) -> np.ndarray:

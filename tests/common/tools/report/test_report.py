@@ -157,6 +157,20 @@ def test_of_many_keys_that_differ_a_name_has_those_that_tell_the_runs_apart(tmp_
     assert labels == ["run.seed=0, d_model=64", "run.seed=0, d_model=128", "run.seed=1, d_model=64"]
 
 
+@pytest.mark.parametrize(("x", "points"), [("step", [[0, 0.5], [2, -1]]), ("tokens", [[200, 1.5]])])
+def test_a_comparison_draws_each_run_less_the_first_where_both_have_a_loss(tmp_path, monkeypatch, x, points):
+    make_run(tmp_path / "a")
+    make_run(tmp_path / "b", "step,loss,tokens\n0,5.5,200\n1,nan,400\n2,2.5,600\n3,2.0,800\n")
+    make_run(tmp_path / "later", "step,loss,tokens\n9,1.0,1000\n")
+    for name, loss in (("b", 3), ("later", 2.75)):
+        (tmp_path / name / "eval.csv").write_text(f"step,val_loss\n4,{loss}\n")
+    monkeypatch.setattr("common.tools.report.charts.as_png", lambda figure: figure.axes[0].lines)
+    drawn = {chart.name: chart.png for chart in draw_charts(read_records([tmp_path]), x)}
+    assert [line.get_xydata().tolist() for line in drawn["loss_difference"][1:]] == [points]
+    if x == "step":
+        assert drawn["validation_difference"][1].get_xydata().tolist() == [[4, -0.25]]
+
+
 def test_a_folder_without_runs_is_refused(tmp_path):
     with pytest.raises(InputError, match="holds no run"):
         read_records([tmp_path])
