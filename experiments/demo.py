@@ -1,5 +1,7 @@
 """Train the demo preset on both backends, and show that the two curves agree. Other flags go to both trainers."""
 
+import re
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -15,9 +17,12 @@ from common.runs.tables import METRICS, read_rows
 from common.step.backend import BACKENDS
 from common.tools.display import new_figure, table
 from common.tools.report.drawing import as_png
+from common.wording import count_of
 
 # Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
 EARLY_STEPS, EARLY_TOLERANCE, TOLERANCE = 10, 1e-5, 1e-2
+_SHOWN_EVERY = 25  # steps
+_STEP_LINE = re.compile(r"step +(?P<step>\d+) \| (?P<loss>loss \S+) .*\| (?P<left>[^|]+ left)")
 
 
 def main() -> int:
@@ -26,18 +31,35 @@ def main() -> int:
     for backend in BACKENDS:
         started = time.monotonic()
         job = ["--config=demo", "--precision.compute=fp32", "--run.device=cpu", f"--run.dir={folder / backend}"]
-        with start_python(["-m", f"{backend}_impl.train", *job, *extra]) as trainer:
-            if status := trainer.wait():
-                return status
+        if status := train(backend, [*job, *extra], folder / f"{backend}.log"):
+            return status
         seconds[backend] = time.monotonic() - started
         print()
     losses = {name: np.array([float(row["loss"]) for row in read_rows(folder / name / METRICS)]) for name in BACKENDS}
     return compare(losses["torch"], losses["jax"], folder, seconds)
 
 
+def train(backend: str, flags: list[str], log: Path) -> int:
+    """Shows the trainer's progress, warnings and errors. `log` gets all of its standard output."""
+    print(f"Training with {backend}; its full output is in {log}", flush=True)
+    command = ["-m", f"{backend}_impl.train", *flags]
+    with log.open("wb", buffering=0) as file, start_python(command, stdout=subprocess.PIPE) as trainer:
+        for line in trainer.stdout or ():
+            file.write(line)
+            if shown := progress(line.decode(errors="replace").rstrip()):
+                print(f"  {shown}", flush=True)
+    return trainer.returncode
+
+
+def progress(line: str) -> str | None:
+    if (found := _STEP_LINE.match(line)) and int(found["step"]) % _SHOWN_EVERY == 0:
+        return "step {step:>3}, {loss}, {left}".format_map(found.groupdict())
+    return line if line.startswith(("warning:", "stopped after")) else None
+
+
 def compare(in_torch: np.ndarray, in_jax: np.ndarray, folder: Path, seconds: dict[str, float]) -> int:
     if len(in_torch) != len(in_jax) or not len(in_torch):
-        print(f"The runs have {len(in_torch)} and {len(in_jax)} steps, so there is nothing to compare.")
+        print(f"The runs have {len(in_torch)} and {count_of(len(in_jax), 'step')}, so there is nothing to compare.")
         return 1
     gap = np.abs(in_torch - in_jax) / in_torch
     shown = np.unique(np.linspace(0, len(gap) - 1, 9).astype(int))
@@ -48,7 +70,8 @@ def compare(in_torch: np.ndarray, in_jax: np.ndarray, folder: Path, seconds: dic
     write_outputs({folder / "curves.png": as_png(figure)})
     agree = gap[:EARLY_STEPS].max() < EARLY_TOLERANCE and gap.max() < TOLERANCE
     print(f"\nPyTorch took {seconds['torch']:.0f} s and JAX {seconds['jax']:.0f} s. Picture: {folder / 'curves.png'}")
-    print(f"The curves {'agree' if agree else 'DO NOT AGREE'}: the largest gap in {len(gap)} steps is {gap.max():.1e}.")
+    verdict = "agree" if agree else "DO NOT AGREE"
+    print(f"The curves {verdict}: the largest gap in {count_of(len(gap), 'step')} is {gap.max():.1e}.")
     return 0 if agree else 1
 
 

@@ -30,6 +30,8 @@ SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
 def test_the_demo_ends_by_showing_that_the_curves_agree(tmp_path):
     printed = run_module("experiments.demo", *SMALL, cwd=tmp_path)
     assert printed.splitlines()[-1].startswith("The curves agree") and (tmp_path / "runs/0001/curves.png").exists()
+    assert printed.count("step   0, loss ") == 2 and "grad norm" not in printed
+    assert "grad norm" in (tmp_path / "runs/0001/jax.log").read_text()
 
 
 @pytest.mark.slow
