@@ -127,5 +127,5 @@ def save_passkey(out: Path, rows: Rows) -> str:
         for length, shares, losses in zip(lengths, accuracy, loss, strict=True)
     ]
     grid = table(("length", *(f"depth {depth:g}" for depth in depths), "answer loss"), lines)
-    keys = " or ".join(map(str, sorted({row["trials"] for row in rows})))
-    return f"{grid}\n\npasskeys retrieved: {np.nanmean(accuracy):.0%}, with {count_of(keys, 'key')} in each cell"
+    keys = " or ".join(count_of(trials, "key") for trials in sorted({row["trials"] for row in rows}))
+    return f"{grid}\n\npasskeys retrieved: {np.nanmean(accuracy):.0%}, with {keys} in each cell"
