@@ -74,8 +74,9 @@ def judge(guard: GuardConfig, state: RunState, result: StepResult) -> str | None
     """Notes the result in `state`, and returns the reason for a rollback if there is one."""
     if not result.updated:
         state.skipped_in_a_row += 1
+        steps = f"{state.skipped_in_a_row} steps in a row were" if state.skipped_in_a_row > 1 else "a step was"
         too_many = state.skipped_in_a_row >= guard.max_skipped
-        return f"{state.skipped_in_a_row} steps in a row were not finite" if too_many else None
+        return f"{steps} not finite" if too_many else None
     state.skipped_in_a_row = 0
     if guard.spike_ratio is None:
         return None
