@@ -29,6 +29,19 @@ class Given(NamedTuple):
     of_teacher: Sequence[Any]
 
 
+class _Program:
+    """A jitted function that notes its lowering at the first call, for the check of FP8 and for profiles."""
+
+    def __init__(self, jitted: Any, lowered: dict[Callable, jax.stages.Lowered]) -> None:
+        self._jitted, self._lowered = jitted, lowered
+        self.trace = jitted.trace
+
+    def __call__(self, *arguments: Any) -> Any:
+        if self._jitted not in self._lowered:
+            self._lowered[self._jitted] = self._jitted.lower(*arguments)
+        return self._jitted(*arguments)
+
+
 class StagePrograms:
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
@@ -42,13 +55,7 @@ class StagePrograms:
 
         def program(function: Callable, takes: tuple[Any, ...], gives: Any, *donated: int) -> Any:
             jitted = jax.jit(programs.on_mesh(function, in_specs=takes, out_specs=gives), donate_argnums=donated)
-
-            def run(*arguments: Any) -> Any:
-                if function not in self._lowered:
-                    self._lowered[function] = jitted.lower(*arguments)
-                return jitted(*arguments)
-
-            return run
+            return _Program(jitted, self._lowered)
 
         self.gather = program(self._gather, (once,), BY_RANK)
         self.zeros = program(self._zeros, (given,), BY_RANK)

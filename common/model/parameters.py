@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -70,12 +68,14 @@ class Parameter:
     @property
     def projection_parts(self) -> list[tuple[int, ...]]:
         """The rows of each projection's parts."""
-        named = zip(self.projections or range(len(self.part_rows)), self.part_rows, strict=True)
-        return [tuple(rows for _, rows in parts) for _, parts in groupby(named, itemgetter(0))]
+        by_name: dict[object, tuple[int, ...]] = {}  # a plain loop, which PyTorch's compiler can follow
+        for name, rows in zip(self.projections or range(len(self.part_rows)), self.part_rows, strict=True):
+            by_name[name] = (*by_name.get(name, ()), rows)
+        return list(by_name.values())
 
     @property
     def projection_rows(self) -> list[int]:
-        return [*map(sum, self.projection_parts)]
+        return [sum(parts) for parts in self.projection_parts]
 
     @property
     def name(self) -> str:
