@@ -70,3 +70,15 @@ def token_losses(model, tokens):
     with torch.no_grad():
         logits = model(tokens[:, :-1]).logits
     return torch.nn.functional.cross_entropy(logits.transpose(1, 2), tokens[:, 1:], reduction="none").numpy()
+
+
+def save_starved_experts(folder):
+    """A Qwen3-MoE that sends every token to expert 2 of 4."""
+    import torch
+
+    model = save_llama(folder, "Qwen3Moe", num_experts=4, num_experts_per_tok=1, moe_intermediate_size=16)
+    with torch.no_grad():  # one feature is large in every token, and only expert 2's row reads it
+        model.model.embed_tokens.weight[:, 0] = 1000
+        for layer in model.model.layers:
+            layer.mlp.gate.weight.zero_()[2, 0] = 1
+    model.save_pretrained(folder)

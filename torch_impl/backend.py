@@ -31,7 +31,7 @@ from common.step.inputs import Inputs, Splitter
 from torch_impl.attention.kernels.choice import pick_kernel
 from torch_impl.checkpoint import Saver
 from torch_impl.decode import Decoder
-from torch_impl.devices import name_of, peak_memory, use_expandable_segments
+from torch_impl.devices import name_of, peak_memory, to_device, use_expandable_segments
 from torch_impl.parallel.mesh import Mesh, join
 from torch_impl.step import Programs, Teacher
 from torch_impl.tracing import start_trace
@@ -159,17 +159,10 @@ class TorchBackend:
         as_indices = {name: getattr(inputs, name).astype(np.int64) for name in ("tokens", "targets")}
         on_host = {name: getattr(inputs, name) for name in ("documents", "parts", "counted")}
         leaving = inputs._replace(**as_indices, **dict.fromkeys(on_host))
-        moved = tree_map_only(np.ndarray, self._to_device, leaving)._replace(**on_host)
+        moved = tree_map_only(np.ndarray, partial(to_device, device=self._mesh.device), leaving)._replace(**on_host)
         if inputs.spans and (crossings := inputs.spans.crossings):
             moved = moved._replace(spans=moved.spans._replace(on_host=(crossings.entering, crossings.leaving)))
         return [tree_map_only((Tensor, np.ndarray), itemgetter(i), moved) for i in range(len(inputs.tokens))]
-
-    def _to_device(self, values: np.ndarray) -> Tensor:
-        """From pinned memory, so that the host does not wait."""
-        on_host = torch.from_numpy(np.ascontiguousarray(values))
-        if self._mesh.device.type == "cuda":
-            on_host = on_host.pin_memory()
-        return on_host.to(self._mesh.device, non_blocking=True)
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         split = self._layout.split

@@ -1,8 +1,10 @@
-"""The device's allocator, and what a run reports of the device."""
+"""The device's allocator, copies to it, and what a run reports of the device."""
 
 import os
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from common.backend.devices import cpu_name, host_memory
 from common.step.backend import Memory
@@ -13,6 +15,14 @@ def use_expandable_segments() -> None:
     is_users_choice = any(os.environ.get(name) for name in ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"))
     if not is_users_choice and not torch.version.hip:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+
+
+def to_device(values: np.ndarray, device: torch.device) -> Tensor:
+    """From pinned memory, so that the host does not wait."""
+    on_host = torch.from_numpy(np.ascontiguousarray(values))
+    if device.type == "cuda":
+        on_host = on_host.pin_memory()
+    return on_host.to(device, non_blocking=True)
 
 
 def name_of(device: torch.device) -> str:

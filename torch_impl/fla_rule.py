@@ -18,6 +18,7 @@ from torch import Tensor
 from common.model.delta_rule import DeltaRule, Memory, Tokens
 from common.model.parts.delta_net import CHUNK
 from common.step.backend import Setup
+from torch_impl.devices import to_device
 
 _LARGEST_KEY = 256
 _FORGET = -128.0  # its exponential is 0 in fp32, and a chunk's sum of them still has digits for the other decays
@@ -46,7 +47,7 @@ class FlaRule(DeltaRule):
         entering, leaving = self.crossing
         enters_BT = entering.any(axis=2)
         edges, ending = _sequences(entering, leaving)
-        begins_document = (tokens.depth == 0) & ~_sent(enters_BT, g.device)
+        begins_document = (tokens.depth == 0) & ~to_device(enters_BT, g.device)
         g = g.masked_fill(begins_document[..., None], _FORGET)
         identity = F.pad(torch.eye(self.heads.key_dim, dtype=g.dtype, device=g.device), (self.heads.value_dim, 0))
         chunks = [(one, chunk) for one, size in enumerate(np.diff(edges)) for chunk in range(-(-size // CHUNK))]
@@ -55,9 +56,9 @@ class FlaRule(DeltaRule):
             scale=1.0,
             initial_state=identity.expand(len(edges) - 1, self.heads.value_heads, -1, -1),
             output_final_state=True,
-            cu_seqlens=_sent(edges, g.device),
+            cu_seqlens=to_device(edges, g.device),
             cu_seqlens_cpu=torch.from_numpy(edges),
-            chunk_indices=_sent(np.array(chunks), g.device),  # fla's own copy of them would make the host wait
+            chunk_indices=to_device(np.array(chunks), g.device),  # fla's own copy of them would make the host wait
         )
         # An empty slot stays in the graph, since every rank must take part in the exchange's backward pass.
         ends = torch.stack([finals[one] * (one >= 0) for one in ending.ravel().tolist()])
@@ -78,12 +79,6 @@ def _sequences(entering_BTS: np.ndarray, leaving_BTS: np.ndarray) -> tuple[np.nd
     enters, leaves = entering_BTS.any(axis=1), leaving_BTS.any(axis=1)
     edges = np.unique(np.concatenate([row_starts, starts[enters], stops[leaves] + 1]))
     return edges, np.where(leaves, np.searchsorted(edges, stops, "right") - 1, -1)
-
-
-def _sent(values: np.ndarray, device: torch.device) -> Tensor:
-    """From pinned memory, so that the host does not wait."""
-    on_host = torch.from_numpy(values)
-    return (on_host.pin_memory() if device.type == "cuda" else on_host).to(device, non_blocking=True)
 
 
 def fastest_rule(plain: DeltaRule, setup: Setup, device: torch.device) -> DeltaRule:
@@ -125,20 +120,19 @@ def check_rule(rule: FlaRule, device: torch.device) -> float:
     rules = DeltaRule(ops, heads, rule.group_tokens), replace(rule, ops=ops, crossing=(entering, leaving))
 
     def drawn(seed: int, *shape: int) -> Tensor:
-        return _sent(np.random.default_rng(seed).standard_normal(shape, np.float32), device)
+        return to_device(np.random.default_rng(seed).standard_normal(shape, np.float32), device)
 
     def results(one: DeltaRule, is_wide: bool) -> list[Tensor]:
         x, filters = drawn(0, *depth.shape, sum(heads.convolved)).bfloat16(), drawn(1, sum(heads.convolved), 4)
         g, beta = (drawn(seed, *depth.shape, heads.value_heads).sigmoid() for seed in (2, 3))
         given = [x.requires_grad_() for x in (x, -g / 16, beta, filters)]
-        tokens = Tokens(
-            given[0], given[1], given[2], _sent(depth, device), leaving=_sent(leaving, device) if is_wide else None
-        )
+        leaves = to_device(leaving, device) if is_wide else None
+        tokens = Tokens(given[0], given[1], given[2], to_device(depth, device), leaving=leaves)
         out, ends = one.over_row(tokens, filters, None)
         size = heads.value_dim
         read = [out[..., :size]]
         if ends is not None:  # only a span that enters depends on a state
-            reads = out[..., size:] * _sent(entering.any(axis=2), device)[..., None, None]
+            reads = out[..., size:] * to_device(entering.any(axis=2), device)[..., None, None]
             read += [reads, ends[..., :size], ends[:, 0, ..., size:]]
         return read + list(torch.autograd.grad(read, given, [drawn(4, *x.shape).to(x.dtype) for x in read]))
 

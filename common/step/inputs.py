@@ -66,8 +66,9 @@ class Splitter:
         layout = self.layout
         if documents is None and layout.cp == 1:
             return Spans()
-        whole_rows = np.zeros((micro_batches, self.config.train.micro_batch_size, layout.seq_len), np.int32)
-        return spans_of(layout, rank, whole_rows if documents is None else documents)
+        if documents is None:  # each row is one document
+            documents = np.zeros((micro_batches, self.config.train.micro_batch_size, layout.seq_len), np.int32)
+        return spans_of(layout, rank, documents)
 
     def for_training(self, batch: Batch, rank: int) -> Inputs:
         """A batch that does not say where it is from is that of step 0."""

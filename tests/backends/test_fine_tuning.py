@@ -14,7 +14,7 @@ from common.runs.run_folder import read_events
 from experiments.helpers.harness import flags
 from tests.chats import chat_tokenizer, turns, write_records
 from tests.saboteur import POISON, nan_on_poison
-from tests.stored_models import save_llama
+from tests.stored_models import save_starved_experts
 from tests.support import column, package, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fine-tuning")]
@@ -261,12 +261,7 @@ def test_the_head_works_only_on_chunks_that_count():
 @pytest.mark.thorough
 @pytest.mark.parametrize("backend", ["torch", "jax"])
 def test_lora_does_not_hang_when_every_token_goes_to_one_expert(backend, job, tmp_path):
-    model = save_llama(tmp_path / "base", "Qwen3Moe", num_experts=4, num_experts_per_tok=1, moe_intermediate_size=16)
-    with torch.no_grad():  # one feature is large in every token, and only expert 2's row reads it
-        model.model.embed_tokens.weight[:, 0] = 1000
-        for layer in model.model.layers:
-            layer.mlp.gate.weight.zero_()[2, 0] = 1
-    model.save_pretrained(tmp_path / "base")
+    save_starved_experts(tmp_path / "base")
     chat_tokenizer(tmp_path / "base")
     settings = job | {"checkpoint.init_from": tmp_path / "base", "lora.rank": 2, "train.steps": 2}
     mesh = {"parallel.dp": 2, "parallel.cp": 2, "parallel.ep": 4, "speed.recompute": "full", "watchdog.timeout_s": 120}

@@ -6,7 +6,7 @@ from common.runs.run_folder import read_events
 from experiments.helpers.harness import flags
 from tests.backends.test_layer_statistics import BROKEN_LAYER
 from tests.jobs import ENDLESS, finish, read
-from tests.stored_models import save_llama
+from tests.stored_models import save_starved_experts
 from tests.support import TINY, column, run_forked, train
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("jobs")]
@@ -48,14 +48,7 @@ def test_a_run_goes_on_under_other_stages_and_is_scored_the_same(tmp_path):
 
 @pytest.mark.thorough
 def test_a_rank_whose_experts_get_no_token_has_the_gradients_of_one_device(backend, tmp_path):
-    import torch
-
-    model = save_llama(tmp_path / "base", "Qwen3Moe", num_experts=4, num_experts_per_tok=1, moe_intermediate_size=16)
-    with torch.no_grad():  # one feature is large in every token, and only expert 2's row reads it
-        model.model.embed_tokens.weight[:, 0] = 1000
-        for layer in model.model.layers:
-            layer.mlp.gate.weight.zero_()[2, 0] = 1
-    model.save_pretrained(tmp_path / "base")
+    save_starved_experts(tmp_path / "base")
     settings = {name: value for name, value in TINY.items() if not name.startswith(("model.", "config"))} | MEASURED
     settings |= {"checkpoint.init_from": tmp_path / "base", "lora.rank": 2, "lora.targets": "experts"}
     settings |= {"train.steps": 2, "train.micro_batch_size": 1, "schedule.warmup_steps": 0, "checkpoint.every": 0}

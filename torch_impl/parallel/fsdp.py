@@ -61,9 +61,8 @@ class Fsdp:
             if narrow and (trained := [entry for entry in of_block if entry.trains]):
                 self._sums.append(_Sums(trained, mesh, getattr(torch, precision.wide)))
                 unit.set_all_reduce_hook(self._sums[-1].add)
-        if (
-            model.stage.count > 1
-        ):  # FSDP goes by the last forward pass, which a draining pipeline's backward passes lack
+        # FSDP prefetches by the last forward pass, which a draining pipeline's backward passes lack.
+        if model.stage.count > 1:
             blocks: list[Any] = [*model.own_layers.values()]
             for earlier, later in pairwise(blocks):
                 later.set_modules_to_backward_prefetch([earlier])
