@@ -22,7 +22,10 @@ from common.files import user_path
 
 T = TypeVar("T")
 
-MODEL_HOOKS = ("layer_kinds", "block_parameters", "torch_block", "jax_block")
+MODEL_HOOKS = (
+    *("layer_kinds", "block_parameters", "rope_angles"),
+    *("torch_block", "jax_block", "torch_logits", "jax_logits"),
+)
 HOOKS = (*MODEL_HOOKS, "torch_loss_terms", "jax_loss_terms")
 _INNER_IMPORT = re.compile(rb"(from|import) +(common|torch_impl|jax_impl)\b")  # with which it could patch the model
 _SEE_ALL_TOKENS = ("__call__", "forward", "attention")
@@ -91,13 +94,25 @@ def through_plugins(name: str, value: T, *context: Any, apply: bool = True) -> T
     return value
 
 
+def array_through_plugins(name: str, array: Any, *context: Any, apply: bool = True) -> Any:
+    """For a hook that must keep the shape. Broadcasting would hide many a slip."""
+    changed = through_plugins(name, array, *context, apply=apply)
+    if (shape := tuple(getattr(changed, "shape", ()))) != tuple(array.shape):
+        raise InputError(f"the plugin's {name} was given the shape {tuple(array.shape)}, and returned {shape}; keep it")
+    return changed
+
+
+def has_hook(*names: str) -> bool:
+    return any(_hooks[name] for name in names)
+
+
 def may_mix_tokens(block: type, stock: type) -> bool:
     """Whether a plugin's block has overridden more than what takes each token alone."""
     return any(getattr(block, name, None) is not getattr(stock, name, None) for name in _SEE_ALL_TOKENS)
 
 
 def plugins_read_logits() -> bool:
-    return bool(_hooks["torch_loss_terms"] or _hooks["jax_loss_terms"])
+    return has_hook("torch_loss_terms", "jax_loss_terms", "torch_logits", "jax_logits")
 
 
 def with_plugin_terms(backend: str, terms: dict[str, T], logits: Callable[[], Any], targets: Any) -> dict[str, T]:

@@ -13,7 +13,8 @@ import optax
 from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
-from common.backend.decoding import Decoding
+from common.backend.decoding import Decoding, resized
+from common.step.objective import Likelihood
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
 from common.mesh.layout import EP_AXES
 from common.mesh.ring_plan import ring_documents, ring_parts
@@ -40,6 +41,11 @@ from jax_impl.step import BY_RANK, SAME, Programs
 from jax_impl.tracing import start_trace
 
 
+def for_likelihoods(setup: Setup, rows: int, length: int) -> Setup:
+    config, layout = resized(setup.config, setup.layout, rows, length)
+    return replace(setup, config=config, layout=layout, objective=Likelihood())
+
+
 class JaxBackend:
     """Under `parallel.pp` this is one stage, on its own mesh, and pipeline.py drives it."""
 
@@ -59,6 +65,7 @@ class JaxBackend:
         self.teacher: JaxBackend | None = (
             JaxBackend(of_teacher, mesh, device, stage, like and like.teacher) if of_teacher else None
         )
+        self._setup = setup
         self._config = config
         self._layout = layout
         self._mesh = mesh
@@ -136,6 +143,15 @@ class JaxBackend:
 
     def score(self, batch: Batch) -> Scores:
         return self.splitter.scores(batch, *self._run("the scoring program", self.scoring, batch, None))
+
+    def scorer(self, rows: int, length: int) -> Callable[[Batch], Scores]:
+        return self.with_setup(for_likelihoods(self._setup, rows, length)).score
+
+    def with_setup(self, setup: Setup) -> "JaxBackend":
+        """Other programs over the same weights."""
+        other = JaxBackend(setup, self._mesh, self.platform.device, self.programs.stage.index, like=self)
+        other._state = self._state
+        return other
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         decoding = Decoding(self._config, self._layout, self._wide.name, prompts, length, most)

@@ -94,7 +94,7 @@ class Decoder:
         )
         if not model.stage.is_last:
             return caches, hidden
-        logits = widen(model.output_head(arrays).logits(hidden[:, 0]))
+        logits = model.output_head(arrays).for_decoding(hidden[:, 0])
         return caches, jax.lax.all_gather(logits, AXES)
 
     def _forward(

@@ -14,17 +14,21 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.model.lora import TOKEN_ROWS
+from common.plugins import array_through_plugins, has_hook
 from common.step.objective import Objective, Terms, Tokens
 from jax_impl.linear import Runtime, Weights
 from jax_impl.loops import equal_chunks
 from jax_impl.lora import HeadRows
-from jax_impl.parallel.tensor import SplitLogits
+from jax_impl.parallel.tensor import SplitLogits, all_columns
 from jax_impl.products import Products, widen
+
+_HOOK = "jax_logits"
 
 
 class Head(NamedTuple):
     """The Linear that gives the logits, with its backward pass written out."""
 
+    runtime: Runtime
     weight_VD: Array
     rows: HeadRows | None  # what `lora.tokens` adds to it
     products: Products
@@ -37,10 +41,10 @@ class Head(NamedTuple):
         weight_VD = runtime.cast(weights.values[leaf], "head")
         products = runtime.products("head")
         if TOKEN_ROWS[leaf] not in weights.values:
-            return cls(weight_VD, None, products, weights.rows[leaf].trains)
+            return cls(runtime, weight_VD, None, products, weights.rows[leaf].trains)
         changes_RD = runtime.cast(weights.values[TOKEN_ROWS[leaf]], "head")
         rows = HeadRows.of(changes_RD, runtime.model, runtime.tp.index * len(weight_VD), len(weight_VD))
-        return cls(weight_VD, rows, products, weights.rows[TOKEN_ROWS[leaf]].trains)
+        return cls(runtime, weight_VD, rows, products, weights.rows[TOKEN_ROWS[leaf]].trains)
 
     @property
     def trained(self) -> Array | None:
@@ -51,6 +55,21 @@ class Head(NamedTuple):
     def logits(self, hidden_ND: Array) -> Array:
         logits_NV = self.products.forward(hidden_ND, self.weight_VD)
         return self.rows.add_to(logits_NV, hidden_ND) if self.rows else logits_NV
+
+    def for_student(self, hidden_ND: Array) -> Array:
+        """A teacher's logits, in the columns that its student's `Logits` have."""
+        logits_NV = self.logits(hidden_ND)
+        return _through_plugins(logits_NV, self.runtime) if has_hook(_HOOK) else logits_NV
+
+    def for_decoding(self, hidden_ND: Array) -> Array:
+        """This rank's columns of the model's final logits."""
+        logits_NV = widen(self.logits(hidden_ND))
+        if not has_hook(_HOOK):
+            return logits_NV
+        tp, columns = self.runtime.tp, logits_NV.shape[1]
+        whole = _through_plugins(logits_NV, self.runtime)
+        padded = jnp.pad(whole, [(0, 0), (0, tp.size * columns - whole.shape[1])])
+        return jax.lax.dynamic_slice_in_dim(padded, tp.index * columns, columns, axis=1)
 
     def backward(self, hidden_ND: Array, dlogits_NV: Array) -> tuple[Array, Array | None]:
         """The gradients of the hidden states and of `trained`. The compiler never computes one that is left out."""
@@ -104,7 +123,7 @@ class Loss:
 
         def of_chunk(chunk: Tokens) -> tuple[Any, Array]:
             if teacher:
-                chunk = chunk._replace(teacher=teacher.logits(chunk.teacher))
+                chunk = chunk._replace(teacher=teacher.for_student(chunk.teacher))
             dlogits_NV, sums = self._logit_gradients(head.logits(chunk.hidden), chunk)
             dhidden, dtrained = head.backward(chunk.hidden, dlogits_NV)
             return (sums, jax.tree.map(widen, dtrained)), dhidden
@@ -158,6 +177,16 @@ class Loss:
 
 
 def _logits_of(values_NV: Array, targets_N: Array, runtime: Runtime) -> Logits | SplitLogits:
+    if has_hook(_HOOK):
+        return Logits(_through_plugins(values_NV, runtime), targets_N)
     if runtime.tp.size == 1:
         return Logits(values_NV, targets_N)
     return SplitLogits(values_NV, targets_N, runtime.tp, runtime.model.vocab_size)
+
+
+def _through_plugins(values_NV: Array, runtime: Runtime) -> Array:
+    """All columns, as the plugins leave them. Each rank of tp computes the same, and has its own columns' gradient."""
+    model, whole = runtime.model, widen(values_NV)
+    if runtime.tp.size > 1:
+        whole = all_columns(whole, runtime.tp, model.vocab_size)
+    return widen(array_through_plugins(_HOOK, whole, model, apply=model.takes_plugins))

@@ -32,7 +32,7 @@ from common.step.backend import CLIP_EPSILON, Feed, Memory, Outcome, Scores, Set
 from common.step.batch import Batch
 from common.step.inputs import Inputs
 from jax_impl import fp8
-from jax_impl.backend import JaxBackend
+from jax_impl.backend import JaxBackend, for_likelihoods
 from jax_impl.linear import Arrays
 from jax_impl.optimizer import Orders, State
 from jax_impl.parallel.relay import moved, swapped
@@ -219,6 +219,11 @@ class Pipeline:
         if by_rank is not None:
             scores = self._any.splitter.scores(batch, *jax.device_get(by_rank))
         return Scores(*self._from_stage(-1, (scores.loss, scores.predicted.astype(np.int32))))
+
+    def scorer(self, rows: int, length: int) -> Callable[[Batch], Scores]:
+        setup = for_likelihoods(self._setup, rows, length)
+        backends = {index: backend.with_setup(setup) for index, backend in self._backends.items()}
+        return Pipeline(setup, self._meshes, backends).score
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         config, layout = self._setup.config, self._setup.layout

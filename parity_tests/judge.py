@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from common.plugins import has_hook
 from parity_tests.case import BY_STEP, LEVELS, STAGES, WHOLE_MODEL, WHOLE_OBJECTIVE, Case, other
 from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors
 from parity_tests.tolerances import BF16_RING_GROWTH, NARROW, errors, tolerances
@@ -75,6 +76,8 @@ class Judge:
         if level in WHOLE_MODEL and self._backends_only:
             return "--backends_only was given"
         if level in WHOLE_MODEL and self._case.beyond_oracle:
+            return self._case.beyond_oracle
+        if level == "rope" and self._case.config.run.plugins and has_hook("rope_angles"):
             return self._case.beyond_oracle
         terms = {name for backend in self._case.backends for name in self._records.noted(backend, "terms")}
         terms -= self._case.oracle_terms

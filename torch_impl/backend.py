@@ -5,6 +5,8 @@ import os
 import socket
 import warnings
 from collections.abc import Callable, Sequence
+from copy import copy
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -16,7 +18,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
-from common.backend.decoding import Decoding
+from common.backend.decoding import Decoding, resized
+from common.mesh.layout import Layout
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
 from common.model.layers import layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader
@@ -30,7 +33,7 @@ from common.step.choices import compiles
 from common.step.inputs import Inputs, Splitter
 from torch_impl.attention.kernels.choice import pick_kernel
 from torch_impl.checkpoint import Saver
-from torch_impl.decode import Decoder
+from torch_impl.decode import Decoder, eagerly
 from torch_impl.devices import name_of, peak_memory, to_device, use_expandable_segments
 from torch_impl.parallel.mesh import Mesh, join
 from torch_impl.step import Programs, Teacher
@@ -106,11 +109,14 @@ class TorchBackend:
             Teacher(self.teacher._teach, self.teacher.programs.model) if self.teacher else None,
         )
         self._optimizer = self.programs.optimizer
-        tables = rope_tables(config.rope, config.model, layout.reachable_positions(self._rank))
-        self._rope = torch.tensor(tables.astype(precision.wide), device=device)
+        self._rope = self._rope_for(layout)
         self._has_garbage = device.type == "cuda"  # compiling leaves some of the first step's tensors in cycles
         self._saver = Saver(mesh, config.watchdog)
         self.platform = Platform("torch", device.type, name_of(device), kernel_name, {"torch": str(torch.__version__)})
+
+    def _rope_for(self, layout: Layout) -> Tensor:
+        tables = rope_tables(self._config.rope, self._config.model, layout.reachable_positions(self._rank))
+        return torch.tensor(tables.astype(self._wide), device=self._mesh.device)
 
     def load(self, read: StateReader, adam_steps: int) -> None:
         read = slicing(read)
@@ -145,6 +151,14 @@ class TorchBackend:
     def score(self, batch: Batch) -> Scores:
         by_rank = self.programs.score(self._for_scoring(batch), self._rope)
         return self.splitter.scores(batch, *(values.cpu().numpy() for values in by_rank))
+
+    def scorer(self, rows: int, length: int) -> Callable[[Batch], Scores]:
+        config, layout = resized(self._config, self._layout, rows, length)
+        other = copy(self)
+        other.splitter = replace(self.splitter, config=config, layout=layout)
+        other.programs = self.programs.for_likelihoods(config, layout)
+        other._rope = self._rope_for(layout)
+        return eagerly(other.score)
 
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         decoding = Decoding(self._config, self._layout, self._wide, prompts, length, most)

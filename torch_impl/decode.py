@@ -21,19 +21,19 @@ from torch_impl.parallel.mesh import Mesh
 from torch_impl.products import widen
 from torch_impl.step import Programs
 
-_eager = torch.compiler.set_stance("force_eager")  # or each length would be a new program
+eagerly = torch.compiler.set_stance("force_eager")  # or each length would be a new program
 
 
 class Decoder:
     """The blocks come in order, so each call of `attend` or `recur` is for the next cache or memory."""
 
     @torch.no_grad()
-    @_eager
+    @eagerly
     def __init__(self, programs: Programs, mesh: Mesh, decoding: Decoding) -> None:
         self._programs = programs
         self._mesh = mesh
         self._decoding = decoding
-        self._attention = programs.exchanges.attention(None, decoding.layout)
+        self._attention = programs.exchanges.resized(decoding.config, decoding.layout).attention(None)
         self._caches: list[Tensor] = []  # by layer, keys over values: [2, B, S, G, K]
         self._rule = programs.delta_rule
         self._memories: deque[Any] = deque()
@@ -53,7 +53,7 @@ class Decoder:
         self._forward(prompts.tokens, prompts.rope, keep, remember)
 
     @torch.no_grad()
-    @_eager
+    @eagerly
     def feed(self, tokens: np.ndarray) -> np.ndarray:
         new = self._on_device(self._decoding.new_tokens(self._mesh.world.index, self._fed, tokens))
         self._fed += 1
@@ -66,7 +66,7 @@ class Decoder:
         model, runtime = self._programs.model, self._programs.model.runtime
         logits = new.rope.new_zeros(len(new.tokens), share(runtime.model.vocab_size, runtime.tp.size))
         if hidden is not None:
-            logits.copy_(model.output_head().logits(hidden[:, 0]))
+            logits.copy_(model.output_head().for_decoding(hidden[:, 0]))
         return self._decoding.logits(self._programs.of_last_stage(logits, "the logits").cpu().numpy())
 
     def _forward(self, tokens_BT: Tensor, rope: Tensor, attend: Any, recur: Any) -> Tensor | None:

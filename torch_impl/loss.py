@@ -15,17 +15,21 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from common.model.lora import TOKEN_ROWS
+from common.plugins import array_through_plugins, has_hook
 from common.step.objective import Objective, Terms, Tokens
 from torch_impl import fp8, onednn
 from torch_impl.linear import Runtime, Weights
 from torch_impl.lora import HeadRows
-from torch_impl.parallel.tensor import SplitLogits
+from torch_impl.parallel.tensor import SplitLogits, all_columns
 from torch_impl.products import Products, widen
+
+_HOOK = "torch_logits"
 
 
 class Head(NamedTuple):
     """The Linear that gives the logits, with its backward pass written out."""
 
+    runtime: Runtime
     weight_VD: Tensor
     rows: HeadRows | None = None  # what `lora.tokens` adds to it
     in_fp8: Products | None = None
@@ -39,7 +43,8 @@ class Head(NamedTuple):
         if TOKEN_ROWS[leaf] in weights.values:
             changes_RD = runtime.cast(weights.values[TOKEN_ROWS[leaf]], "head")
             rows = HeadRows.of(changes_RD, runtime.model, runtime.tp.index * len(weight_VD), len(weight_VD))
-        return cls(weight_VD, rows, _in_fp8(runtime.compile) if "head" in runtime.precision.fp8_groups else None)
+        in_fp8 = _in_fp8(runtime.compile) if "head" in runtime.precision.fp8_groups else None
+        return cls(runtime, weight_VD, rows, in_fp8)
 
     @property
     def trained(self) -> Tensor | None:
@@ -52,6 +57,21 @@ class Head(NamedTuple):
         weight_VD = self.weight_VD.detach()
         logits_NV = products.forward(hidden_ND, weight_VD) if products else hidden_ND @ weight_VD.T
         return self.rows.add_to(logits_NV, hidden_ND) if self.rows else logits_NV
+
+    def for_student(self, hidden_ND: Tensor) -> Tensor:
+        """A teacher's logits, in the columns that its student's `Logits` have."""
+        logits_NV = self.logits(hidden_ND)
+        return _through_plugins(logits_NV, self.runtime) if has_hook(_HOOK) else logits_NV
+
+    def for_decoding(self, hidden_ND: Tensor) -> Tensor:
+        """This rank's columns of the model's final logits."""
+        logits_NV = widen(self.logits(hidden_ND))
+        if not has_hook(_HOOK):
+            return logits_NV
+        tp, columns = self.runtime.tp, logits_NV.shape[1]
+        whole = _through_plugins(logits_NV, self.runtime)
+        padded = F.pad(whole, (0, tp.size * columns - whole.shape[1]))
+        return padded[:, tp.index * columns :][:, :columns]
 
     def backward(self, hidden_ND: Tensor, dlogits_NV: Tensor, dhidden_ND: Tensor, dtrained: Tensor | None) -> None:
         """Fills `dhidden_ND`, and adds to `dtrained`."""
@@ -129,7 +149,7 @@ class Loss:
         for span in self._spans(tokens):
             hidden, chunk = hidden_ND[span], _at(tokens._replace(hidden=None), span)
             if teacher:
-                chunk = chunk._replace(teacher=teacher.logits(chunk.teacher))
+                chunk = chunk._replace(teacher=teacher.for_student(chunk.teacher))
             dlogits_NV, sums = self._logit_gradients(self._objective, self._runtime, head.logits(hidden), chunk)
             head.backward(hidden, dlogits_NV, dhidden_ND[span], dtrained)
             totals = add_terms(totals, sums)
@@ -213,9 +233,19 @@ class _Known(torch.autograd.Function):
 
 
 def _logits_of(values_NV: Tensor, targets_N: Tensor, runtime: Runtime) -> Logits | SplitLogits:
+    if has_hook(_HOOK):
+        return Logits(_through_plugins(values_NV, runtime), targets_N)
     if runtime.tp.size == 1:
         return Logits(values_NV, targets_N)
     return SplitLogits(values_NV, targets_N, runtime.tp, runtime.model.vocab_size)
+
+
+def _through_plugins(values_NV: Tensor, runtime: Runtime) -> Tensor:
+    """All columns, as the plugins leave them. Each rank of tp computes the same, and has its own columns' gradient."""
+    model, whole = runtime.model, widen(values_NV).clone()  # a plugin may write into it
+    if runtime.tp.size > 1:
+        whole = all_columns(whole, runtime.tp, model.vocab_size)
+    return widen(array_through_plugins(_HOOK, whole, model, apply=model.takes_plugins))
 
 
 @cache

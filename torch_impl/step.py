@@ -10,12 +10,14 @@ A step has four parts. The host only queues them, and waits once, for the result
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from common.config.schema import Config
 from common.mesh.layout import Layout
 from common.mesh.pipeline import Backward, Forward, Trade, schedule, stages_of
 from common.model.layers import layer_kinds
@@ -25,7 +27,7 @@ from common.model.table import parameters
 from common.step.backend import CLIP_EPSILON, Outcome, Setup
 from common.step.choices import loss_chunk_tokens, rounded_once
 from common.step.inputs import Inputs
-from common.step.objective import LookAhead, Terms, Tokens
+from common.step.objective import Likelihood, LookAhead, Terms, Tokens
 from torch_impl.attention.kernels.interface import Kernel
 from torch_impl.attention.op import Exchanges
 from torch_impl.delta_rule import delta_rule
@@ -105,6 +107,13 @@ class Programs:
         places = {entry.name: place for place, entry in enumerate(self.trained)}
         self._places = torch.tensor([places[piece.parameter.name] for piece in pieces]).long().to(mesh.device)
         self._copies = torch.tensor([replicas.size for replicas in self.replicas], device=mesh.device)
+
+    def for_likelihoods(self, config: Config, layout: Layout) -> "Programs":
+        """The same model, to score batches of another shape."""
+        other = copy(self)
+        other.exchanges = self.exchanges.resized(config, layout)
+        other._loss = Loss(Likelihood(), self.model.runtime, loss_chunk_tokens(config, self._mesh.device.type))
+        return other
 
     def step(self, micro_batches: list[Inputs], rope: Tensor, lr: float, measured: bool) -> Outcome:
         # A rank has one device. Autograd's own thread for it would only free tensors later, and hide from a stack dump.

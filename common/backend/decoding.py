@@ -12,8 +12,9 @@ Under a window both parts are at most that long, and a new token takes the slot 
 A recurrent layer has no cache. Every rank gets the state that the prompt leaves, and carries it on.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,16 +47,21 @@ class TokenShare(NamedTuple):
     visible: dict[int, Any]  # by window, [rows, slots]
 
 
+def resized(config: Config, layout: Layout, rows: int, length: int) -> tuple[Config, Layout]:
+    """For one pass over rows that are a text each. `data.seq_len` stays, since the pipeline's stages follow from it."""
+    train = replace(config.train, micro_batch_size=rows // layout.dp)
+    windows = tuple(narrow_windows(config.model, length))
+    layout = replace(layout, seq_len=length, by_documents=False, windows=windows, shares_prompts=False)
+    return replace(config, train=train), layout
+
+
 class Decoding:
     """The inputs of each pass. New token 0 is the prompt's last, so the pass over the prompts needs no logits."""
 
     def __init__(
         self, config: Config, layout: Layout, wide: str, prompts: Sequence[Sequence[int]], length: int, most: int
     ) -> None:
-        length += -length % (2 * layout.cp * layout.tp)
-        windows = tuple(narrow_windows(config.model, length))
-        self.layout = replace(layout, seq_len=length, by_documents=False, windows=windows, shares_prompts=False)
-        self._config = config
+        self.config, self.layout = resized(config, layout, len(prompts), layout.padded(length))
         self._wide = wide
         self._prompts = prompts
         self._last = np.array([len(ids) - 1 for ids in prompts])
@@ -68,7 +74,7 @@ class Decoding:
         positions = self.layout.positions(rank)
         kept = {w: np.pad(self._kept(rank, w), [(0, 0), (0, self._new_slots(w))]) for w in self._windows}
         stops = self._last[self._rows(rank)]
-        spans = spans_of(self.layout, rank, np.zeros_like(padded), stops) if self._config.model.is_recurrent else None
+        spans = spans_of(self.layout, rank, np.zeros_like(padded), stops) if self.config.model.is_recurrent else None
         return PromptShare(padded[:, positions], self._rope(positions), kept, spans)
 
     def new_tokens(self, rank: int, number: int, tokens: np.ndarray) -> TokenShare:
@@ -81,7 +87,7 @@ class Decoding:
     def logits(self, by_rank: np.ndarray) -> np.ndarray:
         """From [ranks, rows, columns]. A sequence's first ranks speak for all, so no near tie parts them."""
         by_tp = by_rank.reshape(self.layout.dp, -1, self.layout.tp, *by_rank.shape[1:])[:, 0]
-        return by_tp.swapaxes(1, 2).reshape(len(self._prompts), -1)[:, : self._config.model.vocab_size]
+        return by_tp.swapaxes(1, 2).reshape(len(self._prompts), -1)[:, : self.config.model.vocab_size]
 
     def _visible(self, rank: int, number: int, window: int) -> np.ndarray:
         last = self._last[self._rows(rank), None]
@@ -109,22 +115,34 @@ class Decoding:
         return self.layout.rows(rank, len(self._prompts), len(self._prompts) // self.layout.dp)[0]
 
     def _rope(self, positions: np.ndarray) -> np.ndarray:
-        return rope_tables(self._config.rope, self._config.model, positions).astype(self._wide)
+        return rope_tables(self.config.rope, self.config.model, positions).astype(self._wide)
 
 
-def greedy(
-    backend: Backend, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
+def continuations(
+    backend: Backend,
+    prompts: Sequence[Sequence[int]],
+    length: int,
+    most: int,
+    choose: Callable[[np.ndarray], np.ndarray],
+    is_over: Callable[[int, list[int]], bool],
 ) -> list[list[int]]:
-    """Up to `most` new tokens for each prompt, with the first of `ends` as the last."""
+    """Up to `most` new tokens for each row. `choose` goes from all rows' logits to their tokens."""
     feed = backend.prefill(prompts, length, most)
     tokens = np.array([ids[-1] for ids in prompts])
     answers: list[list[int]] = [[] for _ in prompts]
     open_rows = list(range(len(prompts)))
     for _ in range(most):
-        tokens = feed(tokens).argmax(axis=-1)
+        tokens = choose(feed(tokens))
         for row in open_rows:
             answers[row].append(int(tokens[row]))
-        open_rows = [row for row in open_rows if answers[row][-1] not in ends]
+        open_rows = [row for row in open_rows if not is_over(row, answers[row])]
         if not open_rows:
             break
     return answers
+
+
+def greedy(
+    backend: Backend, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
+) -> list[list[int]]:
+    """The first of `ends` is a row's last token."""
+    return continuations(backend, prompts, length, most, partial(np.argmax, axis=-1), lambda _, new: new[-1] in ends)

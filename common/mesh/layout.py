@@ -163,6 +163,10 @@ class Layout:
         """Such sums are kept in fp32. A ring of two has one visit, whose results can stay as the kernel gives them."""
         return self.ring_size > 2
 
+    def padded(self, length: int) -> int:
+        """The next length that the ranks can split."""
+        return length + -length % (2 * self.cp * self.tp)
+
     def micro_batches(self, train: TrainConfig) -> int:
         """In a step, on each rank."""
         return train.global_batch_tokens // (self.seq_len * train.micro_batch_size * self.dp)

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from common.config.schema import ModelConfig, RopeConfig
+from common.plugins import array_through_plugins
 
 
 def yarn_ramp(rope: RopeConfig, head_dim: int) -> tuple[float, float]:
@@ -53,11 +54,17 @@ def frequencies(rope: RopeConfig, head_dim: int) -> np.ndarray:
 
 def rope_tables(rope: RopeConfig, model: ModelConfig, positions: np.ndarray) -> np.ndarray:
     """Cosines over sines, [2, positions, pairs]. Where windowed layers have a RoPE of their own, its pairs follow."""
-    tables = []
-    for one in [rope, RopeConfig(model.window_rope_theta)] if model.window_rope_theta else [rope]:
-        angles = np.multiply.outer(positions.astype(np.float64), frequencies(one, rotated_size(model)))
-        tables.append(magnitude(one) * np.stack([np.cos(angles), np.sin(angles)]))
+    tables = [_table(rope, model, positions, windowed=False)]
+    if model.window_rope_theta:
+        tables.append(_table(RopeConfig(model.window_rope_theta), model, positions, windowed=True))
     return np.concatenate(tables, axis=-1)
+
+
+def _table(rope: RopeConfig, model: ModelConfig, positions: np.ndarray, windowed: bool) -> np.ndarray:
+    flat = positions.flatten()
+    angles = np.multiply.outer(flat.astype(np.float64), frequencies(rope, rotated_size(model)))
+    angles = array_through_plugins("rope_angles", angles, flat, model, windowed, apply=model.takes_plugins)
+    return magnitude(rope) * np.stack([np.cos(angles), np.sin(angles)]).reshape(2, *positions.shape, -1)
 
 
 def rotated_size(model: ModelConfig) -> int:

@@ -123,6 +123,12 @@ class Backend(Protocol):
     def score(self, batch: Batch) -> Scores:
         """One micro-batch for each data-parallel rank: dp x micro_batch_size rows."""
 
+    def scorer(self, rows: int, length: int) -> Callable[[Batch], Scores]:
+        """As `score`, for batches of another shape and without documents. It holds until the weights change.
+
+        Its losses are those of `Likelihood`. `rows` is a multiple of dp.
+        """
+
     def prefill(self, prompts: Sequence[Sequence[int]], length: int, most: int) -> Feed:
         """Reads prompts of up to `length` tokens, which need not be `data.seq_len`, into a cache of keys and values.
 

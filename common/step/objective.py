@@ -84,3 +84,10 @@ class Objective:
     def columns(self, sums: dict[str, float], batch: Batch) -> dict[str, float]:
         """For metrics.csv, from the sums over the whole step."""
         return sums
+
+
+class Likelihood(Objective):
+    """The plain cross-entropy, whatever a plugin has put in the place of `loss`."""
+
+    def terms(self, logits: Logits, tokens: Tokens) -> Terms:
+        return {"loss": logits.cross_entropy()}

@@ -152,8 +152,7 @@ class SplitLogits:
         return self._lse_N
 
     def whole(self) -> Array:
-        others = self._tp.gather(stop_gradient(self._values_NV), axis=-1)
-        return jax.lax.dynamic_update_slice_in_dim(others, self._values_NV, self._first, 1)[:, : self._vocab_size]
+        return all_columns(self._values_NV, self._tp, self._vocab_size)
 
     def divergence(self, teacher_NV: Array, temperature: float, ids: int) -> Array:
         is_shared_V = self._first + jnp.arange(teacher_NV.shape[1]) < ids
@@ -168,6 +167,12 @@ class SplitLogits:
         mine = self._values_NV.max(axis=-1), self._first + self._values_NV.argmax(axis=-1)
         best_RN, token_RN = (self._tp.gather(x[None]) for x in mine)
         return jnp.take_along_axis(token_RN, best_RN.argmax(axis=0)[None], axis=0)[0]
+
+
+def all_columns(mine_NV: Array, tp: TensorParallel, vocab_size: int) -> Array:
+    """The other ranks' come as constants."""
+    others, first = tp.gather(stop_gradient(mine_NV), axis=-1), tp.index * mine_NV.shape[1]
+    return jax.lax.dynamic_update_slice_in_dim(others, mine_NV, first, 1)[:, :vocab_size]
 
 
 def _only_gradient(x: Array) -> Array:

@@ -250,7 +250,7 @@ def test_the_head_works_only_on_chunks_that_count():
 
     one_rank = SimpleNamespace(tp=SimpleNamespace(size=1), compile=lambda function: function)
     loss = Loss(Objective(), one_rank, chunk_tokens=8)
-    hidden, frozen = torch.randn(64, 8).double(), Head(torch.randn(20, 8).double())
+    hidden, frozen = torch.randn(64, 8).double(), Head(None, torch.randn(20, 8).double())
     targets, weights = torch.full((64,), 3), (torch.arange(64) % 16 == 5).double() / 4
     with FlopCounterMode(display=False) as counter:
         few = loss.gradients(Tokens(hidden, targets, weights), frozen, counted=4)

@@ -31,6 +31,6 @@ def test_the_head_is_the_same_on_either_library(monkeypatch):
         monkeypatch.setattr(onednn, "OUTRUNS_MKL", is_faster)
         assert onednn.serves(hidden) == is_faster and not onednn.serves(hidden.double())
         gradients = torch.empty_like(hidden), torch.zeros_like(weight)
-        Head(weight).backward(hidden, dlogits / 1100, *gradients)
-        results.append((Head(weight).logits(hidden), *gradients))
+        Head(None, weight).backward(hidden, dlogits / 1100, *gradients)
+        results.append((Head(None, weight).logits(hidden), *gradients))
     torch.testing.assert_close(*results)

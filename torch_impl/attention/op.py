@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from copy import copy
 from functools import partial
 from typing import Any
 
@@ -53,11 +54,14 @@ class Exchanges:
         row = [tokens, heads // len(head_groups(self._config, self._layout)), head_dim]
         self._sums.compile_for(row, self._dtype, self._mesh.device)
 
-    def attention(
-        self, documents: np.ndarray | None, layout: Layout | None = None, parts: np.ndarray | None = None
-    ) -> "Attention":
-        """A `layout` is for another length than the run's."""
-        layout = layout or self._layout
+    def resized(self, config: Config, layout: Layout) -> "Exchanges":
+        """For batches of another shape than the run's."""
+        other = copy(self)
+        other._config, other._layout = config, layout
+        return other
+
+    def attention(self, documents: np.ndarray | None, parts: np.ndarray | None = None) -> "Attention":
+        layout = self._layout
         ring = self._mesh.ring
         plan = ring_plan(layout, ring.index, documents, parts)
         full: Exchange = Ring(self._kernel, self._inboxes, plan, self._sums, self._outbox)

@@ -151,10 +151,7 @@ class SplitLogits:
         return self._lse_N
 
     def whole(self) -> Tensor:
-        mine_NV = self._values_NV
-        others = self._tp.gather(mine_NV.detach(), dim=-1)
-        before, after = others[:, : self._first], others[:, self._first + mine_NV.shape[1] :]
-        return torch.cat([before, mine_NV, after], dim=-1)[:, : self._vocab_size]
+        return all_columns(self._values_NV, self._tp, self._vocab_size)
 
     def divergence(self, teacher_NV: Tensor, temperature: float, ids: int) -> Tensor:
         is_shared_V = self._first + torch.arange(teacher_NV.shape[1], device=teacher_NV.device) < ids
@@ -169,6 +166,12 @@ class SplitLogits:
         best_N, column_N = self._values_NV.max(dim=-1)
         best_RN, token_RN = (self._tp.gather(x[None]) for x in (best_N, self._first + column_N))
         return token_RN.gather(0, best_RN.argmax(dim=0, keepdim=True))[0]
+
+
+def all_columns(mine_NV: Tensor, tp: TensorParallel, vocab_size: int) -> Tensor:
+    """The other ranks' come as constants."""
+    others, first = tp.gather(mine_NV.detach(), dim=-1), tp.index * mine_NV.shape[1]
+    return torch.cat([others[:, :first], mine_NV, others[:, first + mine_NV.shape[1] :]], dim=-1)[:, :vocab_size]
 
 
 def _only_gradient(x: Tensor) -> Tensor:

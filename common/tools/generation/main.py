@@ -30,7 +30,7 @@ from common.process import output_error
 from common.step.backend import Engine, Setup
 from common.tools.generation.chat import Chat
 from common.tools.generation.decoding import decode, stream_text
-from common.tools.generation.sampling import Sampler
+from common.backend.sampling import Sampler
 from common.tools.standalone import on_every_rank
 from common.wording import count_of
 

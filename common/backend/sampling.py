@@ -19,12 +19,12 @@ class Sampler:
 
     def __call__(self, logits: np.ndarray) -> int:
         chances = self.chances(logits)
-        return int(self.generator.choice(len(chances), p=chances))
+        return int(self.generator.choice(len(chances), p=chances) if self.temperature else chances.argmax())
 
     def chances(self, logits: np.ndarray) -> np.ndarray:
         """Temperature, then top-k, then top-p, which is the order in `transformers`."""
         logits = logits[: self.vocab_size].astype(np.float64)
-        if not np.isfinite(logits).all():
+        if not np.isfinite(logits.max()):  # a plugin may rule out some tokens with -inf
             raise Fault("the model's logits are not finite; its weights have diverged, so try an earlier checkpoint")
         logits[[token for token in self.banned if 0 <= token < len(logits)]] = -np.inf
         if not self.temperature:

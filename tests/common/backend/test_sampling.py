@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from common.errors import Fault
-from common.tools.generation.sampling import Sampler
+from common.backend.sampling import Sampler
 
 
 def sampler(vocab_size=4, **options):
