@@ -15,6 +15,10 @@ CALLER = "TWINRING_CALLER"  # names the folder
 MESSAGES, GO_ON = "messages.jsonl", "go_on"
 
 
+def has_caller() -> bool:
+    return bool(os.environ.get(CALLER))
+
+
 def tell_caller(kind: str, value: Any) -> bool:
     """Returns whether there is one to tell."""
     if folder := os.environ.get(CALLER):

@@ -14,7 +14,6 @@ from jax import Array
 from jax.sharding import Mesh, NamedSharding
 
 from common.backend.decoding import Decoding, resized
-from common.step.objective import Likelihood
 from common.backend.devices import PROBE_SIZE, cpu_name, fastest_of_two, host_memory
 from common.mesh.layout import EP_AXES
 from common.mesh.ring_plan import ring_documents, ring_parts
@@ -26,6 +25,7 @@ from common.profiling.summary import Span
 from common.step.backend import Feed, Memory, Outcome, Platform, Scores, Setup, StepResult
 from common.step.batch import Batch
 from common.step.inputs import Inputs, Splitter
+from common.step.objective import Likelihood
 from jax_impl import fp8
 from jax_impl.attention.kernels.choice import pick_kernel
 from jax_impl.attention.op import Attention

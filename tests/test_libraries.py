@@ -8,7 +8,11 @@ import pytest
 from tests.support import ROOT, environment, python_path
 
 pytestmark = pytest.mark.slow
-LIBRARY = "import pathlib; pathlib.Path('imported').write_text(__file__)"
+LIBRARY = """
+import pathlib, common.caller
+pathlib.Path("imported").write_text(__file__)
+common.caller.tell_caller("result", None)
+"""
 # Each has a child run the module `site_library`, which the parent never imports.
 STARTS = {
     "local ranks": """
@@ -17,7 +21,7 @@ run_local_ranks(["-m", "site_library"], 1)
 """,
     "the Python interface": """
 from twinring._process import run_command
-run_command("site_library", [], None, quiet=True)
+run_command("site_library", [], "result", quiet=True)
 """,
     "an experiment's job": """
 from experiments.helpers.harness import run_job

@@ -19,8 +19,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten
 
 from common.backend.decoding import Decoding, resized
-from common.mesh.layout import Layout
 from common.backend.devices import PROBE_SIZE, compile_cache, fastest_of_two, keep_freed_memory
+from common.mesh.layout import Layout
 from common.model.layers import layer_kinds
 from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision

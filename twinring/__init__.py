@@ -10,8 +10,9 @@ from common.errors import Fault, InputError
 from common.model.layers import LayerKind
 from common.model.parameters import Parameter, gain, matrix
 from twinring._config import load_config
+from twinring._models import Evaluation, evaluate, generate
 from twinring._ring import positions
-from twinring._tools import Evaluation, Option, evaluate, export, plan
+from twinring._tools import Option, export, plan, prepare, report
 from twinring._training import Result, train
 
 __all__ = [
@@ -26,9 +27,12 @@ __all__ = [
     "evaluate",
     "export",
     "gain",
+    "generate",
     "load_config",
     "matrix",
     "plan",
     "positions",
+    "prepare",
+    "report",
     "train",
 ]

@@ -1,78 +1,64 @@
-"""`evaluate`, `export` and `plan`."""
+"""The commands that need no backend: `prepare`, `export`, `plan` and `report`."""
 
-import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from common.backend.choice import backend_named
-from common.config.keys import parse_settings, show
 from common.config.schema import Config
-from common.errors import Fault, InputError
+from common.errors import InputError
 from common.files import user_path, writing
 from common.mesh.cards import CARDS
 from common.planning.description import describe_nearest
 from common.planning.plan import make_plan
 from common.planning.timing import DEFAULT_MFU
 from common.plugins import load_plugins
-from common.runs.tables import TASKS, read_results
 from common.tools.cli.export import TYPES, export_newest
+from common.tools.cli.report import AXES, USUAL_OUT, write_report
 from twinring._config import on_ranks
-from twinring._process import run_command
-
-Place = str | os.PathLike[str]
-Rows = list[dict[str, float]]
+from twinring._process import Place, as_flags, as_word, run_command
 
 
-@dataclass(frozen=True)
-class Evaluation:
-    out: Path  # holds the tables and plots
-    loss: float | None  # None without validation data
-    by_position: Rows  # first, last, loss
-    passkey: Rows  # length, depth, accuracy, answer_loss
-    tasks: list[dict[str, Any]] = field(default_factory=list)  # task, length, score, low, high, trials
-
-
-def evaluate(
-    source: Place,
-    overrides: Mapping[str, Any] | None = None,
-    backend: str | None = None,
+def prepare(
+    inputs: Place | Sequence[Place],
+    out: Place,
+    tokenizer: Place,
     *,
-    out: Place | None = None,
-    windows: int | None = None,
-    passkey: bool = False,
-    lengths: Sequence[int] | None = None,
-    depths: Sequence[float] | None = None,
-    trials: int | None = None,
-    tokenizer: Place | None = None,
-    quiet: bool = False,
-    tasks: Sequence[str] | str | None = None,
-    haystack: Place | None = None,
     chat: bool = False,
-    allow_changed_plugins: bool = False,
-) -> Evaluation:
-    """Scores a run, a checkpoint or a Hugging Face model. The keywords are the flags of `twinring evaluate`."""
-    settings = parse_settings(dict(overrides or {}))
-    options = {"out": out, "windows": windows, "trials": trials, "tokenizer": tokenizer, "haystack": haystack}
-    lists = {"lengths": lengths, "depths": depths, "tasks": [tasks] if isinstance(tasks, str) else tasks}
-    given = {name: value for name, value in options.items() if value is not None}
-    given |= {name: ",".join(map(str, values)) for name, values in lists.items() if values is not None}
-    arguments = [f"--{name}={show(value)}" for name, value in (settings | given).items()]
-    arguments += ["--passkey"] * passkey + ["--chat"] * chat + ["--allow_changed_plugins"] * allow_changed_plugins
-    with writing("the evaluation's temporary files or output"):
-        told = run_command(f"{backend_named(backend)}_impl.evaluate", [os.fspath(source), *arguments], None, quiet)
-    if "out" not in told:
-        raise Fault("the evaluation has ended, but could not write its folder's name under TMPDIR; free some space")
-    folder = Path(told["out"])
-    losses, by_position, cells = (_numbers(folder / f"{name}.csv") for name in ("eval", "loss_by_position", "passkey"))
-    scores = [
-        {name: value if name == "task" else json.loads(value) for name, value in row.items()}
-        for row in read_results(folder / TASKS)
+    chat_template: Place | None = None,
+    text_field: str | None = None,
+    bos: str | int | None = None,
+    eod: str | int | None = None,
+    literal_specials: bool = False,
+    val_fraction: float | None = None,
+    skip_bad: bool = False,
+    overwrite: bool = False,
+    workers: int | None = None,
+    format: Literal["auto", "json", "text"] | None = None,
+    encoding: str | None = None,
+    split: Literal["file", "paragraph", "line"] | None = None,
+    separator: str | None = None,
+    max_record_mb: int | None = None,
+    quiet: bool = False,
+) -> Path:
+    """Tokenizes files into shards, and returns their prefix. The keywords are the flags of `twinring prepare`."""
+    reading = as_flags(text_field=text_field, format=format, encoding=encoding, max_record_mb=max_record_mb)
+    documents = as_flags(split=split, separator=separator, bos=bos, eod=eod, literal_specials=literal_specials)
+    chats = as_flags(chat=chat, chat_template=chat_template)
+    job = as_flags(val_fraction=val_fraction, skip_bad=skip_bad, overwrite=overwrite, workers=workers)
+    arguments = [
+        *map(as_word, _listed(inputs)),
+        *as_flags(out=out, tokenizer=tokenizer),
+        *reading,
+        *documents,
+        *chats,
+        *job,
     ]
-    return Evaluation(folder, losses[0]["val_loss"] if losses else None, by_position, cells, scores)
+    with writing("the preparation's temporary files"):
+        return Path(run_command("twinring", ["prepare", *arguments], "out", quiet))
 
 
 def export(
@@ -136,5 +122,14 @@ def plan(
     return [Option(one.changes(config), one.memory.total / 1e9, one.tokens_per_s) for one in found.ranked]
 
 
-def _numbers(table: Path) -> Rows:
-    return [{name: float(value) for name, value in row.items() if value} for row in read_results(table)]
+def report(runs: Place | Sequence[Place], out: Place = USUAL_OUT, *, x: Literal["step", "tokens"] = "step") -> Path:
+    """Charts runs, folders of runs or evaluations into the folder `out`, and returns its HTML page."""
+    if x not in AXES:
+        raise InputError(f"x={x!r} is unknown; use {' or '.join(AXES)}")
+    if not (folders := [user_path(os.fspath(run)) for run in _listed(runs)]):
+        raise InputError("there is no run to report on; give a run folder")
+    return write_report(folders, user_path(os.fspath(out)), x)[0]
+
+
+def _listed(places: Place | Sequence[Place]) -> list[Place]:
+    return [places] if isinstance(places, str | os.PathLike) else list(places)

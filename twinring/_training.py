@@ -35,7 +35,6 @@ def train(config: Config, backend: str | None = None, on_step: OnRow | None = No
         file = Path(folder, "config.toml")
         write_outputs({file: as_toml(settings)})
         unset = [f"--{name}=auto" for name, value in settings.items() if value is None]  # TOML has no word for that
-        told = run_command(module, [f"--config={file}", *unset], on_step, quiet)
-    run_dir = Path(told["run_dir"])
+        run_dir = Path(run_command(module, [f"--config={file}", *unset], "run_dir", quiet, on_step))
     status = read_status(run_dir)
     return Result(run_dir, status["step"], status["state"])

@@ -71,7 +71,7 @@ class Inference:
         return [found[number] for number in range(len(prompts))]
 
     def _passes(self, lengths: Sequence[int], room: int = 0) -> Iterator[tuple[list[int], int]]:
-        """The texts of each pass by number, and its length. Copies fill it up. The longest come first, and fail first."""
+        """Each pass's texts by number, filled up with copies, and its length. What will not fit fails first."""
         dp = self._layout.dp
         longest_first = sorted(range(len(lengths)), key=lambda number: -lengths[number])
         for length, alike in groupby(longest_first, lambda number: self._padded(lengths[number])):

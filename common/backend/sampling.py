@@ -8,6 +8,10 @@ import numpy as np
 from common.errors import Fault
 
 
+class NotFinite(Fault):
+    pass
+
+
 @dataclass(frozen=True)
 class Sampler:
     generator: np.random.Generator
@@ -25,7 +29,9 @@ class Sampler:
         """Temperature, then top-k, then top-p, which is the order in `transformers`."""
         logits = logits[: self.vocab_size].astype(np.float64)
         if not np.isfinite(logits.max()):  # a plugin may rule out some tokens with -inf
-            raise Fault("the model's logits are not finite; its weights have diverged, so try an earlier checkpoint")
+            raise NotFinite(
+                "the model's logits are not finite; its weights have diverged, so try an earlier checkpoint"
+            )
         logits[[token for token in self.banned if 0 <= token < len(logits)]] = -np.inf
         if not self.temperature:
             return (np.arange(len(logits)) == logits.argmax()).astype(np.float64)

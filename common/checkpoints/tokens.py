@@ -113,6 +113,11 @@ def end_tokens(
     return list(dict.fromkeys([*ends, *as_ids(chat_end)]))
 
 
+def suppressed_tokens(stored: Stored, tokenizer: Tokenizer) -> list[int]:
+    """Those that decoding never chooses."""
+    return as_ids(special_tokens(stored, tokenizer)[1].get("suppress_tokens"))
+
+
 def special_tokens(
     stored: Stored | None, tokenizer: Tokenizer | None, corpus: Corpus | None = None
 ) -> tuple[Json, Json]:

@@ -10,8 +10,10 @@ from common.checkpoints.stored import Stored, open_weights
 from common.checkpoints.tokens import described, require_source_tokenizer, tokenizer_name
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks
+from common.config.build import assemble
 from common.config.checks import check_stretch
 from common.config.keys import Settings
+from common.config.schema import RopeConfig
 from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.model.families import about_the_text_model
@@ -88,6 +90,13 @@ class Trained:
         own = self.stored.manifest.state.longest_context if self.stored.manifest else 0
         stated = about_the_text_model(described(self.stored, "config.json")).get("max_position_embeddings")
         return max(own, stated if isinstance(stated, int) else 0) or None
+
+    def reach(self, rope: RopeConfig) -> int | None:
+        """Its `context`, or the length that this RoPE is stretched to."""
+        if not self.context or rope.scaling == "none":
+            return self.context
+        unstretched = rope.original_context or self.context / assemble(self.stored.settings).rope.factor
+        return max(self.context, round(rope.factor * unstretched))
 
     @property
     def tokenizer_name(self) -> str | None:

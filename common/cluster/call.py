@@ -2,13 +2,14 @@
 
 import fcntl
 import json
+import os
 import signal
 import subprocess
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,60 @@ def noted_signals(*wanted: signal.Signals) -> Iterator[list[int]]:
         yield heard
 
 
+class Call(ExitStack):
+    """A running command, which ends with this context. Without `on_output`, it writes to this process's own streams.
+
+    It has a process group of its own, so it gets each signal once: from here.
+    """
+
+    def __init__(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        on_output: Callable[[str], None] | None = None,
+        stdin: int = subprocess.DEVNULL,
+    ) -> None:
+        super().__init__()
+        folder = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="twinring_")))
+        self._go_on = self.enter_context((folder / GO_ON).open("w"))
+        self._messages = self.enter_context(closing(_Tail(folder / MESSAGES)))
+        self._output = self.enter_context(closing(_Tail(folder / "output")))
+        self._on_output = on_output
+        self._signals_sent = 0
+        self.told: dict[str, Any] = {}  # the last message of each kind
+        fcntl.flock(self._go_on, fcntl.LOCK_EX)
+        stream = self.enter_context((folder / "output").open("a")) if on_output else None
+        variables = {**environment, CALLER: str(folder)}
+        self.process = subprocess.Popen(
+            command, env=variables, stdin=stdin, stdout=stream, stderr=stream, process_group=0
+        )
+        self.callback(self._kill)
+
+    def follow(self, heard: Sequence[int] = (), on_row: OnRow | None = None, until: str | None = None) -> None:
+        """To its end, or until it has told that kind of message. It gets the signals as they come into `heard`.
+
+        If `on_row` returns True, it is asked to stop.
+        """
+        has_ended = False
+        while not has_ended and until not in self.told:
+            time.sleep(_POLL_S)
+            has_ended = self.process.poll() is not None
+            if self._on_output and (text := self._output.new_lines()):
+                self._on_output(text)
+            for kind, value in _messages_in(self._messages.new_lines()):
+                self.told[kind] = value
+                if kind == "row" and on_row and _is_true(on_row(value)):
+                    fcntl.flock(self._go_on, fcntl.LOCK_UN)
+            for number in heard[self._signals_sent :]:
+                self.process.send_signal(number)
+                self._signals_sent += 1
+
+    def _kill(self) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+
 def call(
     command: Sequence[str],
     environment: Mapping[str, str],
@@ -37,52 +92,15 @@ def call(
     on_row: OnRow | None = None,
     on_output: Callable[[str], None] | None = None,
 ) -> tuple[int, dict[str, Any]]:
-    """The exit status, and the last message of each kind. Whatever ends this call early, a run first saves.
-
-    The command has a process group of its own, so it gets each signal once: from here, as they come into `heard`.
-    If `on_row` returns True, it is asked to stop. Without `on_output`, it writes to this process's own streams.
-    """
-    told: dict[str, Any] = {}
-    signals_sent = 0
-
-    def follow(on_row: OnRow | None) -> None:
-        nonlocal signals_sent
-        has_ended = False
-        while not has_ended:
-            time.sleep(_POLL_S)
-            has_ended = process.poll() is not None
-            if on_output and (text := output.new_lines()):
-                on_output(text)
-            for kind, value in _messages_in(messages.new_lines()):
-                told[kind] = value
-                if kind == "row" and on_row and _is_true(on_row(value)):
-                    fcntl.flock(go_on, fcntl.LOCK_UN)
-            for number in heard[signals_sent:]:
-                process.send_signal(number)
-                signals_sent += 1
-
-    with (
-        tempfile.TemporaryDirectory(prefix="twinring_") as folder,
-        Path(folder, GO_ON).open("w") as go_on,
-        closing(_Tail(Path(folder, MESSAGES))) as messages,
-        closing(_Tail(Path(folder, "output"))) as output,
-        Path(folder, "output").open("a") as output_file,
-    ):
-        fcntl.flock(go_on, fcntl.LOCK_EX)
-        stream, variables = output_file if on_output else None, {**environment, CALLER: folder}
-        process = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=stream, stderr=stream, process_group=0
-        )
+    """The exit status, and the last message of each kind. Whatever ends this call early, a run first saves."""
+    with Call(command, environment, on_output) as running:
         try:
-            follow(on_row)
+            running.follow(heard, on_row)
         except BaseException:
-            process.terminate()
-            follow(None)
+            running.process.terminate()
+            running.follow(heard)
             raise
-        finally:
-            process.kill()  # its ranks follow it
-            process.wait()
-    return process.returncode, told
+    return running.process.returncode, running.told
 
 
 class _Tail:

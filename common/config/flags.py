@@ -22,7 +22,9 @@ _ONE_INPUT = (
     "lora.init_from",
     "distill.teacher",
     "eval.haystack",
+    "eval.prompts",
     "haystack",
+    "prompts",
     "text_field",
 )
 _LISTS_OF_TOOLS = ("tasks", "lengths", "depths")

@@ -341,7 +341,10 @@ class EvalConfig:
     task_lengths: tuple[int, ...] = key((), "their lengths, up to data.seq_len; none: that one", at_least=1)
     task_trials: int = key(8, "questions for each task and length", at_least=1, at_most=10_000)
     haystack: str | None = key(None, "a text file to hide needles in")
-    chat: bool = key(False, "put the tasks through the chat template")
+    chat: bool = key(False, "put the tasks, and plain prompts, through the chat template")
+    prompts: str | None = key(None, "a file of prompts or conversations, which the model answers at each validation")
+    new_tokens: int = key(128, "the most tokens of such an answer", at_least=1)
+    temperature: float = key(0.0, "at which the answers are sampled; 0: greedy", at_least=0)
 
 
 @dataclass(frozen=True)

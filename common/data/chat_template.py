@@ -58,15 +58,30 @@ class ChatTemplate:
         self._templates = {key: Template(sources[key], name, now) for key in ("default", "tool_use") if key in sources}
         self._setting = lru_cache(64)(self._new_setting)
 
-    def render(self, messages: Sequence[Message], prompts: bool = False) -> str:
+    @classmethod
+    def of_model(cls, tokenizer: Tokenizer, now: datetime | None = None) -> "ChatTemplate":
+        """To prompt a stored model with."""
+        if not tokenizer.chat_template:
+            raise InputError("the model's tokenizer has no chat template; ask in plain text, or give another tokenizer")
+        return cls(tokenizer, "the model's tokenizer", now)
+
+    def render(
+        self,
+        messages: Sequence[Message],
+        prompts: bool = False,
+        tools: Any = None,
+        options: dict[str, Any] | None = None,
+    ) -> str:
         """With `prompts`, the text ends where the model's next answer begins. Answers may be dropped, nothing else."""
-        setting = self._setting("{}", False)
-        messages = setting.dialect.messages(messages)
+        options = options or {}
+        setting = self._setting(json.dumps(options), bool(tools))
+        _require_read(setting.tracer.template, options | {"tools": tools})
+        messages, tools = setting.dialect.messages(messages), setting.dialect.tools(tools)
         with suppress(Untraceable):
-            trace = setting.tracer.trace(messages, None, prompts, answers=False)
-            require_whole(trace, messages)
+            trace = setting.tracer.trace(messages, tools, prompts, answers=False)
+            require_whole(trace, messages, tools, options.get("documents"))
             return trace.text
-        return setting.tracer.render(messages, None, prompts)
+        return setting.tracer.render(messages, tools, prompts)
 
     def answers(
         self, messages: Sequence[Message], tools: Any = None, options: dict[str, Any] | None = None

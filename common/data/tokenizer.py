@@ -99,9 +99,14 @@ class Tokenizer:
             ends.append(len(ids))
         return np.frombuffer(ids, np.uint32), np.diff(np.array(ends, np.int64), prepend=0)
 
-    def decode(self, ids: Iterable[int]) -> str:
-        """Special tokens are spelled out; ids past the vocabulary are left out."""
-        return self._backend.decode([int(i) for i in ids if 0 <= i < self.vocab_size], skip_special_tokens=False)
+    def with_bos(self, ids: list[int]) -> list[int]:
+        """After its begin token, if it uses one and they do not begin with it."""
+        return ids if self.bos_id is None or ids[:1] == [self.bos_id] else [self.bos_id, *ids]
+
+    def decode(self, ids: Iterable[int], specials: bool = True) -> str:
+        """With `specials`, special tokens are spelled out. Ids past the vocabulary are left out."""
+        known = [int(i) for i in ids if 0 <= i < self.vocab_size]
+        return self._backend.decode(known, skip_special_tokens=not specials)
 
     def token_id(self, token: str) -> int | None:
         return self._backend.token_to_id(token)

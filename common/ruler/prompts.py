@@ -85,8 +85,8 @@ class Prompts:
         random = np.random.default_rng((self.seed, zlib.crc32(trial.task.encode()), trial.length, trial.number))
         question = TASKS[trial.task].ask(random, size, self.haystack)
         if not self.chat:
-            begin = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
-            return Prompt(begin + self.tokenizer.encode(f"{question.text} {question.answer_start}"), question.answers)
+            ids = self.tokenizer.encode(f"{question.text} {question.answer_start}")
+            return Prompt(self.tokenizer.with_bos(ids), question.answers)
         try:
             turn = self.template.render([{"role": "user", "content": question.text}], prompts=True)
         except Unrenderable as error:
@@ -95,9 +95,7 @@ class Prompts:
 
     @cached_property
     def template(self) -> ChatTemplate:
-        if not getattr(self.tokenizer, "chat_template", None):
-            raise InputError("the tokenizer has no chat template; evaluate without one, or give another tokenizer")
-        return ChatTemplate(self.tokenizer, "the model's tokenizer", now=_TEMPLATES_DAY)
+        return ChatTemplate.of_model(self.tokenizer, _TEMPLATES_DAY)
 
 
 def chosen_tasks(names: Sequence[str], has_haystack: bool, key: str, haystack_key: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
 
 from common.cluster.entry import run_as_rank, told_by_first_rank
 from common.cluster.job import find_job
@@ -18,6 +19,12 @@ from common.training.console import Console
 from common.training.start.origin import Origin
 from common.training.start.planned import handed_down, handing_down, plan_here, plan_in_job
 from common.training.start.resolve import config_for_job, fit_to_job, share_of_node
+
+
+def at_any_length(config: Config) -> Config:
+    """For a tool that pads each text as the mesh needs, so that `data.seq_len` must not refuse a mesh."""
+    length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.cp * config.parallel.tp)
+    return replace(config, data=replace(config.data, seq_len=length, document_mask=False, pairs=False))
 
 
 def on_every_rank(

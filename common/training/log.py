@@ -10,6 +10,7 @@ from typing import Any
 from common.caller import tell_caller
 from common.runs.data_order import DataOrder
 from common.runs.run_folder import RunFolder
+from common.runs.samples import Sample, drop_samples, read_samples, sample_files, write_samples
 from common.runs.tables import EVAL, LAYERS, METRICS, POSITIONS, TABLES, TASKS, Table, read_rows
 from common.step.backend import StepResult
 from common.training.console import Console
@@ -71,6 +72,14 @@ class Log:
             f"tasks after {count_of(step, 'step')}: " + ", ".join(f"{name} {x:.0%}" for name, x in scores.items())
         )
 
+    def samples(self, step: int, samples: list[Sample]) -> None:
+        self._trackers.write_samples(step, samples)
+        if self._folder:
+            with self.writing():
+                self.console.say(
+                    f"samples after {count_of(step, 'step')}: {write_samples(self._folder.path, step, samples)}"
+                )
+
     def event(self, kind: str, step: int, text: str) -> None:
         self.console.say(text)
         self._record(kind, step, text)
@@ -98,6 +107,8 @@ class Log:
                 if keep_as:
                     table.copy_from(first, f"{keep_as}_{name}")
                 table.drop_from(first)
+            if self._folder:
+                drop_samples(self._folder.path, step + 1, keep_as)
         if self._folder and self._trackers:
             self._trackers.rewind(step)
             # A tracker forgets all of `step`, but the validation made after that many updates still stands.
@@ -105,6 +116,8 @@ class Log:
                 if int(row["step"]) == step:
                     spans = [span for span in read_rows(self._folder.path / POSITIONS) if span["step"] == row["step"]]
                     self._track_validation(step, row, spans)
+            if path := sample_files(self._folder.path).get(step):
+                self._trackers.write_samples(step, read_samples(path))
 
     def _append(self, name: str, rows: list[Row], replacing: int | None = None) -> None:
         if table := self._tables.get(name):

@@ -15,6 +15,7 @@ from common.mesh.cards import peak_tflops
 from common.planning.advice import advice_on_memory
 from common.runs.data_order import DATA_ORDER
 from common.runs.run_folder import RunFolder
+from common.runs.samples import drop_samples
 from common.runs.tables import TABLES, last_row
 from common.step import loop
 from common.step.backend import Backend, Engine, Setup
@@ -181,6 +182,7 @@ def _tidy_folder(run: Run, folder: RunFolder) -> list[str]:
         for table in (run.path / name for name in TABLES):
             if table.exists() and (last_row(table) or "state" not in folder.status):
                 warnings.append(f"no checkpoint to go on from; kept {set_aside(table, f'earlier_{table.name}')}")
+        drop_samples(run.path, 0, keep_as="earlier")
         (run.path / DATA_ORDER).unlink(missing_ok=True)
     folder.write_config(run.config)
     return warnings

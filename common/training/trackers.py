@@ -2,10 +2,11 @@
 
 import importlib
 import shlex
+import textwrap
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent import futures
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -13,8 +14,10 @@ from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from common.config.schema import Config
+from common.errors import printable
 from common.process import in_background
 from common.runs.run_folder import recorded_settings
+from common.runs.samples import Sample
 
 OPEN_WITHIN_S = 30
 WRITE_WITHIN_S = 5
@@ -28,6 +31,8 @@ Warn = Callable[[str], None]
 
 class Tracker(Protocol):
     def write(self, step: int, values: dict[str, float]) -> None: ...
+
+    def write_samples(self, step: int, samples: Sequence[Sample]) -> None: ...
 
     def rewind(self, step: int) -> None:
         """The run starts, or goes on, at `step`: what was written from there on is void."""
@@ -46,6 +51,18 @@ class TensorBoard:
     def write(self, step: int, values: dict[str, float]) -> None:
         summary = {"value": [{"tag": tag, "simple_value": value} for tag, value in values.items()]}
         self._writer.add_event(self._event(wall_time=time.time(), step=step, summary=summary))
+
+    def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        """It reads a text as Markdown, in which only an indented block stays as it is."""
+        values = []
+        for number, sample in enumerate(samples, start=1):
+            blocks = (textwrap.indent(printable(text), "    ") for text in (sample.prompt, sample.answer))
+            page = "**prompt**\n\n{}\n\n**answer**\n\n{}".format(*blocks)
+            text = {"dtype": "DT_STRING", "string_val": [page.encode()]}
+            values.append(
+                {"tag": f"samples/{number}", "tensor": text, "metadata": {"plugin_data": {"plugin_name": "text"}}}
+            )
+        self._writer.add_event(self._event(wall_time=time.time(), step=step, summary={"value": values}))
 
     def rewind(self, step: int) -> None:
         self._writer.add_event(self._event(wall_time=time.time(), step=step, session_log={"status": "START"}))
@@ -80,6 +97,12 @@ class WeightsAndBiases:
 
     def write(self, step: int, values: dict[str, float]) -> None:
         _within(WRITE_WITHIN_S, partial(self._run.log, {"step": step, **values}))  # it blocks if its service has frozen
+
+    def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        import wandb
+
+        table = wandb.Table(["step", *Sample._fields], [[step, *sample] for sample in samples])
+        _within(UPLOAD_WITHIN_S, partial(self._run.log, {"step": step, "samples": table}))
 
     def rewind(self, step: int) -> None:
         """Its history only grows."""
@@ -122,6 +145,9 @@ class Trackers:
     def write(self, step: int, group: str, row: Mapping[str, Any]) -> None:
         values = {f"{group}/{name}": float(x) for name, x in row.items() if name != "step" and x not in (None, "")}
         self._on_each(lambda tracker: tracker.write(step, values))
+
+    def write_samples(self, step: int, samples: Sequence[Sample]) -> None:
+        self._on_each(lambda tracker: tracker.write_samples(step, samples))
 
     def rewind(self, step: int) -> None:
         self._on_each(lambda tracker: tracker.rewind(step))

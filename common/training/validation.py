@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from common.backend.inference import Inference
+from common.backend.sampling import NotFinite
 from common.checkpoints.state import RunState
 from common.cluster.peers import AgreedError
 from common.config.schema import Config
@@ -41,6 +43,14 @@ class Validation(Callback[RunState]):
             self._log.tasks(state.step, run.tasks.score(self._backend, run.rows_at_once, self._note_progress))
         if run.start.corpus.val:
             self._score_loss(state)
+        if run.prompts:
+            self._note_progress()
+            tokens_at_once = run.config.train.micro_batch_size * run.config.data.seq_len
+            inference = Inference(self._backend, run.layout, run.peers, tokens_at_once)
+            try:
+                self._log.samples(state.step, run.prompts.answer(inference, self._note_progress))
+            except NotFinite:  # the guards decide what becomes of the run
+                self._log.warn(f"no samples at step {state.step}: the model's logits are not finite")
 
     def _score_loss(self, state: RunState) -> None:
         run, config, corpus = self._run, self._run.config, self._run.start.corpus

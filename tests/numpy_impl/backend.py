@@ -41,6 +41,9 @@ class NumpyBackend:
         _, log_odds, losses = self._forward(batch)
         return Scores(losses if batch.counted is None else losses * batch.counted, log_odds.argmax(axis=-1))
 
+    def scorer(self, rows, length):
+        return self.score
+
     def train_step(self, batch, lr):
         self._progress.enter("forward")
         weights, optim = self._state["weights"], self._config.optim

@@ -6,6 +6,7 @@ import re
 from dataclasses import fields
 from pathlib import Path
 
+from common.caller import tell_caller
 from common.cluster.cores import granted_cores
 from common.config.flags import ToolParser
 from common.data.prepare.job import Preparation, prepare
@@ -21,7 +22,9 @@ _SPECIAL_HELP = "auto (the tokenizer's own convention), none, a token's text or 
 def run(arguments: list[str]) -> None:
     # A worker is one core's work; the libraries' own thread pools would crowd the others out.
     os.environ.update(TOKENIZERS_PARALLELISM="false", OPENBLAS_NUM_THREADS="1")
-    prepare(parse(arguments))
+    request = parse(arguments)
+    prepare(request)
+    tell_caller("out", str(request.out.absolute()))
 
 
 def parse(arguments: list[str]) -> Preparation:

@@ -1,5 +1,6 @@
 """Chart one run, or several overlaid, as one self-contained HTML page and as PNGs. A run may be in progress."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from common.config.flags import ToolParser
@@ -12,16 +13,25 @@ from common.tools.report.records import read_records
 from common.wording import count_of
 
 PAGE = "report.html"
+USUAL_OUT = RESULTS / "report"
+AXES = ("step", "tokens")
 
 
 def run(arguments: list[str]) -> None:
     parser = ToolParser("twinring report", __doc__)
     parser.flag("runs", Path, help="a run, a folder of runs, or the output of evaluate", nargs="+", metavar="RUN")
-    parser.flag("--out", Path, RESULTS / "report", "a folder")
-    parser.flag("--x", ("step", "tokens"), "step", "the horizontal axis")
+    parser.flag("--out", Path, USUAL_OUT, "a folder")
+    parser.flag("--x", AXES, "step", "the horizontal axis")
     options = parser.options(arguments)
-    records, out = read_records(options.runs), options.out
-    charts = list(draw_charts(records, options.x))
+    page, charts = write_report(options.runs, options.out, options.x)
+    beside = f", and {count_of(charts, 'PNG file')} beside it" if charts else "; there is nothing to chart yet"
+    print(printable(f"wrote {page}{beside}"))
+
+
+def write_report(runs: Sequence[Path], out: Path, axis: str) -> tuple[Path, int]:
+    """Returns the page, and the number of its charts."""
+    records = read_records(runs)
+    charts = list(draw_charts(records, axis))
     pictures = {out / f"{chart.name}.png": chart.png for chart in charts}
     with writing(f"in --out={out}"):
         out.mkdir(parents=True, exist_ok=True)
@@ -29,8 +39,7 @@ def run(arguments: list[str]) -> None:
         write_outputs({out / PAGE: render_page(records, charts), **pictures})
         for path in earlier - pictures.keys():
             path.unlink(missing_ok=True)
-    beside = f", and {count_of(len(charts), 'PNG file')} beside it" if charts else "; there is nothing to chart yet"
-    print(printable(f"wrote {out / PAGE}{beside}"))
+    return out / PAGE, len(charts)
 
 
 def _earlier_charts(out: Path, charts: list[str]) -> set[Path]:

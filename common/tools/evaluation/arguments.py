@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.checkpoints.tokens import bind_tokenizer, end_tokens
-from common.checkpoints.trained import CHANGED_PLUGINS_HELP, SOURCE_HELP, TOKENIZER_HELP, Trained
-from common.config.build import assemble
+from common.checkpoints.trained import Trained
 from common.config.flags import ToolParser
-from common.config.keys import Settings
-from common.config.schema import Config, DataConfig
-from common.config.sources import overlay
+from common.config.schema import Config
+from common.data.chat_template import ChatTemplate
 from common.data.corpus import open_validation
 from common.data.sources import Corpus
 from common.data.validation import window_budget
@@ -19,55 +17,23 @@ from common.errors import InputError
 from common.plugins import plugin_name
 from common.ruler.prompts import Prompts, chosen_tasks, read_haystack, trials_of
 from common.ruler.tasks import TASKS
+from common.tools.evaluation.harness import HarnessTasks, split_names
 from common.tools.evaluation.passkey import Passkeys, draw_keys, shortest_prompt
+from common.tools.evaluation.stored_model import (
+    KEYS_THAT_APPLY,
+    add_model_flags,
+    longest_text,
+    open_model,
+    without_steps,
+)
 from common.tools.evaluation.tasks import Tasks
-from common.training.start.defaults import following_the_data
+from common.tools.harness.requests import Subject
+from common.tools.standalone import at_any_length
 
-PRECISION_KEYS = ("precision.compute", "precision.bf16_layers", "precision.fp8_layers")
-TEXT_KEYS = (
-    "data.val",
-    "data.bin_dtype",
-    "data.seq_len",
-    "data.document_mask",
-    "data.eod_id",
-    "data.boundaries",
-    "data.packing",
-    "data.too_long",
-)
-KEYS_THAT_APPLY = (
-    "run.device",
-    "run.seed",
-    "run.plugins",
-    "rope.",
-    *TEXT_KEYS,
-    "checkpoint.base",
-    "data.allow_other_tokenizer",
-    "data.share_prompts",
-    "train.micro_batch_size",
-    "parallel.dp",
-    "parallel.cp",
-    "parallel.tp",
-    "parallel.pp",
-    "parallel.ep",
-    "parallel.all_to_all_size",
-    "parallel.load_balance",
-    "parallel.shard",
-    *PRECISION_KEYS,
-    "speed.attention",
-    "speed.deterministic",
-    "speed.compile",
-    "speed.mlp_chunk_tokens",
-    "speed.loss_chunk_tokens",
-    "eval.batches",
-    "eval.tokens",
-    "eval.position_bins",
-    "watchdog.timeout_s",
-)
-_FROM_THE_RUN = ("data.", "eval.", "train.global_batch_tokens", *PRECISION_KEYS)
 _USUAL_TRIALS = 50
-_BUDGETS = ("eval.batches", "eval.tokens")
-_ABOUT = """Score a stored model: loss and loss by position on data.val, long-context tasks, and passkey retrieval.
-A checkpoint brings its own data, length, RoPE and precision; flags override them."""
+_ABOUT = """Score a stored model: loss and loss by position on data.val, long-context tasks, passkey
+retrieval, and the tasks of lm-evaluation-harness. A checkpoint brings its own data, length,
+RoPE and precision; flags override them."""
 
 
 @dataclass(frozen=True)
@@ -78,13 +44,14 @@ class Evaluation:
     windows: int
     passkeys: Passkeys | None
     tasks: Tasks | None
+    harness: HarnessTasks | None
     out: Path | None
 
 
 def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
     options, asked = _parser(program).parse(arguments)
-    trained = Trained.open(options.source, asked.get("checkpoint.base"), options.allow_changed_plugins)
-    config = assemble(overlay(_inherited(trained, asked, options.lengths), trained.settings(asked)))
+    trained, config = open_model(options, asked, options.lengths)
+    own_names, harness_names = split_names(options.tasks or "")
     is_sized = options.lengths is not None or options.trials is not None
     wants_passkeys = options.passkey or options.depths is not None or (is_sized and not options.tasks)
     has_data = config.data.val or config.data.val_fraction
@@ -94,26 +61,26 @@ def parse_evaluation(program: str, arguments: Sequence[str]) -> Evaluation:
         _require_loss_plugins(trained, config.run.plugins)
     corpus = _open_data(trained, config) if has_data else None
     passkeys = _passkeys(trained, config, options) if wants_passkeys else None
-    tasks = _tasks(trained, config, options) if options.tasks else None
-    if not (corpus or passkeys or tasks):
+    tasks = _tasks(trained, config, options, own_names) if own_names else None
+    harness = _harness(trained, config, options, harness_names, longest_text(trained, config, asked))
+    if not (corpus or passkeys or tasks or harness):
         raise InputError(f"there is nothing to score {options.source} on; give --data.val=SHARDS, --tasks or --passkey")
-    if not tasks and (options.chat or options.haystack):
+    if not tasks and (options.haystack or (options.chat and not harness)):
         raise InputError("--chat and --haystack apply to --tasks; add --tasks=all")
-    if not (corpus or passkeys):  # the tasks pad each length as the mesh needs
-        length = config.data.seq_len + -config.data.seq_len % (2 * config.parallel.cp * config.parallel.tp)
-        config = replace(config, data=replace(config.data, seq_len=length, document_mask=False, pairs=False))
+    if options.trials and not (tasks or passkeys):
+        raise InputError("--trials does not apply to the tasks of lm-evaluation-harness; give --limit")
+    if not (corpus or passkeys):
+        config = at_any_length(config)
     windows = options.windows or window_budget(config)
-    # No step is taken, so no mesh is refused for the size of one.
-    config = replace(config, train=replace(config.train, global_batch_tokens=0))
-    return Evaluation(trained, config, corpus, windows, passkeys, tasks, options.out)
+    return Evaluation(trained, without_steps(config), corpus, windows, passkeys, tasks, harness, options.out)
 
 
 def _parser(program: str) -> ToolParser:
     parser = ToolParser(program, _ABOUT, KEYS_THAT_APPLY)
-    parser.flag("source", help=SOURCE_HELP, metavar="SOURCE")
+    add_model_flags(parser)
     parser.flag("--out", Path, help="a new folder, or one to add to; by default under results/evaluate")
     parser.flag("--windows", int, help="of data.val; by default, as in training", at_least=1)
-    parser.flag("--tasks", help=f"all, or some of {','.join(TASKS)}. The same command goes on where it stopped")
+    parser.flag("--tasks", help=f"all, or some of {','.join(TASKS)}; or tasks of lm-evaluation-harness")
     parser.flag("--haystack", help="a text file to hide needles in, which five of the tasks need", metavar="FILE")
     parser.flag("--chat", bool, help="put the tasks through the chat template")
     parser.flag("--passkey", bool, help="test retrieval; without --tasks, each of the next three implies it")
@@ -121,28 +88,12 @@ def _parser(program: str) -> ToolParser:
     parser.flag("--depths", float, help="0,0.25,0.5,0.75,1", is_list=True, at_least=0, at_most=1)
     trials = f"for each task and length ({_USUAL_TRIALS}); passkeys for each length and depth (4)"
     parser.flag("--trials", int, help=trials, at_least=1, at_most=10_000)
-    parser.flag("--tokenizer", help=TOKENIZER_HELP)
-    parser.flag("--allow_changed_plugins", bool, help=CHANGED_PLUGINS_HELP)
+    parser.flag(
+        "--num_fewshot", int, help="examples before a question of the harness; by default the task's", at_least=0
+    )
+    parser.flag("--limit", int, help="documents of each of the harness's tasks; by default all", at_least=1)
+    parser.flag("--include_path", Path, help="a folder with tasks of your own for the harness", metavar="FOLDER")
     return parser
-
-
-def _inherited(trained: Trained, asked: Settings, lengths: Sequence[int] | None) -> Settings:
-    manifest = trained.stored.manifest
-    settings = {"data.seq_len": min(DataConfig.seq_len, trained.context or DataConfig.seq_len)}
-    if manifest:
-        settings |= {name: value for name, value in manifest.config.items() if name.startswith(_FROM_THE_RUN)}
-        settings.pop("data.allow_other_tokenizer", None)
-    if asked.keys() & set(_BUDGETS):  # either replaces both of the run's
-        settings = {name: value for name, value in settings.items() if name not in _BUDGETS}
-    if "data.val" in asked:
-        settings["data.val_fraction"] = 0
-        settings |= following_the_data(asked["data.val"], overlay(settings, trained.stored.settings, asked))
-    elif "data.val_fraction" in asked:
-        if not manifest:
-            raise InputError("data.val_fraction cuts from a run's training data, and this is no run; give --data.val")
-        del settings["data.val"]
-    settings["data.seq_len"] = max([settings["data.seq_len"], *(lengths or ())])
-    return settings
 
 
 def _require_loss_plugins(trained: Trained, given: Sequence[str]) -> None:
@@ -179,11 +130,27 @@ def _passkeys(trained: Trained, config: Config, options: argparse.Namespace) -> 
     return Passkeys(tokenizer, lengths, depths, keys)
 
 
-def _tasks(trained: Trained, config: Config, options: argparse.Namespace) -> Tasks:
-    names = chosen_tasks([options.tasks], options.haystack is not None, "--tasks", "--haystack")
+def _tasks(trained: Trained, config: Config, options: argparse.Namespace, given: list[str]) -> Tasks:
+    names = chosen_tasks(given, options.haystack is not None, "--tasks", "--haystack")
     tokenizer = trained.tokenizer(options.tokenizer)
     prompts = Prompts(tokenizer, config.run.seed, read_haystack(options.haystack), options.chat)
     lengths = sorted(set(options.lengths or [config.data.seq_len]))
     prompts.check(names, lengths[0], config.model.vocab_size)
     ends = end_tokens(trained.stored, tokenizer, prompts.template.turn_end_id if options.chat else None)
     return Tasks(prompts, trials_of(names, lengths, options.trials or _USUAL_TRIALS), ends)
+
+
+def _harness(
+    trained: Trained, config: Config, options: argparse.Namespace, names: list[str], max_length: int
+) -> HarnessTasks | None:
+    flags = options.num_fewshot, options.limit, options.include_path
+    if not names:
+        if any(flag is not None for flag in flags):
+            raise InputError(
+                "--num_fewshot, --limit and --include_path are for lm-evaluation-harness; name its --tasks"
+            )
+        return None
+    subject = Subject.of(trained, config, trained.tokenizer(options.tokenizer), max_length)
+    if options.chat:
+        ChatTemplate.of_model(subject.tokenizer)  # refused now, if there is none
+    return HarnessTasks(names, subject, options.chat, *flags, options.lengths)

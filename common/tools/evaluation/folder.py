@@ -22,11 +22,11 @@ from common.tools.display import results_folder
 Record = dict[str, dict[str, Any]]  # for `model` and each kind of result: what decides it, by name
 Rows = list[dict[str, Any]]
 
-PASSKEY, SAMPLES = "passkey.csv", "samples.jsonl"
+PASSKEY, SAMPLES, HARNESS = "passkey.csv", "samples.jsonl", "harness.csv"
 RECORD = "evaluation.json"
 _OLD_RECORD = "tasks.json"  # of the releases in which only tasks could be added to
-_FILES = {"loss": (EVAL,), "passkey": (PASSKEY,), "tasks": (SAMPLES, TASKS)}
-_RESULTS = {"model": "results", "loss": "a loss", "passkey": "passkeys", "tasks": "answers"}
+_FILES = {"loss": (EVAL,), "passkey": (PASSKEY,), "tasks": (SAMPLES, TASKS), "harness": (HARNESS,)}
+_RESULTS = {"model": "results", "loss": "a loss", "passkey": "passkeys", "tasks": "answers", "harness": "scores"}
 
 
 @contextmanager

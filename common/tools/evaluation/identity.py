@@ -12,8 +12,10 @@ from common.data.validation import windows_by_source
 from common.plugins import loaded_plugins
 from common.ruler.tasks import TASKS
 from common.step.backend import Platform, Setup
-from common.tools.evaluation.arguments import PRECISION_KEYS, TEXT_KEYS, Evaluation
+from common.tools.evaluation.arguments import Evaluation
 from common.tools.evaluation.folder import Record
+from common.tools.evaluation.harness import HarnessTasks
+from common.tools.evaluation.stored_model import PRECISION_KEYS, TEXT_KEYS
 from common.tools.evaluation.tasks import Tasks
 
 
@@ -40,6 +42,8 @@ def record_of(asked: Evaluation, setup: Setup, platform: Platform) -> Record:
         record["passkey"] = {"tokenizer": asked.passkeys.tokenizer.digest} | settings("run.seed") | loss_plugins
     if asked.tasks:
         record["tasks"] = settings("run.seed") | _of_tasks(asked.tasks)
+    if asked.harness:
+        record["harness"] = settings("run.seed") | _of_harness(asked.harness)
     return record
 
 
@@ -61,3 +65,16 @@ def _of_tasks(tasks: Tasks) -> dict[str, Any]:
     if any(TASKS[trial.task].needs_text for trial in tasks.trials):
         record["--haystack"] = hashlib.sha256(prompts.haystack.encode()).hexdigest()
     return record
+
+
+def _of_harness(tasks: HarnessTasks) -> dict[str, Any]:
+    tokenizer = tasks.subject.tokenizer
+    return {
+        "tokenizer": tokenizer.vocabulary_digest,
+        "--chat": tasks.chat,
+        "--num_fewshot": tasks.num_fewshot,
+        "--limit": tasks.limit,
+        "chat template": json_digest(tokenizer.chat_template if tasks.chat else None),
+        "end token": sorted(tasks.subject.ends),
+        "data.seq_len": tasks.subject.max_length,
+    }

@@ -18,12 +18,15 @@ from common.files import write_outputs
 from common.runs.run_folder import CONFIG, STATUS
 from common.runs.tables import EVAL
 from common.step.backend import Engine, Platform, Setup
-from common.tools.evaluation.arguments import KEYS_THAT_APPLY, Evaluation, parse_evaluation
+from common.tools.evaluation.arguments import Evaluation, parse_evaluation
 from common.tools.evaluation.folder import open_folder
+from common.tools.evaluation.harness import Harness, run_harness
 from common.tools.evaluation.identity import record_of
 from common.tools.evaluation.loss import save_loss, score_text
 from common.tools.evaluation.passkey import retrieve, save_passkey
+from common.tools.evaluation.stored_model import KEYS_THAT_APPLY, start_frozen
 from common.tools.evaluation.tasks import run_tasks, save_tasks
+from common.tools.harness.requests import Answerer
 from common.tools.standalone import on_every_rank
 from common.training.console import Console
 from common.training.validation import score_rows
@@ -43,8 +46,9 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
     say = Console(speaks=peers.rank == 0).say
     rows = setup.layout.dp * config.train.micro_batch_size
     step = stored.manifest.step if stored.manifest else 0
+    harness = peers.agree("the harness", lambda: Harness(asked.harness) if asked.harness and not peers.rank else None)
     read = asked.trained.weights(peers)
-    backend = engine.start(replace(setup, config=_for_backend(asked, config, rows)))
+    backend = start_frozen(engine, replace(setup, config=_for_passkeys(asked, config)))
     folder = open_folder(asked.out, record_of(asked, setup, backend.platform), stored, setup.warn)
 
     def save_and_show(save: Callable[..., str], *results: object) -> None:
@@ -64,6 +68,8 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
             save_and_show(save_passkey, list(retrieve(passkeys, rows, config.data.seq_len, score)))
         if asked.tasks:
             save_and_show(save_tasks, run_tasks(backend, peers, asked.tasks, rows, out, say), asked.trained.context)
+        if asked.harness:
+            run_harness(harness, Answerer(backend, setup, asked.harness.subject), peers, out, say)
         status = {"state": "evaluated", "step": step, "backend": engine.name, "parent": str(stored.path.absolute())}
         peers.from_first("the description", lambda: _describe(out, config, status, has_loss=asked.corpus is not None))
         tell_caller("out", str(out.absolute()))
@@ -72,18 +78,10 @@ def _on_rank(engine: Engine, asked: Evaluation, setup: Setup) -> None:
         backend.close()
 
 
-def _for_backend(asked: Evaluation, config: Config, rows: int) -> Config:
-    """A step of one micro-batch, and a kernel that serves documents if passkey prompts will share rows.
-
-    Every weight is frozen, so the backend keeps no master copy, gradient or moment.
-    """
+def _for_passkeys(asked: Evaluation, config: Config) -> Config:
+    """If their prompts will share rows, the kernel must serve documents."""
     packs = asked.passkeys is not None and 2 * min(asked.passkeys.lengths) <= config.data.seq_len
-    return replace(
-        config,
-        model=replace(config.model, freeze=("*",)),
-        train=replace(config.train, global_batch_tokens=rows * config.data.seq_len),
-        data=replace(config.data, document_mask=config.data.document_mask or packs),
-    )
+    return replace(config, data=replace(config.data, document_mask=config.data.document_mask or packs))
 
 
 def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
@@ -92,6 +90,8 @@ def _heading(asked: Evaluation, setup: Setup, platform: Platform) -> str:
     lengths = {trial.length for trial in asked.tasks.trials} if asked.tasks else set()
     if asked.corpus or asked.passkeys:
         lengths.add(config.data.seq_len)
+    if asked.harness:
+        lengths.add(asked.harness.subject.max_length)
     lines = [
         f"model   {asked.trained.stored.path}" + (f", trained up to a length of {context:,}" if context else ""),
         f"length  {' / '.join(f'{length:,}' for length in sorted(lengths))}; RoPE base {rope.theta:g}{stretch}",

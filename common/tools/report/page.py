@@ -19,6 +19,7 @@ from common.training.console import duration
 from common.wording import count_of
 
 _MOST_EVENTS = 200
+_MOST_PROMPTS, _MOST_VALIDATIONS, _MOST_CHARACTERS = 20, 5, 2000
 _HEAD = """<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="generator" content="twinring report">
@@ -38,6 +39,8 @@ figure { display: grid; grid-template-columns: repeat(auto-fill, minmax(min(420p
          align-items: start; margin: 2em 0 0 }
 img { width: 100% }
 img.wide { grid-column: 1 / -1 }
+pre { font: 13px/1.4 ui-monospace, monospace; margin: 0; white-space: pre-wrap; overflow-wrap: anywhere }
+blockquote { margin: 1.5em 0 .5em; padding: .5em .8em; background: #f3f5f8 }
 summary { cursor: pointer; margin-top: 1.2em }
 </style>"""
 
@@ -73,6 +76,7 @@ def render_page(records: Sequence[Record], charts: Sequence[Chart]) -> str:
         _table(("run", *columns), rows),
         _tag("figure", *map(_image, charts)) if charts else _tag("p", "No step has finished yet."),
         *_layers_left_out(records),
+        *_samples(records, names),
         *_configs(records, names),
         *_events(records, names),
     ]
@@ -113,6 +117,25 @@ def _layers_left_out(records: Sequence[Record]) -> Iterable[_Markup]:
         yield _tag(
             "p", f"Norms by parameter: the first {MOST_WITH_LAYERS} of {count} runs. Report on fewer for others."
         )
+
+
+def _samples(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:
+    """Under each prompt, every run's answers, the newest first."""
+    by_prompt: dict[str, list[tuple[object, ...]]] = {}
+    for name, record in zip(names, records, strict=True):
+        for step, samples in record.samples(_MOST_VALIDATIONS):
+            for sample in samples[:_MOST_PROMPTS]:
+                row = name, f"{step:,}", _tag("pre", sample.answer), "an end token" if sample.ended else "the limit"
+                by_prompt.setdefault(sample.prompt, []).append(row)
+    if by_prompt:
+        yield _tag("h2", "Samples")
+        yield _tag(
+            "p", f"Up to {_MOST_PROMPTS} prompts and {_MOST_VALIDATIONS} validations of a run; its folder has all."
+        )
+    for prompt, rows in by_prompt.items():
+        shown = prompt if len(prompt) <= _MOST_CHARACTERS else "\u2026" + prompt[-_MOST_CHARACTERS:]
+        yield _tag("blockquote", _tag("pre", shown))
+        yield _table(("run", "step", "answer", "stopped by"), rows)
 
 
 def _configs(records: Sequence[Record], names: Sequence[_Markup]) -> Iterable[_Markup]:

@@ -17,6 +17,7 @@ from common.config.sources import read_config
 from common.errors import InputError
 from common.files import natural_key
 from common.runs.run_folder import CONFIG, STATUS, current_status, read_events
+from common.runs.samples import Sample, read_samples, sample_files
 from common.runs.tables import EVAL, METRICS, POSITIONS, TASKS, first_row, read_results, stream_rows
 from common.tools.report.names import differing_keys, names_by_settings, value_order
 
@@ -95,6 +96,12 @@ class Record:
         steps = self.positions["step"]
         newest = np.flatnonzero(steps == steps[-1]) if len(steps) else ()
         return [{name: self.positions[name][index] for name in ("first", "last", "loss")} for index in newest]
+
+    def samples(self, most: int) -> list[tuple[int, list[Sample]]]:
+        """Of that many validations by step, spread evenly from the last to the first."""
+        files = list(sample_files(self.folder).items())
+        places = np.linspace(len(files) - 1, 0, min(most, len(files))).round().astype(int)
+        return [(step, read_samples(path)) for step, path in (files[place] for place in places)]
 
     def last_scores(self) -> list[dict[str, Any]]:
         """The task, length and score of each row of tasks.csv; in a run, at its newest validation."""

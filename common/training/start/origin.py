@@ -328,7 +328,7 @@ def _with_absolute_paths(settings: Settings) -> Settings:
     patterns = {name: absolute_patterns(settings[name]) for name in ("data.train", "data.val") if name in settings}
     starts = {
         name: user_path(settings[name])
-        for name in (*_STARTING_POINTS, "checkpoint.base", "lora.init_from", TEACHER, "eval.haystack")
+        for name in (*_STARTING_POINTS, "checkpoint.base", "lora.init_from", TEACHER, "eval.haystack", "eval.prompts")
         if settings.get(name)
     }
     absolute = settings | patterns | {name: str(path.absolute()) for name, path in starts.items() if path.exists()}

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from common.checkpoints.catalog import manifest_only, verifier
-from common.checkpoints.manifest import Base, Damaged, Manifest
+from common.checkpoints.manifest import Base, Damaged, Manifest, json_digest
 from common.checkpoints.tokens import bind_tokenizer
 from common.cluster.peers import Peers
 from common.cluster.preflight import compare_ranks, load_agreed_plugins, prove_shared_folder
@@ -17,7 +17,7 @@ from common.files import claim_numbered_folder
 from common.mesh.layout import Layout
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.step.backend import Engine
-from common.training.run_tasks import RunTasks, tasks_of
+from common.training.questions import RunPrompts, RunTasks, prompts_of, tasks_of
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import frozen_digests, hold_base
 from common.training.start.new_tokens import with_new_tokens
@@ -39,6 +39,7 @@ class Run:
     folder: RunFolder | None  # on rank 0
     base: Base | None
     tasks: RunTasks | None
+    prompts: RunPrompts | None
     teacher: Teacher | None
     carried: Path | None  # on rank 0: the tensors that every checkpoint holds, and nothing trains
     # Small files for every checkpoint, by name, on rank 0. They are read once, so nothing can swap them later.
@@ -97,6 +98,8 @@ def prepare_run(
         compare_ranks(peers, {"the data's fingerprint": start.corpus.fingerprint, **recorded_settings(config)})
 
         tasks = peers.agree("the tasks", lambda: tasks_of(config, start.corpus, stored))
+        prompts = peers.agree("the prompts", lambda: prompts_of(config, start.corpus, stored))
+        compare_ranks(peers, {"the text of eval.prompts": prompts and json_digest(prompts.prompts)})
         read = peers.agree("the starting weights", lambda: start.reader(warnings.append))
         digests = frozen_digests(start, read, peers)
         files = peers.agree("the tokenizer", lambda: ({}, {}) if peers.rank else _small_files(start, warnings.append))
@@ -114,7 +117,20 @@ def prepare_run(
         if peers.world > 1 and (peers.ranks_per_node or layout.tp) % layout.tp:
             warnings.append(f"parallel.tp={layout.tp} reaches across nodes, which is slow; use one that divides a node")
         yield Run(
-            start, layout, peers, progress, path, run_id, folder, base, tasks, teacher, carried, *files, tuple(warnings)
+            start,
+            layout,
+            peers,
+            progress,
+            path,
+            run_id,
+            folder,
+            base,
+            tasks,
+            prompts,
+            teacher,
+            carried,
+            *files,
+            tuple(warnings),
         )
 
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from common.errors import Fault
 from common.backend.sampling import Sampler
+from common.errors import Fault
 
 
 def sampler(vocab_size=4, **options):

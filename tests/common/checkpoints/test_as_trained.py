@@ -18,7 +18,7 @@ from common.errors import InputError
 from common.tools.cli import export
 from common.tools.evaluation.arguments import parse_evaluation
 from common.tools.generation.main import run as generate
-from common.training.run_tasks import tasks_of
+from common.training.questions import tasks_of
 from tests.numpy_impl.engine import ENGINE
 from tests.outputs import edit_json, files_limited_to, short_run, write_model
 

@@ -9,9 +9,9 @@ from common.data.chat.sandbox import Unrenderable
 from common.data.chat_template import ChatTemplate
 from common.data.prepare.conversations import example_of
 from common.data.prepare.records import Broken
+from common.data.prompts import Prompter
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError
-from common.tools.generation.chat import Chat
 from tests.chats import turns
 from tests.user_files import write_tokenizer
 
@@ -235,10 +235,10 @@ def test_the_work_grows_with_the_turns_and_no_faster(with_template):
 def test_a_template_cannot_run_for_ever_or_fill_the_memory(source, words, with_template, monkeypatch):
     monkeypatch.setattr(sandbox, "SECONDS", 0.2)
     with pytest.raises(InputError, match=words):
-        Chat(with_template(source), "t", None).ask("q")
+        Prompter(with_template(source), 300, chat=True).of("q")
 
 
 def test_a_prompt_never_loses_its_system_message(with_template):
-    chat = Chat(with_template(template(among="messages if m.role != 'system'")), "t", "be")
+    chat = Prompter(with_template(template(among="messages if m.role != 'system'")), 300, chat=True, system="be")
     with pytest.raises(InputError, match=r"drops the system prompt.*without --system"):
-        chat.ask("q")
+        chat.of("q")

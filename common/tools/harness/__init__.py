@@ -1,0 +1,1 @@
+"""A stored model for lm-evaluation-harness: the harness asks in one process, and the ranks of a mesh answer."""
