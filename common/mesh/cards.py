@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 RESERVABLE_SHARE = 0.97  # of a card's memory; the rest goes to the driver and to NCCL's buffers
 USABLE_SHARE = 0.9  # for live tensors, whatever the allocator's gaps
+PINNABLE_SHARE = 0.5  # of the host: PyTorch rounds a pinned buffer up to a power of two, and a save needs room too
 
 
 class Chip(NamedTuple):
@@ -42,6 +43,14 @@ class Card:
     def usable_bytes(self) -> float:
         return USABLE_SHARE * self.memory_gb * 1e9
 
+    @property
+    def reservable_bytes(self) -> float:
+        return RESERVABLE_SHARE * self.memory_gb * 1e9
+
+    @property
+    def pinnable_bytes(self) -> float:
+        return PINNABLE_SHARE * self.host_gb * 1e9
+
 
 _A100 = Chip("NVIDIA A100-SXM4-80GB", 108, 1.41, 85.1, 2.04, 40, shared_kib=164)
 _H100 = Chip("NVIDIA H100 80GB HBM3", 132, 1.98, 84.9, 3.35, 50)
@@ -68,10 +77,15 @@ CARDS = {
 }
 
 
+def card_named(device_name: str) -> Card | None:
+    return next((card for card in CARDS.values() if re.search(card.pattern, device_name)), None)
+
+
 def peak_tflops(device_name: str) -> float | None:
     """A MIG slice such as `3g.40gb` has about that many sevenths of its card."""
-    whole = next((card.tflops for card in CARDS.values() if re.search(card.pattern, device_name)), None)
-    if whole and "MIG" in device_name:
-        part = re.search(r"MIG (\d)[cg]\.", device_name)
-        return whole * int(part[1]) / 7 if part else None
-    return whole
+    if not (card := card_named(device_name)):
+        return None
+    if "MIG" not in device_name:
+        return card.tflops
+    part = re.search(r"MIG (\d)[cg]\.", device_name)
+    return card.tflops * int(part[1]) / 7 if part else None

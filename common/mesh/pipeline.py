@@ -22,11 +22,11 @@ from typing import NamedTuple
 import numpy as np
 
 from common.config.schema import Config, ModelConfig
+from common.model.cache import cached_by_plugins
 from common.model.flops import active_size
 from common.model.layers import layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
-from common.plugins import Plugin, loaded_plugins
 
 _OF_THE_EMBEDDING = ("embed", TOKEN_ROWS["embed"])
 
@@ -64,13 +64,9 @@ def stages_of(config: Config) -> list[Stage]:
     return [Stage(index, count, range(*ends), model.tie_embeddings) for index, ends in enumerate(pairwise(edges))]
 
 
+@cached_by_plugins
 def layer_costs(model: ModelConfig, length: int) -> tuple[float, ...]:
     """A token's FLOPs in each layer, as if all weights trained. The last one's include the head."""
-    return _layer_costs(model, length, tuple(loaded_plugins()))
-
-
-@lru_cache(maxsize=8)  # the planner asks thousands of times
-def _layer_costs(model: ModelConfig, length: int, _plugins: tuple[Plugin, ...]) -> tuple[float, ...]:
     kinds, by_kind = layer_kinds(model), {}
     for kind in set(kinds):
         weights = sum(active_size(entry, model) for entry in kind.parameters(model) if entry.group)

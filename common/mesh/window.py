@@ -74,6 +74,11 @@ class Chain:
     def hops(self) -> range:
         return range(1, -(-min(self.reach, self.layout.seq_len - self.stride) // self.stride) + 1)
 
+    @property
+    def edge_length(self) -> int:
+        """The keys that all hops bring to a chunk."""
+        return sum(len(self.edge_at(hop)) for hop in self.hops)
+
     def edge_at(self, hop: int) -> range:
         """The keys that this hop brings, counted from the first query after them."""
         return range(-min(self.reach, hop * self.stride), (1 - hop) * self.stride)

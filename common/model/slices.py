@@ -11,16 +11,15 @@ Where tp does not divide a size, the last slices end in zeros. Those get no grad
 
 import math
 from dataclasses import replace
-from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
 from common.config.schema import ModelConfig
+from common.model.cache import cached_by_plugins
 from common.model.parameters import Kind, Parameter, Slice, StateReader
 from common.model.table import parameters
-from common.plugins import Plugin, loaded_plugins
 
 _PADDING = -1
 
@@ -58,14 +57,10 @@ def slice_of(entry: Parameter, split: Split, ep_rank: int = 0, tp_rank: int = 0)
     return replace(local, shape=(sum(parts), *columns), parts=parts, experts=entry.experts // ep, slice=where)
 
 
-def first_slices(model: ModelConfig, split: Split) -> list[Parameter]:
+@cached_by_plugins
+def first_slices(model: ModelConfig, split: Split) -> tuple[Parameter, ...]:
     """The table of one rank. All ranks have the same shapes."""
-    return list(_first_slices(model, split, tuple(loaded_plugins())))
-
-
-@lru_cache(maxsize=32)  # the planner asks thousands of times
-def _first_slices(model: ModelConfig, split: Split, _plugins: tuple[Plugin, ...]) -> list[Parameter]:
-    return [slice_of(entry, split) for entry in parameters(model)]
+    return tuple(slice_of(entry, split) for entry in parameters(model))
 
 
 def every_slice(entry: Parameter, split: Split) -> list[Parameter]:

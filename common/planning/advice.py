@@ -28,20 +28,16 @@ def advice_on_memory(config: Config, layout: Layout, backend: str, gpu_bytes: Ca
         if cause_of(error) is not Cause.MEMORY:
             raise
         cause = str(error).partition("\n")[0][:300]
-        device, capacity = (
-            ("cuda", gpu_bytes()) if gpu_bytes() else ("cpu", psutil.virtual_memory().total // layout.world)
-        )
+        device = "cuda" if gpu_bytes() else "cpu"
+        capacity = gpu_bytes() or psutil.virtual_memory().total // layout.world
         raise Fault(f"out of memory ({cause}). {advice(config, layout, backend, device, capacity)}") from None
 
 
 def advice(config: Config, layout: Layout, backend: str, device: str, capacity: float) -> str:
     if device == "cpu":  # the search assumes a GPU's defaults
         compute = "fp32" if config.precision.compute == "auto" else config.precision.compute
-        precision, speed = (
-            replace(config.precision, compute=compute),
-            replace(config.speed, compile=bool(config.speed.compile)),
-        )
-        config = replace(config, precision=precision, speed=speed)
+        speed = replace(config.speed, compile=bool(config.speed.compile))
+        config = replace(config, precision=replace(config.precision, compute=compute), speed=speed)
     needed = footprint(config, layout, backend)
     parts = ", ".join(f"{name} {size / 1e9:.1f}" for name, size in needed.parts.items())
     text = f"This layout needs an estimated {needed.total / 1e9:.1f} GB a device ({parts}), of {capacity / 1e9:.0f} GB."

@@ -6,9 +6,10 @@ from typing import Any
 from common.config.schema import Config
 from common.mesh.cards import Card
 from common.planning.description import shortfalls
-from common.planning.estimate import Estimate, pinnable_bytes
+from common.planning.estimate import Estimate
 from common.planning.plan import Plan
-from common.planning.timing import FP8_SPEEDUP, LINK_EFFICIENCY, Transfer
+from common.planning.timing import FP8_SPEEDUP
+from common.planning.transfers import LINK_EFFICIENCY, Transfer
 
 
 def plan_as_json(plan: Plan, base: Config, backend: str, card: Card, mfu: float, budget: float) -> str:
@@ -28,7 +29,7 @@ def plan_as_json(plan: Plan, base: Config, backend: str, card: Card, mfu: float,
             "link_gb_s": card.link_gb_s,
             "network_gb_s": card.network_gb_s,
             "host_gb": card.host_gb,
-            "pinnable_gb": pinnable_bytes(card) / 1e9,
+            "pinnable_gb": card.pinnable_bytes / 1e9,
             "host_link_gb_s": card.host_link_gb_s,
             "link_efficiency": LINK_EFFICIENCY,
             "fp8_speedup": FP8_SPEEDUP,

@@ -7,9 +7,9 @@ from dataclasses import replace
 from common.config.keys import KEYS, Settings, settings_of
 from common.config.schema import Config
 from common.errors import InputError
-from common.mesh.cards import Card
+from common.mesh.cards import PINNABLE_SHARE, Card
 from common.planning.description import describe_nearest, shortfalls
-from common.planning.estimate import PINNABLE_SHARE, Estimate, as_flags, estimate
+from common.planning.estimate import Estimate, as_flags, estimate
 from common.planning.search import Search
 from common.planning.space import LAYOUT_KEYS, passes_checks
 from common.planning.timing import DEFAULT_MFU

@@ -2,8 +2,9 @@
 
 from common.config.schema import Config
 from common.mesh.cards import Card
-from common.planning.estimate import SHORT_DOCUMENT, Estimate, pinnable_bytes, reservable_bytes
-from common.planning.timing import FP8_SPEEDUP, LINK_EFFICIENCY, Transfer
+from common.planning.estimate import SHORT_DOCUMENT, Estimate
+from common.planning.timing import FP8_SPEEDUP
+from common.planning.transfers import LINK_EFFICIENCY, Transfer
 from common.wording import count_of
 
 _PARTS = {
@@ -30,7 +31,7 @@ def describe_layout(found: Estimate, card: Card, budget: float) -> list[str]:
     verdict = "fits" if memory.fits(card) else "DOES NOT FIT"
     pinned = [
         f"  pinned in a node's host memory: {found.host_bytes / 1e9:.1f} of {card.host_gb:g} GB"
-        + (", DOES NOT FIT" if found.host_bytes > pinnable_bytes(card) else ""),
+        + (", DOES NOT FIT" if found.host_bytes > card.pinnable_bytes else ""),
         *_by_part({name: size for name, size in found.pinned._asdict().items() if size}),
     ]
     lines = [
@@ -72,11 +73,11 @@ def shortfalls(found: Estimate, card: Card) -> list[str]:
     memory, texts = found.memory, []
     if memory.total > card.usable_bytes:
         texts.append(_shortfall("A card", memory.parts, card.usable_bytes, "that are usable"))
-    elif memory.reserved > reservable_bytes(card):
-        texts.append(_shortfall("A card", memory._asdict(), reservable_bytes(card), "that can be reserved"))
-    if found.host_bytes > pinnable_bytes(card):
+    elif memory.reserved > card.reservable_bytes:
+        texts.append(_shortfall("A card", memory._asdict(), card.reservable_bytes, "that can be reserved"))
+    if found.host_bytes > card.pinnable_bytes:
         room = f"of its {card.host_gb:,.0f} that may be pinned"
-        texts.append(_shortfall("A node's host", found.pinned._asdict(), pinnable_bytes(card), room))
+        texts.append(_shortfall("A node's host", found.pinned._asdict(), card.pinnable_bytes, room))
     return texts
 
 

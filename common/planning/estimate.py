@@ -5,13 +5,12 @@ from dataclasses import dataclass, replace
 
 from common.config.keys import Settings, settings_of, show
 from common.config.schema import Config
-from common.mesh.cards import RESERVABLE_SHARE, Card
+from common.mesh.cards import Card
 from common.mesh.layout import Layout
 from common.mesh.pipeline import Stage, stages_of
 from common.planning.memory import Footprint, Offloaded, footprint, offloaded, stage_footprint
 from common.planning.timing import DEFAULT_MFU, StepTime, forward_time, step_time
 
-PINNABLE_SHARE = 0.5  # of the host: PyTorch rounds a pinned buffer up to a power of two, and a save needs room too
 SHORT_DOCUMENT = 4096
 _SECONDS_A_DAY = 86400
 
@@ -27,8 +26,8 @@ class Need:
 
     def excess(self, card: Card) -> float:
         """What is too much on a card, plus what is on the host; each as a share of what may be used."""
-        on_card = max(self.memory.total / card.usable_bytes, self.memory.reserved / reservable_bytes(card))
-        return max(0, on_card - 1) + max(0, self.host_bytes / pinnable_bytes(card) - 1)
+        on_card = max(self.memory.total / card.usable_bytes, self.memory.reserved / card.reservable_bytes)
+        return max(0, on_card - 1) + max(0, self.host_bytes / card.pinnable_bytes - 1)
 
     def fits(self, card: Card) -> bool:
         return not self.excess(card)
@@ -65,14 +64,6 @@ class Estimate(Need):
 
 def as_flags(settings: Settings) -> str:
     return " ".join(f"--{name}={show(value)}" for name, value in settings.items())
-
-
-def reservable_bytes(card: Card) -> float:
-    return RESERVABLE_SHARE * card.memory_gb * 1e9
-
-
-def pinnable_bytes(card: Card) -> float:
-    return PINNABLE_SHARE * card.host_gb * 1e9
 
 
 def estimate(config: Config, backend: str, card: Card, mfu: float = DEFAULT_MFU) -> Estimate:

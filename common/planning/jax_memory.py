@@ -4,44 +4,22 @@ from common.config.schema import Config
 from common.kernels.workspace import attention_workspace_bytes
 from common.mesh.layout import Layout
 from common.mesh.pipeline import Stage
-from common.model.precision import BYTES, Precision
-from common.planning.recurrence import Recurrence
-from common.planning.tensors import (
-    NO_TEACHER,
-    Teaching,
-    Tensors,
-    as_computed,
-    cut_by_fsdp,
-    elements,
-    frozen_bytes,
-    in_flight,
-    largest_block,
-    of_rank,
-    sharded,
-)
+from common.model.precision import BYTES
+from common.planning.tensors import NO_TEACHER, RankMemory, Teaching
 from common.step.choices import sums_on_host, unrolls
 
 _BLOCKS_ON_THE_DEVICE = 3  # under offload: the one that runs, one on its way, and one of slack
 
 
-class JaxMemory:
+class JaxMemory(RankMemory):
     BLOCKS_THAT_STAY = 2  # under offload, the last ones
 
-    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str, stage: Stage) -> None:
-        self._config = config
-        self._layout = layout
-        self._stage = stage
-        self._trained = of_rank(config, layout, stage)
-        self._untrained = of_rank(config, layout, stage, trains=False)
-        self._precision = precision
-        self._device = device
-        self._offloads_state = config.speed.offload_optimizer and device != "cpu"
-        self._wide = BYTES[precision.wide]
-        self._tensors = x = Tensors.of(config, layout, precision, device, stage)
+    def __init__(self, config: Config, layout: Layout, stage: Stage, device: str) -> None:
+        super().__init__(config, layout, stage, device)
+        x, r = self._tensors, self._recurrence
         exchanged = (layout.all_to_all_size > 1) * (x.rotated + x.queries)
         of_mlp = 0 if config.speed.mlp_chunk_tokens else 2 * x.hidden + 2 * x.dispatched + x.from_mlp
         whole_block = x.stream + x.projected + exchanged + x.attended + x.from_wo + of_mlp + self._inputs_in_fp8()
-        self._recurrence = r = Recurrence.of(config, layout, precision, device)
         results = x.stream + r.read + r.states
         recurrent_block = results + r.convolved + 2 * r.values + r.gathered + x.from_wo + of_mlp
         of_recurrent = {"none": recurrent_block, "selective": results, "full": x.stream}[config.speed.recompute]
@@ -49,20 +27,17 @@ class JaxMemory:
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
-        layout, precision = self._layout, self._precision
-        table = self._trained
-        cut, whole = cut_by_fsdp(table, self._config)
-        copied = [entry for entry in whole if layout.shard_size > 1 or precision.dtype(entry.group) != precision.wide]
+        trained, wide = self._trained, self._wide
         # Under FSDP the running block and the next are whole, as are the gradients of the block that ran last.
-        block = largest_block(cut)
-        weights = as_computed(copied, precision) + 2 * as_computed(block, precision) + self._frozen()
-        gradients = self._wide * (elements(whole) + sharded(cut, layout) + elements(block))
+        block = trained.cut.largest_block
+        weights = 2 * block.nbytes + self._frozen_bytes()
+        gradients = wide * (trained.whole.elements + trained.cut.sharded + block.elements)
         if not self._offloads_state:
-            return weights, gradients, 3 * self._wide * sharded(table, layout)
+            copied = trained.whole if self._layout.shard_size > 1 else trained.whole.narrow
+            return weights + copied.nbytes, gradients, 3 * wide * trained.sharded
         if sums_on_host(self._config):
-            gradients = self._wide * (elements([e for e in table if e.layer is None]) + elements(largest_block(table)))
-        fetched = as_computed(whole, precision) - as_computed(copied, precision)
-        return weights + fetched + as_computed(cut, precision) / layout.shard_size, gradients, 0
+            gradients = wide * (trained.where(lambda row: row.layer is None).elements + trained.largest_block.elements)
+        return weights + trained.resting_bytes, gradients, 0
 
     def in_a_step(self, teacher: Teaching = NO_TEACHER) -> tuple[float, float, float]:
         """The activations, the working space, and no gaps: XLA's figure includes them."""
@@ -71,35 +46,29 @@ class JaxMemory:
         working = max(self._in_block(), in_loss) + self._beside_them(layers * self.kept) + teacher.hidden
         if stage.count > 1:  # a stream that comes, and one that leaves
             working += 2 * self._tensors.stream
-        if self._device == "cpu":
+        if not self._on_gpu:
             working += self.state()[1]  # measured: the peak is about one set of gradients higher
         elif self._config.speed.offload:
             layers = min(layers, _BLOCKS_ON_THE_DEVICE)
         if self._offloads_state:  # the weights and the activations are gone by then
             working = max(working, self._in_update() - self.state()[0] - layers * self.kept)
         free = layers * self.kept if unrolls(self._config, self._device) else 0  # a rolled loop's stacks always stand
-        return (
-            in_flight(self._config, self._layout, stage) * layers * self.kept,
-            max(working, teacher.forward - free),
-            0,
-        )
+        return self._in_flight * layers * self.kept, max(working, teacher.forward - free), 0
 
     def as_teacher(self) -> Teaching:
         """Its loop is rolled, and one block's weights are whole."""
-        x, tp = self._tensors, self._layout.tp
+        x, r, tp = self._tensors, self._recurrence, self._layout.tp
         of_tp = 2 * tp * x.into_mlp if tp > 1 else 0
         of_mlp = x.chunked * (of_tp + x.dispatched + max(3 * x.hidden, x.dispatched))
-        r = self._recurrence
         of_recurrence = r.convolved + 2 * r.values + r.read + r.group / 2
         in_block = 2 * x.stream + max(of_mlp, of_recurrence, x.projected + x.rotated + x.widening * x.queries)
-        block = as_computed(largest_block(self._untrained), self._precision)
-        logits = x.logits * BYTES[self._precision.dtype("head")]
-        return Teaching(in_block + block, tp * x.into_head, logits)
+        return Teaching(in_block + self._frozen.largest_block.nbytes, tp * x.into_head, x.logits * self._of_logit)
 
     def _in_update(self) -> float:
         """The largest parameter's masters and moments, as they come from the host and as they go back."""
-        largest = max((sharded([entry], self._layout) for entry in self._trained), default=0)
-        return 6 * self._wide * largest
+        trained = self._trained
+        shares = (row.size / (trained.expert_shards if row.experts else trained.shards) for row in trained.rows)
+        return 6 * self._wide * max(shares, default=0)
 
     def _inputs_in_fp8(self) -> float:
         """A Linear keeps its own for the weight's gradient."""
@@ -109,16 +78,13 @@ class JaxMemory:
         inputs = {"qkv": x.into_qkv, "wo": x.queries, "mlp": 0 if x.dispatched else x.into_mlp + x.hidden, "head": 0}
         return sum(inputs[group] / BYTES[self._precision.dtype(group)] for group in self._precision.fp8_groups)
 
-    def _frozen(self) -> float:
-        config, layout, precision = self._config, self._layout, self._precision
-        cut, _ = cut_by_fsdp(self._untrained, config)
-        running = 2 * as_computed(largest_block(cut), precision) if layout.shard_size > 1 else 0
-        return frozen_bytes(config, layout, precision, self._stage) + running
+    def _frozen_bytes(self) -> float:
+        running = 2 * self._frozen.cut.largest_block.nbytes if self._layout.shard_size > 1 else 0
+        return self._frozen.resting_bytes + running
 
     def _in_block(self) -> float:
         """XLA reserves one region for a block: about each of its tensors and their gradients."""
-        x, layout = self._tensors, self._layout
-        model = self._config.model
+        x, layout, model = self._tensors, self._layout, self._config.model
         is_reworked = model.qk_norm or model.kv_latent > 0  # so the projections stand beside what the kernel gets
         of_attention = x.stream + x.into_qkv + is_reworked * x.projected + x.rotated + x.attended
         of_attention += (layout.all_to_all_size > 1) * x.queries
@@ -136,8 +102,8 @@ class JaxMemory:
         return 2 * (of_attention + x.chunked * (of_mlp + x.from_mlp)) + of_tp + self._wide * x.trained_head
 
     def _in_loss(self) -> float:
-        x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]
-        a_logit = 3 * wide if self._device == "cpu" else 2 * narrow  # XLA fuses less for a CPU
+        x, wide, narrow = self._tensors, self._wide, self._of_logit
+        a_logit = 2 * narrow if self._on_gpu else 3 * wide  # XLA fuses less for a CPU
         head = x.trained_head * (wide + (narrow if narrow < wide else 0))
         return x.logits * a_logit + head + self._layout.tp * (x.stream + 2 * x.into_head)
 
@@ -146,12 +112,12 @@ class JaxMemory:
         config, precision, speed = self._config, self._precision, self._config.speed
         total = 0.0
         if unrolls(config, self._device):
-            total += self._frozen()  # each block's are copied out of their stack
+            total += self._frozen_bytes()  # each block's are copied out of their stack
             saves_memory = speed.recompute != "none" or speed.mlp_chunk_tokens or speed.offload
             if not saves_memory and "mlp" not in precision.fp8_groups:
                 total += activations / 3  # XLA puts off some of the weights' gradients, and keeps their inputs
         else:  # the grouped kernel takes a copy of the running block's experts
-            total += as_computed([entry for entry in largest_block(self._untrained) if entry.experts], precision)
-        if self._device == "cuda" and precision.attention == "bfloat16" and speed.attention != "tiled":
+            total += self._frozen.largest_block.experts.nbytes
+        if self._on_gpu and precision.attention == "bfloat16" and speed.attention != "tiled":
             total += attention_workspace_bytes(config, self._layout)
         return total

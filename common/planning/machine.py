@@ -1,10 +1,9 @@
 """From the GPUs that a job finds to the one card that the planner reckons with."""
 
-import re
 from collections.abc import Collection
 from dataclasses import replace
 
-from common.mesh.cards import CARDS, Card, peak_tflops
+from common.mesh.cards import CARDS, Card, card_named, peak_tflops
 from common.step.backend import Gpu
 
 # A card that we do not know is taken to compute like an A100, and to have no links but PCIe.
@@ -23,8 +22,7 @@ def weakest_card(gpus: Collection[Gpu], stated_tflops: float | None) -> Card:
 
 def _card_of(gpu: Gpu) -> Card:
     """What the driver reports outranks the data sheet where they differ, as for a MIG slice."""
-    known = next((card for card in CARDS.values() if re.search(card.pattern, gpu.name)), None)
-    card = known or replace(_UNKNOWN, name=f"{gpu.name} (speed and links guessed)")
+    card = card_named(gpu.name) or replace(_UNKNOWN, name=f"{gpu.name} (speed and links guessed)")
     read_gb = gpu.memory_bytes / 1e9
     if read_gb and not card.memory_gb <= read_gb <= _BEYOND_THE_DATA_SHEET * card.memory_gb:
         card = replace(card, memory_gb=read_gb)

@@ -4,16 +4,14 @@ from typing import NamedTuple
 
 from common.config.models import teacher_of
 from common.config.schema import Config
-from common.mesh.cards import RESERVABLE_SHARE, Card
+from common.mesh.cards import Card
 from common.mesh.layout import Layout
 from common.mesh.pipeline import Stage, stages_of
 from common.model.precision import BYTES, Precision
 from common.planning.jax_memory import JaxMemory
-from common.planning.tensors import frozen_bytes, of_rank, sharded
 from common.planning.torch_memory import TorchMemory
+from common.planning.weights import weights_of
 from common.step.choices import sums_on_host
-
-_OF_BACKEND: dict[str, type[TorchMemory | JaxMemory]] = {"torch": TorchMemory, "jax": JaxMemory}
 
 
 class Footprint(NamedTuple):
@@ -44,7 +42,7 @@ class Footprint(NamedTuple):
         return self.total + self.gaps
 
     def fits(self, card: Card) -> bool:
-        return self.total <= card.usable_bytes and self.reserved <= RESERVABLE_SHARE * card.memory_gb * 1e9
+        return self.total <= card.usable_bytes and self.reserved <= card.reservable_bytes
 
 
 def footprint(config: Config, layout: Layout, backend: str, device: str = "cuda") -> Footprint:
@@ -64,7 +62,7 @@ def stage_footprint(config: Config, layout: Layout, backend: str, stage: Stage, 
     activations, working, gaps = memory.in_a_step(teaching)
     return alone._replace(
         gaps=gaps,
-        teacher_weights=frozen_bytes(teacher, layout, Precision.of(config.precision, device), of_teacher),
+        teacher_weights=weights_of(teacher, layout, of_teacher, device).frozen.resting_bytes,
         teacher_working=activations + working - alone.activations - alone.working,
     )
 
@@ -85,10 +83,10 @@ def offloaded(config: Config, layout: Layout, backend: str) -> Offloaded:
         memory = _memory(config, layout, backend, "cuda", stages[0])
         activations = max(0, config.model.n_layers - memory.BLOCKS_THAT_STAY) * memory.kept
     if speed.offload_optimizer:
-        most = max(sharded(of_rank(config, layout, stage), layout) for stage in stages)
+        most = max(weights_of(config, layout, stage).trained.sharded for stage in stages)
         masters = BYTES[Precision.of(config.precision, "cuda").wide] * most
     return Offloaded(activations, gradients=masters if sums_on_host(config) else 0, optimizer=3 * masters)
 
 
 def _memory(config: Config, layout: Layout, backend: str, device: str, stage: Stage) -> TorchMemory | JaxMemory:
-    return _OF_BACKEND.get(backend, TorchMemory)(config, layout, Precision.of(config.precision, device), device, stage)
+    return (JaxMemory if backend == "jax" else TorchMemory)(config, layout, stage, device)

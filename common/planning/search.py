@@ -68,7 +68,7 @@ class Search:
     def plainest_within(self, seconds: float) -> Estimate | None:
         """Of those that fit, and whose step takes no longer."""
         for meshes in _by_stages(self._meshes):
-            in_reach = (one for one in self._hopeful(meshes, seconds) if one.seconds <= seconds)
+            in_reach = (one for one in self._candidates(meshes, seconds) if one.seconds <= seconds)
             for one in sorted(in_reach, key=lambda one: one.plainness):
                 if self._meets(one.point, seconds):
                     return self._estimate(one.point)
@@ -80,24 +80,26 @@ class Search:
         for meshes in _by_stages(self._meshes):
             if not least:
                 break
-            frames = [frame._replace(saving=self._savings[-1]) for mesh in meshes for frame in self._frames(mesh)]
-            points = [frame._replace(offloads=one) for one in self._space.offloads(meshes[0]) for frame in frames]
+            bare_points = [
+                bare._replace(saving=self._savings[-1]) for mesh in meshes for bare in self._bare_points(mesh)
+            ]
+            points = [bare._replace(offloads=one) for one in self._space.offloads(meshes[0]) for bare in bare_points]
             for point in sorted(points, key=self._excess_of_state):
                 if self._excess_of_state(point) >= least:
                     break
-                may_be_nearer = self._least_excess(point) < least and self._space.is_valid(point)
+                may_be_nearer = self._least_excess(point) < least and self._is_valid(point)
                 if may_be_nearer and (excess := self._need(point).excess(self._card)) < least:
                     best, least = point, excess
         return self._estimate(best) if best else None
 
     def _fastest_on(self, meshes: list[Mesh]) -> _Bounded | None:
-        best = self._fastest_of(self._hopeful([mesh for mesh in meshes if mesh.pp == 1], math.inf), None)
+        best = self._fastest_of(self._candidates([mesh for mesh in meshes if mesh.pp == 1], math.inf), None)
         for mesh in (mesh for mesh in meshes if mesh.pp > 1):
-            best = self._fastest_of(self._hopeful([mesh], best.seconds if best else math.inf), best)
+            best = self._fastest_of(self._candidates([mesh], best.seconds if best else math.inf), best)
         return best
 
-    def _fastest_of(self, hopeful: list[_Bounded], best: _Bounded | None) -> _Bounded | None:
-        for one in hopeful:
+    def _fastest_of(self, candidates: list[_Bounded], best: _Bounded | None) -> _Bounded | None:
+        for one in candidates:
             if best and one > best:
                 break
             if self._meets(one.point, best.seconds if best else math.inf):
@@ -110,53 +112,53 @@ class Search:
         return (
             not self._least_excess(point)
             and self._seconds(point._replace(offloads=self._space.offloads(point.mesh)[0])) <= seconds
-            and self._space.is_valid(point)
+            and self._is_valid(point)
             and self._need(point).fits(self._card)
             and self._seconds(point) <= seconds
         )
 
-    def _hopeful(self, meshes: list[Mesh], seconds: float) -> list[_Bounded]:
+    def _candidates(self, meshes: list[Mesh], seconds: float) -> list[_Bounded]:
         """Every layout whose state fits, by the bound on its time; but none of a pipeline that must take longer."""
         meshes = [mesh for mesh in meshes if mesh.pp == 1 or self._may_take(mesh, seconds)]
-        by_mesh = (self._once(("hopeful", mesh), partial(list, self._hopeful_on(mesh))) for mesh in meshes)
+        by_mesh = (self._memo(("candidates", mesh), partial(list, self._candidates_on(mesh))) for mesh in meshes)
         return sorted(chain.from_iterable(by_mesh))
 
     def _may_take(self, mesh: Mesh, seconds: float) -> bool:
         """Whether any saving and holding are that fast by their compute and bubble alone, and may fit."""
         exchanges, offloads = self._space.exchanges(mesh), self._space.offloads(mesh)
         for holding in self._space.holdings(mesh):
-            frames = (Point(mesh, exchange, holding, self._savings[0], offloads[0]) for exchange in exchanges)
-            if not (frame := next(filter(self._is_valid, frames), None)):
+            bare_points = (Point(mesh, exchange, holding, self._savings[0], offloads[0]) for exchange in exchanges)
+            if not (bare := next(filter(self._is_valid, bare_points), None)):
                 continue
-            fast = (one for one in self._savings if self._compute_s(frame, one) * self._slowdown(frame) <= seconds)
-            points = (frame._replace(saving=saving, offloads=one) for saving in fast for one in offloads)
+            fast = (one for one in self._savings if self._compute_s(bare, one) * self._slowdown(bare) <= seconds)
+            points = (bare._replace(saving=saving, offloads=one) for saving in fast for one in offloads)
             if not all(map(self._least_excess, points)):
                 return True
         return False
 
-    def _hopeful_on(self, mesh: Mesh) -> Iterator[_Bounded]:
+    def _candidates_on(self, mesh: Mesh) -> Iterator[_Bounded]:
         first, every_offload = None, self._space.offloads(mesh)
-        for place, frame in enumerate(self._frames(mesh)):
-            with_room = [one for one in every_offload if not self._excess_of_state(frame._replace(offloads=one))]
+        for place, bare in enumerate(self._bare_points(mesh)):
+            with_room = [one for one in every_offload if not self._excess_of_state(bare._replace(offloads=one))]
             if not with_room:
                 continue
-            first = first or frame
+            first = first or bare
             for order, saving in enumerate(self._savings):
-                seconds = self._least_seconds(frame, first, saving)
+                seconds = self._least_seconds(bare, first, saving)
                 for offloads in with_room:
-                    point = Point(mesh, frame.exchange, frame.holding, saving, offloads)
+                    point = Point(mesh, bare.exchange, bare.holding, saving, offloads)
                     yield _Bounded(seconds, (mesh.pp, *offloads, mesh.tp, order, place, mesh.cp), point)
 
-    def _frames(self, mesh: Mesh) -> list[Point]:
-        """The valid exchanges and holdings of a mesh, with the plainest saving and offloads."""
+    def _bare_points(self, mesh: Mesh) -> list[Point]:
+        """The valid exchanges and holdings of a mesh. A point is bare if it has the plainest saving and offloads."""
         choices = product(self._space.exchanges(mesh), self._space.holdings(mesh))
         saving, offloads = self._savings[0], self._space.offloads(mesh)[0]
-        frames = (Point(mesh, exchange, holding, saving, offloads) for exchange, holding in choices)
-        return list(filter(self._is_valid, frames))
+        bare_points = (Point(mesh, exchange, holding, saving, offloads) for exchange, holding in choices)
+        return list(filter(self._is_valid, bare_points))
 
-    def _least_seconds(self, frame: Point, first: Point, saving: Saving) -> float:
-        """`first` is the frame of this mesh from which the others are reckoned."""
-        stretch = 1 if saving == frame.saving else _LONGEST_RECOMPUTE
+    def _least_seconds(self, bare: Point, first: Point, saving: Saving) -> float:
+        """`first` is the bare point of this mesh from which the others are reckoned."""
+        stretch = 1 if saving == bare.saving else _LONGEST_RECOMPUTE
 
         def alone(point: Point) -> float:
             offloads = point.offloads._replace(offload=False)  # whose traffic recomputation would shrink
@@ -164,28 +166,28 @@ class Search:
             return time.compute_s + sum(max(0, one.seconds - stretch * one.cover_s) for one in time.transfers)
 
         def together() -> float:
-            exchange, holding = first._replace(exchange=frame.exchange), first._replace(holding=frame.holding)
+            exchange, holding = first._replace(exchange=bare.exchange), first._replace(holding=bare.holding)
             return alone(exchange) + alone(holding) - alone(first)
 
-        recomputing = self._compute_s(frame, saving) - self._compute_s(frame, frame.saving)
-        return round((self._once((frame, stretch), together) + recomputing) * self._slowdown(frame), _DIGITS)
+        recomputing = self._compute_s(bare, saving) - self._compute_s(bare, bare.saving)
+        return round((self._memo((bare, stretch), together) + recomputing) * self._slowdown(bare), _DIGITS)
 
     def _slowdown(self, point: Point) -> float:
         def of_pipeline() -> float:
             config = self._space.config_at(point)
             return Waiting.of(config, Layout.of(config).micro_batches(config.train)).slowdown
 
-        return self._once((point.mesh, point.holding.micro_batch_size), of_pipeline)
+        return self._memo((point.mesh, point.holding.micro_batch_size), of_pipeline)
 
-    def _compute_s(self, frame: Point, saving: Saving) -> float:
+    def _compute_s(self, bare: Point, saving: Saving) -> float:
         """With the ranks in balance, it is the same on every mesh, but for a recurrence's wider state."""
 
         def in_balance() -> float:
-            config = self._space.config_at(frame._replace(saving=saving))
+            config = self._space.config_at(bare._replace(saving=saving))
             config = replace(config, parallel=replace(config.parallel, load_balance="headtail"))
             return time_of(config, self._backend, self._card, self._mfu).compute_s
 
-        return self._once((saving, frame.mesh.cp > 1 and self._space.config.model.is_recurrent), in_balance)
+        return self._memo((saving, bare.mesh.cp > 1 and self._space.config.model.is_recurrent), in_balance)
 
     def _least_state(self, point: Point) -> Need:
         def without_a_step() -> Need:
@@ -193,7 +195,7 @@ class Search:
             memory = need.memory._replace(activations=0, working=0, gaps=0, teacher_working=0)
             return Need(memory, need.pinned._replace(activations=0))
 
-        return self._once((point.mesh.tp, point.mesh.pp, point.holding, point.offloads), without_a_step)
+        return self._memo((point.mesh.tp, point.mesh.pp, point.holding, point.offloads), without_a_step)
 
     def _of_first_stage(self, point: Point) -> Need:
         """The parts of a bound must be of one stage, and this one keeps the most micro-batches."""
@@ -207,14 +209,14 @@ class Search:
     def _least_excess(self, point: Point) -> float:
         """With the activations of the plainest exchange, which copies no heads."""
         mesh, holding, state = point.mesh, point.holding, self._least_state(point)
-        step = self._once(
+        step = self._memo(
             (mesh, holding.micro_batch_size, holding.ep, point.saving, point.offloads.offload),
             lambda: self._of_first_stage(point._replace(exchange=self._space.exchanges(mesh)[0])),
         )
         memory = state.memory._replace(activations=step.memory.activations)
         return Need(memory, state.pinned._replace(activations=step.pinned.activations)).excess(self._card)
 
-    def _once(self, key: Hashable, work: Callable[[], Any]) -> Any:
+    def _memo(self, key: Hashable, work: Callable[[], Any]) -> Any:
         """What all the layouts that have this key in common share."""
         if key not in self._shared:
             self._shared[key] = work()

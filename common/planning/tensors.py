@@ -1,21 +1,20 @@
-"""The sizes from which both backends' memory is added up: of a block's tensors, and of sets of parameters."""
+"""What both backends' memory is added up from: the sizes of a block's tensors, and of a rank's weights."""
 
 from dataclasses import dataclass
-from functools import lru_cache
-from itertools import groupby
 from typing import NamedTuple
 
 from common.config.schema import Config, ModelConfig
-from common.mesh.layout import OF_EXPERTS, Layout, kv_heads_of_rank
+from common.mesh.layout import Layout, kv_heads_of_rank
 from common.mesh.pipeline import Stage
+from common.model.cache import cached_by_plugins
 from common.model.layers import layers_by_part, recurrent_layers
-from common.model.parameters import Parameter
 from common.model.parts.attention import Attention
-from common.model.parts.part import Part, Widths
+from common.model.parts.part import Widths
 from common.model.precision import BYTES, Precision
-from common.model.slices import Split, first_slices
 from common.model.table import head_trains
-from common.plugins import Plugin, loaded_plugins, plugins_read_logits
+from common.planning.recurrence import Recurrence
+from common.planning.weights import weights_of
+from common.plugins import plugins_read_logits
 from common.step.choices import loss_chunk_tokens
 
 
@@ -48,7 +47,7 @@ class Tensors:
         tokens = rows * layout.local_length // layout.tp
         wide = tokens * BYTES[precision.wide]
         qkv, wo, mlp, head = (tokens * BYTES[precision.dtype(group)] for group in ("qkv", "wo", "mlp", "head"))
-        widths = _of_mean_block(model, tuple(loaded_plugins()))
+        widths = _of_mean_block(model)
         queries, keys = widths.queries * qkv, widths.keys * qkv
         kv_heads = kv_heads_of_rank(model.n_kv_heads, layout.tp)
         # A plugin's loss gets all columns from the ranks of tp, in a wider type, and they are copied to be joined.
@@ -100,63 +99,33 @@ class Teaching(NamedTuple):
 NO_TEACHER = Teaching()
 
 
-@lru_cache(maxsize=8)  # the planner asks thousands of times
-def _of_mean_block(model: ModelConfig, _plugins: tuple[Plugin, ...]) -> Widths:
+class RankMemory:
+    """A backend's subclass gives `state`, `in_a_step`, `as_teacher`, and the bytes that a block has `kept`."""
+
+    def __init__(self, config: Config, layout: Layout, stage: Stage, device: str) -> None:
+        self._config, self._layout, self._stage, self._device = config, layout, stage, device
+        self._precision = precision = Precision.of(config.precision, device)
+        self._wide = BYTES[precision.wide]
+        self._of_logit = BYTES[precision.dtype("head")]
+        self._on_gpu = device == "cuda"
+        self._offloads_state = self._on_gpu and config.speed.offload_optimizer
+        self._in_flight = in_flight(config, layout, stage)
+        self._tensors = Tensors.of(config, layout, precision, device, stage)
+        self._recurrence = Recurrence.of(config, layout, precision, device)
+        weights = weights_of(config, layout, stage, device)
+        self._trained, self._frozen = weights.trained, weights.frozen
+
+
+@cached_by_plugins
+def _of_mean_block(model: ModelConfig) -> Widths:
     """It stands for every kind. Attention's widths are the mean of the layers that have it."""
-    by_part = [
-        [layers * width / _alike(model, part) for width in part.widths(model)]
-        for part, layers in layers_by_part(model).items()
-    ]
+    by_part = []
+    for part, layers in layers_by_part(model).items():
+        alike = model.n_layers - (recurrent_layers(model) if isinstance(part, Attention) else 0)
+        by_part.append([layers * width / alike for width in part.widths(model)])
     return Widths(*map(sum, zip(*by_part, strict=True)))
-
-
-def _alike(model: ModelConfig, part: Part) -> int:
-    return model.n_layers - (recurrent_layers(model) if isinstance(part, Attention) else 0)
-
-
-def of_rank(config: Config, layout: Layout, stage: Stage, trains: bool = True) -> list[Parameter]:
-    return list(_of_stage(config.model, layout.split, stage, trains, tuple(loaded_plugins())))
-
-
-@lru_cache(maxsize=1024)
-def _of_stage(
-    model: ModelConfig, split: Split, stage: Stage, trains: bool, _plugins: tuple[Plugin, ...]
-) -> list[Parameter]:
-    return [entry for entry in first_slices(model, split) if entry.trains == trains and stage.holds(entry)]
 
 
 def in_flight(config: Config, layout: Layout, stage: Stage) -> int:
     """The most micro-batches that a stage has between their two passes."""
     return max(1, min(stage.count - stage.index, layout.micro_batches(config.train)))
-
-
-def cut_by_fsdp(entries: list[Parameter], config: Config) -> tuple[list[Parameter], list[Parameter]]:
-    """Those that FSDP cuts, and those that stay whole."""
-    is_fsdp = config.parallel.sharding == "fsdp"
-    cut = [entry for entry in entries if is_fsdp and entry.cut_by_fsdp]
-    return cut, [entry for entry in entries if not (is_fsdp and entry.cut_by_fsdp)]
-
-
-def sharded(entries: list[Parameter], layout: Layout) -> float:
-    """The elements whose state one rank keeps."""
-    of_experts = elements([entry for entry in entries if entry.experts]) if layout.ep > 1 else 0
-    return (elements(entries) - of_experts) / layout.shard_size + of_experts / layout.size_of(OF_EXPERTS.shard)
-
-
-def largest_block(entries: list[Parameter]) -> list[Parameter]:
-    by_layer = [list(block) for layer, block in groupby(entries, lambda entry: entry.layer) if layer is not None]
-    return max(by_layer, key=elements, default=[])
-
-
-def elements(entries: list[Parameter]) -> int:
-    return sum(entry.size for entry in entries)
-
-
-def as_computed(entries: list[Parameter], precision: Precision) -> int:
-    return sum(entry.size * BYTES[precision.dtype(entry.group)] for entry in entries)
-
-
-def frozen_bytes(config: Config, layout: Layout, precision: Precision, stage: Stage) -> float:
-    """In the type that they compute in, and nothing more."""
-    cut, whole = cut_by_fsdp(of_rank(config, layout, stage, trains=False), config)
-    return as_computed(whole, precision) + as_computed(cut, precision) / layout.shard_size

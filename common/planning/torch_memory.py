@@ -10,7 +10,7 @@ The tensors of each moment are read from the allocator's trace over the mock CUD
 """
 
 import math
-from functools import cached_property
+from dataclasses import replace
 
 from common.config.schema import Config
 from common.mesh.layout import Layout
@@ -19,29 +19,9 @@ from common.mesh.pipeline import Stage
 from common.mesh.window import Chain
 from common.model.layers import layer_kinds, narrow_windows
 from common.model.parameters import rule_for
-from common.model.precision import BYTES, Precision
-from common.planning.recurrence import Recurrence
-from common.planning.tensors import (
-    NO_TEACHER,
-    Teaching,
-    Tensors,
-    as_computed,
-    cut_by_fsdp,
-    elements,
-    frozen_bytes,
-    in_flight,
-    largest_block,
-    of_rank,
-    sharded,
-)
-from common.step.choices import (
-    HOST_BATCH_BYTES,
-    compiles,
-    compiles_chunks_apart,
-    fetches_ahead,
-    rounded_once,
-    sums_on_host,
-)
+from common.model.precision import BYTES
+from common.planning.tensors import NO_TEACHER, RankMemory, Teaching
+from common.step import choices
 
 PLANNED_EXPERT_LOAD = 1.25  # the rows that the fullest rank of `parallel.ep` gets, over the mean
 _CUBLAS_WORKSPACE = 2**25
@@ -49,28 +29,26 @@ _CORES = 132  # of an H100
 _PAGES = 2**27  # a segment grows by 20 MiB at a time, and there is one for each stream and size class
 
 
-class TorchMemory:
+class TorchMemory(RankMemory):
     BLOCKS_THAT_STAY = 1  # under offload, the last one
 
-    def __init__(self, config: Config, layout: Layout, precision: Precision, device: str, stage: Stage) -> None:
-        self._config = config
-        self._layout = layout
-        self._stage = stage
-        self._in_flight = in_flight(config, layout, stage)
-        self._precision = precision
-        self._on_gpu = device == "cuda"
-        self._compiled = compiles(config, device)
-        self._wide = BYTES[precision.wide]
+    def __init__(self, config: Config, layout: Layout, stage: Stage, device: str) -> None:
+        super().__init__(config, layout, stage, device)
+        x, r = self._tensors, self._recurrence
+        self._compiled = choices.compiles(config, device)
+        self._in_halves = choices.compiles_chunks_apart(config)
         self._load = PLANNED_EXPERT_LOAD if layout.ep > 1 else 1
-        self._tensors = x = Tensors.of(config, layout, precision, device, stage)
-        self._recurrence = r = Recurrence.of(config, layout, precision, device)
-        self._trained = of_rank(config, layout, stage)
-        self._cut, self._whole = cut_by_fsdp(self._trained, config) if layout.shard_size > 1 else ([], self._trained)
-        self._in_halves = compiles_chunks_apart(config)
+        self._dropped = set(config.lora.targets) if config.lora.rank and config.lora.dropout else set()
+        if layout.shard_size == 1:  # FSDP has nothing to cut
+            self._trained, self._frozen = (replace(one, is_fsdp=False) for one in (self._trained, self._frozen))
+        self._block_gradients = self._trained.largest_block.nbytes
+        # Under FSDP: a block's gathered weights, and its gradients as they are reduced.
+        self._gathered = self._trained.cut.largest_block.nbytes + self._frozen.cut.largest_block.nbytes
+        self._leaving = BYTES[self._precision.reduce] * self._trained.cut.largest_block.elements
+
         into_chunks = x.from_wo if self._compiled and not self._in_halves else x.stream
         self._whole_block = self._of_attention() + (into_chunks if config.speed.mlp_chunk_tokens else self._of_mlp())
         self._recurrent_block = self._whole_block - self._of_attention() + self._of_recurrence()
-        self._dropped = set(config.lora.targets) if config.lora.rank and config.lora.dropout else set()
         self.kept = x.kept(config.speed.recompute, self._whole_block - self._inputs_computed_again())
         # Outside a compiled graph, selective recomputation holds attention's output where offload cannot see it.
         is_one_graph = self._compiled and not self._in_halves and not x.dispatched
@@ -81,33 +59,25 @@ class TorchMemory:
 
     def state(self) -> tuple[float, float, float]:
         """The weights, the gradients, and the masters with their moments."""
-        layout, precision, wide = self._layout, self._precision, self._wide
-        cut, whole = self._cut, self._whole
-        narrow = [entry for entry in whole if precision.dtype(entry.group) != precision.wide]
-        wire = BYTES[precision.reduce] if precision.reduce != precision.wide and layout.stage_size > 1 else 0
-        weights = as_computed(whole, precision) + frozen_bytes(self._config, layout, precision, self._stage)
-        gradients = (wide + wire) * elements(whole) + wide * sharded(cut, layout)
-        if self._on_gpu and self._config.speed.offload_optimizer:
-            if sums_on_host(self._config):  # those of a block are on their way
-                gradients = self._block_gradients()
-            return weights + as_computed(cut, precision) / layout.shard_size, gradients, 0
-        return (
-            weights,
-            gradients,
-            wide * (2 * sharded(whole, layout) + sharded(narrow, layout) + 3 * sharded(cut, layout)),
-        )
+        precision, wide, cut, whole = self._precision, self._wide, self._trained.cut, self._trained.whole
+        wire = BYTES[precision.reduce] if precision.reduce != precision.wide and self._layout.stage_size > 1 else 0
+        gradients = (wide + wire) * whole.elements + wide * cut.sharded
+        if not self._offloads_state:
+            optimizer = wide * (2 * whole.sharded + whole.narrow.sharded + 3 * cut.sharded)
+            return whole.nbytes + self._frozen.resting_bytes, gradients, optimizer
+        if choices.sums_on_host(self._config):  # those of a block are on their way
+            gradients = self._block_gradients
+        return self._trained.resting_bytes + self._frozen.resting_bytes, gradients, 0
 
     def in_a_step(self, teacher: Teaching = NO_TEACHER) -> tuple[float, float, float]:
         """The activations, the working space, and the allocator's gaps."""
         layers = self._in_flight * len(self._stage.layers)  # each counts once for each micro-batch
         offloads = self._config.speed.offload and self._on_gpu
         # Under offload the last block stays for the loss, and each fetches the one before it.
-        at_loss, at_block = (1, min(1 + fetches_ahead(self._config), layers)) if offloads else (layers, layers)
+        at_loss, at_block = (1, min(1 + choices.fetches_ahead(self._config), layers)) if offloads else (layers, layers)
         in_block = max(self._in_mlp(), self._in_attention(), self._in_recurrence())
-        if (
-            self._config.model.tie_embeddings and self._stage.count == 1
-        ):  # the head's gradient waits for the embedding's
-            in_block += self._wide * self._tensors.trained_head
+        if self._config.model.tie_embeddings and self._stage.count == 1:
+            in_block += self._wide * self._tensors.trained_head  # the head's gradient waits for the embedding's
         in_loss = self._in_loss(teacher) if self._stage.is_last else 0
         peak = max(
             (layers - len(self._stage.layers)) * self.kept + teacher.forward,
@@ -124,18 +94,16 @@ class TorchMemory:
 
     def as_teacher(self) -> Teaching:
         """No tensor outlives its use, so a block needs what its MLP or its attention does at one time."""
-        x, tp = self._tensors, self._layout.tp
+        x, r, tp = self._tensors, self._recurrence, self._layout.tp
         attended, hidden = (x.from_wo, 3 * x.hidden) if self._compiled else (x.stream, 4 * x.hidden)
         if x.dispatched:
             attended = 2 * x.stream + x.into_mlp
         of_tp = tp * x.into_mlp if tp > 1 else 0
         in_mlp = x.stream + attended + x.chunked * (of_tp + self._load * (hidden + 2 * x.dispatched))
         in_attention = x.stream + x.projected + x.rotated + (1 + x.widening) * x.queries
-        r = self._recurrence
         in_attention = max(in_attention, x.stream + r.convolved + 3 * r.values + 2 * r.read + r.group / 2)
-        gathered, _ = self._fsdp_block
-        logits = x.logits * BYTES[self._precision.dtype("head")]
-        return Teaching(max(in_mlp, in_attention) + 2 * gathered, tp * x.into_head, logits, self._throughout())
+        forward = max(in_mlp, in_attention) + 2 * self._gathered
+        return Teaching(forward, tp * x.into_head, x.logits * self._of_logit, self._throughout())
 
     def _between_stages(self) -> float:
         """Towards each neighbour, a message that leaves and one that comes; and each micro-batch's last stream."""
@@ -169,8 +137,8 @@ class TorchMemory:
         x, r = self._tensors, self._recurrence
         if not r.share:
             return 0
-        in_mlp = self._recurrent_block + x.stream + x.chunked * self._mlp_gradients() + self._block_gradients() / 3
-        in_groups = self._of_recurrence() + x.stream + r.convolved + r.group + self._block_gradients()
+        in_mlp = self._recurrent_block + x.stream + x.chunked * self._mlp_gradients() + self._block_gradients / 3
+        in_groups = self._of_recurrence() + x.stream + r.convolved + r.group + self._block_gradients
         return max(in_mlp, in_groups)
 
     def _of_mlp(self) -> float:
@@ -206,7 +174,7 @@ class TorchMemory:
         return drawing * x.hidden / BYTES[self._precision.dtype("mlp")]
 
     def _in_loss(self, teacher: Teaching) -> float:
-        x, wide, narrow = self._tensors, self._wide, BYTES[self._precision.dtype("head")]
+        x, wide, narrow = self._tensors, self._wide, self._of_logit
         model, tp = self._config.model, self._layout.tp
         cast = narrow if narrow < wide else 0
         a_logit = 2 * narrow if self._compiled else narrow + 3 * wide + cast
@@ -226,7 +194,7 @@ class TorchMemory:
 
     def _in_mlp(self) -> float:
         x, tp = self._tensors, self._layout.tp
-        block = self._whole_block + x.stream + self._block_gradients() / 3
+        block = self._whole_block + x.stream + self._block_gradients / 3
         if x.dispatched:  # the copies as they leave and arrive, and their results before and after they are sorted
             copies = (1 + 3 * self._load if self._layout.ep > 1 else 2) * x.dispatched
             at_a_time = x.chunked * x.tokens * tp
@@ -238,7 +206,7 @@ class TorchMemory:
         gathered = 0.0
         if tp > 1:  # the output's gradient for all tokens; or later the input and its gradient, and both weights'
             gathered = max(tp * x.into_mlp - x.hidden, 2 * tp * x.into_mlp - 3 * x.hidden, 0)
-            block += 2 / 3 * self._block_gradients()
+            block += 2 / 3 * self._block_gradients
         if self._config.speed.mlp_chunk_tokens:
             return block + x.stream + x.chunked * (self._of_mlp() + self._mlp_gradients() + gathered)
         if self._compiled and self._config.speed.recompute != "none":  # it recomputes attention's inputs later
@@ -268,49 +236,34 @@ class TorchMemory:
         of_stream = x.stream + (3 * x.into_qkv if self._compiled else 0)
         if self._in_halves and self._on_gpu:  # the kernel's sum of dQ; an output that was exchanged is gone by then
             of_stream = x.stream + (x.widening - (layout.all_to_all_size > 1)) * x.queries
-        return self._of_attention() + of_stream + x.queries + gradients + gathered + self._block_gradients()
-
-    def _block_gradients(self) -> float:
-        return as_computed(largest_block(self._trained), self._precision)
+        return self._of_attention() + of_stream + x.queries + gradients + gathered + self._block_gradients
 
     def _with_fsdp(self, in_block: float, is_offloaded: bool) -> float:
         """The running block's weights and the next one's are whole, and the gradients of the one before are leaving."""
-        gathered, leaving = self._fsdp_block
-        in_last = in_block + 2 * gathered
+        in_last = in_block + 2 * self._gathered
         if len(self._stage.layers) == 1:
             return in_last
-        in_second_last = in_last + leaving - (0 if is_offloaded else self.kept)
-        return max(in_last, in_second_last - (gathered if len(self._stage.layers) == 2 else 0))
-
-    @cached_property
-    def _fsdp_block(self) -> tuple[float, float]:
-        """A block's gathered weights, and its gradients as they are reduced."""
-        config, layout = self._config, self._layout
-        frozen = of_rank(config, layout, self._stage, trains=False)
-        frozen = cut_by_fsdp(frozen, config)[0] if layout.shard_size > 1 else []
-        trained = largest_block(self._cut)
-        gathered = as_computed(trained + largest_block(frozen), self._precision)
-        return gathered, BYTES[self._precision.reduce] * elements(trained)
+        in_second_last = in_last + self._leaving - (0 if is_offloaded else self.kept)
+        return max(in_last, in_second_last - (self._gathered if len(self._stage.layers) == 2 else 0))
 
     def _in_reduction(self, blocks_kept: int) -> float:
         """gloo reduces a copy of each bucket, and all are in flight at the end of the backward pass."""
-        gathered, leaving = self._fsdp_block
         uses_gloo = not self._on_gpu and self._layout.shard_size > 1
-        copies = uses_gloo * BYTES[self._precision.reduce] * elements(self._whole)
-        return max(copies, blocks_kept * self.kept + 2 * gathered + 2 * leaving)
+        copies = uses_gloo * BYTES[self._precision.reduce] * self._trained.whole.elements
+        return max(copies, blocks_kept * self.kept + 2 * self._gathered + 2 * self._leaving)
 
     def _in_muon(self) -> float:
         """A rank's share, twice on the way out and twice on the way back; and the matrix that it is working on."""
-        matrices = [entry for entry in self._trained if rule_for(entry, self._config.optim) == "muon"]
-        largest = max((max(entry.part_rows) * entry.shape[1] for entry in matrices), default=0)
-        return 4 * BYTES[self._precision.muon] * sharded(matrices, self._layout) + 3 * self._wide * largest
+        matrices = self._trained.where(lambda row: rule_for(row, self._config.optim) == "muon")
+        largest = max((max(row.part_rows) * row.shape[1] for row in matrices.rows), default=0)
+        return 4 * BYTES[self._precision.muon] * matrices.sharded + 3 * self._wide * largest
 
     def _from_the_host(self) -> float:
         """Three batches of masters, moments and gradients: one comes, one is updated and one goes."""
-        if not (self._on_gpu and self._config.speed.offload_optimizer):
+        if not self._offloads_state:
             return 0
-        piece = self._wide * max((entry.size for entry in self._cut), default=0) / self._layout.shard_size
-        return 3 * 4 * min(max(HOST_BATCH_BYTES, piece), self._wide * sharded(self._trained, self._layout))
+        piece = self._wide * max((row.size for row in self._trained.cut.rows), default=0) / self._layout.shard_size
+        return 3 * 4 * min(max(choices.HOST_BATCH_BYTES, piece), self._wide * self._trained.sharded)
 
     def _throughout(self) -> float:
         """The RoPE tables, weights in FP8, and the buffers that the ring and the windows keep."""
@@ -318,7 +271,7 @@ class TorchMemory:
         positions = layout.seq_len if layout.has_moving_positions else layout.local_length
         tables = 2 if config.model.window_rope_theta else 1
         total: float = tables * positions * config.model.head_dim * self._wide
-        total += 2 * elements([entry for entry in self._trained if rounded_once(config, entry)])
+        total += 2 * self._trained.where(lambda row: choices.rounded_once(config, row)).elements
         if layout.ring_size == 1:
             return total
         keys_and_values = 2 * x.sent_keys
@@ -327,14 +280,13 @@ class TorchMemory:
             total += 3 * keys_and_values * {2: 1, 3: x.widening}.get(layout.ring_size, 1 + x.widening)
         for window in narrow_windows(config.model, layout.seq_len):
             chain = Chain(layout, window)
-            edges = sum(len(chain.edge_at(hop)) for hop in chain.hops) / layout.ring_length
-            total += 2 * chain.slots * keys_and_values * edges
+            total += 2 * chain.slots * keys_and_values * chain.edge_length / layout.ring_length
         return total
 
     def _gaps(self, passing: float) -> float:
         """Tensors that come and go leave holes, and FSDP's streams each reuse only their own."""
-        gathered, leaving = self._fsdp_block
-        holes = passing * (1 if self._config.parallel.symmetric_memory else 0.6)  # whose segments cannot grow
-        if self._in_halves and not fetches_ahead(self._config) and not self._config.parallel.symmetric_memory:
-            holes /= 2  # nearly all are multiples of one size
-        return _PAGES + holes + 2 * gathered + leaving / self._layout.shard_size
+        holes = passing  # under symmetric memory, whose segments cannot grow
+        if not self._config.parallel.symmetric_memory:
+            is_regular = self._in_halves and not choices.fetches_ahead(self._config)  # nearly all multiples of one size
+            holes *= 0.3 if is_regular else 0.6
+        return _PAGES + holes + 2 * self._gathered + self._leaving / self._layout.shard_size
