@@ -132,11 +132,11 @@ StateReader = Callable[[Kind, Parameter, int, int], np.ndarray]
 
 
 def matrix(leaf: str, rows: int, columns: int, group: Group | None = None) -> Parameter:
-    return Parameter(leaf, (rows, columns), group, **_MATRIX, optimizer="muon", tp_axis=0)
+    return Parameter(leaf, (rows, columns), group, optimizer="muon", tp_axis=0)
 
 
 def gain(leaf: str, size: int) -> Parameter:
-    return Parameter(leaf, (size,), **_GAIN)
+    return Parameter(leaf, (size,))
 
 
 def rule_for(entry: Parameter, optim: OptimConfig) -> str:

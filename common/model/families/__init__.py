@@ -19,7 +19,7 @@ from common.model.families import (
     smollm,
 )
 from common.model.families.base import Family
-from common.model.families.config_json import ConfigJson, Content, fp8_block, unquantised
+from common.model.families.config_json import ConfigJson, Content, fp8_block, without
 from common.model.families.unknown import what_it_needs
 from common.model.lora import untuned
 from common.model.table import parameters, stock_parameters
@@ -90,7 +90,7 @@ def from_hf_config(content: Content, origin: str) -> Settings:
         if not (family := _recognized(content)):
             raise InputError(f"its model_type is {content.get('model_type')!r}, and {what_it_needs(content)}")
         if family.comes_in_fp8 and fp8_block(content):
-            content = unquantised(content)
+            content = without(content, "quantization_config")
         config = ConfigJson(family.text_config(content), family.defaults)
         settings = family.read(config) | family.read_rope(config)
         config.refuse_unread()
@@ -124,7 +124,7 @@ def to_hf_config(
         raise _no_form(model)
     family = require_family(model)
     text = family.write(model) | {"max_position_embeddings": max_positions} | family.write_rope(model, rope)
-    return family.whole_config(text | (extra or {}), unquantised(source or {}))
+    return family.whole_config(text | (extra or {}), without(source or {}, "quantization_config"))
 
 
 def _no_form(model: ModelConfig) -> InputError:

@@ -1,19 +1,18 @@
 """A family says how `transformers` spells a model: its config.json, and the tensors in its files."""
 
-from dataclasses import fields
 from itertools import cycle
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig, RopeConfig
 from common.errors import InputError
-from common.model.families.config_json import ConfigJson, Content, read_rope, write_rope
-from common.model.families.tensors import Tensor
-from common.model.layers import stock_kinds
+from common.model.families import config_json
+from common.model.families.config_json import ConfigJson, Content
+from common.model.families.equivalence import canonical_keys
+from common.model.families.tensors import GainLessOne, Tensor
 from common.model.parameters import BIAS, Parameter
-from common.model.parts.delta_net import DeltaHeads
 
 _SIZES = {
     "d_model": "hidden_size",
@@ -27,12 +26,6 @@ _SIZES = {
     "norm_eps": "rms_norm_eps",
 }
 _DERIVED = ("head_dim", "num_key_value_heads")  # from the other sizes, where they are null
-_NOT_ARCHITECTURE = ("lora", "freeze", "family", "init_std", "init_depth_scaling")
-_OF_GROUPS = ("expert_groups", "groups_per_token")
-_OF_ROUTING = ("experts_per_token", "normalize_choices", "routing", "routed_scale", *_OF_GROUPS)
-_OF_EXPERTS = ("n_experts", "expert_hidden", "expert_layers", *_OF_ROUTING)
-_OF_LATENTS = ("kv_latent", "q_latent", "value_dim")
-_OF_ATTENTION = ("qk_norm", "qk_norm_across_heads", "attention_gate", "attention_scale", "rope_dim", "sinks")
 
 
 class Family:
@@ -41,6 +34,10 @@ class Family:
     name: str  # config.json's model_type
     architecture: str
     defaults: ClassVar[Content] = {}  # what transformers assumes where config.json is silent
+    always: ClassVar[Settings] = {}  # what every model of the family has, so that config.json does not say
+    bias_keys: tuple[str, ...] = ()  # of attention_bias and mlp_bias, those that its config.json has
+    omitted: tuple[str, ...] = ()  # the plain model's keys that an export leaves out
+    gains_less_one = False  # whether its files hold each gain less 1, for the norms that are in this class's `modules`
     carried = ""  # in words, what its files hold beside the model. That never trains, and an export has it unchanged
     comes_in_fp8 = False  # whether it is also published in block-scaled FP8
     layers = "model.layers"
@@ -53,9 +50,11 @@ class Family:
         "q_norm": ("self_attn.q_norm",),
         "k_norm": ("self_attn.k_norm",),
         "wo": ("self_attn.o_proj",),
-        "mlp_norm": ("post_attention_layernorm",),
+        "attn_post_norm": ("post_attention_layernorm",),
+        "mlp_norm": ("post_attention_layernorm",),  # a family that has both renames this one
         "gate_up": ("mlp.gate_proj", "mlp.up_proj"),
         "down": ("mlp.down_proj",),
+        "mlp_post_norm": ("post_feedforward_layernorm",),
     }
     projections: ClassVar[dict[str, tuple[str, ...]]] = {  # by leaf, those that PEFT can adapt
         "qkv": ("q", "k", "v"),
@@ -80,20 +79,21 @@ class Family:
         sizes = {name: config[name] for name in _SIZES.values()} | {name: config[name] or 0 for name in _DERIVED}
         if missing := [name for name, value in sizes.items() if value is None]:
             raise InputError(f"it lacks {missing[0]}")
-        plain = {"model.qk_norm": False, "model.biases": (), "model.rope_layers": (), "model.windows": ()}
         settings = {f"model.{ours}": sizes[theirs] for ours, theirs in _SIZES.items()}
-        return parse_settings(settings | {"model.family": self.name} | plain)
+        plain = {"model.family": self.name, "model.qk_norm": False, "model.rope_layers": (), "model.windows": ()}
+        return parse_settings(settings | plain | config_json.read_biases(config, *self.bias_keys) | self.always)
 
     def write(self, model: ModelConfig) -> Content:
         """As much of the model as the family has keys for. `lacks` finds what that leaves out."""
         sizes = {theirs: getattr(model, ours) for ours, theirs in _SIZES.items()}
-        return {"architectures": [self.architecture], "model_type": self.name, **sizes, "hidden_act": "silu"}
+        plain = {"architectures": [self.architecture], "model_type": self.name, **sizes, "hidden_act": "silu"}
+        return config_json.without(plain, *self.omitted) | config_json.write_biases(model, *self.bias_keys)
 
     def read_rope(self, config: ConfigJson) -> Settings:
-        return read_rope(config)
+        return config_json.read_rope(config)
 
     def write_rope(self, model: ModelConfig, rope: RopeConfig) -> Content:
-        return write_rope(rope)
+        return config_json.write_rope(rope)
 
     def needs_transformers_5(self, model: ModelConfig, rope: RopeConfig) -> str | None:
         """A key of this model that transformers 4 would pass over, and so compute something else."""
@@ -106,9 +106,11 @@ class Family:
         suffix = "weight" if leaf == parameter.leaf else "bias"
         experts = range(parameter.experts or 1)
         modules = [module.format(expert=expert) for expert in experts for module in self.modules[leaf]]
+        by_module = parameter.projection_rows if len(modules) > 1 else parameter.shape[:1]  # one stacks them, as we do
+        form = GainLessOne if self.gains_less_one and leaf.endswith("_norm") and leaf in Family.modules else Tensor
         return [
-            Tensor(f"{prefix}{module}.{suffix}", (rows, *parameter.shape[1:]))
-            for module, rows in zip(modules, parameter.projection_rows, strict=True)
+            form(f"{prefix}{module}.{suffix}", (rows, *parameter.shape[1:]))
+            for module, rows in zip(modules, by_module, strict=True)
         ]
 
     def other_tensors(self, parameter: Parameter) -> list[Tensor]:
@@ -147,13 +149,18 @@ class Family:
         """A key of this model that does not come back from the family's config.json, if there is one."""
         content = self.write(model) | self.write_rope(model, RopeConfig())
         settings = parse_settings(self.read(ConfigJson(content, self.defaults)))
-        wanted = _architecture(model)
-        found = _architecture(ModelConfig(**{name.removeprefix("model."): value for name, value in settings.items()}))
+        wanted = canonical_keys(model)
+        found = canonical_keys(ModelConfig(**{name.removeprefix("model."): value for name, value in settings.items()}))
         return next((f"model.{name}" for name in wanted | found if wanted.get(name) != found.get(name)), None)
 
 
 class ExpertFamily(Family):
-    """Its `modules` have `router`, `experts_gate_up` and `experts_down`, with `{expert}` for an expert's number."""
+    count_key, width_key = "num_experts", "moe_intermediate_size"  # in config.json
+    modules = Family.modules | {
+        "router": ("mlp.gate",),
+        "experts_gate_up": ("mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"),
+        "experts_down": ("mlp.experts.{expert}.down_proj",),
+    }
 
     def read(self, config: ConfigJson) -> Settings:
         config.ignore("output_router_logits", "router_aux_loss_coef")  # of training, where loss.balance_weight decides
@@ -161,9 +168,14 @@ class ExpertFamily(Family):
         return super().read(config) | {
             "model.n_experts": count if local is None else local,
             "model.experts_per_token": config["num_experts_per_tok"],
+            "model.expert_hidden": config[self.width_key],
             "model.expert_layers": (),
             "model.normalize_choices": True,
         }
+
+    def write(self, model: ModelConfig) -> Content:
+        sizes = {self.count_key: model.n_experts, self.width_key: model.expert_width}
+        return super().write(model) | sizes | {"num_experts_per_tok": model.experts_per_token}
 
     def other_tensors(self, parameter: Parameter) -> list[Tensor]:
         """With `save_original_format=False`, transformers 5 stores a layer's experts in one tensor, as we do."""
@@ -196,49 +208,8 @@ class Wrapper(Family):
     def whole_config(self, text: Content, source: Content) -> Content:
         outer = ("architectures", "model_type", "tie_word_embeddings", "dtype", "torch_dtype")
         shared = {name: value for name, value in text.items() if name in outer or name.endswith("_token_id")}
-        inner = {name: value for name, value in text.items() if name != "architectures"}
+        inner = config_json.without(text, "architectures")
         return source | shared | {"text_config": inner | {"model_type": self.text_type}}
 
     def carries(self, tensor: str, model: ModelConfig) -> bool:
         return tensor.removeprefix("model.").startswith(self.carried_modules)
-
-
-def _architecture(model: ModelConfig) -> dict[str, Any]:
-    """The keys that differ from their defaults, spelled so that models which compute the same are equal."""
-    kinds = stock_kinds(model)
-    attends = not all(kind.recurrent for kind in kinds)
-    groups = {"experts" if kind.experts else "mlp" for kind in kinds} | ({"qkv", "wo"} if attends else set())
-    values = {entry.name: getattr(model, entry.name) for entry in fields(model)} | {
-        "biases": tuple(sorted(groups.intersection(model.biases))),
-        # Families derive these two through a square root, so their last digits may differ.
-        "attention_scale": None
-        if model.attention_scale is None or model.query_scale == 1
-        else np.float32(model.query_scale),
-        "embedding_scale": np.float32(model.embedding_scale),
-        "windows": [kind.window for kind in kinds],
-        "rope_layers": [kind.rope for kind in kinds],
-        "expert_layers": [kind.experts for kind in kinds],
-        "expert_hidden": model.expert_width,
-        "rope_dim": 0 if model.rope_dim == model.head_dim else model.rope_dim,
-        "value_dim": 0 if model.value_dim == model.head_dim else model.value_dim,
-        "delta_layers": [kind.recurrent for kind in kinds],
-        **{f"delta_{name}": size for name, size in DeltaHeads.of(model)._asdict().items()},
-    }
-    defaults = {entry.name: entry.default for entry in fields(model)}
-    unused = [*_NOT_ARCHITECTURE, "ffn_hidden"]
-    if not any(kind.experts for kind in kinds):
-        unused += _OF_EXPERTS
-    if not model.is_recurrent:
-        unused += [name for name in values if name.startswith("delta_")]
-    if not attends:
-        unused += _OF_ATTENTION + _OF_LATENTS
-    if model.groups_per_token == model.expert_groups:
-        unused += _OF_GROUPS
-    if model.activation != "clamped":
-        unused.append("clamp_limit")
-    if not any(kind.window and kind.rope for kind in kinds):
-        unused.append("window_rope_theta")
-    changed = {name: value for name, value in values.items() if name not in unused and value != defaults[name]}
-    if not all(kind.experts for kind in kinds):
-        changed["ffn_hidden"] = model.ffn_hidden  # last, so that a difference in the experts is named as that
-    return changed

@@ -76,6 +76,13 @@ class ConfigJson:
             raise InputError(f"its {name} has {count_of(len(self[name]), 'entry')} for {count_of(count, 'layer')}")
         return self[name][:count]
 
+    def layers_of_type(self, name: str, count: int) -> list[bool]:
+        """By layer, whether layer_types says that. All others must have full attention."""
+        types = self.by_layer("layer_types", count)
+        if unknown := [one for one in types if one not in (name, _FULL)]:
+            raise InputError(f"its layer_types has {unknown[0]!r}")
+        return [one == name for one in types]
+
     def refuse_unread(self) -> None:
         if "quantization_config" not in self._read and self["quantization_config"]:
             raise InputError("it has a quantization_config, and only its unquantised release can be read")
@@ -105,8 +112,13 @@ def fp8_block(content: Content) -> tuple[int, int] | None:
     return None
 
 
-def unquantised(content: Content) -> Content:
-    return {name: value for name, value in content.items() if name != "quantization_config"}
+def without(content: Content, *names: str) -> Content:
+    return {name: value for name, value in content.items() if name not in names}
+
+
+def all_but_every(period: int, count: int) -> list[bool]:
+    """By layer; the last of each period is the exception."""
+    return [(layer + 1) % period != 0 for layer in range(count)]
 
 
 def pattern(by_layer: Sequence[Any], usual: Any) -> Sequence[Any]:
@@ -148,10 +160,7 @@ def read_layer_types(config: ConfigJson, slides: Sequence[bool], switched: bool 
     """`slides` says which layers have the window where the file has no layer_types."""
     window = _read_window(config, switched)
     if config["layer_types"] is not None:
-        types = config.by_layer("layer_types", len(slides))
-        if unknown := [name for name in types if name not in (_FULL, _SLIDING)]:
-            raise InputError(f"its layer_types has {unknown[0]!r}")
-        slides = [name == _SLIDING for name in types]
+        slides = config.layers_of_type(_SLIDING, len(slides))
         if any(slides) and not window:
             raise InputError("its layer_types has sliding_attention, but sliding_window or use_sliding_window is off")
     return {"model.windows": pattern([window if layer_slides else 0 for layer_slides in slides], usual=0)}
@@ -170,7 +179,7 @@ def read_rope(config: ConfigJson, usual: Content | None = None, ignored: Sequenc
     """`usual` is the family's scaling where the file has none. The family answers for its `ignored` keys."""
     config.ignore("rope_parameters")  # rope_scaling outranks it
     rope = config["rope_scaling"] or config["rope_parameters"] or usual or {}
-    return _read_one_rope(config, {name: value for name, value in rope.items() if name not in ignored})
+    return _read_one_rope(config, without(rope, *ignored))
 
 
 def read_full_rope(config: ConfigJson) -> Settings:

@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from common.config.keys import Settings
 from common.config.schema import ModelConfig
-from common.model.families import config_json, qwen
+from common.model.families import config_json
 from common.model.families.base import ExpertFamily, Family
 from common.model.families.config_json import ConfigJson, Content
 from common.model.families.tensors import NeverNarrowed, Tensor
@@ -12,13 +12,7 @@ from common.model.layers import stock_kinds
 from common.model.parameters import Parameter
 from common.model.parts.latent import value_size
 
-_OF_EXPERTS = {
-    "n_experts": "n_routed_experts",
-    "experts_per_token": "num_experts_per_tok",
-    "expert_groups": "n_group",
-    "groups_per_token": "topk_group",
-    "routed_scale": "routed_scaling_factor",
-}
+_OF_ROUTING = {"expert_groups": "n_group", "groups_per_token": "topk_group", "routed_scale": "routed_scaling_factor"}
 # transformers passes over these, and computes as the published values say.
 _AS_PUBLISHED = {"topk_method": "noaux_tc", "scoring_func": "sigmoid", "moe_layer_freq": 1}
 _PREDICTION_LAYERS = "num_nextn_predict_layers"
@@ -29,6 +23,8 @@ class DeepseekV3(ExpertFamily):
     architecture = "DeepseekV3ForCausalLM"
     carried = "any layer for multi-token prediction"
     comes_in_fp8 = True
+    count_key = "n_routed_experts"
+    omitted = ("head_dim",)
     defaults: ClassVar = {
         "max_position_embeddings": 4096,
         "num_key_value_heads": 128,
@@ -48,7 +44,7 @@ class DeepseekV3(ExpertFamily):
         "norm_topk_prob": True,
         "routed_scaling_factor": 2.5,
     }
-    modules = qwen.Qwen3Moe.modules | {
+    modules = ExpertFamily.modules | {
         "latent_in": ("self_attn.q_a_proj", "self_attn.kv_a_proj_with_mqa"),
         "queries": ("self_attn.q_proj",),
         "q_latent_norm": ("self_attn.q_a_layernorm",),
@@ -86,18 +82,16 @@ class DeepseekV3(ExpertFamily):
         }
 
     def write(self, model: ModelConfig) -> Content:
-        plain = {name: value for name, value in super().write(model).items() if name != "head_dim"}
-        return plain | {
+        return super().write(model) | {
             "q_lora_rank": model.q_latent or None,
             "kv_lora_rank": model.kv_latent,
             "qk_nope_head_dim": model.head_dim - model.rope_dim,
             "qk_rope_head_dim": model.rope_dim,
             "v_head_dim": value_size(model),
             "first_k_dense_replace": sum(not kind.experts for kind in stock_kinds(model)),
-            "moe_intermediate_size": model.expert_width,
             "n_shared_experts": model.shared_expert_hidden // model.expert_width,
             "norm_topk_prob": model.normalize_choices,
-            **{theirs: getattr(model, ours) for ours, theirs in _OF_EXPERTS.items()},
+            **{theirs: getattr(model, ours) for ours, theirs in _OF_ROUTING.items()},
             **_AS_PUBLISHED,
         }
 
@@ -121,12 +115,11 @@ class DeepseekV3(ExpertFamily):
 
 def _read_experts(config: ConfigJson, layers: int) -> Settings:
     has_experts = [layer >= config["first_k_dense_replace"] for layer in range(layers)]
-    settings = {f"model.{ours}": config[theirs] for ours, theirs in _OF_EXPERTS.items()} | {
+    settings = {f"model.{ours}": config[theirs] for ours, theirs in _OF_ROUTING.items()} | {
         "model.n_experts": config["num_local_experts"] or config["n_routed_experts"],
         "model.routing": "sigmoid",
         "model.expert_layers": config_json.pattern(has_experts, usual=True),
-        "model.expert_hidden": config["moe_intermediate_size"],
         "model.shared_expert_hidden": config["moe_intermediate_size"] * config["n_shared_experts"],
         "model.normalize_choices": bool(config["norm_topk_prob"]),
     }
-    return settings if any(has_experts) else {"model.n_experts": 0}
+    return settings if any(has_experts) else {"model.n_experts": 0, "model.expert_hidden": 0}

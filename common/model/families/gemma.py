@@ -7,8 +7,6 @@ from common.config.schema import ModelConfig, RopeConfig
 from common.model.families import config_json
 from common.model.families.base import Family, Wrapper
 from common.model.families.config_json import ConfigJson, Content
-from common.model.families.tensors import GainLessOne, Tensor
-from common.model.parameters import Parameter
 
 _GELU = "gelu_pytorch_tanh"
 
@@ -33,34 +31,27 @@ class Gemma3Text(Family):
         "rope_theta": 1e6,
         "rope_local_base_freq": 1e4,
     }
-    modules = Family.modules | {
-        "attn_post_norm": ("post_attention_layernorm",),
-        "mlp_norm": ("pre_feedforward_layernorm",),
-        "mlp_post_norm": ("post_feedforward_layernorm",),
-    }
+    always: ClassVar = {"model.qk_norm": True, "model.norms": "both", "model.activation": "geglu"}
+    bias_keys = ("attention_bias",)
+    omitted = ("hidden_act",)
+    gains_less_one = True
+    modules = Family.modules | {"mlp_norm": ("pre_feedforward_layernorm",)}
 
     def read(self, config: ConfigJson) -> Settings:
         settings = super().read(config)
         config.require("hidden_activation", _GELU)
         config.ignore("hidden_act")  # as the class does
-        period = config.nonzero("sliding_window_pattern")
-        slides = [(layer + 1) % period != 0 for layer in range(settings["model.n_layers"])]
+        slides = config_json.all_but_every(config.nonzero("sliding_window_pattern"), settings["model.n_layers"])
         return settings | {
-            **config_json.read_biases(config, "attention_bias"),
             **config_json.read_layer_types(config, slides),
             **config_json.read_window_rope(config, config["rope_local_base_freq"]),
-            "model.qk_norm": True,
-            "model.norms": "both",
-            "model.activation": "geglu",
             "model.embedding_scale": settings["model.d_model"] ** 0.5,
             "model.attention_scale": config.nonzero("query_pre_attn_scalar") ** -0.5,
         }
 
     def write(self, model: ModelConfig) -> Content:
-        plain = {name: value for name, value in super().write(model).items() if name != "hidden_act"}
         scalar = max(1, round(model.attention_scale**-2)) if model.attention_scale else model.head_dim
-        return plain | {
-            **config_json.write_biases(model, "attention_bias"),
+        return super().write(model) | {
             **config_json.write_windows_by_layer(model, self.defaults["sliding_window"]),
             "hidden_activation": _GELU,
             "query_pre_attn_scalar": scalar or 1,  # head_dim is 0 until the config is assembled
@@ -72,10 +63,6 @@ class Gemma3Text(Family):
     def write_rope(self, model: ModelConfig, rope: RopeConfig) -> Content:
         local = model.window_rope_theta or self.defaults["rope_local_base_freq"]
         return config_json.write_full_rope(rope) | {"rope_local_base_freq": local}
-
-    def tensors(self, parameter: Parameter) -> list[Tensor]:
-        form = GainLessOne if parameter.leaf.endswith("_norm") else Tensor
-        return [form(tensor.name, tensor.shape) for tensor in super().tensors(parameter)]
 
 
 class Gemma3(Wrapper, Gemma3Text):

@@ -50,6 +50,7 @@ class _PackedExperts(Mxfp4, _Experts):
 class GptOss(ExpertFamily):
     name = "gpt_oss"
     architecture = "GptOssForCausalLM"
+    count_key, width_key = "num_local_experts", "intermediate_size"
     defaults: ClassVar = {
         "head_dim": 64,
         "num_key_value_heads": 8,
@@ -61,33 +62,26 @@ class GptOss(ExpertFamily):
         "num_experts_per_tok": 4,
         "swiglu_limit": 7.0,
     }
+    always: ClassVar = {"model.sinks": True, "model.activation": "clamped"}
+    bias_keys = ("attention_bias",)
     modules = ExpertFamily.modules | {"router": ("mlp.router",)}
 
     def read(self, config: ConfigJson) -> Settings:
-        settings = super().read(config) | config_json.read_biases(config, "attention_bias")
+        settings = super().read(config)
         config.require("swiglu_alpha", None, CLAMPED_SLOPE)
         config.ignore("experts_per_token")  # the class reads only num_experts_per_tok
         if (packing := config["quantization_config"]) and packing.get("quant_method") != "mxfp4":
             raise InputError(f"its quantization_config has quant_method={packing.get('quant_method')!r}, not 'mxfp4'")
-        slides = [layer % 2 == 0 for layer in range(settings["model.n_layers"])]
+        slides = config_json.all_but_every(2, settings["model.n_layers"])
         return settings | {
             **config_json.read_layer_types(config, slides),
             "model.biases": [*settings["model.biases"], "experts"],
-            "model.expert_hidden": config["intermediate_size"],
-            "model.sinks": True,
-            "model.activation": "clamped",
             "model.clamp_limit": config["swiglu_limit"],
         }
 
     def write(self, model: ModelConfig) -> Content:
-        return super().write(model) | {
-            **config_json.write_biases(model, "attention_bias"),
-            **config_json.write_windows_by_layer(model, int(self.defaults["sliding_window"])),
-            "num_local_experts": model.n_experts,
-            "intermediate_size": model.expert_width,
-            "num_experts_per_tok": model.experts_per_token,
-            "swiglu_limit": model.clamp_limit,
-        }
+        windows = config_json.write_windows_by_layer(model, int(self.defaults["sliding_window"]))
+        return super().write(model) | windows | {"swiglu_limit": model.clamp_limit}
 
     def read_rope(self, config: ConfigJson) -> Settings:
         return config_json.read_rope(config, usual=_YARN)

@@ -7,9 +7,7 @@ from common.config.schema import ModelConfig
 from common.errors import InputError
 from common.model.families.config_json import ConfigJson, Content
 from common.model.families.llama import Llama
-from common.model.families.tensors import Tensor
 from common.model.layers import stock_kinds
-from common.model.parameters import Parameter
 
 _MULTIPLIERS = {
     "embedding_scale": "embedding_multiplier",
@@ -64,8 +62,3 @@ class GraniteHybrid(Granite):
             "num_experts_per_tok": 0,
             "mamba_n_heads": 1,  # unused, but the class demands that it divide the width
         }
-
-    def tensors(self, parameter: Parameter) -> list[Tensor]:
-        if parameter.leaf == "gate_up":  # stacked, as ours are
-            return [Tensor(f"{self.layers}.{parameter.layer}.{self.modules['gate_up'][0]}.weight", parameter.shape)]
-        return super().tensors(parameter)

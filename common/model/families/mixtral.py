@@ -12,6 +12,7 @@ from common.model.families.config_json import ConfigJson, Content
 class Mixtral(ExpertFamily):
     name = "mixtral"
     architecture = "MixtralForCausalLM"
+    count_key, width_key = "num_local_experts", "intermediate_size"
     defaults: ClassVar = {
         "num_key_value_heads": 8,
         "rms_norm_eps": 1e-5,
@@ -26,13 +27,7 @@ class Mixtral(ExpertFamily):
     }
 
     def read(self, config: ConfigJson) -> Settings:
-        settings = super().read(config) | config_json.read_one_window(config)
-        return settings | {"model.expert_hidden": config["intermediate_size"]}
+        return super().read(config) | config_json.read_one_window(config)
 
     def write(self, model: ModelConfig) -> Content:
-        experts = {
-            "num_local_experts": model.n_experts,
-            "intermediate_size": model.expert_width,
-            "num_experts_per_tok": model.experts_per_token,
-        }
-        return super().write(model) | config_json.write_window(model) | experts
+        return super().write(model) | config_json.write_window(model)

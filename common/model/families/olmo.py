@@ -15,17 +15,8 @@ class Olmo2(Family):
     name = "olmo2"
     architecture = "Olmo2ForCausalLM"
     defaults: ClassVar = {"rms_norm_eps": 1e-5}
-    modules = Family.modules | {
-        "attn_post_norm": ("post_attention_layernorm",),
-        "mlp_post_norm": ("post_feedforward_layernorm",),
-    }
-
-    def read(self, config: ConfigJson) -> Settings:
-        fixed = {"model.norms": "post", "model.qk_norm": True, "model.qk_norm_across_heads": True}
-        return super().read(config) | config_json.read_biases(config, "attention_bias") | fixed
-
-    def write(self, model: ModelConfig) -> Content:
-        return super().write(model) | config_json.write_biases(model, "attention_bias")
+    always: ClassVar = {"model.norms": "post", "model.qk_norm": True, "model.qk_norm_across_heads": True}
+    bias_keys = ("attention_bias",)
 
 
 class Olmo3(Olmo2):
@@ -37,7 +28,7 @@ class Olmo3(Olmo2):
 
     def read(self, config: ConfigJson) -> Settings:
         settings = super().read(config)
-        slides = [(layer + 1) % 4 != 0 for layer in range(settings["model.n_layers"])]
+        slides = config_json.all_but_every(4, settings["model.n_layers"])
         return settings | config_json.read_layer_types(config, slides) | config_json.read_window_rope(config, _THETA)
 
     def write(self, model: ModelConfig) -> Content:

@@ -14,27 +14,28 @@ class Qwen2(Family):
     name = "qwen2"
     architecture = "Qwen2ForCausalLM"
     defaults: ClassVar = {"num_key_value_heads": 32, "sliding_window": 4096, "max_window_layers": 28}
+    always: ClassVar[Settings] = {"model.biases": ["qkv"]}
 
     def read(self, config: ConfigJson) -> Settings:
         settings = super().read(config)
-        return settings | _read_windows(config, settings["model.n_layers"]) | {"model.biases": ["qkv"]}
+        first = config["max_window_layers"] if config["layer_types"] is None else 0
+        slides = [layer >= first for layer in range(settings["model.n_layers"])]
+        return settings | config_json.read_layer_types(config, slides, switched=True)
 
     def write(self, model: ModelConfig) -> Content:
-        return super().write(model) | _write_windows(model)
+        """max_window_layers is all that a reader from before layer_types knows."""
+        first = next((layer for layer, kind in enumerate(stock_kinds(model)) if kind.window), model.n_layers)
+        windows = config_json.write_window(model, switched=True) | config_json.write_layer_types(model)
+        return super().write(model) | windows | {"max_window_layers": first}
 
 
-class Qwen3(Family):
+class Qwen3(Qwen2):
     name = "qwen3"
     architecture = "Qwen3ForCausalLM"
     comes_in_fp8 = True
     defaults = Qwen2.defaults | {"head_dim": 128}
-
-    def read(self, config: ConfigJson) -> Settings:
-        settings = super().read(config) | config_json.read_biases(config, "attention_bias")
-        return settings | _read_windows(config, settings["model.n_layers"]) | {"model.qk_norm": True}
-
-    def write(self, model: ModelConfig) -> Content:
-        return super().write(model) | config_json.write_biases(model, "attention_bias") | _write_windows(model)
+    always: ClassVar = {"model.qk_norm": True}
+    bias_keys = ("attention_bias",)
 
 
 class Qwen3Moe(ExpertFamily):
@@ -49,20 +50,14 @@ class Qwen3Moe(ExpertFamily):
         "moe_intermediate_size": 768,
         "decoder_sparse_step": 1,
     }
-    modules = ExpertFamily.modules | {
-        "router": ("mlp.gate",),
-        "experts_gate_up": ("mlp.experts.{expert}.gate_proj", "mlp.experts.{expert}.up_proj"),
-        "experts_down": ("mlp.experts.{expert}.down_proj",),
-    }
+    always = Qwen3.always
+    bias_keys = Qwen3.bias_keys
 
     def read(self, config: ConfigJson) -> Settings:
-        settings = super().read(config) | config_json.read_biases(config, "attention_bias")
-        settings |= config_json.read_one_window(config, switched=True)
-        return with_experts(settings, config) | {"model.qk_norm": True}
+        return with_experts(super().read(config) | config_json.read_one_window(config, switched=True), config)
 
     def write(self, model: ModelConfig) -> Content:
-        attention = config_json.write_biases(model, "attention_bias") | config_json.write_window(model, switched=True)
-        return super().write(model) | attention | write_experts(model)
+        return super().write(model) | config_json.write_window(model, switched=True) | write_experts(model)
 
 
 def with_experts(settings: Settings, config: ConfigJson) -> Settings:
@@ -70,7 +65,6 @@ def with_experts(settings: Settings, config: ConfigJson) -> Settings:
     has_experts = [(layer + 1) % step == 0 and layer not in dense for layer in range(settings["model.n_layers"])]
     return settings | {
         "model.n_experts": settings["model.n_experts"] if any(has_experts) else 0,
-        "model.expert_hidden": config["moe_intermediate_size"],
         "model.expert_layers": config_json.pattern(has_experts, usual=True),
         "model.normalize_choices": bool(config["norm_topk_prob"]),
     }
@@ -78,22 +72,7 @@ def with_experts(settings: Settings, config: ConfigJson) -> Settings:
 
 def write_experts(model: ModelConfig) -> Content:
     return {
-        "num_experts": model.n_experts,
-        "moe_intermediate_size": model.expert_width,
-        "num_experts_per_tok": model.experts_per_token,
         "norm_topk_prob": model.normalize_choices,
         "decoder_sparse_step": 1,
         "mlp_only_layers": [layer for layer, kind in enumerate(stock_kinds(model)) if not kind.experts],
     }
-
-
-def _read_windows(config: ConfigJson, count: int) -> Settings:
-    first = config["max_window_layers"] if config["layer_types"] is None else 0
-    return config_json.read_layer_types(config, [layer >= first for layer in range(count)], switched=True)
-
-
-def _write_windows(model: ModelConfig) -> Content:
-    """max_window_layers is all that a reader from before layer_types knows."""
-    first = next((layer for layer, kind in enumerate(stock_kinds(model)) if kind.window), model.n_layers)
-    windows = config_json.write_window(model, switched=True) | config_json.write_layer_types(model)
-    return windows | {"max_window_layers": first}

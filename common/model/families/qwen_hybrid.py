@@ -8,7 +8,7 @@ from common.errors import InputError
 from common.model.families import config_json, qwen
 from common.model.families.base import ExpertFamily, Family, Wrapper
 from common.model.families.config_json import ConfigJson, Content
-from common.model.families.tensors import GainLessOne, Tensor
+from common.model.families.tensors import Tensor
 from common.model.layers import stock_kinds
 from common.model.parameters import Parameter
 from common.model.parts.delta_net import DeltaHeads
@@ -45,7 +45,10 @@ class _Hybrid(Family):
         "shared_expert_intermediate_size": 512,
         _SHARE: 0.25,
     }
-    modules = qwen.Qwen3Moe.modules | {
+    always: ClassVar = {"model.qk_norm": True, "model.attention_gate": True}
+    bias_keys = ("attention_bias",)
+    gains_less_one = True
+    modules = ExpertFamily.modules | {
         "delta_norm": ("linear_attn.norm",),
         "delta_out": ("linear_attn.out_proj",),
         "shared_gate_up": ("mlp.shared_expert.gate_proj", "mlp.shared_expert.up_proj"),
@@ -64,19 +67,15 @@ class _Hybrid(Family):
         config.require("output_gate_type", None, "swish", "silu")  # DeltaNet's
         config.ignore(*_OF_SERVERS)
         return settings | {
-            **config_json.read_biases(config, "attention_bias"),
             **{f"model.delta_{ours}": config[theirs] for ours, theirs in _HEADS.items()},
             "model.delta_layers": config_json.pattern(_recurrent(config, settings["model.n_layers"]), usual=False),
             "model.delta_conv": config["linear_conv_kernel_dim"],
             "model.delta_packing": self.packing,
             "model.rope_dim": _rope_dim(config),
-            "model.qk_norm": True,
-            "model.attention_gate": True,
         }
 
     def write(self, model: ModelConfig) -> Content:
         return super().write(model) | {
-            **config_json.write_biases(model, "attention_bias"),
             **{theirs: getattr(DeltaHeads.of(model), ours) for ours, theirs in _HEADS.items()},
             "layer_types": [_LINEAR if kind.recurrent else _FULL for kind in stock_kinds(model)],
             "linear_conv_kernel_dim": model.delta_conv,
@@ -95,8 +94,7 @@ class _Hybrid(Family):
             return [Tensor(f"{mixer}.conv1d.weight", (parameter.shape[0], 1, parameter.shape[1]))]
         if name := {"delta_log_rate": "A_log", "delta_step_bias": "dt_bias"}.get(parameter.leaf):
             return [Tensor(f"{mixer}.{name}", parameter.shape)]
-        form = GainLessOne if parameter.leaf.endswith("_norm") and parameter.leaf != "delta_norm" else Tensor
-        return [form(tensor.name, tensor.shape) for tensor in super().tensors(parameter)]
+        return super().tensors(parameter)
 
     def carries(self, tensor: str, model: ModelConfig) -> bool:
         return tensor.startswith("mtp.")
@@ -117,8 +115,7 @@ class Qwen3Next(_Hybrid, ExpertFamily):
     projections = _Hybrid.projections | {"delta_in": ("in_qkvz", "in_ba")}
 
     def read(self, config: ConfigJson) -> Settings:
-        settings = qwen.with_experts(super().read(config), config)
-        return _with_shared_expert(settings, config)
+        return _with_shared_expert(qwen.with_experts(super().read(config), config), config)
 
     def write(self, model: ModelConfig) -> Content:
         shared = {"shared_expert_intermediate_size": model.shared_expert_hidden}
@@ -151,21 +148,15 @@ class Qwen35MoeText(Qwen35Text, ExpertFamily):
     name = "qwen3_5_moe_text"
     architecture = "Qwen3_5MoeForCausalLM"
     defaults = _Hybrid.defaults | {"num_experts": 256, "num_experts_per_tok": 8, "intermediate_size": 512}
+    omitted = ("intermediate_size",)
 
     def read(self, config: ConfigJson) -> Settings:
         config.require("norm_topk_prob", None, True)
         config.require("decoder_sparse_step", None, 1)
-        widths = dict.fromkeys(("model.expert_hidden", "model.ffn_hidden"), config["moe_intermediate_size"])
-        return _with_shared_expert(super().read(config) | widths, config)
+        return _with_shared_expert(super().read(config) | {"model.ffn_hidden": config[self.width_key]}, config)
 
     def write(self, model: ModelConfig) -> Content:
-        plain = {name: value for name, value in super().write(model).items() if name != "intermediate_size"}
-        return plain | {
-            "num_experts": model.n_experts,
-            "num_experts_per_tok": model.experts_per_token,
-            "moe_intermediate_size": model.expert_width,
-            "shared_expert_intermediate_size": model.shared_expert_hidden,
-        }
+        return super().write(model) | {"shared_expert_intermediate_size": model.shared_expert_hidden}
 
     def tensors(self, parameter: Parameter) -> list[Tensor]:
         """A layer's experts are published in one tensor, so the two forms change places."""
@@ -196,12 +187,9 @@ class Qwen35Moe(Qwen35, Qwen35MoeText):
 
 def _recurrent(config: ConfigJson, count: int) -> list[bool]:
     if config["layer_types"] is None:
-        return [(layer + 1) % config.nonzero("full_attention_interval") != 0 for layer in range(count)]
+        return config_json.all_but_every(config.nonzero("full_attention_interval"), count)
     config.ignore("full_attention_interval")
-    types = config.by_layer("layer_types", count)
-    if unknown := [name for name in types if name not in (_LINEAR, _FULL)]:
-        raise InputError(f"its layer_types has {unknown[0]!r}")
-    return [name == _LINEAR for name in types]
+    return config.layers_of_type(_LINEAR, count)
 
 
 def _rope_dim(config: ConfigJson) -> int:

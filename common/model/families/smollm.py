@@ -24,7 +24,7 @@ class SmolLM3(Llama):
         settings = super().read(config)
         count = settings["model.n_layers"]
         if config["no_rope_layers"] is None:
-            has_rope = [(layer + 1) % config.nonzero("no_rope_layer_interval") != 0 for layer in range(count)]
+            has_rope = config_json.all_but_every(config.nonzero("no_rope_layer_interval"), count)
         else:
             config.ignore("no_rope_layer_interval")
             has_rope = [bool(flag) for flag in config.by_layer("no_rope_layers", count)]  # 1 is RoPE, despite the name

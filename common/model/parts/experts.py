@@ -19,7 +19,7 @@ class Experts(Part):
         down = matrix("experts_down", count * width, hidden, "mlp")
         rows = [
             Parameter("router", (count, width), cut_by_fsdp=False),
-            replace(gate_up, parts=(hidden,) * 2 * count, tp_axis=0, experts=count),
+            replace(gate_up, parts=(hidden,) * 2 * count, experts=count),
             replace(down, parts=(width,) * count, tp_axis=1, experts=count, ends_branch=True),
         ]
         if "experts" in model.biases:

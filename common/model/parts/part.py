@@ -47,7 +47,7 @@ def between_norms(model: ModelConfig, branch: str, rows: list[Parameter]) -> lis
 def from_stream(model: ModelConfig, leaf: str, group: Group, **rows: int) -> list[Parameter]:
     """The Linear that begins a branch. Projections that share this input are stacked in it, under their names."""
     weight = matrix(leaf, sum(rows.values()), model.d_model, group)
-    return _with_bias(model, replace(weight, parts=tuple(rows.values()), projections=tuple(rows), tp_axis=0))
+    return _with_bias(model, replace(weight, parts=tuple(rows.values()), projections=tuple(rows)))
 
 
 def into_stream(model: ModelConfig, leaf: str, group: Group, projection: str, columns: int) -> list[Parameter]:
@@ -61,7 +61,7 @@ def _with_bias(model: ModelConfig, weight: Parameter) -> list[Parameter]:
 
 
 def with_bias(weight: Parameter) -> list[Parameter]:
-    bias = replace(gain(weight.leaf + BIAS, weight.shape[0]), init="zeros")
+    bias = Parameter(weight.leaf + BIAS, weight.shape[:1], init="zeros")
     return [replace(weight, bias=bias.leaf), as_bias_of(weight, bias)]
 
 
