@@ -3,17 +3,15 @@
 import math
 from dataclasses import replace
 
-from common.config.keys import Settings
 from common.config.models import teacher_of
 from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
+from common.config.stretch import check_stretch as check_stretch
 from common.errors import InputError
 from common.wording import count_of
 
 MAX_RANKS = 4096
 MAX_PARAMETERS = 2 * 10**12  # past this, even counting the memory would take minutes
-_STRETCH_KEYS = ("rope.scaling", "rope.factor", "rope.original_context")
-_LLAMA3_BEYOND_ITS_FACTOR = 2  # Llama 3.1 stretches 8,192 by 8, and reads 131,072
 
 
 def check_config(config: Config) -> None:
@@ -32,7 +30,8 @@ def check_config(config: Config) -> None:
         raise InputError("adapters on experts take no dropout, as in PEFT; use lora.dropout=0, or drop that target")
     if config.speed.offload and config.parallel.pp > 1:
         raise InputError("speed.offload serves one micro-batch at a time, so not parallel.pp; use speed.recompute=full")
-    _check_documents(config)
+    if config.data.eod_id is not None and config.data.eod_id >= config.model.vocab_size:
+        raise InputError(f"data.eod_id={config.data.eod_id} must be below model.vocab_size={config.model.vocab_size}")
     check_sources(config.data)
     _check_pairs(config)
     _check_teacher(config)
@@ -47,11 +46,7 @@ def check_config(config: Config) -> None:
 
 
 def check_model(model: ModelConfig, rope: RopeConfig) -> None:
-    if model.n_heads % model.n_kv_heads:
-        raise InputError(
-            f"model.n_kv_heads={model.n_kv_heads} must divide model.n_heads={model.n_heads}; "
-            f"try {_listed(divisors(model.n_heads))}"
-        )
+    _require_divisor("model.n_kv_heads", model.n_kv_heads, f"model.n_heads={model.n_heads}", model.n_heads)
     if _rough_size(model) > MAX_PARAMETERS:
         raise InputError(
             f"the model's parameters are past the limit of {MAX_PARAMETERS:.0e}; lower "
@@ -129,24 +124,15 @@ def _check_routing(model: ModelConfig) -> None:
 def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
     if parallel.ranks > MAX_RANKS:
         raise InputError(f"{mesh_keys(parallel)} = {parallel.ranks} ranks is past the limit of {MAX_RANKS}; lower one")
-    if model.n_heads % parallel.tp:
-        raise InputError(
-            f"parallel.tp={parallel.tp} must divide model.n_heads={model.n_heads}; "
-            f"try {_listed(divisors(model.n_heads))}"
-        )
-    if model.is_recurrent and model.delta_key_heads % parallel.tp:
-        raise InputError(
-            f"parallel.tp={parallel.tp} must divide model.delta_key_heads={model.delta_key_heads}; "
-            f"try {_listed(divisors(math.gcd(model.n_heads, model.delta_key_heads)))}"
-        )
+    _require_divisor("parallel.tp", parallel.tp, f"model.n_heads={model.n_heads}", model.n_heads)
+    if model.is_recurrent:
+        of_both = math.gcd(model.n_heads, model.delta_key_heads)
+        _require_divisor("parallel.tp", parallel.tp, f"model.delta_key_heads={model.delta_key_heads}", of_both)
     if parallel.pp > model.n_layers:
         raise InputError(f"parallel.pp={parallel.pp} exceeds model.n_layers={model.n_layers}; give each stage a layer")
-    world = (parallel.dp or 1) * parallel.cp
-    if parallel.dp and parallel.shard_size and world % parallel.shard_size:
-        raise InputError(
-            f"parallel.shard_size={parallel.shard_size} must divide the {count_of(world, 'rank')}; "
-            f"try {_listed(divisors(world))}"
-        )
+    if parallel.dp and parallel.shard_size:
+        ranks = parallel.dp * parallel.cp
+        _require_divisor("parallel.shard_size", parallel.shard_size, f"the {count_of(ranks, 'rank')}", ranks)
     _check_expert_ranks(parallel, model)
     heads = model.n_heads // parallel.tp
     of_heads = f"model.n_heads={model.n_heads}" + (f" / parallel.tp={parallel.tp}" if parallel.tp > 1 else "")
@@ -155,12 +141,9 @@ def check_mesh(parallel: ParallelConfig, model: ModelConfig) -> None:
             f"parallel.cp_mode=ulysses needs parallel.cp={parallel.cp} to divide {of_heads}; "
             f"try parallel.cp={_listed(divisors(heads))}, or parallel.cp_mode=hybrid"
         )
-    working = [size for size in divisors(parallel.cp) if heads % size == 0]
-    if parallel.cp_mode == "hybrid" and parallel.all_to_all_size not in (None, *working):
-        raise InputError(
-            f"parallel.all_to_all_size={parallel.all_to_all_size} must divide parallel.cp={parallel.cp} "
-            f"and {of_heads}; try {_listed(working)}"
-        )
+    if parallel.cp_mode == "hybrid" and parallel.all_to_all_size:
+        both = f"parallel.cp={parallel.cp} and {of_heads}"
+        _require_divisor("parallel.all_to_all_size", parallel.all_to_all_size, both, math.gcd(parallel.cp, heads))
     if parallel.symmetric_memory and parallel.sharding == "fsdp":
         raise InputError("parallel.symmetric_memory applies to parallel.sharding=zero1; switch it off for fsdp")
 
@@ -175,11 +158,8 @@ def _check_expert_ranks(parallel: ParallelConfig, model: ModelConfig) -> None:
     if ep > 1 and not model.n_experts:
         raise InputError(f"parallel.ep={ep} spreads experts, and this model has none; use parallel.ep=1")
     ranks = (parallel.dp or ep) * parallel.cp
-    if model.n_experts % ep or ranks % ep:
-        raise InputError(
-            f"parallel.ep={ep} must divide model.n_experts={model.n_experts} and parallel.dp x parallel.cp = {ranks}; "
-            f"try {_listed(divisors(math.gcd(model.n_experts, ranks)))}"
-        )
+    both = f"model.n_experts={model.n_experts} and parallel.dp x parallel.cp = {ranks}"
+    _require_divisor("parallel.ep", ep, both, math.gcd(model.n_experts, ranks))
     if parallel.shard_size and parallel.shard_size % ep and ep % parallel.shard_size:
         raise InputError(
             f"of parallel.ep={ep} and parallel.shard_size={parallel.shard_size}, one must divide the other"
@@ -247,12 +227,6 @@ def check_schedule(schedule: ScheduleConfig, steps: int) -> None:
         raise InputError(f"train.steps={steps} is too few for {phases}; try {remedy}")
 
 
-def _check_documents(config: Config) -> None:
-    eod_id, vocab_size = config.data.eod_id, config.model.vocab_size
-    if eod_id is not None and eod_id >= vocab_size:
-        raise InputError(f"data.eod_id={eod_id} must be below model.vocab_size={vocab_size}")
-
-
 def key_against_shared_prompts(model: ModelConfig, seq_len: int) -> str | None:
     """Under these, the rejected answer would have to follow its prompt directly."""
     if model.is_recurrent:
@@ -276,11 +250,8 @@ def _check_teacher(config: Config) -> None:
     try:
         check_model(teacher.model, teacher.rope)
         check_mesh(parallel, teacher.model)
-        if (
-            teacher.model.is_recurrent
-            and config.model.is_recurrent
-            and teacher.model.delta_conv != config.model.delta_conv
-        ):
+        both_recur = teacher.model.is_recurrent and config.model.is_recurrent
+        if both_recur and teacher.model.delta_conv != config.model.delta_conv:
             raise InputError(f"model.delta_conv must be the student's, {config.model.delta_conv}; take another teacher")
     except InputError as error:
         raise InputError(f"for distill.teacher, {error}") from None
@@ -298,62 +269,17 @@ def check_sources(data: DataConfig) -> None:
         raise InputError("data.val and data.val_fraction are both set; give --data.val=none or --data.val_fraction=0")
 
 
-def check_stretch(source: Settings, asked: Settings, context: int | None, seq_len: int) -> None:
-    """Whether the stretch of RoPE that is asked of a trained model does what the user means.
-
-    `source` is the model's own RoPE, under which it reads `context` tokens.
-    """
-    if not any(name in asked for name in _STRETCH_KEYS):
-        return
-    before, now = source.get("rope.scaling", "none"), (source | asked).get("rope.scaling", "none")
-    if now == "none":
-        if asked.get("rope.factor", 1) != 1:
-            raise InputError(f"rope.factor={asked['rope.factor']:g} does nothing alone; add --rope.scaling=yarn")
-        return
-    factor = (source | asked).get("rope.factor", 1)
-    if before not in ("none", now) and not all(asked.get(name) for name in _STRETCH_KEYS):
-        raise _would_replace(source, now, factor, context, seq_len)
-    unit = _tokens_a_factor(source, asked, context)
-    needed = max(seq_len, context or 0) if before not in ("none", now) else seq_len
-    if unit and round(unit * factor) < needed:
-        goal = f"data.seq_len={seq_len}" if needed == seq_len else f"the {needed:,} that the model reads now"
-        replaces = f", since it replaces the model's own {source.get('rope.factor', 1):g}" if before == now else ""
-        raise InputError(
-            f"rope.scaling={now} with rope.factor={factor:g} reaches {round(unit * factor):,} tokens{replaces}, "
-            f"which is short of {goal}; use --rope.factor={math.ceil(needed / unit)}"
-        )
-
-
-def _would_replace(source: Settings, kind: str, factor: float, context: int | None, seq_len: int) -> InputError:
-    own, own_factor = source["rope.scaling"], source.get("rope.factor", 1)
-    unit = _tokens_a_factor(source, {}, context)
-    longer = math.ceil(seq_len / unit) if unit and seq_len > unit * own_factor else own_factor * max(2, factor)
-    start = f" and start again from {source['rope.original_context']:,} tokens" if own != "linear" else ""
-    return InputError(
-        f"the model is already stretched by {own} with factor {own_factor:g}, and rope.scaling={kind} would undo that"
-        f"{start}; stretch it further with --rope.scaling={own} --rope.factor={longer:g}, or to replace the stretch "
-        "give rope.factor and rope.original_context too"
-    )
-
-
-def _tokens_a_factor(source: Settings, asked: Settings, context: int | None) -> float | None:
-    """The length that a factor of 1 stands for. None if the model does not say."""
-    before, settings = source.get("rope.scaling", "none"), source | asked
-    kind, original = settings["rope.scaling"], settings.get("rope.original_context")
-    unstretched = context and context / (1 if before == "none" else source.get("rope.factor", 1))
-    if kind == "linear":
-        return asked.get("rope.original_context") or unstretched
-    stated = (original or context or 0) * (_LLAMA3_BEYOND_ITS_FACTOR if kind == "llama3" and before == "none" else 1)
-    is_the_models_own = before == kind and original == source.get("rope.original_context")
-    return (max(stated, unstretched or 0) if is_the_models_own and kind == "llama3" else stated) or None
-
-
 def divisors(number: int) -> list[int]:
     return [candidate for candidate in range(1, min(number, MAX_RANKS) + 1) if number % candidate == 0]
 
 
 def _listed(numbers: list[int]) -> str:
     return " or ".join(map(str, numbers))
+
+
+def _require_divisor(name: str, value: int, whole_name: str, whole: int) -> None:
+    if whole % value:
+        raise InputError(f"{name}={value} must divide {whole_name}; try {_listed(divisors(whole))}")
 
 
 def _require_multiple(name: str, value: int, unit: int, unit_name: str) -> None:

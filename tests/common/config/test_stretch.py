@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from common.config.checks import check_stretch
+from common.config.stretch import check_stretch
 from common.errors import InputError
 
 PLAIN = {"rope.scaling": "none"}, 32768
