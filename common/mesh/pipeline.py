@@ -109,13 +109,14 @@ class Trade(NamedTuple):
 Op = Forward | Backward | Trade
 
 
-def schedule(pp: int, micro_batches: int, ahead: bool = True) -> list[list[Op]]:
+@lru_cache(maxsize=8)  # every step asks
+def schedule(pp: int, micro_batches: int, ahead: bool = True) -> tuple[tuple[Op, ...], ...]:
     """By stage. With `ahead`, a stage asks for its next activations before the backward pass that can hide them.
 
     Without it, each trade mirrors one of its neighbour's, which suits a transport that blocks.
     """
     lists = (_of_stage(stage, pp, micro_batches, ahead) for stage in range(pp))
-    return [[op for op in ops if not isinstance(op, Trade) or _is_real(op, pp)] for ops in lists]
+    return tuple(tuple(op for op in ops if not isinstance(op, Trade) or _is_real(op, pp)) for ops in lists)
 
 
 def _of_stage(stage: int, pp: int, count: int, ahead: bool) -> Iterator[Op]:
@@ -144,7 +145,7 @@ def _is_real(trade: Trade, pp: int) -> bool:
 
 def in_one_order(pp: int, micro_batches: int) -> Iterator[tuple[int, Op]]:
     """For one process that drives all stages. Each in turn goes on until it would receive what has not been sent."""
-    waiting = [ops[::-1] for ops in schedule(pp, micro_batches, ahead=False)]
+    waiting = [list(reversed(ops)) for ops in schedule(pp, micro_batches, ahead=False)]
     sent = set()
     while any(waiting):
         for stage, ops in enumerate(waiting):

@@ -75,8 +75,7 @@ def ring_plan(
     if documents is None:
         return RingPlan(hops, early, late)
 
-    pairs = [] if parts is None else [_chunks_by_part(layout, *row) for row in zip(documents, parts, strict=True)]
-    rows = [*map(_rejected_apart, pairs)] or [layout.chunks(row) for row in documents]
+    rows, pairs = _chunks_by_row(layout, documents, parts)
     held = [np.arange(len(chunks)).repeat(chunks[:, rank] + chunks[:, -1 - rank]) for chunks in rows]
 
     def own(blocks: list[Block]) -> list[Block]:
@@ -120,8 +119,7 @@ def ring_documents(layout: Layout, documents: np.ndarray, parts: np.ndarray | No
         held = ([rank, -1 - rank] for rank in range(layout.ring_size))
         return [codes[:, mine].ravel().repeat(chunks[:, mine].ravel()) for mine in held]
 
-    pairs = [] if parts is None else [_chunks_by_part(layout, *row) for row in zip(documents, parts, strict=True)]
-    rows = [*map(_rejected_apart, pairs)] or [layout.chunks(row) for row in documents]
+    rows, _ = _chunks_by_row(layout, documents, parts)
     return np.stack([*map(by_rank, rows)], axis=1).astype(documents.dtype)
 
 
@@ -131,6 +129,15 @@ def ring_parts(layout: Layout, documents: np.ndarray, parts: np.ndarray) -> np.n
     return np.stack([codes[rows, layout.ring_positions(rank, documents)] for rank in range(layout.ring_size)])
 
 
+def _chunks_by_row(layout: Layout, documents: np.ndarray, parts: np.ndarray | None) -> tuple[list, list]:
+    """`Layout.chunks`, with each rejected answer as a document of its own. With pairs, also `_chunks_by_part`."""
+    if parts is None:
+        return [layout.chunks(row) for row in documents], []
+    pairs = [_chunks_by_part(layout, *row) for row in zip(documents, parts, strict=True)]
+    apart = (np.stack([row[:, PROMPT] + row[:, CHOSEN], row[:, REJECTED]], axis=1) for row in pairs)
+    return [row.reshape(-1, 2 * layout.ring_size) for row in apart], pairs
+
+
 def _chunks_by_part(layout: Layout, documents: np.ndarray, parts: np.ndarray) -> np.ndarray:
     """`Layout.chunks`, as [documents, 3 parts, chunks]."""
     chunks = layout.chunks(documents)
@@ -138,12 +145,6 @@ def _chunks_by_part(layout: Layout, documents: np.ndarray, parts: np.ndarray) ->
     ends = lengths.cumsum(axis=1)
     edges = np.pad(chunks.cumsum(axis=1), [(0, 0), (1, 0)])[:, None]
     return np.diff(edges.clip(ends - lengths, ends))
-
-
-def _rejected_apart(by_part: np.ndarray) -> np.ndarray:
-    """`Layout.chunks`, with each rejected answer as a document of its own."""
-    both = np.stack([by_part[:, PROMPT] + by_part[:, CHOSEN], by_part[:, REJECTED]], axis=1)
-    return both.reshape(-1, by_part.shape[-1])
 
 
 def _to_prompts(by_part: np.ndarray, row: int, rank: int, source: int) -> list[Block]:

@@ -11,6 +11,7 @@ Every rank gathers what all slots leave with. In the order of their cuts those m
 out for itself what enters its own spans.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,14 +46,21 @@ def slot_count(layout: Layout) -> int:
 
 def spans_of(layout: Layout, rank: int, documents: np.ndarray, stops: np.ndarray | None = None) -> Spans:
     """`documents` is [..., seq_len]. With `stops`, the spare slot gets what the tokens before each row's stop leave."""
-    rows = documents.reshape(-1, layout.seq_len)
-    ends = [None] * len(rows) if stops is None else stops.tolist()
-    by_row = [_of_row(layout, rank // layout.tp % layout.cp, *row) for row in zip(rows, ends, strict=True)]
+    rows, me = documents.reshape(-1, layout.seq_len), rank // layout.tp % layout.cp
+    if stops is None:
+        by_row = [_of_row(layout, me, row) if row.any() else _of_one_document(layout, me) for row in rows]
+    else:
+        by_row = [_of_row(layout, me, row, stop) for row, stop in zip(rows, stops.tolist(), strict=True)]
     depth, *tables = (np.stack(x).reshape(*documents.shape[:-1], *x[0].shape) for x in zip(*by_row, strict=True))
     return Spans(depth, Crossings(*tables) if layout.cp > 1 or stops is not None else None)
 
 
-def _of_row(layout: Layout, me: int, documents: np.ndarray, stop: int | None) -> list[np.ndarray]:
+@lru_cache(maxsize=256)  # without the document mask, that is every row of every step
+def _of_one_document(layout: Layout, me: int) -> list[np.ndarray]:
+    return _of_row(layout, me, np.zeros(layout.seq_len, np.int32))
+
+
+def _of_row(layout: Layout, me: int, documents: np.ndarray, stop: int | None = None) -> list[np.ndarray]:
     """`me` is this rank's place among those of its sequence."""
     slots, reach, positions = slot_count(layout), layout.reach, np.arange(layout.seq_len)
     holders = np.empty_like(positions)
@@ -88,13 +96,5 @@ def _of_row(layout: Layout, me: int, documents: np.ndarray, stop: int | None) ->
         halo[slot, reach - len(before) :] = (chain[holding] + 1) * reach - (cuts[holding] - before)
 
     unused = (0, layout.cp * slots - len(cuts))
-    return [
-        depth,
-        entering,
-        leaving,
-        near_start,
-        halo,
-        np.pad(chain, unused).astype(np.int32),
-        np.pad(continues, unused),
-        takes,
-    ]
+    chain, continues = np.pad(chain, unused).astype(np.int32), np.pad(continues, unused)
+    return [depth, entering, leaving, near_start, halo, chain, continues, takes]

@@ -99,7 +99,7 @@ def ends_if_trades_block(lists):
         op = lists[stage][places[stage]]
         if not isinstance(op, Trade):
             return True
-        return lists[op.peer][places[op.peer] :][:1] == [Trade(stage, sends=op.receives, receives=op.sends)]
+        return lists[op.peer][places[op.peer] :][:1] == (Trade(stage, sends=op.receives, receives=op.sends),)
 
     return runs_to_the_end(lists, may_pass)
 
