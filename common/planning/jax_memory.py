@@ -62,7 +62,7 @@ class JaxMemory(RankMemory):
         of_mlp = x.chunked * (of_tp + x.dispatched + max(3 * x.hidden, x.dispatched))
         of_recurrence = r.convolved + 2 * r.values + r.read + r.group / 2
         in_block = 2 * x.stream + max(of_mlp, of_recurrence, x.projected + x.rotated + x.widening * x.queries)
-        return Teaching(in_block + self._frozen.largest_block.nbytes, tp * x.into_head, x.logits * self._of_logit)
+        return Teaching(in_block + self._frozen.largest_block.nbytes, tp * x.into_head, x.logits * self._logit_bytes)
 
     def _in_update(self) -> float:
         """The largest parameter's masters and moments, as they come from the host and as they go back."""
@@ -102,7 +102,7 @@ class JaxMemory(RankMemory):
         return 2 * (of_attention + x.chunked * (of_mlp + x.from_mlp)) + of_tp + self._wide * x.trained_head
 
     def _in_loss(self) -> float:
-        x, wide, narrow = self._tensors, self._wide, self._of_logit
+        x, wide, narrow = self._tensors, self._wide, self._logit_bytes
         a_logit = 2 * narrow if self._on_gpu else 3 * wide  # XLA fuses less for a CPU
         head = x.trained_head * (wide + (narrow if narrow < wide else 0))
         return x.logits * a_logit + head + self._layout.tp * (x.stream + 2 * x.into_head)

@@ -80,10 +80,9 @@ class Search:
         for meshes in _by_stages(self._meshes):
             if not least:
                 break
-            bare_points = [
-                bare._replace(saving=self._savings[-1]) for mesh in meshes for bare in self._bare_points(mesh)
-            ]
-            points = [bare._replace(offloads=one) for one in self._space.offloads(meshes[0]) for bare in bare_points]
+            bare_points = chain.from_iterable(map(self._bare_points, meshes))
+            leanest = [bare._replace(saving=self._savings[-1]) for bare in bare_points]
+            points = [point._replace(offloads=one) for one in self._space.offloads(meshes[0]) for point in leanest]
             for point in sorted(points, key=self._excess_of_state):
                 if self._excess_of_state(point) >= least:
                     break

@@ -106,7 +106,7 @@ class RankMemory:
         self._config, self._layout, self._stage, self._device = config, layout, stage, device
         self._precision = precision = Precision.of(config.precision, device)
         self._wide = BYTES[precision.wide]
-        self._of_logit = BYTES[precision.dtype("head")]
+        self._logit_bytes = BYTES[precision.dtype("head")]
         self._on_gpu = device == "cuda"
         self._offloads_state = self._on_gpu and config.speed.offload_optimizer
         self._in_flight = in_flight(config, layout, stage)

@@ -65,8 +65,8 @@ def step_time(
     own = _through_model(traffic, mfu, document)
     muon_elements, muon_flops = _of_muon(config)
     muon_s = muon_flops / layout.world / (card.peak_flops * mfu)
-    transfers = [*own.transfers, *traffic.of_offloads(own.compute_s), traffic.of_muon(muon_elements)]
-    transfers.append(traffic.of_tied_ends())
+    of_training = [*traffic.of_offloads(own.compute_s), traffic.of_muon(muon_elements), traffic.of_tied_ends()]
+    transfers = own.transfers + of_training
     teacher_s = 0.0
     if teacher := teacher_of(config):
         forward = forward_time(teacher, layout, backend, card, mfu, document)

@@ -103,7 +103,7 @@ class TorchMemory(RankMemory):
         in_attention = x.stream + x.projected + x.rotated + (1 + x.widening) * x.queries
         in_attention = max(in_attention, x.stream + r.convolved + 3 * r.values + 2 * r.read + r.group / 2)
         forward = max(in_mlp, in_attention) + 2 * self._gathered
-        return Teaching(forward, tp * x.into_head, x.logits * self._of_logit, self._throughout())
+        return Teaching(forward, tp * x.into_head, x.logits * self._logit_bytes, self._throughout())
 
     def _between_stages(self) -> float:
         """Towards each neighbour, a message that leaves and one that comes; and each micro-batch's last stream."""
@@ -174,7 +174,7 @@ class TorchMemory(RankMemory):
         return drawing * x.hidden / BYTES[self._precision.dtype("mlp")]
 
     def _in_loss(self, teacher: Teaching) -> float:
-        x, wide, narrow = self._tensors, self._wide, self._of_logit
+        x, wide, narrow = self._tensors, self._wide, self._logit_bytes
         model, tp = self._config.model, self._layout.tp
         cast = narrow if narrow < wide else 0
         a_logit = 2 * narrow if self._compiled else narrow + 3 * wide + cast
