@@ -22,11 +22,11 @@ from typing import NamedTuple
 import numpy as np
 
 from common.config.schema import Config, ModelConfig
+from common.model.cache import cached_by_plugins
 from common.model.flops import active_size
 from common.model.layers import layer_kinds
 from common.model.lora import TOKEN_ROWS
 from common.model.parameters import Parameter
-from common.plugins import Plugin, loaded_plugins
 
 _OF_THE_EMBEDDING = ("embed", TOKEN_ROWS["embed"])
 
@@ -64,13 +64,9 @@ def stages_of(config: Config) -> list[Stage]:
     return [Stage(index, count, range(*ends), model.tie_embeddings) for index, ends in enumerate(pairwise(edges))]
 
 
+@cached_by_plugins
 def layer_costs(model: ModelConfig, length: int) -> tuple[float, ...]:
     """A token's FLOPs in each layer, as if all weights trained. The last one's include the head."""
-    return _layer_costs(model, length, tuple(loaded_plugins()))
-
-
-@lru_cache(maxsize=8)  # the planner asks thousands of times
-def _layer_costs(model: ModelConfig, length: int, _plugins: tuple[Plugin, ...]) -> tuple[float, ...]:
     kinds, by_kind = layer_kinds(model), {}
     for kind in set(kinds):
         weights = sum(active_size(entry, model) for entry in kind.parameters(model) if entry.group)
@@ -113,13 +109,14 @@ class Trade(NamedTuple):
 Op = Forward | Backward | Trade
 
 
-def schedule(pp: int, micro_batches: int, ahead: bool = True) -> list[list[Op]]:
+@lru_cache(maxsize=8)  # every step asks
+def schedule(pp: int, micro_batches: int, ahead: bool = True) -> tuple[tuple[Op, ...], ...]:
     """By stage. With `ahead`, a stage asks for its next activations before the backward pass that can hide them.
 
     Without it, each trade mirrors one of its neighbour's, which suits a transport that blocks.
     """
     lists = (_of_stage(stage, pp, micro_batches, ahead) for stage in range(pp))
-    return [[op for op in ops if not isinstance(op, Trade) or _is_real(op, pp)] for ops in lists]
+    return tuple(tuple(op for op in ops if not isinstance(op, Trade) or _is_real(op, pp)) for ops in lists)
 
 
 def _of_stage(stage: int, pp: int, count: int, ahead: bool) -> Iterator[Op]:
@@ -148,7 +145,7 @@ def _is_real(trade: Trade, pp: int) -> bool:
 
 def in_one_order(pp: int, micro_batches: int) -> Iterator[tuple[int, Op]]:
     """For one process that drives all stages. Each in turn goes on until it would receive what has not been sent."""
-    waiting = [ops[::-1] for ops in schedule(pp, micro_batches, ahead=False)]
+    waiting = [list(reversed(ops)) for ops in schedule(pp, micro_batches, ahead=False)]
     sent = set()
     while any(waiting):
         for stage, ops in enumerate(waiting):
