@@ -47,7 +47,9 @@ _TERMS = {"distill_loss": "Distillation loss: weight · T² · KL"}
 _NOT_A_SOURCE = ("step", "val_loss", "val_ppl", "tokens", *_REWARDS)
 
 
-class _Subject(NamedTuple):
+class Subject(NamedTuple):
+    """What a chart shows."""
+
     name: str
     title: str
     column: str | None
@@ -82,40 +84,31 @@ def draw_charts(records: Sequence[Record], x: str) -> Iterator[Chart]:
         yield replace(chart, name=name)
 
 
-def _subjects(records: Sequence[Record]) -> Iterator[_Subject]:
-    terms = dict.fromkeys(column for record in records for column in record.metrics if column.endswith("loss"))
-    sources = dict.fromkeys(column for record in records for column in record.validation)
-    for name, (title, column) in CHARTS.items():
-        subject = _Subject(name, title, column, name == "validation")
-        if name == "loss":
-            yield from _by_objective(subject, records)
-            yield from _by_objective(_difference_of(subject), records)
-            for term in terms:
-                if term != "loss":
-                    yield _Subject(term, _TERMS.get(term, f"Loss term: {term}"), term)
-        elif name == "validation":
-            yield from _by_objective(subject, records)
-            yield from _by_objective(_difference_of(subject), records)
-            labels = {source: source.removeprefix("val_loss/") for source in sources if source not in _NOT_A_SOURCE}
-            for source, label in labels.items():
-                yield from _by_objective(_Subject(f"{name}_{label}", f"{title}: {label}", source, True), records)
-            yield from _rewards([record for record in records if record.preference])
-        else:
-            yield subject
-
-
-def _difference_of(subject: _Subject) -> _Subject:
-    title = f"Difference in {subject.title.lower()}"
-    return subject._replace(name=f"{subject.name}_difference", title=title, is_difference=True)
-
-
-def _rewards(on_pairs: Sequence[Record]) -> Iterator[_Subject]:
+def _subjects(records: Sequence[Record]) -> Iterator[Subject]:
+    loss, validation, *others = (Subject(name, *chart, name == "validation") for name, chart in CHARTS.items())
+    yield from _with_difference(loss, records)
+    for term in dict.fromkeys(column for record in records for column in record.metrics):
+        if term.endswith("loss") and term != "loss":
+            yield Subject(term, _TERMS.get(term, f"Loss term: {term}"), term)
+    yield from _with_difference(validation, records)
+    for source in dict.fromkeys(column for record in records for column in record.validation):
+        if source not in _NOT_A_SOURCE:
+            label = source.removeprefix("val_loss/")
+            yield from _by_objective(Subject(f"validation_{label}", f"Validation loss: {label}", source, True), records)
+    on_pairs = [record for record in records if record.preference]
     for column, title in _REWARDS.items():
-        subject = _Subject(column, title, column, column.startswith("val_"))
+        subject = Subject(column, title, column, column.startswith("val_"))
         yield from [subject] if column.endswith("accuracy") else _by_objective(subject, on_pairs)
+    yield from others
 
 
-def _by_objective(subject: _Subject, records: Sequence[Record]) -> Iterator[_Subject]:
+def _with_difference(subject: Subject, records: Sequence[Record]) -> Iterator[Subject]:
+    name, title = f"{subject.name}_difference", f"Difference in {subject.title.lower()}"
+    yield from _by_objective(subject, records)
+    yield from _by_objective(subject._replace(name=name, title=title, is_difference=True), records)
+
+
+def _by_objective(subject: Subject, records: Sequence[Record]) -> Iterator[Subject]:
     """A cross-entropy, DPO's figures and IPO's are on different scales, so they share no axis."""
     kinds = sorted({record.preference for record in records})
     for kind in kinds:
@@ -125,19 +118,17 @@ def _by_objective(subject: _Subject, records: Sequence[Record]) -> Iterator[_Sub
 
 
 def _charts_of_all_runs(records: Sequence[Record], x: str) -> Iterator[Chart]:
-    for name, title, column, is_validation, preference, is_difference in _subjects(records):
+    for subject in _subjects(records):
         figure, axes = new_figure()
-        if column:
-            draw_column = draw_differences if is_difference else draw_curves
-            legend = draw_column(records, x, column, axes, is_validation, preference)
+        if subject.column:
+            legend = (_draw_differences if subject.is_difference else draw_curves)(records, x, subject, axes)
         else:
-            draw = {"phases": _phases, "loss_by_position": _positions, "tasks": _tasks}[name]
-            legend = draw(records, axes)
+            legend = {"phases": _phases, "loss_by_position": _positions, "tasks": _tasks}[subject.name](records, axes)
         if legend:
-            axes.set_title(literal(title, 48))
+            axes.set_title(literal(subject.title, 48))
             axes.spines[["top", "right"]].set_visible(False)
             add_legend(figure, legend)
-            yield Chart(name, title, as_png(figure))
+            yield Chart(subject.name, subject.title, as_png(figure))
 
 
 def with_layers(records: Sequence[Record]) -> list[Record]:
@@ -174,25 +165,13 @@ def _style(records: Sequence[Record], index: int, points: int) -> dict[str, Any]
     return curve_style(index, len(records), points, dashed=backends[index] == "jax" and "torch" in backends)
 
 
-def draw_curves(
-    records: Sequence[Record],
-    x: str,
-    column: str,
-    axes: Any,
-    is_validation: bool = False,
-    preference: str | None = None,
-) -> Legend:
-    legend: Legend = {}
-    marks: Legend = {}
-    is_validation = is_validation or column == "val_loss"
-    tables = [record.validation if is_validation else record.metrics for record in records]
-    # One width for all, or a short run would look noisier than a long one.
-    width = math.ceil(max(len(rows["step"]) for rows in tables) / _MOST_POINTS)
-    for index, curve in _curves(records, x, column, is_validation, preference).items():
-        legend[records[index].label] = _draw_curve(axes, records, index, curve, width)
-        marks |= _mark_events(axes, records[index], x, colour_of(index))
-    _label_x(axes, x)
-    if legend and column == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
+def draw_curves(records: Sequence[Record], x: str, subject: Subject, axes: Any) -> Legend:
+    if not (curves := _curves(records, x, subject)):
+        return {}
+    legend, column = _plot(axes, records, x, curves), subject.column
+    for index in curves:
+        legend |= _mark_events(axes, records[index], x, colour_of(index))
+    if column == "grad_norm" and 0 < 30 * axes.dataLim.y0 < axes.dataLim.y1:
         axes.set_yscale("log")  # or one spike would flatten the rest
     if column in ("lr", "tokens_per_s", "peak_mem_mb"):
         axes.set_ylim(0, 1.08 * max(axes.dataLim.y1, 0) or 1)
@@ -201,20 +180,12 @@ def draw_curves(
         axes.axhline(0.5 if is_accuracy else 0, color="grey", linewidth=0.8, zorder=1)  # no preference either way
         if is_accuracy:
             axes.set_ylim(-0.04, 1.04)
-    return legend | marks
+    return legend
 
 
-def draw_differences(
-    records: Sequence[Record],
-    x: str,
-    column: str,
-    axes: Any,
-    is_validation: bool = False,
-    preference: str | None = None,
-) -> Legend:
+def _draw_differences(records: Sequence[Record], x: str, subject: Subject, axes: Any) -> Legend:
     """Each run less the first that has the column, at the places that both have. Nothing is interpolated."""
-    curves = _curves(records, x, column, is_validation, preference)
-    if len(curves) < 2:
+    if not (curves := _curves(records, x, subject)):
         return {}
     first = min(curves)
     baseline = curves.pop(first)
@@ -225,42 +196,37 @@ def draw_differences(
             differences[index] = _Curve(places, curve.values[own] - baseline.values[baselines])
     if not differences:
         return {}
-    width = math.ceil(max(len(curve.places) for curve in differences.values()) / _MOST_POINTS)
     legend = {f"baseline: {records[first].label}": axes.axhline(0, color=colour_of(first), linewidth=0.8)}
-    for index, curve in differences.items():
-        legend[records[index].label] = _draw_curve(axes, records, index, curve, width)
-    _label_x(axes, x)
     axes.set_ylabel("run minus baseline")
     axes.yaxis.set_major_formatter("{x:.3g}")  # a shared factor, such as 1e-7, would stand in the title's way
-    return legend
+    return legend | _plot(axes, records, x, differences)
 
 
-def _curves(
-    records: Sequence[Record], x: str, column: str, is_validation: bool, preference: str | None
-) -> dict[int, _Curve]:
+def _curves(records: Sequence[Record], x: str, subject: Subject) -> dict[int, _Curve]:
     """The finite points of each run that has any, by the run's index."""
+    assert subject.column is not None
     curves = {}
     for index, record in enumerate(records):
-        if preference not in (None, record.preference):
-            continue
-        rows = record.validation if is_validation else record.metrics
-        places = _after_updates(record.metrics, x, rows["step"]) if is_validation else rows[x]
-        if (known := np.isfinite(places) & np.isfinite(rows[column])).any():
-            curves[index] = _Curve(places[known], rows[column][known])
+        rows = record.validation if subject.is_validation else record.metrics
+        places = _after_updates(record.metrics, x, rows["step"]) if subject.is_validation else rows[x]
+        known = np.isfinite(places) & np.isfinite(rows[subject.column])
+        if subject.preference in (None, record.preference) and known.any():
+            curves[index] = _Curve(places[known], rows[subject.column][known])
     return curves
 
 
-def _draw_curve(axes: Any, records: Sequence[Record], index: int, curve: _Curve, width: int) -> Any:
-    places, mean, least, most = thin(curve.places, curve.values, width)
-    (line,) = axes.plot(places, mean, **_style(records, index, len(places)))
-    axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)
-    return line
-
-
-def _label_x(axes: Any, x: str) -> None:
+def _plot(axes: Any, records: Sequence[Record], x: str, curves: dict[int, _Curve]) -> Legend:
+    # One width for all, or a short run would look noisier than a long one.
+    width = math.ceil(max(len(curve.places) for curve in curves.values()) / _MOST_POINTS)
+    legend = {}
+    for index, curve in curves.items():
+        places, mean, least, most = thin(curve.places, curve.values, width)
+        (legend[records[index].label],) = axes.plot(places, mean, **_style(records, index, len(places)))
+        axes.fill_between(places, least, most, color=colour_of(index), alpha=0.2, linewidth=0)
     axes.set_xlabel(x)
     axes.grid(alpha=0.25)
     axes.locator_params(axis="x", integer=True, nbins=7)
+    return legend
 
 
 def _after_updates(metrics: Columns, x: str, steps: np.ndarray) -> np.ndarray:

@@ -10,13 +10,14 @@ from matplotlib.image import imread
 from common.errors import InputError
 from common.tools.cli.report import run
 from common.tools.display import new_figure
-from common.tools.report.charts import CHARTS, draw_charts, draw_curves
+from common.tools.report.charts import CHARTS, Subject, draw_charts, draw_curves
 from common.tools.report.drawing import as_png
 from common.tools.report.page import render_page
 from common.tools.report.records import read_records
 from tests.support import train
 
 METRICS = "step,loss,tokens\n0,5.0,100\n1,4.0,200\n2,3.5,300\n"
+LOSS = Subject("loss", "Training loss", "loss")
 
 
 class Page(HTMLParser):
@@ -123,7 +124,7 @@ def test_resumes_and_rollbacks_are_marked_and_a_skipped_step_is_left_out(tmp_pat
     events = [{"kind": kind, "step": step} for step, kind in enumerate(("save", "resume", "rollback"))]
     records = read_records([make_run(tmp_path / "run", METRICS.replace("4.0", "nan"), events=events)])
     _, axes = new_figure()
-    assert list(draw_curves(records, x, "loss", axes)) == ["run", "at a resume", "at a rollback"]
+    assert list(draw_curves(records, x, LOSS, axes)) == ["run", "at a resume", "at a rollback"]
     curve, *lines = axes.lines
     assert curve.get_xydata().T.tolist() == [places, [5, 3.5]]
     assert [line.get_xdata()[0] for line in lines] == marks
@@ -132,7 +133,7 @@ def test_resumes_and_rollbacks_are_marked_and_a_skipped_step_is_left_out(tmp_pat
 def test_a_long_curve_is_thinned_and_keeps_its_spike(tmp_path):
     metrics = "step,loss\n" + "".join(f"{step},{50 if step == 777 else 2}\n" for step in range(10_001))
     _, axes = new_figure()
-    draw_curves(read_records([make_run(tmp_path / "run", metrics)]), "step", "loss", axes)
+    draw_curves(read_records([make_run(tmp_path / "run", metrics)]), "step", LOSS, axes)
     assert len(axes.lines[0].get_xdata()) <= 500 and (axes.dataLim.y0, axes.dataLim.y1) == (2, 50)
 
 
@@ -180,7 +181,7 @@ def test_each_loss_term_and_validation_source_has_a_chart_that_the_next_report_r
     folder = make_run(tmp_path / "run", "step,z_loss\n0,0.5\n")
     (folder / "eval.csv").write_text("step,val_ppl,tokens,val_loss/../$a,val_loss/*/$a\n1,9,64,2.5,3.5\n")
     _, axes = new_figure()
-    draw_curves(read_records([folder]), "step", "val_loss/*/$a", axes, is_validation=True)
+    draw_curves(read_records([folder]), "step", Subject("", "", "val_loss/*/$a", is_validation=True), axes)
     assert axes.lines[0].get_xydata().tolist() == [[1, 3.5]]
 
     out = tmp_path / "out"
@@ -243,7 +244,7 @@ def test_neither_backend_hides_the_others_identical_curve(tmp_path, backends):
     metrics = "step,loss\n" + "".join(f"{step},{5 - step / 100}\n" for step in range(200))
     folders = [make_run(tmp_path / backend, metrics, backend=backend) for backend in backends]
     figure, axes = new_figure()
-    draw_curves(read_records(folders), "step", "loss", axes)
+    draw_curves(read_records(folders), "step", LOSS, axes)
     pixels = imread(io.BytesIO(as_png(figure)))
     for line in axes.lines:
         has_its_colour = (abs(pixels - to_rgba(line.get_color())) < 0.15).all(axis=-1)
