@@ -68,7 +68,7 @@ class Peers:
         # On rank 0's host its name may lead to loopback; the ranks on other hosts know its real address.
         outside = next((address for address in far_ends if not is_loopback(address)), None)
         if self.job.local_rank == BY_HOST:
-            self.job = replace(self.job, local_rank=self.hosts[: self.rank].count(self.hosts[self.rank]))
+            self.job = replace(self.job, local_rank=self.hosts[: self.rank].count(self.host))
         self.addresses = [outside if outside and is_loopback(address) else address for address in own_ends]
 
     def gather(self, topic: str, value: Any, note_late: Callable[[list[int]], None] | None = None) -> list[Any]:
@@ -79,8 +79,8 @@ class Peers:
             self._socket = self._connect(self.job.port)
         self._round += 1
         note_late = note_late or self._watch_for_late(f"the agreement on {topic}")
-        request = {"tag": f"{self._lane} {self._round} {topic}", "rank": self.rank, "world": self.world, "value": value}
-        request["token"] = self.job.token
+        tag = f"{self._lane} {self._round} {topic}"
+        request = {"tag": tag, "rank": self.rank, "world": self.world, "value": value, "token": self.job.token}
         with self._progress.exchange(f"agreement on {topic}", range(self.world), self._lane) as exchange:
             self._socket.settimeout(None)
             self._socket.sendall(json.dumps(request).encode() + b"\n")
@@ -127,6 +127,14 @@ class Peers:
         return f"{name_ranks(ranks)} ({', '.join(dict.fromkeys(self.hosts[rank] for rank in ranks))})"
 
     @property
+    def host(self) -> str:
+        return self.hosts[self.rank]
+
+    @property
+    def ranks_on_host(self) -> int:
+        return self.hosts.count(self.host)
+
+    @property
     def ranks_per_node(self) -> int | None:
         """None where one process holds every rank."""
         return math.gcd(*Counter(self.hosts).values()) if self.world > 1 else None
@@ -154,38 +162,38 @@ class Peers:
                 )
             if waited > min(_NAME_THE_LATE_EVERY_S, patience_s / 2) * 2**notices:
                 notices += 1
-                if all(rank in missing for rank in range(self.rank)):  # one voice is enough
+                if all(rank in missing for rank in range(self.rank)):  # only the first of those present says so
                     print(f"waiting for {late} ({waited:.0f} s)", flush=True)
 
         return note_late
 
     def _finds_own_hub(self, port: int) -> bool:
         """The hub speaks first, so nothing is sent to another program, or to another job's hub."""
-        line = None
+        connection = None
         try:
-            line = self._connect(port)
-            line.settimeout(_GREETING_TIMEOUT_S)
-            with line.makefile("rb", buffering=0) as heard:
+            connection = self._connect(port)
+            connection.settimeout(_GREETING_TIMEOUT_S)
+            with connection.makefile("rb", buffering=0) as heard:
                 first = heard.readline(200)
         except OSError:
             first = b""
-        if line and greeting(self.job).encode() in first:
-            self._socket, self.job = line, replace(self.job, port=port, spare_ports=())
+        if connection and greeting(self.job).encode() in first:
+            self._socket, self.job = connection, replace(self.job, port=port, spare_ports=())
             return True
-        if line:
-            line.close()
+        if connection:
+            connection.close()
         if first and not self.job.spare_ports:
             other = "job" if b'"hello"' in first else "program"
             raise InputError(f"another {other} listens on {self.job.address}:{port}; choose another MASTER_PORT")
         return False
 
     def _connect(self, port: int) -> socket.socket:
-        line = socket.create_connection((self.job.address, port), _CONNECT_TIMEOUT_S)
-        if line.getsockname() == line.getpeername():  # TCP lets a caller reach itself on a port that nobody holds yet
-            line.close()
+        connection = socket.create_connection((self.job.address, port), _CONNECT_TIMEOUT_S)
+        if connection.getsockname() == connection.getpeername():  # TCP lets a caller reach itself on a free port
+            connection.close()
             raise ConnectionRefusedError
-        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        return line
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return connection
 
     def _next_reply(self) -> dict[str, Any]:
         assert self._socket is not None
@@ -194,21 +202,16 @@ class Peers:
             try:
                 received = self._socket.recv(2**20)
             except TimeoutError as error:
-                if error.errno:  # the kernel has given the line up, which is not our own timeout
-                    raise ConnectionError(f"the line to {self.describe([0])} timed out") from None
+                if error.errno:  # the kernel has given the connection up, which is not our own timeout
+                    raise ConnectionError(f"the connection to {self.describe([0])} timed out") from None
                 return {"missing": [0], "gone": []}  # its hub would have spoken by now
             except OSError:
                 received = b""
             if not received:
                 raise ConnectionError(f"{self.describe([0])} left the job")
             self._unread += received
-        line, _, self._unread = self._unread.partition(b"\n")
-        try:
-            return json.loads(line)
-        except ValueError:
-            raise InputError(
-                f"another program listens on {self.job.address}:{self.job.port}; choose another MASTER_PORT"
-            ) from None
+        reply, _, self._unread = self._unread.partition(b"\n")
+        return json.loads(reply)
 
 
 def name_ranks(ranks: Sequence[int]) -> str:

@@ -8,20 +8,34 @@ from common.config.build import assemble
 from common.config.checks import divisors, key_against_shared_prompts
 from common.config.keys import KEYS, Settings
 from common.config.schedule import decay_steps
-from common.config.schema import Config, LossConfig, ScheduleConfig
+from common.config.schema import PROJECTIONS, Config, LossConfig, ScheduleConfig
 from common.data.corpus import holds_conversations, holds_pairs
 from common.files import read_json
 from common.model.families import about_the_text_model
+from common.model.lora import own_projections
 
-_MOST_INHERITED_BALANCE = 0.1
 BATCH, WARMUP, DECAY = "train.global_batch_tokens", "schedule.warmup_steps", "schedule.decay_steps"
-TUNING_RATE = 2e-5
-LORA_RATE = 2e-4
-PREFERENCE_RATE = 1e-6
-PREFERENCE_LORA_RATE = 1e-5
-EPOCHS_OF_CONVERSATIONS = 3
-EPOCHS_OF_PAIRS = 1
+_MOST_INHERITED_BALANCE = 0.1
 _STEPS_AN_EPOCH = 16  # at least, where the data is so small that the usual batch would hold much of it
+
+
+def defaults_for(settings: Settings, stored: Stored | None, is_init: bool) -> Settings:
+    """Those that follow from what the run starts from, and from what it reads, once `data.pairs` is settled."""
+    has_pairs, has_lora = settings.get("data.pairs"), settings.get("lora.rank")
+    defaults: Settings = {}
+    if stored and is_init:  # the rate of pre-training would undo what the model knows within a few steps
+        for_all_weights, for_lora = (1e-6, 1e-5) if has_pairs else (2e-5, 2e-4)
+        defaults["schedule.max_lr"] = for_lora if has_lora else for_all_weights
+        if stored.settings.get("model.n_experts"):
+            defaults["loss.balance_weight"] = _balance_weight(stored)
+    if has_lora and "lora.targets" not in settings:
+        of_plugins = ["plugins"] if settings.get("run.plugins") else []
+        if others := [*own_projections(assemble(settings).model), *of_plugins]:
+            defaults["lora.targets"] = (*PROJECTIONS, *others)
+    has_length = "train.steps" in settings or "train.epochs" in settings
+    if not has_length and holds_conversations(settings.get("data.train", ())):
+        defaults["train.epochs"] = 1 if has_pairs else 3
+    return {name: value for name, value in defaults.items() if name not in settings}
 
 
 def following_the_data(patterns: Sequence[str], settings: Settings) -> Settings:
@@ -37,17 +51,6 @@ def following_the_data(patterns: Sequence[str], settings: Settings) -> Settings:
         or key_against_shared_prompts(config.model, config.data.seq_len)
     )
     return {"data.document_mask": True, "data.pairs": True, "data.share_prompts": not is_apart}
-
-
-def from_a_trained_model(source: Stored, lora_rank: int, has_pairs: bool) -> Settings:
-    """The rate of pre-training would undo what the model knows within a few steps."""
-    rate = LORA_RATE if lora_rank else TUNING_RATE
-    chosen: Settings = {
-        "schedule.max_lr": (PREFERENCE_LORA_RATE if lora_rank else PREFERENCE_RATE) if has_pairs else rate
-    }
-    if source.settings.get("model.n_experts"):
-        chosen["loss.balance_weight"] = _balance_weight(source)
-    return chosen
 
 
 def _balance_weight(source: Stored) -> float:
@@ -68,8 +71,8 @@ class Leeway:
     """
 
     settings: Settings
-    said: Settings  # by the user, in flags or in a file of their own
-    unsaid: Settings  # by a preset or a checkpoint
+    by_user: Settings  # in flags, or in a file of their own
+    by_preset: Settings  # or by a checkpoint
     is_new: bool  # the schedule of a run that has begun stands too
     replicas: int | None = None  # the dp that the batch follows, if that is not the config's
 
@@ -87,8 +90,8 @@ class Leeway:
         unit = length * config.train.micro_batch_size * (self.replicas or config.parallel.dp or 1)
         tokens = self.settings.get(BATCH, KEYS[BATCH].default)
         if BATCH in self.settings:
-            has_new_length = length != self.unsaid.get("data.seq_len", KEYS["data.seq_len"].default)
-            if BATCH in self.said or not has_new_length:
+            has_new_length = length != self.by_preset.get("data.seq_len", KEYS["data.seq_len"].default)
+            if BATCH in self.by_user or not has_new_length:
                 return config.train.global_batch_tokens
         elif windows:
             tokens = min(tokens, windows * length // _STEPS_AN_EPOCH)
@@ -101,9 +104,9 @@ class Leeway:
         given = {name: self.settings.get(name, KEYS[name].default) for name in (WARMUP, DECAY)}
         schedule = replace(schedule, warmup_steps=given[WARMUP], decay_steps=given[DECAY])
         fits = schedule.warmup_steps + decay_steps(schedule, steps) <= steps
-        if not fits and DECAY not in self.said:
+        if not fits and DECAY not in self.by_user:
             schedule = replace(schedule, decay_steps=None)
-        if WARMUP not in self.settings or not (fits or WARMUP in self.said):
+        if WARMUP not in self.settings or not (fits or WARMUP in self.by_user):
             room = max(0, steps - decay_steps(schedule, steps))
             schedule = replace(schedule, warmup_steps=min(schedule.warmup_steps, steps // 10, room))
         return schedule

@@ -19,11 +19,11 @@ _CLAIMS = RUNS / ".claims"  # not in the folders themselves, which a start that 
 _SAME_RUN = ("train.stop_at", "train.max_minutes")
 
 
-def named_folder(request: Request, backend: str = "", claim: bool = False) -> Path | None:
+def named_folder(request: Request, backend: str, claim: bool = False) -> Path | None:
     """None means the next number, which is claimed only once the run is known to be valid."""
     if name := request.settings.get("run.dir"):
         return user_path(name)
-    return slurm_folder(name, request, backend, claim) if (name := slurm_folder_name(os.environ)) else None
+    return _slurm_folder(name, request, backend, claim) if (name := slurm_folder_name(os.environ)) else None
 
 
 def folder_to_return_to(request: Request, backend: str) -> str | None:
@@ -41,7 +41,7 @@ def folder_to_return_to(request: Request, backend: str) -> str | None:
     return str(path)
 
 
-def slurm_folder(job_name: str, request: Request, backend: str, claim: bool) -> Path:
+def _slurm_folder(job_name: str, request: Request, backend: str, claim: bool) -> Path:
     """A requeue finds this folder again, and another run in the same job gets its own.
 
     A run is known by its settings. After a requeue its command is enough, since its file may have been edited.
@@ -65,9 +65,10 @@ def slurm_folder(job_name: str, request: Request, backend: str, claim: bool) -> 
         and theirs.get("restart") != restart
         and read_status(RUNS / folder).get("state") != "finished"
     ]
-    if claim and not _write_claim(_CLAIMS / (same[0] if same else name), mine, is_new=not same):
-        return slurm_folder(job_name, request, backend, claim)  # a run beside this one was quicker
-    return RUNS / (same[0] if same else name)
+    name = same[0] if same else name
+    if claim and not _write_claim(_CLAIMS / name, mine, is_new=not same):
+        return _slurm_folder(job_name, request, backend, claim)  # a run beside this one was quicker
+    return RUNS / name
 
 
 def _write_claim(path: Path, content: dict[str, str], is_new: bool) -> bool:

@@ -7,7 +7,6 @@ from common.checkpoints.catalog import BASE, list_checkpoints
 from common.checkpoints.manifest import Base
 from common.checkpoints.stored import shared_digests
 from common.cluster.peers import AgreedError, Peers
-from common.hub import is_hub_name
 from common.model.parameters import StateReader
 from common.model.table import parameters
 from common.training.start.resolve import Start
@@ -48,7 +47,4 @@ def hold_base(start: Start, digests: dict[str, str], run: Path, peers: Peers) ->
         return None
     if origin.continued and (base := origin.continued.base):
         return replace(base, names=[stored.base_at or base.names[0], *copies]) if base.names else base
-    asked = str(start.config.checkpoint.init_from)
-    if is_hub_name(asked):  # its place in the cache differs from machine to machine
-        return Base([asked], seed, digests)
-    return Base([str((origin.source or stored.path).absolute()), *copies], seed, digests)
+    return Base([str(start.source_name), *copies], seed, digests)

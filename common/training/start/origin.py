@@ -14,28 +14,17 @@ from common.config.build import assemble
 from common.config.checks import check_stretch
 from common.config.keys import KEYS, Settings, settings_of, show
 from common.config.models import FREE_OF_THE_WEIGHTS
-from common.config.schema import PROJECTIONS, Config, ModelConfig
+from common.config.schema import Config, ModelConfig
 from common.config.sources import Request, is_preset, overlay, read_config
-from common.data.corpus import absolute_patterns, holds_conversations
+from common.data.corpus import absolute_patterns
 from common.data.validation import USUAL_TOKENS
 from common.errors import InputError
 from common.files import user_path
 from common.model.families import FAMILIES
 from common.model.families.base import Wrapper
-from common.model.lora import own_projections
 from common.planning.space import MESH_KEYS
 from common.plugins import is_file, load_plugins, plugin_name
-from common.training.start.defaults import (
-    BATCH,
-    DECAY,
-    EPOCHS_OF_CONVERSATIONS,
-    EPOCHS_OF_PAIRS,
-    WARMUP,
-    Leeway,
-    following_the_data,
-    from_a_trained_model,
-    gave_way,
-)
+from common.training.start.defaults import BATCH, DECAY, WARMUP, Leeway, defaults_for, following_the_data, gave_way
 from common.training.start.start_copy import find_start_copy
 from common.training.start.teacher import OF_THE_TEACHER, TEACHER, described_teacher
 
@@ -69,7 +58,7 @@ class Origin:
     asked: Settings  # by the file and the flags
     # Who has asked, which decides what may give way.
     preset: Settings  # as it is, under the flags
-    said: Settings  # by the user, in flags or in a file of their own
+    by_user: Settings  # in flags, or in a file of their own
     planned: Planned | None = None  # what all of those leave open
 
     @property
@@ -88,12 +77,6 @@ class Origin:
     @property
     def source(self) -> Path | None:
         return self.original or (self.stored.path if self.stored else None)
-
-    @property
-    def asked_start(self) -> Path | None:
-        """As the user named it."""
-        name = self.asked.get("checkpoint.resume_from") or self.asked.get("checkpoint.init_from")
-        return user_path(name) if name else None
 
     @property
     def settings(self) -> Settings:
@@ -121,7 +104,7 @@ class Origin:
     @property
     def leeway(self) -> Leeway:
         is_new, replicas = self.kind in ("fresh", "init"), self.planned.replicas if self.planned else None
-        return Leeway(self.settings, self.said, self.inherited | self.preset, is_new, replicas)
+        return Leeway(self.settings, self.by_user, self.inherited | self.preset, is_new, replicas)
 
     def config(self) -> Config:
         """As far as it is known without the job and the data."""
@@ -155,15 +138,15 @@ def find_origin(request: Request, folder: Path | None, backend: str, job_size: i
         inherited = _inherited(stored.manifest, kind, asked, backend, job_size)
     else:
         inherited = stored.settings
-    preset, said = _preset_and_said(request)
+    preset, by_user = _preset_and_users_own(request)
     if stored and stored.manifest and kind == "resume":  # its command is repeated, but not all of that applies again
         _require_same_start(asked, inherited, folder)
-        given_up = [name for name in gave_way(preset, stored.manifest.saved_config()) if name not in said]
+        given_up = [name for name in gave_way(preset, stored.manifest.saved_config()) if name not in by_user]
         asked, preset = _without(asked, [*_STARTING_POINTS, *given_up]), _without(preset, given_up)
     if stored:
         stored = replace(stored, base_at=(inherited | asked).get("checkpoint.base"))
 
-    origin = Origin(kind, stored, original, inherited, {}, asked, preset, said)
+    origin = Origin(kind, stored, original, inherited, {}, asked, preset, by_user)
     origin = _with_defaults(_with_adapter(origin, request.flags))
     origin = _with_teacher(_with_prompts_for_plugins(origin, request), request)
     _require_something_to_carry(origin)
@@ -189,17 +172,23 @@ def origin_to_plan(request: Request, backend: str, warn: Callable[[str], None], 
     try:
         origin = find_origin(replace(request, dry_run=True), folder, backend, ranks, manifest_only)
     except InputError as error:
-        start = request.settings.get("checkpoint.resume_from") or request.settings.get("checkpoint.init_from")
-        if not start or user_path(start).exists() or any(size not in request.settings for size in _SIZES):
+        start = named_start(request.settings)
+        if not start or start.exists() or any(size not in request.settings for size in _SIZES):
             raise
         warn(f"the model's shape is the config's own, unchecked: {error}")
-        return Origin("init", None, None, {}, {}, request.settings, *_preset_and_said(request))
+        return Origin("init", None, None, {}, {}, request.settings, *_preset_and_users_own(request))
     if origin.stored and (carried := origin.stored.family.carried):
         warn(f"{carried} is carried to the export and never loaded, so no count here includes it")
     return origin if origin.stored or request.config else replace(origin, inherited={})  # the defaults, not the demo
 
 
-def _preset_and_said(request: Request) -> tuple[Settings, Settings]:
+def named_start(settings: Settings) -> Path | None:
+    """The checkpoint or model to start from, as the user named it."""
+    name = settings.get("checkpoint.resume_from") or settings.get("checkpoint.init_from")
+    return user_path(name) if name else None
+
+
+def _preset_and_users_own(request: Request) -> tuple[Settings, Settings]:
     if request.config and is_preset(request.config):
         return read_config(request.config), request.flags
     return {}, request.settings
@@ -247,11 +236,11 @@ def _with_adapter(origin: Origin, flags: Settings) -> Origin:
     """An adapter brings its own shape. A preset's gives way to that, and a flag must agree."""
     if not (adapter := origin.asked.get("lora.init_from")):
         return origin
-    if origin.kind == "fresh":
+    if not origin.stored:
         raise InputError("lora.init_from needs the adapter's base model; give that as checkpoint.init_from")
     if origin.continued and not _same_place(adapter, origin.inherited.get("lora.init_from")):
         raise InputError(f"{origin.source} did not start from lora.init_from={adapter}; drop that key")
-    implied = peft_settings(user_path(adapter), origin.stored.family) if origin.stored and origin.kind == "init" else {}
+    implied = peft_settings(user_path(adapter), origin.stored.family) if origin.kind == "init" else {}
     theirs = settings_of(assemble(origin.inherited | implied))
     for name in _OF_AN_ADAPTER:
         if flags.get(name, theirs[name]) != theirs[name]:
@@ -278,14 +267,16 @@ def _with_teacher(origin: Origin, request: Request) -> Origin:
 
 
 def _with_prompts_for_plugins(origin: Origin, request: Request) -> Origin:
-    """A plugin may mix tokens. So answers share a prompt only on the word of a file or a run that knew of it."""
+    """A plugin may mix tokens. So answers share a prompt only if a file or a run that knew of the plugin says so."""
     settings = origin.settings
     if not (settings.get("data.pairs") and settings.get("run.plugins")) or _SHARE in request.flags:
         return origin
     file = _of_file(request)
-    word = file if _SHARE in file or not origin.continued else origin.continued.config
-    known = set(map(plugin_name, word.get("run.plugins", ()))) if word is file or word.get("data.pairs") else set()
-    shares = word.get(_SHARE, False) and known >= set(map(plugin_name, settings["run.plugins"]))
+    deciding = file
+    if origin.continued and _SHARE not in file:
+        deciding = origin.continued.config if origin.continued.config.get("data.pairs") else {}
+    known = set(map(plugin_name, deciding.get("run.plugins", ())))
+    shares = deciding.get(_SHARE, False) and known >= set(map(plugin_name, settings["run.plugins"]))
     return replace(origin, asked=origin.asked | {_SHARE: shares})
 
 
@@ -294,22 +285,12 @@ def _of_file(request: Request) -> Settings:
 
 
 def _with_defaults(origin: Origin) -> Origin:
-    """Those that depend on where the run starts, and on what it reads."""
-    settings, stored = origin.settings, origin.stored
-    chosen: Settings = {}
-    automatic = []  # keys that may have been asked for as `auto`
-    data = settings.get("data.train", ())
+    stored, data = origin.stored, origin.settings.get("data.train")
     if data and data != origin.inherited.get("data.train"):
-        chosen |= following_the_data(data, settings)
-    has_pairs = (origin.inherited | chosen | origin.asked).get("data.pairs", False)
-    if stored and origin.kind == "init":
-        chosen |= _without(from_a_trained_model(stored, settings.get("lora.rank", 0), has_pairs), settings)
-    if settings.get("lora.rank") and "lora.targets" not in settings:
-        of_plugins = ["plugins"] if settings.get("run.plugins") else []
-        if others := [*own_projections(assemble(settings).model), *of_plugins]:
-            chosen["lora.targets"] = (*PROJECTIONS, *others)
-    if not ("train.steps" in settings or "train.epochs" in settings) and holds_conversations(data):
-        chosen["train.epochs"] = EPOCHS_OF_PAIRS if has_pairs else EPOCHS_OF_CONVERSATIONS
+        origin = replace(origin, implied=origin.implied | following_the_data(data, origin.settings))
+    settings = origin.settings
+    chosen = defaults_for(settings, stored, origin.kind == "init")
+    automatic = []  # keys that may have been asked for as `auto`
     if stored and settings.get("rope.scaling") in ("yarn", "llama3") and not settings.get("rope.original_context"):
         chosen["rope.original_context"] = Trained(stored).context
         automatic.append("rope.original_context")

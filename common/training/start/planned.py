@@ -43,11 +43,10 @@ def plan_in_job(origin: Origin, engine: Engine, peers: Peers) -> Planned | None:
     """The first rank of each host looks at its GPUs, and rank 0 decides for all."""
     if origin.keeps_layout or origin.config().run.device == "cpu":
         return None
-    host = peers.hosts[peers.rank]
 
     def look() -> _Host | None:
-        is_first = peers.hosts.index(host) == peers.rank
-        return _Host(engine.find_gpus(), granted_memory() / peers.hosts.count(host)) if is_first else None
+        is_first = peers.hosts.index(peers.host) == peers.rank
+        return _Host(engine.find_gpus(), granted_memory() / peers.ranks_on_host) if is_first else None
 
     seen = filter(None, peers.gather("the GPUs", peers.agree("the GPUs", look)))
     hosts = [_Host([Gpu(*gpu) for gpu in gpus], memory) for gpus, memory in seen]

@@ -1,7 +1,6 @@
 """Which model is the reference of preference tuning, what is known of it, and how to read it again."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 from common.checkpoints.catalog import manifest_only
@@ -40,14 +39,11 @@ def known_scores(start: Start, run: Path, peers: Peers) -> ReferenceScores:
     """The checkpoint's, and what an earlier start in this folder has scored since with the same model."""
     origin, config = start.origin, start.config
     if origin.stored and has_earlier_reference(start):
-        scores = peers.agree("the reference's scores", partial(_required, origin.stored.path / REFERENCE))
+        path = origin.stored.path / REFERENCE
+        scores = peers.agree("the reference's scores", lambda: _required(path))
     else:
-        asked = config.checkpoint.init_from
-        source = str(origin.source.absolute()) if origin.source else None
-        if origin.kind == "init" and asked and is_hub_name(asked):  # its place in the cache differs between machines
-            source = asked
         digest = _digest(start.reader(), config, peers)
-        scores = ReferenceScores(ReferenceModel(source, not origin.continued, config.run.seed, digest))
+        scores = ReferenceScores(ReferenceModel(start.source_name, not origin.continued, config.run.seed, digest))
     more = ReferenceScores.read(run / REFERENCE)
     is_seen_alike = len(set(peers.gather("the folder's scores", more and more.checksum()))) == 1
     if more and is_seen_alike and more.model.digest == scores.model.digest:

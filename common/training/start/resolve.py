@@ -16,6 +16,7 @@ from common.data.sources import Corpus
 from common.data.validation import validation_keys
 from common.errors import InputError
 from common.files import user_path
+from common.hub import is_hub_name
 from common.model.families import check_family
 from common.model.initial import initial_state
 from common.model.parameters import Kind, Parameter, StateReader
@@ -37,11 +38,18 @@ class Start:
     warnings: tuple[str, ...]
 
     @property
+    def source_name(self) -> str | None:
+        """As checkpoints record it. A Hub model goes by its name, since its place in the cache differs by machine."""
+        origin, asked = self.origin, self.config.checkpoint.init_from
+        if origin.kind == "init" and asked and is_hub_name(asked):
+            return asked
+        return str(origin.source.absolute()) if origin.source else None
+
+    @property
     def parent(self) -> str | None:
-        origin = self.origin
-        if origin.source and origin.kind == "branch":
-            return str(origin.source.absolute())
-        return origin.resumed.parent if origin.resumed else None
+        if resumed := self.origin.resumed:
+            return resumed.parent
+        return self.source_name if self.origin.kind == "branch" else None
 
     @property
     def validates_first(self) -> bool:

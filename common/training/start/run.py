@@ -21,7 +21,7 @@ from common.training.run_tasks import RunTasks, tasks_of
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import frozen_digests, hold_base
 from common.training.start.new_tokens import with_new_tokens
-from common.training.start.origin import Origin, Planned, find_origin
+from common.training.start.origin import Origin, Planned, find_origin, named_start
 from common.training.start.planned import plan_in_job
 from common.training.start.resolve import Start, resolve
 from common.training.start.start_copy import keep_carried, keep_start_copy
@@ -88,7 +88,7 @@ def prepare_run(
 
         origin = _sound_origin(request, path, engine.name, peers, job_size)
         origin = origin.with_planned(planned or (plan_in_job(origin, engine, peers) if job_size else None))
-        local_ranks = peers.hosts.count(peers.hosts[peers.rank]) if job_size else None
+        local_ranks = peers.ranks_on_host if job_size else None
         start = peers.agree("the start", lambda: resolve(origin, engine, job_size, local_ranks))
         start = with_new_tokens(start, peers)
         config, stored = start.config, origin.stored
@@ -163,7 +163,7 @@ def _own_carried(start: Start, run: Path) -> Path | None:
 
 
 def _reading_own_copy(origin: Origin, run: Path, peers: Peers) -> Origin:
-    stored, asked = origin.stored, origin.asked_start
+    stored, asked = origin.stored, named_start(origin.asked)
     if not (stored and asked) or origin.kind == "resume":
         return origin
     copy = Path(peers.from_first("the start's copy", lambda: str(keep_start_copy(run, asked, stored.path))))

@@ -44,22 +44,19 @@ def described_teacher(settings: Settings, may_be_absent: bool) -> Settings:
     own = {key: value for key, value in settings_of(assemble(stored.settings)).items() if value is not None}
     takes_plugins = settings.get("distill.plugins") or not all(plugin.only_loss for plugin in stored.plugins)
     described: Settings = {"distill.plugins": takes_plugins}
+    in_force: Settings = {}  # the same, as keys of `model` and `rope`
     for section in ("model", "rope"):
         table = {key.partition(".")[2]: value for key, value in own.items() if key.startswith(f"{section}.")}
-        described[f"distill.{section}"] = Table(table | (settings.get(f"distill.{section}") or {}))
+        table |= settings.get(f"distill.{section}") or {}
+        described[f"distill.{section}"] = Table(table)
+        in_force |= {f"{section}.{key}": value for key, value in table.items()}
     for key, value in described["distill.model"].items():
         if f"model.{key}" not in FREE_OF_THE_WEIGHTS and value != own.get(f"model.{key}"):
             raise InputError(
                 f"distill.model has {key}={show(value)}, but the weights of {TEACHER}={name} have "
                 f"{show(own.get(f'model.{key}'))}; give --distill.model=auto --distill.rope=auto"
             )
-    stored.require_same_rope_tables(
-        {
-            f"{section}.{key}": value
-            for section in ("model", "rope")
-            for key, value in described[f"distill.{section}"].items()
-        }
-    )
+    stored.require_same_rope_tables(in_force)
     return described
 
 
