@@ -37,7 +37,7 @@ def listener(job: Job, port: int = 0) -> socket.socket:
 
 
 def greeting(job: Job) -> str:
-    """The hub's first word, by which a rank knows its own job's. It does not give the token away."""
+    """The hub's first message, by which a rank knows its own job's. It does not give the token away."""
     return hashlib.sha256(f"twinring {job.token}".encode()).hexdigest()[:16]
 
 
@@ -75,34 +75,34 @@ class Hub:
             for arrived in self._rounds.values():
                 missing = [rank for rank in range(self._world) if rank not in arrived]
                 gone = sorted(self._gone.intersection(missing))
-                _send((line for _, line in arrived.values()), missing=missing, gone=gone)
+                _send((writer for _, writer in arrived.values()), missing=missing, gone=gone)
         server.close()
 
-    async def _listen_to(self, reader: asyncio.StreamReader, line: asyncio.StreamWriter) -> None:
+    async def _listen_to(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         # What fails here is a rank that died, or a stranger such as a port scanner.
         with contextlib.suppress(OSError, ValueError, TypeError, RecursionError, asyncio.CancelledError):
-            line.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            _send([line], hello=self._greeting)
+            writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            _send([writer], hello=self._greeting)
             while message := await reader.readline():
-                self._hear(line, **json.loads(message))
-        if line in self._members:
-            self._gone.add(self._members.pop(line))
-        line.close()
+                self._hear(writer, **json.loads(message))
+        if writer in self._members:
+            self._gone.add(self._members.pop(writer))
+        writer.close()
 
-    def _hear(self, line: asyncio.StreamWriter, tag: str, rank: int, world: int, value: Any, token: str) -> None:
+    def _hear(self, writer: asyncio.StreamWriter, tag: str, rank: int, world: int, value: Any, token: str) -> None:
         is_impostor = tag.endswith("roll call") and rank in self._members.values()
         if token != self._token or world != self._world or rank not in range(world) or is_impostor:
-            return _send([line], clash=self._world)
-        self._members[line] = rank
+            return _send([writer], clash=self._world)
+        self._members[writer] = rank
         self._gone.discard(rank)
-        self._rounds[tag][rank] = value, line
+        self._rounds[tag][rank] = value, writer
         if len(self._rounds[tag]) == world:
-            values, lines = zip(*(entry for _, entry in sorted(self._rounds.pop(tag).items())), strict=True)
-            _send(reversed(lines), values=values)  # rank 0 last: once it runs, it competes for Python's lock
+            values, writers = zip(*(entry for _, entry in sorted(self._rounds.pop(tag).items())), strict=True)
+            _send(reversed(writers), values=values)  # rank 0 last: once it runs, it competes for Python's lock
 
 
-def _send(lines: Iterable[asyncio.StreamWriter], **message: Any) -> None:
+def _send(writers: Iterable[asyncio.StreamWriter], **message: Any) -> None:
     encoded = json.dumps(message).encode() + b"\n"
-    for line in lines:
-        if not line.is_closing():
-            line.write(encoded)
+    for writer in writers:
+        if not writer.is_closing():
+            writer.write(encoded)

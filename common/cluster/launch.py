@@ -16,7 +16,7 @@ import psutil
 from common.cluster.cores import granted_cores
 from common.cluster.job import PORTS, TOKEN, Job, free_port, torchrun_variables
 from common.errors import FAULT, INTERRUPTED, InputError
-from common.process import heeded, in_background
+from common.process import handlers_restored, heeded, in_background
 from common.wording import count_of
 
 _SUPERVISOR = "TWINRING_SUPERVISOR_PID"
@@ -77,9 +77,9 @@ def _rank_environment(rank: int, world: int, port: int, task: Job | None) -> dic
     return threads | os.environ | job | {_SUPERVISOR: str(os.getpid())}
 
 
-def ranks_of_task(task: Job | None, dp: int | None, per_replica: int, count_gpus: Callable[[], int]) -> int:
+def ranks_of_task(task: Job, dp: int | None, per_replica: int, count_gpus: Callable[[], int]) -> int:
     """How many ranks a launcher's task stands for. One that has a node to itself serves all of its GPUs."""
-    if not (task and task.has_node_alone):
+    if not task.has_node_alone:
         return 1
     ranks = dp * per_replica if dp else count_gpus() * task.world or per_replica
     return ranks // task.world if ranks % task.world == 0 else 1
@@ -107,27 +107,25 @@ def run_local_ranks(
         for rank in ranks:
             rank.send_signal(number)
 
-    previous = {number: signal.signal(number, forward) for number in heeded(*STOP_SIGNALS)}
-    # The ranks inherit this, so that a Ctrl-C reaches them once, through us.
-    previous[signal.SIGINT] = signal.signal(signal.SIGINT, signal.SIG_IGN)
-    try:
-        for rank in range(world):
-            environment = _rank_environment(rank, world, port, task) | (variables or {})
-            ranks.append(
-                start_python(arguments, environment, **{"stdin": None} if first_reads_input and not rank else {})
-            )
-        signal.signal(signal.SIGINT, forward)
-        if not (status := wait_for_ranks(ranks, grace_s)):
-            return 0
-        if status < 0:
-            first = [rank.poll() for rank in ranks].index(status)
-            print(f"rank {first} was ended by {signal.Signals(-status).name}", file=sys.stderr)
-            status = FAULT
-        return INTERRUPTED if interrupted else status
-    finally:
-        kill_all(ranks)
-        for number, handler in previous.items():
-            signal.signal(number, handler)
+    with handlers_restored(*STOP_SIGNALS, signal.SIGINT):
+        for number in heeded(*STOP_SIGNALS):
+            signal.signal(number, forward)
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # the ranks inherit this, so a Ctrl-C reaches them once, from us
+        try:
+            for rank in range(world):
+                environment = _rank_environment(rank, world, port, task) | (variables or {})
+                stdin = None if first_reads_input and rank == 0 else subprocess.DEVNULL
+                ranks.append(start_python(arguments, environment, stdin=stdin))
+            signal.signal(signal.SIGINT, forward)
+            if not (status := wait_for_ranks(ranks, grace_s)):
+                return 0
+            if status < 0:
+                first = [rank.poll() for rank in ranks].index(status)
+                print(f"rank {first} was ended by {signal.Signals(-status).name}", file=sys.stderr)
+                status = FAULT
+            return INTERRUPTED if interrupted else status
+        finally:
+            kill_all(ranks)
 
 
 def tell_of_second_interrupt() -> None:

@@ -14,7 +14,7 @@ import numpy as np
 
 from common.cluster.peers import AgreedError, Peers
 from common.config.keys import show
-from common.errors import InputError
+from common.files import writing
 from common.plugins import load_plugins, loaded_plugins
 
 RANKS = "ranks"  # holds a folder for this start, so that a rank of an earlier one that thaws can disturb nothing
@@ -69,11 +69,9 @@ def ranks_blind_to(peers: Peers, folder: Path, within_s: float) -> list[int]:
 
     def write() -> str:
         name = f"roll_call_{uuid.uuid4().hex}"
-        try:
+        with writing(f"in {folder}"):
             folder.mkdir(parents=True, exist_ok=True)
             (folder / name).touch()
-        except OSError as error:
-            raise InputError(f"cannot write in {folder}: {error.strerror}; give another folder") from None
         return name
 
     token, deadline = folder / peers.from_first("a token", write), time.monotonic() + within_s

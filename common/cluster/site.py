@@ -11,23 +11,19 @@ from common.config.schema import WatchdogConfig
 _TORCHRUN_GRACE_S = 30
 
 
-def torchrun_grace_s() -> float | None:
-    """How long torchrun lets a rank save after a SIGTERM. None if it is not the launcher, or is told to ignore that."""
-    if "TORCHELASTIC_RUN_ID" not in os.environ:
-        return None
-    if "SIGTERM" not in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM"):
+def warning_of_short_grace(needed_s: float) -> str | None:
+    """If torchrun would kill a rank before it has saved. `needed_s` is the time from a signal to the end of a save."""
+    is_torchrun = "TORCHELASTIC_RUN_ID" in os.environ
+    if not (is_torchrun and "SIGTERM" in os.environ.get("TORCHELASTIC_SIGNALS_TO_HANDLE", "SIGTERM")):
         return None
     asked = os.environ.get("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", "")
-    return int(asked) if asked.isdecimal() and _torch_release() >= (2, 13) else _TORCHRUN_GRACE_S
-
-
-def warnings_of_short_grace(needed_s: float) -> Iterator[str]:
-    """`needed_s` is the time from a signal to the end of its save."""
-    if (grace_s := torchrun_grace_s()) is not None and needed_s > grace_s:
-        yield (
-            f"torchrun kills its ranks {grace_s:g} s after a SIGTERM, but stopping takes {needed_s:.0f} s; stop with "
-            "the file STOP, or start as the script from `twinring sbatch` does"
-        )
+    grace_s = int(asked) if asked.isdecimal() and _torch_release() >= (2, 13) else _TORCHRUN_GRACE_S
+    if needed_s <= grace_s:
+        return None
+    return (
+        f"torchrun kills its ranks {grace_s} s after a SIGTERM, but stopping takes {needed_s:.0f} s; stop with "
+        "the file STOP, or start as the script from `twinring sbatch` does"
+    )
 
 
 def warnings_of_slurm(save_s: float) -> Iterator[str]:

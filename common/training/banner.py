@@ -147,11 +147,9 @@ def _tuning(config: Config, total: int) -> list[str]:
 
 def describe_rope(rope: RopeConfig, model: ModelConfig) -> str:
     text = _one_rope(rope, rotated_size(model))
-    if not (model.window_rope_theta and any(kind.window for kind in layer_kinds(model))):
-        return text
-    return (
-        f"{text} in the full-attention layers; the windowed ones keep base {model.window_rope_theta:.10g}, unstretched"
-    )
+    if (theta := model.window_rope_theta) and any(kind.window for kind in layer_kinds(model)):
+        text += f" in the full-attention layers; the windowed ones keep base {theta:.10g}, unstretched"
+    return text
 
 
 def _one_rope(rope: RopeConfig, head_dim: int) -> str:
@@ -191,8 +189,7 @@ def _mesh(config: Config, layout: Layout) -> str:
         text += f" (all-to-all over {layout.all_to_all_size}, ring of {layout.ring_size})"
     if layout.ring_size > 1:
         balance = "per-document" if layout.moves_with_documents else "head-tail" if layout.headtail else "no"
-        text += f", {balance} balance"
-        text += ", transfers overlapped forward and backward"
+        text += f", {balance} balance, transfers overlapped forward and backward"
     if layout.by_documents and layout.dp > 1:
         text += ", sequences dealt by cost"
     repeats = layout.kv_repeats(kv_heads_of_rank(config.model.n_kv_heads, layout.tp))

@@ -13,7 +13,7 @@ from common.checkpoints.state import RunState
 from common.checkpoints.stored import Stored
 from common.cluster.peers import AgreedError, AgreedFault
 from common.cluster.preflight import common_versions
-from common.cluster.site import warnings_of_short_grace
+from common.cluster.site import warning_of_short_grace
 from common.errors import InputError
 from common.model.parameters import StateReader
 from common.plugins import loaded_plugins
@@ -187,7 +187,7 @@ class Checkpoints(Callback[RunState]):
         self._log.event("save", manifest.step, f"saved {path} in {total_s:.2f} s; training paused {pause_s:.2f} s")
         if manifest.has_moments:
             self._log.status(last_checkpoint=manifest.step)
-        for warning in () if self._warned_of_grace else warnings_of_short_grace(self._log.typical_step_s + total_s):
+        if not self._warned_of_grace and (warning := warning_of_short_grace(self._log.typical_step_s + total_s)):
             self._log.warn(warning, manifest.step)
             self._warned_of_grace = True
 

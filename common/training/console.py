@@ -35,27 +35,21 @@ class Console:
     def step(self, row: dict[str, Any], steps: int, seconds_left: float) -> None:
         if not self._speaks:
             return
-        rate = f"{row['tflops_per_gpu']:.3g} TFLOP/s" + ("" if row["mfu"] is None else f", MFU {row['mfu']:.1%}")
-        fields = [
-            f"step {row['step']:>{len(str(steps))}}",
-            f"loss {row['loss']:.4f}",
-            f"lr {row['lr']:.2e}",
-            f"grad norm {row['grad_norm']:.3f}",
-            f"{row['step_s']:.3f} s",
-            f"{row['tokens_per_s']:,.0f} tokens/s",
-            rate,
-            f"{row['peak_mem_mb']:,.0f} MiB",
-            f"{duration(seconds_left)} left",
-        ]
         of_objective = [text.format(row[name]) for name, text in _OF_OBJECTIVES.items() if name in row]
-        fields[1] = " | ".join([fields[1], *of_objective])
+        learning = [f"step {row['step']:>{len(str(steps))}}", f"loss {row['loss']:.4f}", *of_objective]
+        learning += [f"lr {row['lr']:.2e}", f"grad norm {row['grad_norm']:.3f}"]
+        rate = f"{row['tflops_per_gpu']:.3g} TFLOP/s" + ("" if row["mfu"] is None else f", MFU {row['mfu']:.1%}")
+        cost = [f"{row['step_s']:.3f} s", f"{row['tokens_per_s']:,.0f} tokens/s", rate]
+        cost.append(f"{row['peak_mem_mb']:,.0f} MiB")
         if (imbalance := row.get("attention_imbalance", 1)) != 1:
-            fields.insert(-1, f"imbalance {imbalance:.2f}")
+            cost.append(f"imbalance {imbalance:.2f}")
+        cost.append(f"{duration(seconds_left)} left")
         phases = "ms: " + " ".join(f"{name} {ms:.0f}" for name in PHASES if (ms := row[f"{name}_ms"]) is not None)
+        lines = [" | ".join(learning), " | ".join(cost), phases]
         if sys.stdout.isatty() and os.environ.get("TERM") != "dumb":
-            self._draw(row["step"] + 1, steps, [" | ".join(fields[:4]), " | ".join(fields[4:]), phases])
+            self._draw(row["step"] + 1, steps, lines)
         else:
-            self.say(" | ".join([*fields, phases]))
+            self.say(" | ".join(lines))
 
     def close(self) -> None:
         if self._bar:

@@ -12,7 +12,7 @@ import numpy as np
 from common.checkpoints.reference import REFERENCE, ReferenceScores, answer_keys
 from common.checkpoints.state import RunState
 from common.cluster.peers import AgreedError
-from common.config.schedule import stretches_of
+from common.config.schedule import planned_tokens
 from common.data.loader import Loader, read_rows
 from common.data.validation import batches_of, window_budget, windows_by_source
 from common.files import write_atomically
@@ -102,11 +102,9 @@ class Reference:
     def _unknown_rows(self, state: RunState) -> Iterator[Batch]:
         for batch in self._needed(state):
             self._run.progress.enter("reference")
-            yield from (
-                batch.rows(np.array([row]))
-                for row, keys in enumerate(answer_keys(batch))
-                if not self.scores.knows(keys)
-            )
+            for row, keys in enumerate(answer_keys(batch)):
+                if not self.scores.knows(keys):
+                    yield batch.rows(np.array([row]))
 
     def _needed(self, state: RunState) -> Iterator[Batch]:
         """All pairs, so that no later start needs the model; but only its own for a run that meets few of them."""
@@ -114,15 +112,14 @@ class Reference:
         data = config.data
         if counts := windows_by_source(corpus, data, window_budget(config)):
             yield from batches_of(corpus, data, counts, self._run.rows_at_once)
-        planned = sum(stretch.tokens for stretch in stretches_of(config)) // data.seq_len
+        planned = planned_tokens(config) // data.seq_len
         if self._scores_all or 2 * planned >= sum(source.windows(data.seq_len) for source in corpus.train):
             for source in corpus.train:
                 for window in range(source.windows(data.seq_len)):
                     yield read_rows(corpus, data, [(source, window * data.seq_len)])
         else:
-            yield from map(
-                Loader.of(corpus, config, state.step, state.cursor).batch, range(state.step, config.train.steps)
-            )
+            loader = Loader.of(corpus, config, state.step, state.cursor)
+            yield from map(loader.batch, range(state.step, config.train.steps))
 
     def _load(self, read: StateReader, adam_steps: int) -> None:
         self._run.progress.enter("load")

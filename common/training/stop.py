@@ -83,13 +83,8 @@ class StopCheck(Callback[RunState]):
     """One agreement after each step carries all that the ranks must share: requests, failed writes, and memory."""
 
     def __init__(self, run: Run, backend: Backend, log: Log, checkpoints: Checkpoints, requests: StopRequests) -> None:
-        self._run, self._backend, self._log, self._checkpoints, self._requests = (
-            run,
-            backend,
-            log,
-            checkpoints,
-            requests,
-        )
+        self._run, self._backend, self._log = run, backend, log
+        self._checkpoints, self._requests = checkpoints, requests
         self.stop: Stop | None = None  # the latest answer, which outlasts a rollback
         self.memory = Memory(0, 0)  # the most on any rank
 

@@ -21,12 +21,12 @@ from common.cluster.preflight import RANKS
 from common.cluster.progress import Progress
 from common.config.schema import WatchdogConfig
 from common.errors import FAULT, Cause, Fault, InputError, cause_of
-from common.files import set_aside
+from common.files import set_aside, writing
 from common.process import in_background
 from common.step.backend import Engine
 from common.watchdog.hang_report import REPORT, publish_verdict
 from common.watchdog.heartbeats import Heartbeats, Record, Records
-from common.watchdog.probe import ANSWERED, PROBE_TIMEOUT_S, REFUSED, Lifeline, probe_all, serve_probes
+from common.watchdog.probe import ANSWERED, PROBE_TIMEOUT_S, REFUSED, Address, Lifeline, probe_all, serve_probes
 from common.watchdog.stacks import main_thread_files, thread_stacks
 from common.watchdog.stall import StallClock
 from common.watchdog.wires import ports_down, wire_evidence
@@ -64,19 +64,19 @@ class Watchdog:
         self._done = False
         self._testimony: Record = {}
         self._record: Record = {"beat": 0}
+        self._addresses: list[Address] = []  # of every rank's probe
+        self._lifeline: Lifeline | None = None
         self.ended_on_purpose = False  # by bad input or by giving up, which another try would only repeat
         self._ports_down = ports_down()  # a node may have ports that were never plugged in
 
     def __enter__(self) -> "Watchdog":
         peers = self._peers
-        self._token = peers.from_first("a clean slate", self._clear_old_records)
+        self._token = peers.from_first("the heartbeats' folder", self._clear_old_records)
         self._files = Heartbeats(self._run / RANKS / self._token)
         self._earlier_patience_s = peers.patience_s
         peers.patience_s = None  # from here on, delays are ours to judge
         if self._timeout_s:
             self._publish()
-            self._addresses = []
-            self._lifeline = None
             if peers.world > 1:
                 ports = peers.gather("the probes", serve_probes(peers.job, self._token, self._hear_alarm))
                 self._addresses = list(zip(peers.addresses, ports, strict=True))
@@ -142,9 +142,8 @@ class Watchdog:
         self._testimony |= {"stacks": thread_stacks(), "flight_record": _within_moments(self._engine.flight_record)}
         wires = wire_evidence()
         wires["ports_down"] = [port for port in wires["ports_down"] if port not in self._ports_down]
-        self._testimony |= {"wires": wires}
         outcomes = [answer.outcome for answer in probe_all(self._addresses, self._token)] or [ANSWERED]
-        self._testimony |= {"probes": outcomes}
+        self._testimony |= {"wires": wires, "probes": outcomes}
         self._publish()
         summary = publish_verdict(self._run, self._files, self._peers.rank, self._collect_testimony(outcomes))
         if self._files.is_current:
@@ -176,7 +175,7 @@ class Watchdog:
         self._record = {
             "rank": peers.rank,
             "world": peers.world,
-            "host": peers.hosts[peers.rank],
+            "host": peers.host,
             "pid": os.getpid(),
             "beat": self._record["beat"] + 1,
             **snapshot,
@@ -199,15 +198,13 @@ class Watchdog:
     def _clear_old_records(self) -> str:
         """Returns this start's token, which also names its folder."""
         token = f"start_{uuid.uuid4().hex}"
-        try:
+        with writing(f"in {self._run}"):
             for folder in (self._run / RANKS).glob("start_*"):
                 shutil.rmtree(folder, ignore_errors=True)
             if self._timeout_s:
                 (self._run / RANKS / token).mkdir(parents=True)
             if (self._run / REPORT).exists():
                 set_aside(self._run / REPORT, f"earlier_{REPORT}")
-        except OSError as error:
-            raise InputError(f"cannot write in {self._run}: {error.strerror}; free some space, or move it") from None
         return token
 
 

@@ -26,13 +26,13 @@ class Answer(NamedTuple):
 
 
 def serve_probes(job: Job, token: str, on_alarm: Callable[[], Record]) -> int:
-    """Returns the port. A caller that says nothing is held, and learns of our death from the line's end."""
+    """Returns the port. A caller that says nothing is held, and learns of our death when the connection ends."""
     server = listener(job)
 
-    def answer(line: socket.socket) -> None:
-        with line, contextlib.suppress(OSError):
-            if line.recv(len(token), socket.MSG_WAITALL) == token.encode():
-                line.sendall(json.dumps(on_alarm()).encode())
+    def answer(connection: socket.socket) -> None:
+        with connection, contextlib.suppress(OSError):
+            if connection.recv(len(token), socket.MSG_WAITALL) == token.encode():
+                connection.sendall(json.dumps(on_alarm()).encode())
 
     def serve() -> None:
         while True:
@@ -50,14 +50,14 @@ def probe_all(addresses: Sequence[Address], token: str) -> list[Answer]:
 
 def _probe(address: Address, token: str) -> Answer:
     try:
-        line = socket.create_connection(address, PROBE_TIMEOUT_S)
+        connection = socket.create_connection(address, PROBE_TIMEOUT_S)
     except ConnectionError:
         return Answer(REFUSED)
     except OSError:
         return Answer(UNREACHABLE)
-    with line, line.makefile("rb") as reply:
+    with connection, connection.makefile("rb") as reply:
         try:
-            line.sendall(token.encode())
+            connection.sendall(token.encode())
             return Answer(ANSWERED, json.loads(reply.read()))
         except TimeoutError:
             return Answer(MUTE)  # the kernel took the call, but the process did not
@@ -66,17 +66,17 @@ def _probe(address: Address, token: str) -> Answer:
 
 
 class Lifeline:
-    """An open line to one other rank. Its kernel closes the line the moment that the process dies."""
+    """An open connection to one other rank, whose kernel closes it the moment that the process dies."""
 
     def __init__(self, address: Address) -> None:
-        self._line: socket.socket | None = None
+        self._connection: socket.socket | None = None
         with contextlib.suppress(OSError):  # behind a firewall the timeout still finds a death
-            self._line = socket.create_connection(address, PROBE_TIMEOUT_S)
-            self._line.setblocking(False)
+            self._connection = socket.create_connection(address, PROBE_TIMEOUT_S)
+            self._connection.setblocking(False)
 
     def is_cut(self) -> bool:
         try:
-            return self._line is not None and self._line.recv(1) == b""
+            return self._connection is not None and self._connection.recv(1) == b""
         except BlockingIOError:
             return False
         except OSError:

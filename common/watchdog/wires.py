@@ -7,7 +7,7 @@ _ESTABLISHED = "01"
 
 
 def wire_evidence() -> dict[str, list[str]]:
-    """This process's ends of its TCP lines, the far ends that do not take its data, and RDMA ports that are down."""
+    """This process's ends of its TCP connections, the far ends that have stopped reading, and dead RDMA ports."""
     own, stuck = [], []
     sockets = _open_sockets()
     for table in ("tcp", "tcp6"):

@@ -15,7 +15,8 @@ from common.wording import count_of
 def describe_saves(path: Path) -> tuple[list[str], list[str]]:
     """Lines to show, and the damage found."""
     is_run = (path / STATUS).exists() or bool(list_checkpoints(path))
-    lines, damage = _describe_run(path) if is_run else [], []
+    lines = _describe_run(path) if is_run else []
+    damage = []
     saves = [*list_checkpoints(path), *list_checkpoints(path, WEIGHTS_ONLY)] if is_run else candidates(path, "PATH")
     for save in saves:
         try:

@@ -11,7 +11,7 @@ from common.config.flags import ToolParser
 from common.errors import FAULT, InputError, printable
 from common.runs.run_folder import read_status
 from common.step.backend import BACKENDS
-from common.tools.sweep.grid import MAX_POINTS, Planned, plan_grid, split_axes
+from common.tools.sweep.grid import MAX_POINTS, GridRun, plan_grid, split_axes
 from common.tools.sweep.point import FAILED_STATES, points_in, write_point
 from common.tools.sweep.results import Result, read_results
 from common.tools.sweep.runner import stop_signals, train_point
@@ -68,7 +68,7 @@ def _parser() -> ToolParser:
     return parser
 
 
-def _train_in_turn(out: Path, runs: Sequence[Planned]) -> None:
+def _train_in_turn(out: Path, runs: Sequence[GridRun]) -> None:
     with stop_signals() as heard:
         for number, run in enumerate(runs, 1):
             if _has_finished(out, run):  # by a sweep beside this one
@@ -81,7 +81,7 @@ def _train_in_turn(out: Path, runs: Sequence[Planned]) -> None:
                 return
 
 
-def _has_finished(out: Path, run: Planned) -> bool:
+def _has_finished(out: Path, run: GridRun) -> bool:
     return read_status(out / run.point.name).get("state") == "finished"
 
 

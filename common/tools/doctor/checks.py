@@ -14,11 +14,10 @@ import numpy as np
 from common.checkpoints.catalog import list_checkpoints
 from common.cluster.peers import name_ranks
 from common.cluster.preflight import common_versions, compare_ranks, prove_shared_folder
-from common.cluster.site import warnings_of_nccl, warnings_of_short_grace, warnings_of_slurm
+from common.cluster.site import warning_of_short_grace, warnings_of_nccl, warnings_of_slurm
 from common.config.schema import WatchdogConfig
 from common.data.corpus import open_corpus
-from common.errors import InputError
-from common.files import sync_descriptor
+from common.files import sync, writing
 from common.model.parameters import KINDS
 from common.model.precision import BYTES, SHORT_NAMES, Precision
 from common.model.table import trained
@@ -64,7 +63,7 @@ def check_devices(setup: Setup, hardware: Hardware) -> Iterator[Finding]:
             yield Finding("ok", text)
 
 
-def check_kernel(setup: Setup, hardware: Hardware) -> Iterator[Finding]:
+def check_kernel(hardware: Hardware) -> Iterator[Finding]:
     yield Finding("ok", f"{hardware.pick_kernel()} agrees with the plain formula on every rank, forward and backward")
 
 
@@ -84,17 +83,16 @@ def check_disk(setup: Setup, hardware: Hardware, run: Path, scratch: Path) -> It
     if config.checkpoint.every:
         weights = sum(parameter.size for parameter in trained(config.model))
         size = weights * len(KINDS) * BYTES[Precision.of(config.precision, hardware.device).wide]
-        free, saved = peers.from_first(
-            "the space", lambda: [shutil.disk_usage(scratch).free, len(list_checkpoints(run))]
-        )
+        free = peers.from_first("the free space", lambda: shutil.disk_usage(scratch).free)
+        saved = peers.from_first("the checkpoints", lambda: len(list_checkpoints(run)))
+        save_s = size / rate
         scheduled = config.train.steps // config.checkpoint.every + 1
         count = max(1, min(scheduled, (config.checkpoint.keep or scheduled) + 1) - saved)
-        text = f"{_bytes(free)} free for {count} x {_bytes(size)} of checkpoints, each written in {size / rate:.2g} s"
+        text = f"{_bytes(free)} free for {count} x {_bytes(size)} of checkpoints, each written in {save_s:.2g} s"
         enough = free >= count * size
         yield Finding("ok", text) if enough else Finding("FAIL", f"{text}; free some space, or lower checkpoint.keep")
-        save_s = size / rate
-        said = peers.from_first("the grace", lambda: [*warnings_of_short_grace(save_s), *warnings_of_slurm(save_s)])
-        yield from (Finding("warn", text) for text in said)
+        said = peers.from_first("the grace", lambda: [warning_of_short_grace(save_s), *warnings_of_slurm(save_s)])
+        yield from (Finding("warn", text) for text in said if text)
     yield from _check_locks(setup, scratch)
 
 
@@ -116,21 +114,16 @@ def check_launch(
 ) -> Iterator[Finding]:
     """`watchdog` is the run's own."""
     peers = setup.peers
-    on_host = peers.hosts.count(peers.hosts[peers.rank]) * len(hardware.ranks)
+    on_host = peers.ranks_on_host * len(hardware.ranks)
     mine = list(warnings_of_nccl(watchdog))
     if hardware.device == "cuda" and (gpus := count_gpus()) > on_host:
-        mine.append(
-            f"{peers.hosts[peers.rank]} shows {count_of(gpus, 'GPU')} but has {count_of(on_host, 'rank')}; "
-            "start one for each"
-        )
+        shown, started = count_of(gpus, "GPU"), count_of(on_host, "rank")
+        mine.append(f"{peers.host} shows {shown} but has {started}; start one for each")
     warnings = dict.fromkeys(text for theirs in peers.gather("the launch", mine) for text in theirs)
     yield from (Finding("warn", text) for text in warnings)
     if not warnings:
-        yield Finding(
-            "ok",
-            f"{count_of(peers.world, 'process')} on {count_of(len(set(peers.hosts)), 'host')}, "
-            "with no setting in the way",
-        )
+        job = f"{count_of(peers.world, 'process')} on {count_of(len(set(peers.hosts)), 'host')}"
+        yield Finding("ok", f"{job}, with no setting in the way")
 
 
 def check_links(setup: Setup, hardware: Hardware) -> Iterator[Finding]:
@@ -175,15 +168,11 @@ def _try(setup: Setup, hardware: Hardware, collective: Collective) -> list[tuple
 
 def _write_rate(path: Path) -> float:
     content, started = os.urandom(_WRITTEN_BYTES), time.perf_counter()
-    try:
-        with path.open("wb") as file:
-            file.write(content)
-            file.flush()
-            sync_descriptor(file.fileno())
+    with writing(path):
+        path.write_bytes(content)
+        sync(path)
         seconds = time.perf_counter() - started
         path.unlink()
-    except OSError as error:
-        raise InputError(f"cannot write {path}: {error.strerror}; free some space, or give another run.dir") from None
     return _WRITTEN_BYTES / seconds
 
 

@@ -93,14 +93,13 @@ def training_collectives(config: Config, layout: Layout, device: str) -> list[Co
     weights, weight_type = sum(parameter.size for parameter in parameters(config.model)), precision.dtype("mlp")
     bucket = min(weights, int(config.parallel.bucket_mb * 2**20) // BYTES[weight_type])
     groups = _groups_by_lane(layout) | {"world": [list(range(layout.world))]}
-    gathers, every_key = config.parallel.cp_mode == "allgather", 2 * keys * layout.ring_size
+    gathers = config.parallel.cp_mode == "allgather"
+    keys_and_values = 2 * keys * (layout.ring_size if gathers else 1)
     stream = config.train.micro_batch_size * layout.local_length * config.model.d_model
     sums_type = precision.wide if layout.sums_over_hops else precision.attention
     wanted: list[tuple[Operation, str, str, str, int]] = [
-        ("all-gather" if gathers else "shift", "keys", "ring", precision.attention, every_key if gathers else 2 * keys),
-        ("reduce-scatter", "key gradients", "ring", sums_type, every_key)
-        if gathers
-        else ("shift", "key gradients", "ring", sums_type, 2 * keys),
+        ("all-gather" if gathers else "shift", "keys", "ring", precision.attention, keys_and_values),
+        ("reduce-scatter" if gathers else "shift", "key gradients", "ring", sums_type, keys_and_values),
         ("all-to-all", "heads", "all-to-all", precision.attention, queries),
         ("all-gather", "tokens", "tp", weight_type, stream),
         ("reduce-scatter", "tokens", "tp", weight_type, stream),

@@ -23,7 +23,6 @@ from common.files import RUNS
 from common.process import require
 from common.step.backend import Engine, Setup
 from common.tools.doctor import checks
-from common.tools.doctor.hardware import Hardware
 from common.tools.standalone import on_every_rank
 from common.training.console import Console
 from common.training.start.folder import named_folder
@@ -49,7 +48,7 @@ def run(engine: Engine, program: str, arguments: list[str]) -> int:
         run = named_folder(request, engine.name)
         origin = find_origin(request, run, engine.name, job.world if job else None, manifest_only)
         runs_watchdog = origin.config().watchdog
-    if not any(argument.startswith("--watchdog.timeout") for argument in arguments):  # a file's is meant for training
+    if "watchdog.timeout_s" not in request.flags:  # a file's is meant for training
         origin = replace(origin, asked=origin.asked | {"watchdog.timeout_s": _TIMEOUT_S})
     work = partial(_under_watch, engine, (run or RUNS).absolute(), runs_watchdog)
     return on_every_rank(engine, origin.config(), work, origin)
@@ -64,8 +63,17 @@ def _under_watch(engine: Engine, run: Path, runs_watchdog: WatchdogConfig, setup
         with Watchdog(watchdog, scratch, peers, setup.progress, engine, lambda _: None, limit_s):
             module = peers.agree("installed packages", lambda: require(f"{engine.name}_impl.hardware", engine.name))
             hardware = module.open_hardware(setup)
-            launch = checks.check_launch(setup, hardware, engine.count_gpus, runs_watchdog)
-            counts = _examine(setup, hardware, run, scratch, launch)
+            findings = {
+                "versions": checks.check_versions(setup, hardware),
+                "launch": checks.check_launch(setup, hardware, engine.count_gpus, runs_watchdog),
+                "device": checks.check_devices(setup, hardware),
+                "kernel": checks.check_kernel(hardware),
+                "data": checks.check_data(setup),
+                "disk": checks.check_disk(setup, hardware, run, scratch),
+                "link": checks.check_links(setup, hardware),
+                "exchange": checks.check_exchanges(setup, hardware),
+            }
+            counts = _report(setup, findings)
     finally:
         if peers.rank == 0:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -77,21 +85,10 @@ def _under_watch(engine: Engine, run: Path, runs_watchdog: WatchdogConfig, setup
     Console(speaks=peers.rank == 0).say(f"fit to train on {str(setup.layout).replace('=', ' ')}: {tally}")
 
 
-def _examine(
-    setup: Setup, hardware: Hardware, run: Path, scratch: Path, launch: Iterator[checks.Finding]
-) -> Counter[str]:
-    """Goes on after a check that fails."""
+def _report(setup: Setup, by_check: dict[str, Iterator[checks.Finding]]) -> Counter[str]:
+    """A check runs as its findings are read. This goes on after one that fails, and counts the findings by status."""
     console, counts = Console(speaks=setup.peers.rank == 0), Counter[str]()
-    for name, findings in {
-        "versions": checks.check_versions(setup, hardware),
-        "launch": launch,
-        "device": checks.check_devices(setup, hardware),
-        "kernel": checks.check_kernel(setup, hardware),
-        "data": checks.check_data(setup),
-        "disk": checks.check_disk(setup, hardware, run, scratch),
-        "link": checks.check_links(setup, hardware),
-        "exchange": checks.check_exchanges(setup, hardware),
-    }.items():
+    for name, findings in by_check.items():
         setup.progress.enter(f"{name} check")
         try:
             found = list(findings)

@@ -31,7 +31,7 @@ _open_corpus = lru_cache(maxsize=8)(open_corpus)  # most grids have one corpus
 
 
 @dataclass(frozen=True)
-class Planned:
+class GridRun:
     point: Point
     label: str  # its values on the axes
     request: Settings
@@ -79,14 +79,14 @@ def _axis(words: list[str]) -> tuple[str, list[str]]:
     return key.name, values
 
 
-def plan_grid(axes: Axes, flags: Sequence[str], backend: str | None, out: Path) -> list[Planned]:
+def plan_grid(axes: Axes, flags: Sequence[str], backend: str | None, out: Path) -> list[GridRun]:
     """The last axis moves fastest. Points that come to the same config are one run."""
     base = parse_request(flags)
     if "run.dir" in axes or base.settings.get("run.dir"):
         raise InputError("a sweep names its run folders itself, under --out; drop run.dir")
     if fixed := [key for key in axes if key in base.flags or (key == "backend" and backend)]:
         raise InputError(f"{fixed[0]} is both varied and set; drop --{fixed[0]}, or its --vary")
-    planned: dict[str, Planned] = {}
+    planned: dict[str, GridRun] = {}
     for combination in product(*axes.values()):
         values = dict(zip(axes, combination, strict=True))
         try:
@@ -103,7 +103,7 @@ def _label(values: dict[str, str]) -> str:
     return " ".join(f"{key}={shlex.quote(value)}" for key, value in values.items())
 
 
-def _plan_point(values: dict[str, str], flags: Sequence[str], backend: str, out: Path) -> Planned:
+def _plan_point(values: dict[str, str], flags: Sequence[str], backend: str, out: Path) -> GridRun:
     request = parse_request([*flags, *(f"--{key}={value}" for key, value in values.items() if key != "backend")])
     load_plugins(request.settings.get("run.plugins", ()), backend)
     origin = _pinned_origin(request, backend)
@@ -120,7 +120,7 @@ def _plan_point(values: dict[str, str], flags: Sequence[str], backend: str, out:
     if read_status(out / point.name).get("state") != "finished":  # whose data may be gone by now
         _check(origin)
     limits = [f"--{key}={show(asked.get(key))}" for key in _LIMITS]  # also if auto, or a resume would keep the last
-    return Planned(point, _label(values), {key: value for key, value in asked.items() if key not in _LIMITS}, limits)
+    return GridRun(point, _label(values), {key: value for key, value in asked.items() if key not in _LIMITS}, limits)
 
 
 def _pinned_origin(request: Request, backend: str) -> Origin:

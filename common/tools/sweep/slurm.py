@@ -8,7 +8,7 @@ from pathlib import Path
 from common.config.sources import PRESET_FOLDER
 from common.errors import InputError
 from common.files import read_text, write_outputs
-from common.tools.sweep.grid import Planned
+from common.tools.sweep.grid import GridRun
 
 BATCH_SCRIPT = PRESET_FOLDER / "slurm" / "train.sbatch"
 _ARRAY = """#!/usr/bin/env bash
@@ -34,7 +34,7 @@ def read_directives(batch_script: Path, out: Path) -> list[str]:
     return directives
 
 
-def write_array(out: Path, runs: Sequence[Planned], batch_script: Path, directives: Sequence[str]) -> Path:
+def write_array(out: Path, runs: Sequence[GridRun], batch_script: Path, directives: Sequence[str]) -> Path:
     """The script is named by its text, so that another grid never replaces one that is still to be submitted."""
     cases = [
         f"  {index}) set -- {shlex.join([str(out / run.point.name), *run.limits])} ;;" for index, run in enumerate(runs)

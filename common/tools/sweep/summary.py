@@ -1,8 +1,6 @@
 """The end of a sweep: one table, on the terminal and as CSV, and one chart."""
 
 import contextlib
-import csv
-import io
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,7 +11,7 @@ from filelock import FileLock
 from common.errors import InputError, printable
 from common.files import write_outputs, writing
 from common.runs.run_folder import STATUS
-from common.tools.display import table
+from common.tools.display import as_csv, table
 from common.tools.report.drawing import as_png
 from common.tools.sweep.chart import MEASURES, draw_sweep
 from common.tools.sweep.point import FAILED_STATES, Point
@@ -84,14 +82,14 @@ def _comparable(results: Sequence[Result]) -> tuple[str, list[Result]]:
 
 
 def _as_csv(results: Sequence[Result]) -> str:
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
     names = ["loss", "val_loss", ACCURACY] if ACCURACY in _measures_of(results) else ["loss", "val_loss"]
-    writer.writerow(["run", *results[0].values, "state", "steps", *names, "reason"])
+    rows = []
     for result in results:
-        words = map(_inert, [result.name, *result.values.values(), result.state])
-        writer.writerow([*words, result.steps, *map(result.figures.get, names), _inert(result.reason)])
-    return text.getvalue()
+        values = {key: _inert(value) for key, value in result.values.items()}
+        figures = {name: result.figures.get(name) for name in names}
+        progress = {"state": result.state, "steps": result.steps}
+        rows.append({"run": _inert(result.name), **values, **progress, **figures, "reason": _inert(result.reason)})
+    return as_csv(rows)
 
 
 def _inert(text: str) -> str:
