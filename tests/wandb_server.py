@@ -2,9 +2,26 @@
 
 import gzip
 import json
+import os
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from common.training import trackers
+
+
+def private_wandb(monkeypatch, tmp_path, url):
+    """Every address that the client knows is `url`, and every file that it writes is the test's."""
+    for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    private = dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path / "client"))
+    addresses = dict.fromkeys(("BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"), url)
+    quiet = {"ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
+    for name, value in (private | addresses | quiet | {"API_KEY": "0" * 40}).items():
+        monkeypatch.setenv(f"WANDB_{name}", value)
+    for limit in ("OPEN_WITHIN_S", "CLOSE_WITHIN_S", "UPLOAD_WITHIN_S"):  # the machine may be loaded
+        monkeypatch.setattr(trackers, limit, 200)
+    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
 
 
 class WandbServer(ThreadingHTTPServer):

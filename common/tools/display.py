@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from common.errors import InputError
+from common.errors import InputError, printable
 from common.files import claim_numbered_folder, write_outputs
 
 RESULTS = Path("results")
@@ -26,6 +26,11 @@ def as_csv(rows: Sequence[Mapping[str, Any]]) -> str:
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
+
+
+def inert(text: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)
 
 
 def write_csv(path: Path, rows: Sequence[Mapping[str, Any]]) -> None:

@@ -15,7 +15,7 @@ from common.errors import Fault, InputError
 from common.files import user_path, write_outputs, writing
 from common.ruler.tasks import TASKS
 from common.runs.tables import read_results
-from common.tools.display import as_csv, table
+from common.tools.display import as_csv, inert, table
 from common.tools.evaluation.folder import HARNESS, Rows
 from common.tools.harness.requests import Answerer, Request, Subject
 
@@ -145,7 +145,7 @@ def _save(out: Path, name: str, results: dict[str, Any]) -> str:
     from lm_eval.utils import handle_non_serializable
 
     rows = list(_rows(results))
-    earlier = [row for row in read_results(out / HARNESS) if row.get("task") not in results["results"]]
+    earlier = [row for row in read_results(out / HARNESS) if row.get("task") not in {*map(inert, results["results"])}]
     details = out / "harness" / (re.sub(r"[^\w.-]", "_", Path(name).name).removesuffix(".yaml") + ".json")
     with writing(details.parent):
         details.parent.mkdir(exist_ok=True)
@@ -168,5 +168,6 @@ def _rows(results: dict[str, Any]) -> Rows:
             if chosen and not metric.endswith("_stderr"):
                 stderr = values.get(f"{metric}_stderr,{chosen}")
                 cells = task, metric, chosen, value, stderr if isinstance(stderr, float) else "", shots, documents
-                rows.append(dict(zip(_COLUMNS, cells, strict=True)))
+                as_written = [inert(cell) if isinstance(cell, str) else cell for cell in cells]
+                rows.append(dict(zip(_COLUMNS, as_written, strict=True)))
     return rows

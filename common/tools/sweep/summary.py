@@ -11,7 +11,7 @@ from filelock import FileLock
 from common.errors import InputError, printable
 from common.files import write_outputs, writing
 from common.runs.run_folder import STATUS
-from common.tools.display import as_csv, table
+from common.tools.display import as_csv, inert, table
 from common.tools.report.drawing import as_png
 from common.tools.sweep.chart import MEASURES, draw_sweep
 from common.tools.sweep.point import FAILED_STATES, Point
@@ -85,13 +85,8 @@ def _as_csv(results: Sequence[Result]) -> str:
     names = ["loss", "val_loss", ACCURACY] if ACCURACY in _measures_of(results) else ["loss", "val_loss"]
     rows = []
     for result in results:
-        values = {key: _inert(value) for key, value in result.values.items()}
+        values = {key: inert(value) for key, value in result.values.items()}
         figures = {name: result.figures.get(name) for name in names}
         progress = {"state": result.state, "steps": result.steps}
-        rows.append({"run": _inert(result.name), **values, **progress, **figures, "reason": _inert(result.reason)})
+        rows.append({"run": inert(result.name), **values, **progress, **figures, "reason": inert(result.reason)})
     return as_csv(rows)
-
-
-def _inert(text: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return printable(f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text)

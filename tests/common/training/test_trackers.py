@@ -1,5 +1,4 @@
 import json
-import os
 import shlex
 import socket
 import sys
@@ -19,7 +18,7 @@ from common.training.log import Log
 from common.training.trackers import Trackers
 from common.training.validation import position_rows
 from tests.support import column, run_module, train
-from tests.wandb_server import WandbServer
+from tests.wandb_server import WandbServer, private_wandb
 
 
 def start(folder, first, stop, loss, validate_at=(), **settings):
@@ -48,18 +47,8 @@ def on_the_board(folder, tag):
 
 @pytest.fixture
 def server(tmp_path, monkeypatch):
-    """Every address that the client knows is the stand-in's, and every file that it writes is the test's."""
     server = WandbServer()
-    for name in [name for name in os.environ if name.startswith("WANDB_") or name.lower().endswith("_proxy")]:
-        monkeypatch.delenv(name)
-    private = dict.fromkeys(("CONFIG_DIR", "CACHE_DIR", "DATA_DIR"), str(tmp_path / "client"))
-    addresses = dict.fromkeys(("BASE_URL", "X_STATS_COREWEAVE_METADATA_BASE_URL"), server.url)
-    quiet = {"ERROR_REPORTING": "false", "X_DISABLE_STATS": "true", "X_DISABLE_MACHINE_INFO": "true"}
-    for name, value in (private | addresses | quiet | {"API_KEY": "0" * 40}).items():
-        monkeypatch.setenv(f"WANDB_{name}", value)
-    for limit in ("OPEN_WITHIN_S", "CLOSE_WITHIN_S", "UPLOAD_WITHIN_S"):  # the machine may be loaded
-        monkeypatch.setattr(module, limit, 200)
-    monkeypatch.setenv("NETRC", str(tmp_path / "netrc"))
+    private_wandb(monkeypatch, tmp_path, server.url)
     yield server
     if "wandb" in sys.modules:
         sys.modules["wandb"].teardown()
