@@ -38,7 +38,7 @@ class Inference:
         """Of each continuation after its context; and whether greedy decoding would give just that continuation."""
         found = {}
         texts = [[*context, *continuation] for context, continuation in pairs]
-        for rows, length in self._passes([len(text) - 1 for text in texts]):
+        for rows, length in self._passes([max(1, len(text) - 1) for text in texts]):
             tokens = np.zeros((len(rows), length + 1), np.int32)
             counted = np.zeros((len(rows), length), bool)
             for row, number in enumerate(rows):

@@ -11,9 +11,9 @@ from common.checkpoints.tokens import described, require_source_tokenizer, token
 from common.cluster.peers import AgreedError, Peers
 from common.cluster.preflight import compare_ranks
 from common.config.build import assemble
-from common.config.checks import check_stretch
 from common.config.keys import Settings
 from common.config.schema import RopeConfig
+from common.config.stretch import check_stretch
 from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.model.families import about_the_text_model

@@ -6,7 +6,6 @@ from dataclasses import replace
 from common.config.models import teacher_of
 from common.config.schedule import decay_steps, min_lr
 from common.config.schema import Config, DataConfig, ModelConfig, ParallelConfig, RopeConfig, ScheduleConfig
-from common.config.stretch import check_stretch as check_stretch
 from common.errors import InputError
 from common.wording import count_of
 

@@ -11,7 +11,6 @@ import pytest
 
 import twinring
 from common.data.tokenizer import ByteTokenizer
-from common.step.backend import BACKENDS
 from common.tools.evaluation.harness import split_names
 from common.tools.harness.model import HarnessModel
 from common.tools.harness.requests import Subject
@@ -190,7 +189,7 @@ def write_tasks(folder):
 
 @pytest.mark.slow
 @thorough
-@pytest.mark.parametrize(("backend", "chat"), zip(BACKENDS, (False, True), strict=True))
+@pytest.mark.parametrize(("backend", "chat"), [("torch", False), ("jax", True)])
 def test_evaluate_gives_the_harness_s_scores_for_its_task_names(backend, chat, tmp_path):
     folder = save_model(tmp_path / "model", max_position_embeddings=640)
     write_tasks(tmp_path / "tasks")

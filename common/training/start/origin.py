@@ -11,11 +11,11 @@ from common.checkpoints.manifest import Manifest
 from common.checkpoints.stored import Stored, open_weights
 from common.checkpoints.trained import Trained, require_newest
 from common.config.build import assemble
-from common.config.checks import check_stretch
 from common.config.keys import KEYS, Settings, settings_of, show
 from common.config.models import FREE_OF_THE_WEIGHTS
 from common.config.schema import Config, ModelConfig
 from common.config.sources import Request, is_preset, overlay, read_config
+from common.config.stretch import check_stretch
 from common.data.corpus import absolute_patterns
 from common.data.validation import USUAL_TOKENS
 from common.errors import InputError

@@ -36,7 +36,7 @@ def test_each_validation_answers_once_and_the_run_trains_as_without(tmp_path, mo
     assert f"samples after 2 steps: {run}/samples/step_000002.json" in train("numpy", run, asked | {"train.stop_at": 2})
     write_samples(run, 5, [Sample("of a start that was killed", "", False)])
     monkeypatch.chdir(run)
-    train("numpy", run, {"parallel.dp": 2})
+    train("numpy", run, ASKED | {"parallel.dp": 2})
     assert [*sample_files(run)] == [2, 4, 6] == [step for step, _ in on_the_board(run, "samples/2")]
     short, long = read_samples(sample_files(run)[6])
     assert (short.prompt, long.prompt) == ("def ", "x" * 30)
