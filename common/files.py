@@ -24,13 +24,25 @@ def encoding_of(first_bytes: bytes) -> str:
     return "utf-8-sig" if found in ("utf-8", "utf-32-be") else found
 
 
+@contextmanager
+def reading(place: Path | str) -> Iterator[None]:
+    """Turns a failing read of a file, or of one in a folder, into one line with the cause and the remedy."""
+    try:
+        yield
+    except OSError as error:
+        cause = f"{error.filename or place}: {error.strerror}"
+        raise InputError(f"cannot read {cause}; check the path and its permissions") from None
+
+
+def in_blocks(length: int, size: int) -> Iterator[tuple[int, int]]:
+    """The start and the stop of each block, for what is too long to hold in memory."""
+    return ((start, min(start + size, length)) for start in range(0, length, size))
+
+
 def read_text(path: Path, limit_mb: int) -> str:
     """A small text file, however an editor saved it."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(limit_mb * 2**20 + 1)
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}; check the path and its permissions") from None
+    with reading(path), path.open("rb") as file:
+        content = file.read(limit_mb * 2**20 + 1)
     if len(content) > limit_mb * 2**20:
         raise InputError(f"{path} is larger than the limit of {limit_mb} MiB; check that it is the right file")
     try:

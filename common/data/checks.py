@@ -10,9 +10,11 @@ import numpy as np
 from common.config.schema import DataConfig
 from common.data.builtin import is_builtin
 from common.data.discovery import is_one_file
+from common.data.packing import packs_whole
 from common.data.selection import find_shards
 from common.data.shards import Shard, header_bytes
-from common.data.stream import ShardStream, sampled_bytes
+from common.data.sources import Source, shards_of
+from common.data.stream import sampled_bytes
 from common.errors import InputError
 from common.files import user_path
 
@@ -37,12 +39,10 @@ class Findings:
         self.warnings.append(f"the run keeps the data that it had, but a new one would be refused: {reason}")
 
 
-def check_overlap(
-    data: DataConfig, train: Sequence[ShardStream], val: Sequence[ShardStream], findings: Findings
-) -> None:
+def check_overlap(data: DataConfig, train: Sequence[Source], val: Sequence[Source], findings: Findings) -> None:
     """Validation on training data. Whoever names one file by itself in both keys wants that."""
-    held_out = {sample: path for stream in val for path, sample in _samples(stream)}
-    shared = [(path, held_out[sample]) for stream in train for path, sample in _samples(stream) if sample in held_out]
+    held_out = {sample: path for source in val for path, sample in _samples(source)}
+    shared = [(path, held_out[sample]) for source in train for path, sample in _samples(source) if sample in held_out]
     if not shared:
         return
     in_train, in_val = ({path.resolve() for path in _named_alone(patterns)} for patterns in (data.train, data.val))
@@ -56,12 +56,12 @@ def check_overlap(
         findings.warnings.append(f"data.train includes {shared[0][1]} of data.val, which flatters the validation loss")
 
 
-def check_copies(data: DataConfig, train: Sequence[ShardStream], findings: Findings) -> None:
+def check_copies(data: DataConfig, train: Sequence[Source], findings: Findings) -> None:
     """Repeating a shard is a way to give it more weight. A browser's second download, or a backup, is not."""
     repeated = []
-    for stream in train:
+    for source in train:
         seen: dict[tuple[int, str], Path] = {}
-        for path, sample in _samples(stream):
+        for path, sample in _samples(source):
             if sample in seen:
                 repeated.append((seen[sample], path))
             seen.setdefault(sample, path)
@@ -100,14 +100,15 @@ def check_label_masks(key: str, paths: Sequence[Path], findings: Findings) -> No
             )
 
 
-def check_pairs(data: DataConfig, parts: Sequence[tuple[Path, bool]]) -> None:
-    """`parts` are a run's shards and built-in corpora, each with whether it holds pairs."""
-    with_pairs = next((path for path, has_pairs in parts if has_pairs), None)
+def check_pairs(data: DataConfig, sources: Sequence[Source]) -> None:
+    with_pairs = next((shard.path for shard in shards_of(sources) if shard.has_pairs), None)
     if with_pairs is None:
         return
-    if other := next((path for path, has_pairs in parts if not has_pairs), None):
+    others = [shard.path for shard in shards_of(sources) if not shard.has_pairs]
+    others += [Path(source.name) for source in sources if not source.stream.shards]  # built in
+    if others:
         raise InputError(
-            f"{with_pairs} holds preference pairs, but {other} does not, and a run has one loss; "
+            f"{with_pairs} holds preference pairs, but {others[0]} does not, and a run has one loss; "
             "give data.train and data.val pairs alone, or none"
         )
     unfit = {
@@ -122,7 +123,16 @@ def check_pairs(data: DataConfig, parts: Sequence[tuple[Path, bool]]) -> None:
 
 
 def goes_by_index(data: DataConfig, shards: Sequence[Shard], eod_id: int | None, findings: Findings) -> bool:
-    """Under the document mask, whether the .idx files say where documents end, and not the end token."""
+    """Whether there is a document mask that goes by the .idx files, and not by the end token."""
+    has_mask = any(shard.mask for shard in shards)
+    if not data.document_mask:
+        if data.boundaries == "index" and not packs_whole(data, has_mask):
+            findings.refuse(
+                "data.boundaries",
+                "data.boundaries=index keeps no documents apart without the document mask; "
+                "add --data.document_mask=true, or give --data.boundaries=auto",
+            )
+        return False
     unindexed = [shard.path for shard in shards if not shard.has_documents]
     if data.boundaries == "index":
         if unindexed:
@@ -131,7 +141,7 @@ def goes_by_index(data: DataConfig, shards: Sequence[Shard], eod_id: int | None,
                 "use data.boundaries=token"
             )
         return True
-    if data.boundaries == "auto" and not unindexed and any(shard.mask for shard in shards):
+    if data.boundaries == "auto" and not unindexed and has_mask:
         return True  # the turns of a conversation may end with the document's end token too
     if eod_id is None:
         other = "" if unindexed else ", or data.boundaries=index"
@@ -159,8 +169,9 @@ def _named_alone(patterns: Sequence[str]) -> set[Path]:
     return set(find_shards("data", alone))
 
 
-def _samples(stream: ShardStream) -> list[tuple[Path, tuple[int, str]]]:
-    return [(shard.path, sample) for shard, sample in zip(stream.shards, stream.samples, strict=True) if sample[1]]
+def _samples(source: Source) -> list[tuple[Path, tuple[int, str]]]:
+    samples = zip(source.stream.shards, source.stream.samples, strict=True)
+    return [(shard.path, (length, digest)) for shard, (length, digest) in samples if digest]
 
 
 def _zeros_and_ones(path: Path) -> bytes:

@@ -3,10 +3,8 @@
 import glob
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from pathlib import Path
 
-from common.errors import InputError
 from common.files import natural_key
 
 Rule = Callable[[Sequence[Path]], set[Path]]  # of these files, the ones to leave out
@@ -19,14 +17,6 @@ _NAME = re.compile(
     rf"(?P<base>(?:.*[\W_])?)(?P<word>{'|'.join(_WORDS)})"
     r"(?:[\W_\d]|of|shard|part|split|set|v\d|(?<=-)[0-9a-f]{16})*(?:[a-z]+_document)?"
 )
-
-
-@contextmanager
-def searching() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename}: {error.strerror}; check the path") from None
 
 
 def find_files(pattern: Path, recursive: bool) -> list[Path]:

@@ -12,7 +12,7 @@ A source is one stream of tokens, cut into windows of `seq_len`. From a step to 
 import math
 import sys
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -167,78 +167,75 @@ def carry_cursor(
     """Where a resume under other settings goes on in the same data, and what to say about it."""
     if before.weights != now.weights and not cursor.weights:
         cursor = replace(cursor, weights=before.weights)
-    fresh_order = Cursor(order=cursor.order + 1, credit=cursor.trained(before.seq_len) * before.seq_len // now.seq_len)
-    packs = [packs_whole(data, corpus.has_mask) for data in (before, now)]
-    if any(packs):
-        keys = [(data.seq_len, data.too_long, data.boundaries == "token", data.shuffle) for data in (before, now)]
-        same_layout = not corpus.has_pairs or before.share_prompts == now.share_prompts
-        if all(packs) and keys[0] == keys[1] and same_layout and (seed_before == seed or not now.shuffle):
-            return cursor, None
-        notice = "the documents are packed or ordered in another way, so the data starts a fresh order"
-        return fresh_order, f"{notice} and may repeat tokens already seen"
-    if before.shuffle or now.shuffle:
-        if (before.shuffle, before.seq_len, seed_before) == (now.shuffle, now.seq_len, seed):
-            return cursor, None
-        notice = "data.seq_len, data.shuffle or run.seed changed, so the data starts a fresh order"
-        return fresh_order, f"{notice} and may repeat tokens already seen"
+    credit = cursor.trained(before.seq_len) * before.seq_len // now.seq_len
+    if _order_of(corpus, before, seed_before) != _order_of(corpus, now, seed):
+        cause = "data.seq_len, data.shuffle or run.seed changed"
+        if packs_whole(before, corpus.has_mask) or packs_whole(now, corpus.has_mask):
+            cause = "the documents are packed or ordered in another way"
+        notice = f"{cause}, so the data starts a fresh order and may repeat tokens already seen"
+        return Cursor(order=cursor.order + 1, credit=credit), notice
     if before.seq_len == now.seq_len:
         return cursor, None
     read = cursor.read_by_source(corpus)
     tokens = tuple(_first_tokens(list(zip(_walks(corpus, before, seed, cursor), read, strict=True))))
-    moved = Cursor(first_tokens=tokens, order=cursor.order, credit=fresh_order.credit - sum(tokens) // now.seq_len)
+    moved = Cursor(first_tokens=tokens, order=cursor.order, credit=credit - sum(tokens) // now.seq_len)
     listed = " and ".join(f"{token:,}" for token in tokens)
     return moved, f"data.seq_len changed; the data goes on at token {listed}"
+
+
+def _order_of(corpus: Corpus, data: DataConfig, seed: int) -> tuple[object, ...]:
+    """All that decides it. A stream that is not shuffled has one order, whatever the length."""
+    shuffled = (data.seq_len, seed) if data.shuffle else None
+    if not packs_whole(data, corpus.has_mask):
+        return (shuffled,)
+    return shuffled, data.seq_len, data.too_long, data.boundaries == "token", corpus.has_pairs and data.share_prompts
 
 
 def read_rows(corpus: Corpus, data: DataConfig, windows: Sequence[tuple[Source, int]], padding: int = 0) -> Batch:
     """Each window is given by its source and its first token. A packed one's is its number times `seq_len`."""
     rows, seq_len = len(windows) + padding, data.seq_len
-    if corpus.has_pairs:
-        return _read_pairs(data, windows, rows)
-    if corpus.all_count and not padding:
+    if corpus.all_targets_count and not padding:
         tokens = np.stack([source.stream.read(start, start + seq_len + 1) for source, start in windows])
         return _with_documents(corpus, tokens, windows) if data.document_mask else Batch(tokens)
-    tokens = np.zeros((rows, seq_len + 1), np.int32)
-    documents = np.zeros((rows, seq_len), np.int32)
-    counted = np.zeros((rows, seq_len), bool)
+    tokens, documents, answers = np.zeros((3, rows, seq_len + 1), np.int32)
+    is_target = np.zeros(tokens.shape, bool)
     filled = np.zeros(rows, np.int32)
     for row, (source, start) in enumerate(windows):
-        pieces = source.packing.pieces(start // seq_len) if source.packing else [(start, seq_len + 1)]
-        place = 0
-        for number, (first, length) in enumerate(pieces):
-            tokens[row, place : place + length] = source.stream.read(first, first + length)
-            counted[row, place : place + length - 1] = source.stream.counted(first + 1, first + length)
-            documents[row, place : place + length] = number
-            place += length
-        documents[row, place:] = len(pieces)  # the padding is one more
+        place = document = 0
+        for ids, counted, answer in _contents(source, start, data):
+            at = np.s_[row, place : place + len(ids)]
+            tokens[at], is_target[at], answers[at], documents[at] = ids, counted, answer, document
+            is_target[row, place] = False  # nothing predicts a document's first token
+            place, document = place + len(ids), document + 1
+        documents[row, place:] = document  # the padding is one more
         filled[row] = min(place, seq_len)
         if data.document_mask and not source.packing:
             alone = _with_documents(corpus, tokens[[row]], [(source, start)])
             assert alone.documents is not None
-            documents[row] = alone.documents[0]
-    return Batch(tokens, documents if data.document_mask else None, counted, filled)
+            documents[row, :-1] = alone.documents[0]
+    return Batch(
+        tokens,
+        documents[:, :-1].copy() if data.document_mask else None,
+        is_target[:, 1:].copy(),
+        filled,
+        answers=answers[:, :-1].copy() if corpus.has_pairs else None,
+    )
 
 
-def _read_pairs(data: DataConfig, windows: Sequence[tuple[Source, int]], rows: int) -> Batch:
-    tokens, documents, answers = np.zeros((3, rows, data.seq_len + 1), np.int32)
-    is_target = np.zeros(tokens.shape, bool)
-    filled = np.zeros(rows, np.int32)
-    for row, (source, start) in enumerate(windows):
-        assert source.packing is not None
-        place = document = 0
-        for pair, (first, length) in enumerate(source.packing.pieces(start // data.seq_len)):
-            stream, stop = source.stream, first + length
-            ids, counted, parts = stream.read(first, stop), stream.counted(first, stop), stream.parts(first, stop)
-            if not is_one_pair(parts):
-                raise InputError(f"a mask in {source.name} is damaged, or is another shard's; copy or prepare it again")
-            for stored in documents_of(parts, data.share_prompts):
-                at = np.s_[row, place : place + len(stored)]
-                tokens[at], is_target[at], documents[at] = ids[stored], counted[stored], document
-                answers[at] = np.where(parts[stored] == PROMPT, 0, 2 * pair + parts[stored].astype(np.int32))
-                place, document = place + len(stored), document + 1
-        documents[row, place:] = document  # the padding is one more
-        filled[row] = min(place, data.seq_len)
-    return Batch(tokens, documents[:, :-1].copy(), is_target[:, 1:].copy(), filled, answers=answers[:, :-1].copy())
+def _contents(source: Source, start: int, data: DataConfig) -> Iterator[tuple[np.ndarray, ...]]:
+    """Each document of a packed window, or another window whole: its ids, which count, and its `Batch.answers`."""
+    pieces = source.packing.pieces(start // data.seq_len) if source.packing else [(start, data.seq_len + 1)]
+    for number, (first, length) in enumerate(pieces):
+        ids, counted = source.stream.read(first, first + length), source.stream.counted(first, first + length)
+        if not source.stream.has_pairs:
+            yield ids, counted, np.zeros_like(ids)
+            continue
+        parts = source.stream.parts(first, first + length)
+        if not is_one_pair(parts):
+            raise InputError(f"a mask in {source.name} is damaged, or is another shard's; copy or prepare it again")
+        answers = np.where(parts == PROMPT, 0, 2 * number + parts.astype(np.int32))
+        for places in documents_of(parts, data.share_prompts):
+            yield ids[places], counted[places], answers[places]
 
 
 def _with_documents(corpus: Corpus, tokens: np.ndarray, windows: Sequence[tuple[Source, int]]) -> Batch:

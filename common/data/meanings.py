@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,15 +17,23 @@ from common.wording import count_of
 SCAN_TOKENS = 2**32
 
 
+class RecordedShard(NamedTuple):
+    """One that says what made it."""
+
+    path: Path
+    origin: Origin
+    tokens: TokenStream
+
+
 @dataclass(frozen=True)
 class ShardsOfTokenizer:
-    """The shards that one tokenizer made, each with its record."""
+    """The shards that one tokenizer made."""
 
-    shards: Sequence[tuple[Path, Origin, TokenStream]]
+    shards: Sequence[RecordedShard]
 
     @property
     def origin(self) -> Origin:
-        return self.shards[0][1]
+        return self.shards[0].origin
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
@@ -43,7 +52,7 @@ class ShardsOfTokenizer:
         """In words, an id in these shards to which `other` gives another meaning. One that it lacks is no clash."""
         if self.tokenizer is None:
             is_alike = other.digest == self.origin.tokenizer_digest
-            return None if is_alike else f"its vocabulary is not that of {self.shards[0][0]}"
+            return None if is_alike else f"its vocabulary is not that of {self.shards[0].path}"
         ours, theirs = self.tokenizer.vocabulary(), other.vocabulary()
         differing = [number for number, token in ours.items() if theirs.get(number, token) != token]
         if not differing:
@@ -65,14 +74,13 @@ def _has_made(tokenizer: Tokenizer, origin: Origin) -> bool:
     return (tokenizer.digest, tokenizer.vocab_size) == (origin.tokenizer_digest, origin.vocab_size)
 
 
-def by_tokenizer(shards: Sequence[tuple[Path, Origin | None, TokenStream]]) -> tuple[ShardsOfTokenizer, ...]:
+def by_tokenizer(shards: Sequence[RecordedShard]) -> tuple[ShardsOfTokenizer, ...]:
     """The largest tokenizer first: it may be the others with tokens added."""
-    groups: dict[object, list[tuple[Path, Origin, TokenStream]]] = {}
-    for path, origin, stream in shards:
-        if origin:
-            # An older record does not cover the added tokens, so there only the name tells two tokenizers apart.
-            identity = origin.vocabulary_digest or (origin.tokenizer, origin.vocab_size)
-            groups.setdefault(identity, []).append((path, origin, stream))
+    groups: dict[object, list[RecordedShard]] = {}
+    for shard in shards:
+        # An older record does not cover the added tokens, so there only the name tells two tokenizers apart.
+        identity = shard.origin.vocabulary_digest or (shard.origin.tokenizer, shard.origin.vocab_size)
+        groups.setdefault(identity, []).append(shard)
     return tuple(sorted(map(ShardsOfTokenizer, groups.values()), key=lambda group: -group.origin.vocab_size))
 
 

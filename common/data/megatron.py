@@ -1,6 +1,11 @@
-"""Megatron's `.idx`: the lengths and places of the sequences in the `.bin` beside it."""
+"""Megatron's `.idx`: the lengths and places of the sequences in the `.bin` beside it.
+
+After the header come three tables: each sequence's length in tokens (int32), its offset in bytes (int64), and the
+number of each document's first sequence (int64), with one more entry for the end of the last.
+"""
 
 import os
+import shutil
 import struct
 from bisect import bisect_left
 from collections.abc import Iterator
@@ -11,6 +16,7 @@ from typing import BinaryIO
 import numpy as np
 
 from common.errors import InputError
+from common.files import in_blocks
 from common.wording import count_of
 
 MAGIC = b"MMIDIDX\0\0"
@@ -32,11 +38,10 @@ class Index:
     def document_lengths(self) -> Iterator[np.ndarray]:
         """In blocks. Checks every entry on the way."""
         with self.path.open("rb") as file:
-            for first in range(0, self.sequences, _BLOCK):
-                self.check_sequences(file, first, min(_BLOCK, self.sequences - first))
-            for first in range(0, self.documents, _BLOCK):
-                count = min(_BLOCK, self.documents - first) + 1
-                edges = _entries(file, _HEADER.size + 12 * self.sequences, "<i8", first, count)
+            for first, stop in in_blocks(self.sequences, _BLOCK):
+                self.check_sequences(file, first, stop - first)
+            for first, stop in in_blocks(self.documents, _BLOCK):
+                edges = _entries(file, _HEADER.size + 12 * self.sequences, "<i8", first, stop - first + 1)
                 if edges[0] < 0 or edges[-1] > self.sequences or (np.diff(edges) < 0).any():
                     raise self._damaged("documents are out of order")
                 starts = self._starts(file, int(edges[0]), int(edges[-1] - edges[0]))
@@ -111,18 +116,16 @@ def write_index(path: Path, lengths_path: Path, dtype: np.dtype) -> None:
     """One sequence a document, from a file of their int32 lengths."""
     count = lengths_path.stat().st_size // 4
     code = next(code for code, name in _TYPES.items() if np.dtype(name) == dtype)
-    blocks = [(first, min(_BLOCK, count - first)) for first in range(0, count, _BLOCK)]
     with path.open("wb") as index, lengths_path.open("rb") as lengths:
         index.write(_HEADER.pack(MAGIC, 1, code, count, count + 1))
-        for first, size in blocks:
-            index.write(_entries(lengths, 0, "<i4", first, size).tobytes())
+        shutil.copyfileobj(lengths, index)
         offset = 0
-        for first, size in blocks:
-            sizes = _entries(lengths, 0, "<i4", first, size).astype(np.int64) * dtype.itemsize
+        for first, stop in in_blocks(count, _BLOCK):
+            sizes = _entries(lengths, 0, "<i4", first, stop - first).astype(np.int64) * dtype.itemsize
             index.write((offset + np.cumsum(sizes) - sizes).astype("<i8").tobytes())
             offset += int(sizes.sum())
-        for first in range(0, count + 1, _BLOCK):
-            index.write(np.arange(first, min(first + _BLOCK, count + 1), dtype="<i8").tobytes())
+        for first, stop in in_blocks(count + 1, _BLOCK):
+            index.write(np.arange(first, stop, dtype="<i8").tobytes())
 
 
 def _search(file: BinaryIO, table_offset: int, count: int, value: int) -> int:

@@ -13,8 +13,9 @@ import numpy as np
 
 from common.config.schema import DataConfig
 from common.data.order import permute
-from common.data.stream import ShardStream, StreamPart, TokenStream, blocks
+from common.data.stream import TokenStream, blocks
 from common.errors import InputError
+from common.files import in_blocks
 from common.mesh.ring_plan import PROMPT
 from common.wording import count_of
 
@@ -81,17 +82,14 @@ def pack_source(name: str, stream: TokenStream, data: DataConfig, eod_id: int | 
     starts, lengths = starts[has_target], lengths[has_target]
     if not len(lengths):
         raise InputError(f"{name} has no whole document for data.seq_len={data.seq_len}; give more data, or raise that")
-    if shuffle:
-        order = permute(np.arange(len(lengths)), [len(lengths)], [(0,)])
-        starts, lengths = starts[order], lengths[order]
-    order, window_edges = pack(lengths, room)
+    order, window_edges = pack(lengths, room, shuffle)
     return Packing(data.seq_len, starts[order], lengths[order], window_edges, int(is_long.sum()))
 
 
 def _pack_pairs(name: str, stream: TokenStream, edges: np.ndarray, data: DataConfig, shuffle: bool) -> Packing:
     """A pair is one piece, which needs room for its prompt twice unless the answers share it."""
     lengths = np.diff(edges)
-    repeated = np.zeros_like(lengths) if data.share_prompts else prompt_lengths(stream, edges)
+    repeated = np.zeros_like(lengths) if data.share_prompts else _prompt_lengths(stream, edges)
     needed, room = lengths + repeated, data.seq_len + 1
     is_long = needed > room
     if is_long.all() or (is_long.any() and data.too_long != "drop"):
@@ -102,35 +100,35 @@ def _pack_pairs(name: str, stream: TokenStream, edges: np.ndarray, data: DataCon
             f"Give --data.seq_len={needed.max() - 1} or more" + ("" if is_long.all() else ", or --data.too_long=drop")
         )
     records = np.flatnonzero(~is_long)
-    if shuffle:
-        records = records[permute(np.arange(len(records)), [len(records)], [(0,)])]
-    order, window_edges = pack(needed[records], room)
+    order, window_edges = pack(needed[records], room, shuffle)
     records = records[order]
     too_long, again = int(is_long.sum()), int(repeated[records].sum())
     return Packing(data.seq_len, edges[records], lengths[records], window_edges, too_long, records, again)
 
 
-def prompt_lengths(stream: TokenStream, edges: np.ndarray) -> np.ndarray:
+def _prompt_lengths(stream: TokenStream, edges: np.ndarray) -> np.ndarray:
     """Of each pair, without the token that both answers begin with. Reads the whole mask."""
     before = np.zeros(len(edges), np.int64)  # how many tokens of prompts come before each edge
     total = 0
-    for start in range(0, len(stream), _BLOCK_TOKENS):
-        stop = min(len(stream), start + _BLOCK_TOKENS)
+    for start, stop in in_blocks(len(stream), _BLOCK_TOKENS):
         so_far = total + np.cumsum(stream.parts(start, stop) == PROMPT)
         inside = slice(*np.searchsorted(edges, [start, stop], "right"))
         before[inside], total = so_far[edges[inside] - start - 1], int(so_far[-1])
     return np.diff(before)
 
 
-def pack(lengths: np.ndarray, room: int) -> tuple[np.ndarray, np.ndarray]:
+def pack(lengths: np.ndarray, room: int, shuffle: bool = False) -> tuple[np.ndarray, np.ndarray]:
     """The documents' numbers, window after window, and where each window starts among them."""
-    ends = np.cumsum(lengths)
+    documents = np.arange(len(lengths))
+    if shuffle:
+        documents = permute(documents, [len(lengths)], [(0,)])
+    ends = np.cumsum(lengths[documents])
     cuts = np.searchsorted(ends, np.arange(0, ends[-1], _GROUP_WINDOWS * room)[1:])
     placed: list[np.ndarray] = []
     sizes: list[int] = []
     left_over: list[int] = []
-    for first, stop in zip([0, *cuts], [*cuts, len(lengths)], strict=True):
-        *windows, left_over = _best_fit(np.r_[np.array(left_over, np.int64), first:stop], lengths, room)
+    for group in np.split(documents, cuts):
+        *windows, left_over = _best_fit(np.r_[np.array(left_over, np.int64), group], lengths, room)
         placed.append(np.array([document for window in windows for document in window], np.int64))
         sizes += map(len, windows)
     return np.concatenate([*placed, np.array(left_over)]), np.cumsum([0, *sizes, len(left_over)])
@@ -163,11 +161,14 @@ def _in_pieces(starts: np.ndarray, lengths: np.ndarray, seq_len: int) -> tuple[n
 
 
 def document_edges(name: str, stream: TokenStream, data: DataConfig, eod_id: int | None) -> np.ndarray:
-    if isinstance(stream, StreamPart):
-        return stream.within(document_edges(name, stream.whole, data, eod_id))
-    shards = stream.shards if isinstance(stream, ShardStream) else []
-    indexes = [shard.index for shard in shards if shard.index and shard.index.documents]
-    if shards and len(indexes) == len(shards) and data.boundaries != "token":
+    """Of the documents that lie wholly in this stream, which may be a part of a longer one."""
+    edges, span = _edges_of_whole(name, stream.whole, data, eod_id), stream.span
+    return edges[(span.start <= edges) & (edges <= span.stop)] - span.start
+
+
+def _edges_of_whole(name: str, stream: TokenStream, data: DataConfig, eod_id: int | None) -> np.ndarray:
+    indexes = [shard.index for shard in stream.shards if shard.index and shard.has_documents]
+    if indexes and len(indexes) == len(stream.shards) and data.boundaries != "token":
         _require_few(name, sum(index.documents for index in indexes))
         lengths = [block for index in indexes for block in index.document_lengths()]
         return np.concatenate([np.zeros(1, np.int64), *lengths]).cumsum()

@@ -8,22 +8,11 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 
-from common.data.discovery import (
-    TEST,
-    TRAIN,
-    VAL,
-    Rule,
-    base_of,
-    find_files,
-    may_be_a_topic,
-    narrowed,
-    searching,
-    split_of,
-)
+from common.data.discovery import TEST, TRAIN, VAL, Rule, base_of, find_files, may_be_a_topic, narrowed, split_of
 from common.data.downloads import unfinished_downloads
 from common.data.shards import sibling
 from common.errors import InputError
-from common.files import natural_key, user_path
+from common.files import natural_key, reading, user_path
 
 _SUFFIXES = (".bin", ".npy", ".idx")
 # Megatron's cached sample orders, and what a model's folder holds.
@@ -36,7 +25,7 @@ def find_shards(key: str, patterns: Sequence[str]) -> list[Path]:
     """Each pattern's files in natural name order, the patterns in the order given."""
     found = []
     for pattern in patterns:
-        with searching():
+        with reading(pattern):
             matches = _matches(user_path(pattern))
         if not matches:
             raise InputError(
@@ -66,7 +55,7 @@ def select_shards(
         kept, left_out = narrowed(found, rules)
         for reason, paths in left_out.items():
             warnings.append(f"{key}={pattern} leaves out {_some(paths)} ({reason}); name a file to have it read")
-        with searching():
+        with reading(pattern):
             if refuse and (doubt := next(_doubts(key, pattern, found, kept, held_out), None)):
                 refuse(f"{key}={pattern}: {doubt}")
         chosen += kept

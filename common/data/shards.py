@@ -13,6 +13,7 @@ from common.data import megatron
 from common.data.pairs import MASK_TRAILER
 from common.data.provenance import MASK_SUFFIX, Origin, read_origin
 from common.errors import InputError
+from common.files import reading
 from common.wording import count_of
 
 _HEAD_BYTES = 8192
@@ -52,22 +53,20 @@ class Shard:
 def open_shard(path: Path, vocab_size: int | None, bin_dtype: str = "auto") -> Shard:
     """Reads a few kilobytes, whatever the size. With no vocabulary, a bare file's width is judged by its content."""
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             size, head = os.fstat(file.fileno()).st_size, file.read(_HEAD_BYTES)
             if head.startswith(np.lib.format.MAGIC_PREFIX) or (path.suffix.lower() == ".npy" and size < 8):
                 return _open_npy(path, file, size)
-        if int.from_bytes(head[:4], "little") in _LLMC_LAYOUTS:
-            return _open_llmc(path, head, size)
-        origin = read_origin(path)
-        if index_path := sibling(path, ".idx"):
-            index = megatron.read_index(index_path, size)
-            mask, has_pairs = _mask_of(path, index.tokens, origin)
-            return Shard(path, "Megatron", index.dtype, 0, index.tokens, index, origin, mask, has_pairs)
-        if origin:
-            raise ValueError(f"its index {path.with_suffix('.idx').name} is missing")
-        return _open_bare(path, head, size, vocab_size, bin_dtype)
-    except OSError as error:
-        raise InputError(f"cannot read {error.filename or path}: {error.strerror}; check its permissions") from None
+            if int.from_bytes(head[:4], "little") in _LLMC_LAYOUTS:
+                return _open_llmc(path, head, size)
+            origin = read_origin(path)
+            if index_path := sibling(path, ".idx"):
+                index = megatron.read_index(index_path, size)
+                mask, has_pairs = _mask_of(path, index.tokens, origin)
+                return Shard(path, "Megatron", index.dtype, 0, index.tokens, index, origin, mask, has_pairs)
+            if origin:
+                raise ValueError(f"its index {path.with_suffix('.idx').name} is missing")
+            return _open_bare(path, head, size, vocab_size, bin_dtype)
     except ValueError as error:
         raise InputError(f"{path} is not a usable token shard: {error}; copy or prepare it again") from None
 
@@ -86,18 +85,15 @@ def sibling(path: Path, suffix: str) -> Path | None:
 def _mask_of(path: Path, tokens: int, origin: Origin | None) -> tuple[Path | None, bool]:
     """The mask, and whether it is one of pairs. Without it, a run would learn the questions too."""
     mask = sibling(path, MASK_SUFFIX)
-    if origin and not origin.has_mask:
+    if not (origin.has_mask if origin else mask):
         return None, False
-    missing = ValueError(f"{path.with_suffix(MASK_SUFFIX).name}, which says what counts in it, is missing or cut")
-    if not mask:
-        if origin:
-            raise missing
-        return None, False
-    with mask.open("rb") as file:
-        has_pairs = os.pread(file.fileno(), len(MASK_TRAILER) + 1, tokens) == MASK_TRAILER
-    if (not has_pairs and mask.stat().st_size != tokens) or (origin and bool(origin.has_pairs) != has_pairs):
-        raise missing
-    return mask, has_pairs
+    if mask:
+        with mask.open("rb") as file:
+            has_pairs = os.pread(file.fileno(), len(MASK_TRAILER) + 1, tokens) == MASK_TRAILER
+        is_whole = has_pairs or mask.stat().st_size == tokens
+        if is_whole and (not origin or bool(origin.has_pairs) == has_pairs):
+            return mask, has_pairs
+    raise ValueError(f"{path.with_suffix(MASK_SUFFIX).name}, which says what counts in it, is missing or cut")
 
 
 def _open_npy(path: Path, file: BinaryIO, size: int) -> Shard:

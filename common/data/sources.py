@@ -1,7 +1,7 @@
 """A run's data once it is open: its sources, and what a run asks about them."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -15,7 +15,7 @@ from common.data.meanings import ShardsOfTokenizer
 from common.data.order import shares_of
 from common.data.packing import Packing
 from common.data.shards import Shard
-from common.data.stream import ShardStream, StreamPart, TokenStream, fingerprint
+from common.data.stream import TokenStream, fingerprint
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
 from common.wording import count_of
@@ -29,11 +29,6 @@ class Source:
     stream: TokenStream
     share: Fraction  # of the windows; a corpus's shares add up to 1
     packing: Packing | None = None  # None: its windows are cut from the stream
-
-    @property
-    def shards(self) -> list[Shard]:
-        """None of a built-in corpus, or of a part that data.val_fraction has cut."""
-        return self.stream.shards if isinstance(self.stream, ShardStream) else []
 
     @property
     def pairs(self) -> int:
@@ -65,7 +60,6 @@ class Corpus:
     fingerprint: str  # of the training tokens and their shares
     eod_id: int | None
     tokenizer: str | None  # "bytes", a Hub name or a path, where the data says what made it
-    tokenizer_digest: str | None = None
     warnings: tuple[str, ...] = ()
     made: tuple[ShardsOfTokenizer, ...] = ()  # the shards that say what made them
     by_index: bool = False  # whether the .idx files say where documents end
@@ -74,25 +68,25 @@ class Corpus:
     @property
     def has_mask(self) -> bool:
         """Whether it holds conversations or pairs."""
-        return any(stream.has_mask for stream in self._streams)
+        return any(source.stream.has_mask for source in self._sources)
 
     @property
     def has_pairs(self) -> bool:
         """If any source has, all hold nothing else."""
-        return any(stream.has_pairs for stream in self._streams)
+        return any(source.stream.has_pairs for source in self._sources)
 
     def pairs_before(self, source: Source) -> int:
         """The prepared pairs of the training sources before this one."""
-        earlier = shard_streams(list(takewhile(lambda other: other is not source, self.train)))
-        return sum(shard.index.documents for stream in earlier for shard in stream.shards if shard.index)
+        earlier = takewhile(lambda other: other is not source, self.train)
+        return sum(shard.index.documents for shard in shards_of(earlier) if shard.index)
 
     @cached_property
-    def all_count(self) -> bool:
-        return not self.has_mask and not any(source.packing for source in (*self.train, *(self.val or ())))
+    def all_targets_count(self) -> bool:
+        return not self.has_mask and not any(source.packing for source in self._sources)
 
     @property
     def turn_end_id(self) -> int | None:
-        origins = (shard.origin for stream in shard_streams(self.train) for shard in stream.shards)
+        origins = (shard.origin for shard in shards_of(self.train))
         return next((origin.turn_end_id for origin in origins if origin and origin.turn_end_id is not None), None)
 
     def fingerprint_under(self, weights: Sequence[float]) -> str:
@@ -159,31 +153,29 @@ class Corpus:
     @property
     def shard_samples(self) -> list[tuple[int, str]]:
         """Of the training shards. The fingerprint's samples are too few to meet each of many shards."""
-        return [sample for stream in shard_streams(self.train) for sample in stream.samples]
+        return [sample for source in self.train for sample in source.stream.samples]
 
     def replaced_shard(self, earlier: Sequence[Sequence[object]]) -> Path | None:
         """One whose tokens differ from those of `earlier` samples. Shards that were cut anew cannot be compared."""
         now = self.shard_samples
         if [length for length, _ in earlier] != [length for length, _ in now]:
             return None
-        shards = [shard for stream in shard_streams(self.train) for shard in stream.shards]
-        for shard, (_, before), (_, digest) in zip(shards, earlier, now, strict=True):
+        for shard, (_, before), (_, digest) in zip(shards_of(self.train), earlier, now, strict=True):
             if str(before).startswith(shard.dtype.str) and digest not in ("", before):
                 return shard.path
         return None
 
     def take_touched(self) -> list[Path]:
         """The shards that were found with a new time stamp since the last call."""
-        return [stream.touched.pop() for stream in self._streams for _ in range(len(stream.touched))]
+        return [source.stream.touched.pop() for source in self._sources for _ in range(len(source.stream.touched))]
 
     @cached_property
-    def _streams(self) -> list[ShardStream]:
-        return shard_streams([*self.train, *(self.val or ())])
+    def _sources(self) -> tuple[Source, ...]:
+        return self.train + (self.val or ())
 
 
-def shard_streams(sources: Sequence[Source]) -> list[ShardStream]:
-    wholes = (source.stream.whole if isinstance(source.stream, StreamPart) else source.stream for source in sources)
-    return [stream for stream in wholes if isinstance(stream, ShardStream)]
+def shards_of(sources: Iterable[Source]) -> list[Shard]:
+    return [shard for source in sources for shard in source.stream.shards]
 
 
 def fingerprint_of(sources: list[Source]) -> str:
@@ -202,6 +194,6 @@ def _too_long(number: int, fate: str) -> str:
 
 
 def _size(source: Source) -> str:
-    shards = len(source.shards)
+    shards = len(source.stream.shards) if source.stream is source.stream.whole else 0
     pairs = f"{count_of(source.pairs, 'pair', ',')}, " if source.pairs else ""
     return f"{pairs}{count_of(len(source.stream), 'token', ',')}" + (f" in {shards} shards" if shards > 1 else "")

@@ -3,9 +3,11 @@
 import hashlib
 import io
 import os
+from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
@@ -17,6 +19,7 @@ from common.data.pairs import counted_in, parts_in
 from common.data.shards import Shard
 from common.data.tokenizer import BYTES_EOD
 from common.errors import InputError
+from common.files import in_blocks, reading
 
 _FINGERPRINT_PROBES, _PROBE_TOKENS = 64, 256  # of a stream
 _SAMPLES, _SAMPLE_BYTES = 4, 2**14  # of a file
@@ -32,11 +35,8 @@ class _WatchedFile:
     def __init__(self, path: Path, offset: int = 0, touched: list[Path] | None = None) -> None:
         """The path is added to `touched` when it has a new time stamp and the same samples."""
         self._path, self._offset, self._touched = path, offset, touched
-        try:
-            with path.open("rb", buffering=0) as file:
-                self._stamp, self.digest = self._stamp_of(file), self._digest_of(file)
-        except OSError as error:
-            raise InputError(f"cannot read {path}: {error.strerror}; check its permissions") from None
+        with reading(path), path.open("rb", buffering=0) as file:
+            self._stamp, self.digest = self._stamp_of(file), self._digest_of(file)
 
     @contextmanager
     def open(self) -> Iterator[BinaryIO]:
@@ -67,57 +67,91 @@ class _WatchedFile:
         return hashlib.sha256(sampled_bytes(file, self._offset)).hexdigest()[:16]
 
 
-class ShardStream:
+class TokenStream(ABC):
+    """Tokens by their place. A part of a stream is a stream too, and counts places from its own start."""
+
+    shards: Sequence[Shard] = ()  # of the whole stream
+    has_mask = has_pairs = False
+
+    def __init__(self, length: int) -> None:
+        self.whole = self
+        self.span = range(length)  # its places in the whole
+        self.touched: list[Path] = []  # shards with a new time stamp, since whoever reads this list last emptied it
+
+    def __len__(self) -> int:
+        return len(self.span)
+
+    @cached_property
+    def samples(self) -> list[tuple[int, str]]:
+        """Each shard's length and a digest of sampled tokens. None is given where they are bad and must be mended."""
+        return []
+
+    def between(self, start: int, stop: int) -> "TokenStream":
+        part = copy(self)
+        part.span = self.span[start:stop]
+        return part
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> np.ndarray: ...
+
+    @abstractmethod
+    def document_starts(self, start: int, stop: int) -> np.ndarray:
+        """By the index: the places from `start` up to `stop` at which a document begins."""
+
+    def counted(self, start: int, stop: int) -> np.ndarray:
+        """Whether each of those tokens counts as a target."""
+        return counted_in(self.mask(start, stop))
+
+    def parts(self, start: int, stop: int) -> np.ndarray:
+        """Of pairs: whether each of those tokens is in the prompt, the chosen answer or the rejected one."""
+        return parts_in(self.mask(start, stop))
+
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        """A byte for each token, which says both."""
+        return np.ones(stop - start, np.uint8)
+
+
+class ShardStream(TokenStream):
     """Maps nothing and holds no file open, so memory stays flat however much has been read."""
 
     def __init__(self, shards: Sequence[Shard], vocab_size: int, with_indexes: bool = False) -> None:
         self.shards = [shard for shard in shards if shard.length]
         self._starts = [0, *accumulate(shard.length for shard in self.shards)]
+        super().__init__(self._starts[-1])
         self._vocab_size = vocab_size
-        self.touched: list[Path] = []  # since whoever reads this list last emptied it
         self._files = [_WatchedFile(shard.path, shard.offset, self.touched) for shard in self.shards]
         self._indexes = [_WatchedFile(shard.index.path) for shard in self.shards if with_indexes and shard.index]
         self._masks = [shard.mask and _WatchedFile(shard.mask) for shard in self.shards]
-        self.has_mask = any(self._masks)  # whether any token is no target
+        self.has_mask = any(self._masks)
         self.has_pairs = any(shard.has_pairs for shard in self.shards)
-
-    def __len__(self) -> int:
-        return self._starts[-1]
 
     def read(self, start: int, stop: int) -> np.ndarray:
         parts = [self._read_shard(*span) for span in self._spans(start, stop)]
         return np.concatenate(parts, dtype=np.int32, casting="unsafe")
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
-        """By the index: the places in that span at which a document begins."""
         parts = [np.zeros(0, np.int64)]
         for number, first, count in self._spans(start, stop):
             index = self.shards[number].index
             assert index is not None
             with self._indexes[number].open() as file:
                 parts.append(self._starts[number] + index.document_starts(file, first, first + count))
-        return np.concatenate(parts)
+        return np.concatenate(parts) - self.span.start
 
-    def counted(self, start: int, stop: int) -> np.ndarray:
-        """Whether each of those tokens counts as a target."""
-        parts = [np.zeros(0, bool)]
+    def mask(self, start: int, stop: int) -> np.ndarray:
+        parts = [np.zeros(0, np.uint8)]
         for number, first, count in self._spans(start, stop):
-            mask = self._read_mask(number, first, count)
-            parts.append(counted_in(mask) if self.shards[number].has_pairs else mask > 0)
+            file = self._masks[number]
+            mask = file.read(np.dtype(np.uint8), first, count) if file else np.ones(count, np.uint8)
+            parts.append(mask if self.shards[number].has_pairs else np.minimum(mask, 1))
         return np.concatenate(parts)
 
-    def parts(self, start: int, stop: int) -> np.ndarray:
-        """Of pairs: whether each of those tokens is in the prompt, the chosen answer or the rejected one."""
-        masks = [self._read_mask(*span) for span in self._spans(start, stop)]
-        return parts_in(np.concatenate([np.zeros(0, np.uint8), *masks]))
-
-    def part(self, number: int) -> "StreamPart":
+    def part(self, number: int) -> TokenStream:
         """One shard's tokens."""
-        return StreamPart(self, self._starts[number], self._starts[number + 1])
+        return self.whole.between(self._starts[number], self._starts[number + 1])
 
     @cached_property
     def samples(self) -> list[tuple[int, str]]:
-        """Each shard's length and a digest of sampled tokens. None is given where they are bad and must be mended."""
         found = []
         for shard, watched in zip(self.shards, self._files, strict=True):
             with watched.open() as file:
@@ -127,6 +161,7 @@ class ShardStream:
 
     def _spans(self, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
         """The shards that a span meets, each with its own first token and count."""
+        start, stop = self.span.start + start, self.span.start + stop
         while start < stop:
             number = bisect_right(self._starts, start) - 1
             end = min(stop, self._starts[number + 1])
@@ -135,10 +170,6 @@ class ShardStream:
 
     def _are_valid(self, tokens: np.ndarray) -> bool:
         return int(tokens.max()) < self._vocab_size and (tokens.dtype.kind == "u" or tokens.min() >= 0)
-
-    def _read_mask(self, number: int, first: int, count: int) -> np.ndarray:
-        mask = self._masks[number]
-        return mask.read(np.dtype(np.uint8), first, count) if mask else np.ones(count, np.uint8)
 
     def _read_shard(self, number: int, first: int, count: int) -> np.ndarray:
         shard = self.shards[number]
@@ -152,66 +183,25 @@ class ShardStream:
         return tokens
 
 
-class ArrayStream:
+class ArrayStream(TokenStream):
     """A built-in corpus."""
 
-    has_mask = has_pairs = False
-
     def __init__(self, tokens: np.ndarray) -> None:
+        super().__init__(len(tokens))
         self._tokens = tokens
 
-    def __len__(self) -> int:
-        return len(self._tokens)
-
     def read(self, start: int, stop: int) -> np.ndarray:
-        return self._tokens[start:stop].astype(np.int32)
+        return self._tokens[self.span.start :][start:stop].astype(np.int32)
 
     def document_starts(self, start: int, stop: int) -> np.ndarray:
         """It has no index; its end token says the same."""
         before = max(0, start - 1)
-        return before + 1 + np.flatnonzero(self._tokens[before : max(0, stop - 1)] == BYTES_EOD)
-
-    def counted(self, start: int, stop: int) -> np.ndarray:
-        return np.ones(stop - start, bool)
-
-    def parts(self, start: int, stop: int) -> np.ndarray:
-        return np.zeros(stop - start, np.uint8)
-
-
-class StreamPart:
-    def __init__(self, whole: "TokenStream", start: int, stop: int) -> None:
-        self.whole, self._start, self._stop = whole, start, stop
-        self.has_mask: bool = whole.has_mask
-        self.has_pairs: bool = whole.has_pairs
-
-    def __len__(self) -> int:
-        return self._stop - self._start
-
-    def read(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.read(self._start + start, self._start + stop)
-
-    def document_starts(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.document_starts(self._start + start, self._start + stop) - self._start
-
-    def counted(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.counted(self._start + start, self._start + stop)
-
-    def parts(self, start: int, stop: int) -> np.ndarray:
-        return self.whole.parts(self._start + start, self._start + stop)
-
-    def within(self, edges: np.ndarray) -> np.ndarray:
-        """Of the whole stream's document edges, those of the documents that lie wholly in this part."""
-        return edges[(self._start <= edges) & (edges <= self._stop)] - self._start
-
-
-TokenStream = ShardStream | ArrayStream | StreamPart
+        return before + 1 + np.flatnonzero(self.read(before, max(0, stop - 1)) == BYTES_EOD)
 
 
 def blocks(stream: TokenStream, most: int) -> Iterator[tuple[int, np.ndarray]]:
     """Its first `most` tokens, a few megabytes at a time, each block with its place."""
-    stop = min(len(stream), most)
-    for start in range(0, stop, _BLOCK_TOKENS):
-        yield start, stream.read(start, min(stop, start + _BLOCK_TOKENS))
+    return ((start, stream.read(start, stop)) for start, stop in in_blocks(min(len(stream), most), _BLOCK_TOKENS))
 
 
 def sampled_bytes(file: BinaryIO, offset: int) -> bytes:

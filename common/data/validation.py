@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from os.path import commonpath
 from pathlib import Path
 
@@ -37,11 +38,10 @@ def windows_by_source(corpus: Corpus, data: DataConfig, budget: int) -> list[int
 
 def batches_of(corpus: Corpus, data: DataConfig, counts: Sequence[int], rows: int) -> Iterator[Batch]:
     """One source after another. The last batch may be short."""
-    sources = np.repeat(np.arange(len(counts)), counts)
-    starts = np.concatenate([np.arange(count) for count in counts]) * data.seq_len
-    for first in range(0, len(starts), rows):
-        windows = zip(sources[first : first + rows].tolist(), starts[first : first + rows].tolist(), strict=True)
-        yield read_rows(corpus, data, [((corpus.val or ())[number], start) for number, start in windows])
+    sources = zip(corpus.val or (), counts, strict=True)
+    windows = ((source, number * data.seq_len) for source, count in sources for number in range(count))
+    while some := list(islice(windows, rows)):
+        yield read_rows(corpus, data, some)
 
 
 def source_losses(

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from common.data.discovery import TEST, TRAIN, VAL, Rule, base_of, expand, find_files, narrowed, searching, split_of
+from common.data.discovery import TEST, TRAIN, VAL, Rule, base_of, expand, find_files, narrowed, split_of
 from common.data.downloads import unfinished_downloads
 from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX
 from common.errors import InputError
-from common.files import read_json, user_path
+from common.files import read_json, reading, user_path
 
 # Suffixes.
 JSON_LINES = (".jsonl", ".ndjson", ".jsonlines")
@@ -41,7 +41,7 @@ def find_inputs(patterns: Sequence[str]) -> tuple[list[InputFile], list[Path]]:
     chosen: dict[Path, InputFile] = {}
     passed_over: list[Path] = []
     for pattern in patterns:
-        with searching():
+        with reading(pattern):
             files, others = _matches(user_path(pattern))
             for path in files:
                 chosen.setdefault(path.resolve(), _described(path))

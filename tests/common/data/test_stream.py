@@ -30,6 +30,13 @@ def test_a_token_outside_the_vocabulary_is_named_with_its_file_and_place(write_s
         stream.read(0, 5)
 
 
+def test_a_part_of_a_stream_counts_places_from_its_own_start(write_shard):
+    paths = [write_shard(name, range(n, n + 10), "megatron", lengths=[3, 7]) for name, n in (("a", 0), ("b", 10))]
+    part = ShardStream([open_shard(path, 20) for path in paths], 20, with_indexes=True).between(2, 19).between(6, 14)
+    assert part.read(0, len(part)).tolist() == list(range(8, 16))
+    assert part.document_starts(0, len(part)).tolist() == [2, 5]
+
+
 def test_a_shard_that_shrinks_during_the_run_is_named(write_shard):
     path = write_shard("a", range(100), "bare")
     stream = stream_of(path)
