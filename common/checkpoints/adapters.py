@@ -1,11 +1,9 @@
-"""Adapters outside a run: PEFT's folders, in and out, and merging into the frozen weights."""
+"""Reads and writes adapters as PEFT's folders."""
 
 import math
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import lru_cache
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,7 +12,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from common.checkpoints.tensor_files import header, of_floats, write_floats
+from common.checkpoints.tensor_files import NewTensor, copy_tensors
 from common.config.keys import Settings, parse_settings
 from common.config.schema import ModelConfig
 from common.errors import InputError
@@ -59,8 +57,8 @@ class _Linear(NamedTuple):
 
     def shapes(self, rank: int) -> dict[str, tuple[int, ...]]:
         """The rows of A go by expert and then by rank, and the columns of B by rank and then by expert."""
-        (rows, columns), thin = self.shape, rank * (self.experts or 1)
-        return {f"{self.name}.lora_A.weight": (thin, columns), f"{self.name}.lora_B.weight": (rows, thin)}
+        (rows, columns), inner = self.shape, rank * (self.experts or 1)
+        return {f"{self.name}.lora_A.weight": (inner, columns), f"{self.name}.lora_B.weight": (rows, inner)}
 
     def from_peft(self, a: np.ndarray, b: np.ndarray, rank: int) -> Iterator[tuple[str, np.ndarray]]:
         """Zeros fill a lower rank up to ours. Being in both matrices, they never get a gradient."""
@@ -71,14 +69,18 @@ class _Linear(NamedTuple):
             yield a_name, np.pad(a, [(0, 0), spare, (0, 0)])
             yield b_name, np.ascontiguousarray(np.pad(b[:, rows], [(0, 0), (0, 0), spare]))
 
-    def to_peft(self, whole: Callable[[str], np.ndarray]) -> tuple[np.ndarray, np.ndarray]:
+    def to_peft(self, whole: Callable[[str], np.ndarray], rank: int, dtype: str) -> list[NewTensor]:
         """Several adapters on one Linear make one of a higher rank."""
-        count = self.experts or 1
-        a = np.concatenate([whole(name) for name, _, _ in self.adapters])
-        b = np.zeros((self.shape[0], len(a) // count, count), a.dtype)
-        for (_, name, rows), columns in zip(self.adapters, np.hsplit(b, len(self.adapters)), strict=True):
-            columns[rows] = whole(name).reshape(count, -1, columns.shape[1]).transpose(1, 2, 0)
-        return a, b
+        count, parts = self.experts or 1, len(self.adapters)
+
+        def joined_b() -> Iterator[np.ndarray]:
+            b = np.zeros((self.shape[0], parts * rank, count), dtype)
+            for (_, name, rows), columns in zip(self.adapters, np.hsplit(b, parts), strict=True):
+                columns[rows] = whole(name).reshape(count, -1, rank).transpose(1, 2, 0)
+            yield b
+
+        a, b = self.shapes(parts * rank).items()
+        return [NewTensor(*a, dtype, (whole(name) for name, _, _ in self.adapters)), NewTensor(*b, dtype, joined_b())]
 
 
 def peft_settings(folder: Path, family: Family = _PLAIN) -> Settings:
@@ -240,19 +242,15 @@ def write_peft(
     table, lora = {entry.name: entry for entry in parameters(model)}, model.lora
     linears, ids = list(_adapted(model, family)), trained_tokens(model)
     with_rows = [leaf for leaf, changes in TOKEN_ROWS.items() if changes in table]
-    shapes = {name: shape for one in linears for name, shape in one.shapes(lora.rank * len(one.adapters)).items()}
-    shapes |= {_rows_name(leaf, family): (len(ids), model.d_model) for leaf in with_rows}
 
     def whole(name: str) -> np.ndarray:
         return read_whole(read, "weights", table[name])
 
-    with (folder / WEIGHTS).open("wb") as file:
-        file.write(header(of_floats(name, shape, dtype) for name, shape in shapes.items()))
-        for linear in linears:
-            for values in linear.to_peft(whole):
-                write_floats(file, values, dtype)
-        for leaf in with_rows:
-            write_floats(file, _rows(read, table[leaf], ids) + whole(TOKEN_ROWS[leaf]), dtype)
+    tensors = [tensor for linear in linears for tensor in linear.to_peft(whole, lora.rank, dtype)]
+    for leaf in with_rows:
+        rows = _rows(read, table[leaf], ids) + whole(TOKEN_ROWS[leaf])
+        tensors.append(NewTensor(_rows_name(leaf, family), rows.shape, dtype, [rows]))
+    copy_tensors(tensors, folder / WEIGHTS)
     ranks = {  # to PEFT, the bare name of an MLP's projection would mean the experts too
         linear.module if model.n_experts else linear.module.rpartition(".")[2]: lora.rank * len(linear.adapters)
         for linear in linears
@@ -276,51 +274,6 @@ def write_peft(
     if with_rows:  # PEFT lets a tied head follow the embedding
         description["trainable_token_indices"] = {_TOKEN_MODULES[leaf]: ids for leaf in with_rows}
     write_json(folder / CONFIG, description)
-
-
-def merged(read: StateReader, model: ModelConfig) -> StateReader:
-    """Reads the model that has no adapters and computes the same."""
-    table = {entry.name: entry for entry in parameters(model)}
-
-    @lru_cache(maxsize=8)  # the ranges of one matrix come one after another
-    def thin(name: str, expert: int = 0) -> np.ndarray:
-        entry = table[name]
-        size = entry.size // (entry.experts or 1)
-        return read("weights", entry, expert * size, (expert + 1) * size).reshape(-1, entry.shape[1])
-
-    def changes(parameter: Parameter, first: int, last: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Which of these rows differ from the base's, and by how much."""
-        if TOKEN_ROWS.get(parameter.name) in table:
-            rows = np.array(trained_tokens(model))
-            is_here = (first <= rows) & (rows < last)
-            yield rows[is_here], thin(TOKEN_ROWS[parameter.name])[is_here]
-        for adapter, expert, top, bottom in _adapted_rows(parameter):
-            if adapter and len(rows := np.arange(max(first, top), min(last, bottom))):
-                a, b = (thin(f"layers.{parameter.layer}.{leaf}", expert) for leaf in adapter)
-                yield rows, model.lora.scale * b[rows - top] @ a
-
-    def read_merged(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
-        parameter = table.get(parameter.name, parameter)
-        if kind != "weights" or not (model.lora.rank and parameter.is_matrix):
-            return read(kind, parameter, start, stop)
-        width = parameter.size // parameter.shape[0]
-        first, last = start // width, -(-stop // width)
-        values = read(kind, parameter, first * width, last * width).reshape(-1, width)
-        for number, (rows, change) in enumerate(changes(parameter, first, last)):
-            values = values.astype(np.promote_types(values.dtype, change.dtype), copy=number == 0)
-            values[rows - first] += change
-        return values.ravel()[start % width :][: stop - start]
-
-    return read_merged
-
-
-def _adapted_rows(entry: Parameter) -> Iterator[tuple[Adapter | None, int, int, int]]:
-    """Each adapter, for each expert, with the start and the stop of the rows that it changes."""
-    count = entry.experts or 1
-    sizes = [entry.shape[0] // count] * count if entry.experts else entry.projection_rows
-    spans = pairwise(accumulate(sizes, initial=0))
-    for number, (adapter, (top, bottom)) in enumerate(zip(entry.adapters * count, spans, strict=False)):
-        yield adapter, number % count, top, bottom
 
 
 def _rows(read: StateReader, entry: Parameter, ids: list[int]) -> np.ndarray:

@@ -26,9 +26,8 @@ def dcp_reader(folder: Path) -> StateReader:
             first, last = max(start, chunk["start"]), min(stop, chunk["start"] + chunk["count"])
             if first < last:
                 path, dtype = folder / Path(chunk["file"]).name, np.dtype(chunk["dtype"])
-                offset = (
-                    values_offset(path, chunk["offset"], chunk["bytes"]) + (first - chunk["start"]) * dtype.itemsize
-                )
+                offset = values_offset(path, chunk["offset"], chunk["bytes"])
+                offset += (first - chunk["start"]) * dtype.itemsize
                 parts.append(np.fromfile(path, dtype, last - first, offset=offset))
         if sum(map(len, parts)) != stop - start:
             raise Damaged(f"{folder} lacks the {kind} of {parameter.name}; use the code that wrote it")

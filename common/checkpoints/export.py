@@ -12,8 +12,8 @@ from common.checkpoints.catalog import BASE, START, Checkpoint, manifest_only
 from common.checkpoints.hf_folder import write_tensors
 from common.checkpoints.manifest import MOMENTS_PART, seal_files, write_manifest
 from common.checkpoints.reference import REFERENCE
-from common.checkpoints.stored import Stored, open_weights
-from common.checkpoints.tensor_files import InFile
+from common.checkpoints.stored import Stored, model_settings, open_weights
+from common.checkpoints.tensor_files import StoredTensor
 from common.checkpoints.tokens import as_ids, came_with, described, special_tokens, tokenizer_name
 from common.checkpoints.trained import Trained, require_newest
 from common.config.build import assemble
@@ -43,42 +43,20 @@ def export(
     base: str | None = None,
 ) -> None:
     """`out` appears only when it is complete."""
-    require_newest(checkpoint.passed_over, checkpoint.path)
-    manifest = checkpoint.manifest
-    if changing := [plugin.name for plugin in manifest.plugins if not (plugin.only_loss or ignore_plugins)]:
-        raise InputError(
-            f"{checkpoint.path} was trained with the plugin {changing[0]}, whose changes transformers would not make; "
-            "if the model is still the stock one, add --ignore_plugins"
-        )
-    if with_optimizer and not manifest.has_moments:
-        raise InputError(f"{checkpoint.path} holds weights only; drop --with_optimizer, or give a full checkpoint")
-    if with_optimizer and dtype == "bfloat16":
-        raise InputError("--with_optimizer keeps the exact master weights, so it cannot be bf16; drop --dtype")
-    if with_optimizer and manifest.base:
-        raise InputError(
-            f"{checkpoint.path} has frozen weights, which have no moments; copy that folder itself instead"
-        )
-    stored = replace(Stored.of(checkpoint), base_at=base)
-    config = manifest.saved_config()
-    model, rope = config.model, config.rope
-    if adapter and not model.lora.rank:
-        raise InputError(f"{checkpoint.path} was trained without lora.rank, so it has no adapter; drop --adapter")
+    _require_exportable(checkpoint, with_optimizer, dtype, ignore_plugins, adapter)
     require_new_folder(out)
-    family = stored.family
-    if adapter:
-        stored, family = _with_peft_base(stored)
+    stored = replace(Stored.of(checkpoint), base_at=base)
+    stored, family = _with_peft_base(stored) if adapter else (stored, stored.family)
     stored.require_same_base()
+    config = checkpoint.manifest.saved_config()
+    model, rope = config.model, config.rope
+    stretched = 0 if rope.scaling == "none" else round(rope.factor * (rope.original_context or 0))
+    length = max(checkpoint.manifest.state.longest_context, stretched)
     with draft_folder(out) as draft:
-        loaded = Trained(stored).tokenizer(tokenizer) if tokenizer or tokenizer_name(stored) else None
-        stretched = 0 if rope.scaling == "none" else round(rope.factor * (rope.original_context or 0))
-        length = max(manifest.state.longest_context, stretched)
-        for name, content in _for_length(_tokenizer_files(stored, loaded), length).items():
-            (draft / name).write_bytes(content)
-        ids, generation = special_tokens(stored, loaded)
-        write_json(draft / "generation_config.json", generation | _raised_limits(generation, ["max_length"], length))
+        ids, ends = _write_tokenizer(draft, stored, tokenizer, length)
         if adapter:
             write_peft(draft, stored.reader(moments=False), model, dtype, stored.base_name(), family)
-            _tell_of_new_ends(stored, as_ids(generation.get("eos_token_id")))
+            _tell_of_new_ends(stored, ends)
             return
         context, extra = max(length, Trained(stored).context or 0), ids | {"dtype": dtype, "torch_dtype": dtype}
         write_json(draft / "config.json", to_hf_config(model, rope, context, extra, described(stored, "config.json")))
@@ -94,13 +72,43 @@ def export(
         if with_optimizer:
             for kind in MOMENTS:
                 write_tensors(draft / MOMENTS_PART / kind, read, kind, model, dtype, file_bytes)
-            if REFERENCE in manifest.files:
+            if REFERENCE in checkpoint.manifest.files:
                 shutil.copyfile(checkpoint.path / REFERENCE, draft / REFERENCE)
-            write_manifest(draft, replace(manifest, storage="portable", files=seal_files(draft)))
+            write_manifest(draft, replace(checkpoint.manifest, storage="portable", files=seal_files(draft)))
 
 
-def _tell_of_carried_types(carried: list[InFile], family: Family) -> None:
-    codes = sorted({held.listed.code for held in carried})
+def _require_exportable(
+    checkpoint: Checkpoint, with_optimizer: bool, dtype: str, ignore_plugins: bool, adapter: bool
+) -> None:
+    path, manifest = checkpoint.path, checkpoint.manifest
+    require_newest(checkpoint.passed_over, path)
+    if changing := [plugin.name for plugin in manifest.plugins if not (plugin.only_loss or ignore_plugins)]:
+        raise InputError(
+            f"{path} was trained with the plugin {changing[0]}, whose changes transformers would not make; "
+            "if the model is still the stock one, add --ignore_plugins"
+        )
+    if with_optimizer and not manifest.has_moments:
+        raise InputError(f"{path} holds weights only; drop --with_optimizer, or give a full checkpoint")
+    if with_optimizer and dtype == "bfloat16":
+        raise InputError("--with_optimizer keeps the exact master weights, so it cannot be bf16; drop --dtype")
+    if with_optimizer and manifest.base:
+        raise InputError(f"{path} has frozen weights, which have no moments; copy that folder itself instead")
+    if adapter and not manifest.saved_config().model.lora.rank:
+        raise InputError(f"{path} was trained without lora.rank, so it has no adapter; drop --adapter")
+
+
+def _write_tokenizer(draft: Path, stored: Stored, asked: str | None, length: int) -> tuple[dict[str, Any], list[int]]:
+    """With the generation config. Returns the special tokens' ids for config.json, and those that end a text."""
+    tokenizer = Trained(stored).tokenizer(asked) if asked or tokenizer_name(stored) else None
+    for name, content in _for_length(_tokenizer_files(stored, tokenizer), length).items():
+        (draft / name).write_bytes(content)
+    ids, generation = special_tokens(stored, tokenizer)
+    write_json(draft / "generation_config.json", generation | _raised_limits(generation, ["max_length"], length))
+    return ids, as_ids(generation.get("eos_token_id"))
+
+
+def _tell_of_carried_types(carried: list[StoredTensor], family: Family) -> None:
+    codes = sorted({held.code for held in carried})
     if codes:
         print(f"{family.carried} is written as it came, in {', '.join(codes)}")
     if FP8 in codes:
@@ -164,8 +172,8 @@ def _with_peft_base(stored: Stored) -> tuple[Stored, Family]:
     Refuses a base on which the adapter would compute otherwise.
     """
     assert stored.base
-    started_from = [name for name in stored.base.names[:1] if Path(name, "config.json").is_file()]
-    if not (name := stored.base_at or next(iter(started_from), None) or stored.base_name()):
+    started_from = next((name for name in stored.base.names[:1] if Path(name, "config.json").is_file()), None)
+    if not (name := stored.base_at or started_from or stored.base_name()):
         raise InputError(f"{stored.path} adapts random weights, which PEFT has nowhere to load from; {_MERGE}")
     base = open_weights(name, "--base", manifest_only)
     trained, loaded = _as_transformers_reads(stored.settings), _as_transformers_reads(base.settings)
@@ -192,4 +200,4 @@ def _as_transformers_reads(settings: Settings) -> Settings:
     """Through a config.json and back, so that two spellings of one model are equal, and what has no effect is gone."""
     config = assemble(settings)
     plain = settings_of(assemble(from_hf_config(to_hf_config(config.model, config.rope, 1), "the model")))
-    return {key: value for key, value in plain.items() if key.startswith(("model.", "rope.")) and key != "model.family"}
+    return {key: value for key, value in model_settings(plain).items() if key != "model.family"}

@@ -1,19 +1,17 @@
 """Reads and writes the safetensors files of a Hugging Face folder, never more than a matrix or an expert at a time."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
-from common.checkpoints.tensor_files import FLOAT_CODES, InFile, Listed, header, of_floats, tensors_in, write_floats
+from common.checkpoints.tensor_files import FLOAT_CODES, NewTensor, StoredTensor, copy_tensors, tensors_in
 from common.config.schema import ModelConfig
 from common.errors import InputError
-from common.files import read_json, write_json
+from common.files import in_blocks, read_json, write_json
 from common.model.families import require_family
 from common.model.families.base import Family
 from common.model.families.config_json import fp8_block
@@ -31,11 +29,9 @@ def has_own_head(folder: Path, family: Family) -> bool:
     head, embedding = (found.get(name) for name in _head_and_embedding(family))
     if not (head and embedding):
         return False
-    shape, codes = head.listed.shape, {head.listed.code, embedding.listed.code}
-    if shape != embedding.listed.shape or not codes <= set(FLOAT_CODES.values()):
+    if head.shape != embedding.shape or not {head.code, embedding.code} <= set(FLOAT_CODES.values()):
         return True
-    size = math.prod(shape)
-    spans = ((start, min(size, start + _COMPARED_AT_ONCE)) for start in range(0, size, _COMPARED_AT_ONCE))
+    spans = in_blocks(math.prod(head.shape), _COMPARED_AT_ONCE)
     return not all(np.array_equal(head.elements(*span), embedding.elements(*span), equal_nan=True) for span in spans)
 
 
@@ -43,7 +39,7 @@ def _head_and_embedding(family: Family) -> list[str]:
     return [f"{family.modules[leaf][0]}.weight" for leaf in ("head", "embed")]
 
 
-def carried_in(folder: Path, model: ModelConfig) -> list[InFile]:
+def carried_in(folder: Path, model: ModelConfig) -> list[StoredTensor]:
     family = require_family(model)
     return [held for name, held in _list_tensors(folder, family).items() if family.carries(name, model)]
 
@@ -55,12 +51,12 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     head, embedding = _head_and_embedding(family)
     if model.tie_embeddings and head in found and not has_own_head(folder, family):
         found.setdefault(embedding, found.pop(head))  # a tied matrix may be stored under either name, or both
-    has_fp8 = family.comes_in_fp8 and any(held.listed.code == FP8 for held in found.values())
+    has_fp8 = family.comes_in_fp8 and any(held.code == FP8 for held in found.values())
     block = fp8_block(read_json(folder / "config.json")) if has_fp8 else None
 
     def as_held(tensor: Tensor) -> Tensor:
         """Each release leaves other matrices unquantised."""
-        is_fp8 = tensor.name in found and found[tensor.name].listed.code == FP8 and len(tensor.shape) > 1
+        is_fp8 = tensor.name in found and found[tensor.name].code == FP8 and len(tensor.shape) > 1
         return BlockFp8(tensor.name, tensor.shape, block) if block and is_fp8 else tensor
 
     tensors = {}
@@ -71,12 +67,11 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     expected = {entry.name: entry for some in tensors.values() for tensor in some for entry in tensor.entries}
     for entry in expected.values():
         _require_entry(folder, entry, found.get(entry.name))
-    if extra := [
-        name for name in found if not (name in expected or family.ignores(name) or family.carries(name, model))
-    ]:
-        raise InputError(
-            f"{folder} holds {extra[0]}, which its config.json has no place for; use the model with its own config.json"
-        )
+    for name in found:
+        if not (name in expected or family.ignores(name) or family.carries(name, model)):
+            raise InputError(
+                f"{folder} holds {name}, which its config.json has no place for; use the model with its own config.json"
+            )
 
     def read(kind: Kind, parameter: Parameter, start: int, stop: int) -> np.ndarray:
         parts = []
@@ -91,35 +86,14 @@ def hf_reader(folder: Path, model: ModelConfig) -> StateReader:
     return read
 
 
-def _require_entry(folder: Path, entry: Entry, held: InFile | None) -> None:
+def _require_entry(folder: Path, entry: Entry, held: StoredTensor | None) -> None:
     if not held:
         raise InputError(f"{folder} lacks the tensor {entry.name}; download or export the model again")
-    code, shape = held.listed.code, held.listed.shape
-    if shape != entry.shape or code not in ([entry.code] if entry.code else FLOAT_CODES.values()):
+    if held.shape != entry.shape or held.code not in ([entry.code] if entry.code else FLOAT_CODES.values()):
         raise InputError(
-            f"{held.path} holds {entry.name} as {code} {shape}, but config.json means {entry.code or 'floats'} "
-            f"of shape {entry.shape}; use the unquantised model with its own config.json"
+            f"{held.path} holds {entry.name} as {held.code} {held.shape}, but config.json means "
+            f"{entry.code or 'floats'} of shape {entry.shape}; use the unquantised model with its own config.json"
         )
-
-
-class _Written(NamedTuple):
-    """A tensor of an export, which begins at `start` in its parameter."""
-
-    parameter: Parameter
-    tensor: Tensor
-    start: int
-    dtype: str
-
-    @property
-    def listed(self) -> Listed:
-        return of_floats(self.tensor.name, self.tensor.shape, self.dtype)
-
-    def write(self, file: BinaryIO, read: StateReader, kind: Kind) -> None:
-        piece = self.tensor
-        if self.parameter.experts and len(piece.shape) > len(self.parameter.shape):  # it has all experts of a layer
-            piece = replace(piece, shape=(1, *piece.shape[1:]))
-        for start in range(self.start, self.start + self.tensor.size, piece.size):
-            write_floats(file, piece.store(kind, read(kind, self.parameter, start, start + piece.size)), self.dtype)
 
 
 def write_tensors(
@@ -129,48 +103,52 @@ def write_tensors(
     model: ModelConfig,
     dtype: str,
     file_bytes: int,
-    carried: Sequence[InFile] = (),
+    carried: Sequence[StoredTensor] = (),
 ) -> None:
     """What is `carried` keeps its names and its types."""
     family = require_family(model)
-
-    members: list[_Written | InFile] = []
+    tensors: list[NewTensor | StoredTensor] = []
     for parameter in stock_parameters(model):
-        tensors = family.tensors(parameter)
-        for tensor, start in zip(tensors, accumulate((one.size for one in tensors), initial=0), strict=False):
-            members.append(_Written(parameter, tensor, start, tensor.written_as(dtype)))
-    members += carried
-    sizes = [member.listed.nbytes for member in members]
-    files = [members[span] for span in _spans_within(sizes, file_bytes)]
+        start = 0
+        for tensor in family.tensors(parameter):
+            pieces = _as_stored(read, kind, parameter, tensor, start)
+            tensors.append(NewTensor(tensor.name, tensor.shape, tensor.written_as(dtype), pieces))
+            start += tensor.size
+    tensors += carried
+    files = _by_file(tensors, file_bytes)
     folder.mkdir(parents=True, exist_ok=True)
     weight_map: dict[str, str] = {}
     for number, some in enumerate(files, start=1):
         name = _SINGLE if len(files) == 1 else f"model-{number:05d}-of-{len(files):05d}.safetensors"
-        contents = [member.listed for member in some]
-        weight_map |= {tensor.name: name for tensor in contents}
-        with (folder / name).open("wb") as file:
-            file.write(header(contents))
-            for member in some:
-                if isinstance(member, InFile):
-                    member.copy_to(file)
-                else:
-                    member.write(file, read, kind)
+        copy_tensors(some, folder / name)
+        weight_map |= {tensor.name: name for tensor in some}
     if len(files) > 1:
-        write_json(folder / _INDEX, {"metadata": {"total_size": sum(sizes)}, "weight_map": weight_map})
+        total = sum(tensor.nbytes for tensor in tensors)
+        write_json(folder / _INDEX, {"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _spans_within(sizes: list[int], limit: int) -> list[slice]:
+def _as_stored(read: StateReader, kind: Kind, parameter: Parameter, tensor: Tensor, start: int) -> Iterator[np.ndarray]:
+    """The tensor that begins at `start` in its parameter. One that has all experts of a layer goes expert by expert."""
+    has_all_experts = parameter.experts and len(tensor.shape) > len(parameter.shape)
+    piece = replace(tensor, shape=(1, *tensor.shape[1:])) if has_all_experts else tensor
+    for first in range(start, start + tensor.size, piece.size):
+        yield piece.store(kind, read(kind, parameter, first, first + piece.size))
+
+
+def _by_file(tensors: list[NewTensor | StoredTensor], limit: int) -> list[list[NewTensor | StoredTensor]]:
     """One that is larger than the limit stands alone."""
-    spans, start, total = [], 0, 0
-    for index, size in enumerate(sizes):
-        if total and total + size > limit:
-            spans.append(slice(start, index))
-            start, total = index, 0
-        total += size
-    return [*spans, slice(start, None)]
+    files: list[list[NewTensor | StoredTensor]] = [[]]
+    total = 0
+    for tensor in tensors:
+        if total and total + tensor.nbytes > limit:
+            files.append([])
+            total = 0
+        files[-1].append(tensor)
+        total += tensor.nbytes
+    return files
 
 
-def _list_tensors(folder: Path, family: Family) -> dict[str, InFile]:
+def _list_tensors(folder: Path, family: Family) -> dict[str, StoredTensor]:
     """By the names that the family writes."""
     if (folder / _SINGLE).exists():
         names = [_SINGLE]
@@ -184,4 +162,4 @@ def _list_tensors(folder: Path, family: Family) -> dict[str, InFile]:
             f"{folder} has no {_SINGLE}. Pickled weights (.bin, .pt) are never loaded: convert them with "
             "transformers' from_pretrained and save_pretrained"
         )
-    return {family.as_written(held.listed.name): held for name in names for held in tensors_in(folder / name)}
+    return {family.as_written(held.name): held for name in names for held in tensors_in(folder / name)}

@@ -44,11 +44,11 @@ def point_at_best(run: Path, step: int | None) -> None:
 
 def set_aside_after(run: Path, step: int, reason: str) -> list[Path]:
     """Renames the saves that lie ahead of where the run goes on, so that their names can be written again."""
-    ahead = [
-        path for kind in (CHECKPOINTS, WEIGHTS_ONLY) for path in list_checkpoints(run, kind) if step_of(path) > step
-    ]
     return [
-        set_aside(path, f"{reason if path.parent.name == CHECKPOINTS else 'superseded'}_{path.name}") for path in ahead
+        set_aside(path, f"{prefix}_{path.name}")
+        for kind, prefix in ((CHECKPOINTS, reason), (WEIGHTS_ONLY, "superseded"))
+        for path in list_checkpoints(run, kind)
+        if step_of(path) > step
     ]
 
 

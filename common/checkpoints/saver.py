@@ -46,15 +46,15 @@ class Saver:
         peers: Peers,
         source_files: dict[str, bytes],
         on_saved: Callable[[Path, Manifest, float, float], None],
-        tokenizer_files: dict[str, bytes] | None = None,
-        carried: Path | None = None,
+        tokenizer_files: dict[str, bytes],
+        carried: Path | None,
     ) -> None:
         """`on_saved` hears the checkpoint, its manifest, and the seconds of the pause and of the whole save."""
         self._run = run
         self._config = config
         self._backend = backend
         self._peers = peers
-        self._small_files = {SOURCE: source_files, TOKENIZER: tokenizer_files or {}}
+        self._small_files = {SOURCE: source_files, TOKENIZER: tokenizer_files}
         self._carried = carried
         self._on_saved = on_saved
         self._is_own: dict[Path, bool] = {}  # what retention has learnt of the older checkpoints

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from common.checkpoints.adapters import merged
 from common.checkpoints.catalog import (
     BASE,
     START,
@@ -22,13 +21,14 @@ from common.checkpoints.catalog import (
 from common.checkpoints.dcp_reader import dcp_reader
 from common.checkpoints.hf_folder import carried_in, has_own_head, hf_reader
 from common.checkpoints.manifest import CARRIED, MOMENTS_PART, SOURCE, WEIGHTS, Base, Manifest, json_digest
-from common.checkpoints.tensor_files import InFile, tensors_in
+from common.checkpoints.merging import merged
+from common.checkpoints.tensor_files import StoredTensor, tensors_in
 from common.cluster.peers import Peers
 from common.config.build import assemble
 from common.config.keys import Settings
 from common.config.schema import ModelConfig
 from common.errors import InputError
-from common.files import read_json
+from common.files import in_blocks, read_json
 from common.hub import (
     CONFIG_FILES,
     MODEL_FILES,
@@ -63,8 +63,7 @@ class Stored:
     @classmethod
     def of(cls, checkpoint: Checkpoint) -> "Stored":
         manifest = checkpoint.manifest
-        settings = {name: value for name, value in manifest.config.items() if name.startswith(("model.", "rope."))}
-        return cls(checkpoint.path, settings, manifest, checkpoint.passed_over)
+        return cls(checkpoint.path, model_settings(manifest.config), manifest, checkpoint.passed_over)
 
     @property
     def model(self) -> ModelConfig:
@@ -99,7 +98,7 @@ class Stored:
         paths = (self.source_folder / name for name in (*CONFIG_FILES, *TOKENIZER_FILES, *of_processor))
         return {path.name: path.read_bytes() for path in paths if path.is_file()}
 
-    def carried(self) -> list[InFile]:
+    def carried(self) -> list[StoredTensor]:
         """The tensors that came with the model and are no part of it, such as a vision tower's."""
         if not (self.manifest and self.is_native):
             return carried_in(self.path, self.model)
@@ -112,8 +111,7 @@ class Stored:
         """Where windowed layers have a RoPE of their own, a change of model.windows could swap a layer's."""
         if not (theta := self.settings.get("model.window_rope_theta")):
             return
-        own = {name: value for name, value in changed.items() if name.startswith(("model.", "rope."))}
-        before, now = assemble(self.settings), assemble(self.settings | own)
+        before, now = assemble(self.settings), assemble(self.settings | model_settings(changed))
         if all((rope.scaling, rope.theta) == ("none", theta) for rope in (before.rope, now.rope)):
             return
         for layer, (old, new) in enumerate(zip(stock_kinds(before.model), stock_kinds(now.model), strict=False)):
@@ -246,6 +244,10 @@ class Stored:
         return joining(orbax_reader(folder), Split(parallel.ep, parallel.tp))
 
 
+def model_settings(settings: Settings) -> Settings:
+    return {name: value for name, value in settings.items() if name.startswith(("model.", "rope."))}
+
+
 def digests_of(read: StateReader, table: Sequence[Parameter]) -> dict[str, str]:
     """Of the values in fp32, so that the same weights in other files have the same digests."""
     digests = {}
@@ -269,8 +271,7 @@ def shared_digest(read: StateReader, table: Sequence[Parameter], peers: Peers) -
 
 
 def _in_pieces(read: StateReader, entry: Parameter) -> Iterator[np.ndarray]:
-    for start in range(0, entry.size, _CHECKED_AT_ONCE):
-        yield read("weights", entry, start, min(entry.size, start + _CHECKED_AT_ONCE))
+    return (read("weights", entry, *block) for block in in_blocks(entry.size, _CHECKED_AT_ONCE))
 
 
 def open_weights(name: str, key: str, verify: Verify, with_arrays: bool = True) -> Stored:

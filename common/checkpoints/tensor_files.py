@@ -3,44 +3,41 @@
 import json
 import math
 import struct
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from common.errors import InputError
+from common.files import in_blocks
 
 FLOAT_CODES = {"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16"}
 _TYPES = {code: name for name, code in FLOAT_CODES.items()} | {"U8": "uint8", "F8_E4M3": ml_dtypes.float8_e4m3fn}
 _COPIED_AT_ONCE = 2**25  # bytes
 
 
-class Listed(NamedTuple):
-    """A tensor as a header describes it."""
+class StoredTensor(NamedTuple):
+    """In a file, as its header describes it."""
 
     name: str
     code: str
     shape: tuple[int, ...]
     nbytes: int
-
-
-class InFile(NamedTuple):
-    listed: Listed
     path: Path
     offset: int
 
     def elements(self, start: int, stop: int) -> np.ndarray:
         """Of the flattened tensor. Narrow floats come as fp32."""
-        dtype = np.dtype(_TYPES[self.listed.code])
+        dtype = np.dtype(_TYPES[self.code])
         values = self._bytes(start * dtype.itemsize, stop * dtype.itemsize).view(dtype)
         return values if dtype in (np.float64, np.uint8) else values.astype(np.float32, copy=False)
 
-    def copy_to(self, file: BinaryIO) -> None:
-        for start in range(0, self.listed.nbytes, _COPIED_AT_ONCE):
-            file.write(self._bytes(start, min(start + _COPIED_AT_ONCE, self.listed.nbytes)).data)
+    def content(self) -> Iterator[np.ndarray]:
+        return (self._bytes(*block) for block in in_blocks(self.nbytes, _COPIED_AT_ONCE))
 
     def _bytes(self, start: int, stop: int) -> np.ndarray:
         try:
@@ -52,7 +49,27 @@ class InFile(NamedTuple):
         return values
 
 
-def tensors_in(path: Path) -> list[InFile]:
+class NewTensor(NamedTuple):
+    """Floats that are still to be written. A generator of `pieces` holds only one of them in memory."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    pieces: Iterable[np.ndarray]
+
+    @property
+    def code(self) -> str:
+        return FLOAT_CODES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+    def content(self) -> Iterator[np.ndarray]:
+        return (np.ascontiguousarray(piece, self.dtype).ravel().view(np.uint8) for piece in self.pieces)
+
+
+def tensors_in(path: Path) -> list[StoredTensor]:
     try:
         with safe_open(path, "numpy"), path.open("rb") as file:  # the library checks the header against the file
             (length,) = struct.unpack("<Q", file.read(8))
@@ -63,35 +80,19 @@ def tensors_in(path: Path) -> list[InFile]:
     found = []
     for name, entry in entries.items():
         start, stop = entry["data_offsets"]
-        found.append(
-            InFile(Listed(name, entry["dtype"], tuple(entry["shape"]), stop - start), path, 8 + length + start)
-        )
+        found.append(StoredTensor(name, entry["dtype"], tuple(entry["shape"]), stop - start, path, 8 + length + start))
     return found
 
 
-def of_floats(name: str, shape: tuple[int, ...], dtype: str) -> Listed:
-    return Listed(name, FLOAT_CODES[dtype], shape, math.prod(shape) * np.dtype(dtype).itemsize)
-
-
-def header(tensors: Iterable[Listed]) -> bytes:
-    """Their bytes must follow it, in this order."""
+def copy_tensors(tensors: Sequence[StoredTensor | NewTensor], path: Path) -> None:
+    """Into a new file, a piece at a time."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for tensor in tensors:
-        end = offset + tensor.nbytes
-        entries[tensor.name] = {"dtype": tensor.code, "shape": tensor.shape, "data_offsets": [offset, end]}
-        offset = end
-    text = json.dumps(entries).encode()
-    text += b" " * (-len(text) % 8)
-    return struct.pack("<Q", len(text)) + text
-
-
-def write_floats(file: BinaryIO, values: np.ndarray, dtype: str) -> None:
-    file.write(np.ascontiguousarray(values, dtype).ravel().view(np.uint8).data)
-
-
-def copy_tensors(tensors: list[InFile], path: Path) -> None:
+    spans = pairwise(accumulate((tensor.nbytes for tensor in tensors), initial=0))
+    for tensor, span in zip(tensors, spans, strict=True):
+        entries[tensor.name] = {"dtype": tensor.code, "shape": tensor.shape, "data_offsets": span}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
     with path.open("wb") as file:
-        file.write(header(tensor.listed for tensor in tensors))
+        file.write(struct.pack("<Q", len(header)) + header)
         for tensor in tensors:
-            tensor.copy_to(file)
+            file.writelines(piece.data for piece in tensor.content())

@@ -6,9 +6,10 @@ import shutil
 import numpy as np
 import pytest
 
-from common.checkpoints.adapters import merged, peft_reader, peft_settings, write_peft
+from common.checkpoints.adapters import peft_reader, peft_settings, write_peft
 from common.checkpoints.catalog import manifest_only
 from common.checkpoints.hf_folder import write_tensors
+from common.checkpoints.merging import merged
 from common.checkpoints.stored import open_weights
 from common.config.build import assemble
 from common.data.tokenizer import ByteTokenizer

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from common.checkpoints.adapters import merged, peft_reader, peft_settings
+from common.checkpoints.adapters import peft_reader, peft_settings
 from common.checkpoints.catalog import manifest_only
+from common.checkpoints.merging import merged
 from common.checkpoints.stored import open_weights
 from common.config.build import assemble
 from common.errors import InputError
