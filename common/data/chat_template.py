@@ -5,7 +5,7 @@ beginnings shows neither, since some templates rewrite earlier turns. The work i
 
 1. `dialect` spells the conversation as this template wants it.
 2. `trace` renders it in the `sandbox`, and finds each of the record's texts in the result.
-3. `losses` refuses it if one is missing.
+3. `omissions` refuses it if one is missing.
 4. `answers` widens the assistant's texts to whole answers, by the template's `frame`.
 """
 
@@ -20,7 +20,7 @@ from common.data.added_tokens import named_templates
 from common.data.chat.answers import answer_spans
 from common.data.chat.dialect import REASONING, Dialect
 from common.data.chat.frame import Frame
-from common.data.chat.losses import dropped, require_whole
+from common.data.chat.omissions import dropped, require_whole
 from common.data.chat.sandbox import Message, Template, Unrenderable
 from common.data.chat.trace import THINK, Span, Trace, Tracer, Untraceable, holds, inline_reasoning, leaves
 from common.data.tokenizer import Tokenizer

@@ -4,6 +4,7 @@ Each answer's part begins with the prompt's last token, so that its first target
 a token's lowest bit says whether it counts, and the next two say which part it is in.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,13 +27,13 @@ class Side(NamedTuple):
 def shared_length(chosen: Side, rejected: Side) -> int:
     """Of the prompt: the tokens that both begin with, up to the first that counts in either."""
     first_counted = min(int(chosen.counted.argmax()), int(rejected.counted.argmax()))
-    return common_length(chosen.ids[:first_counted], rejected.ids)
+    return common_length(chosen.ids[:first_counted].tolist(), rejected.ids.tolist())
 
 
-def common_length(one: np.ndarray, other: np.ndarray) -> int:
-    length = min(len(one), len(other))
-    differing = np.flatnonzero(one[:length] != other[:length])
-    return int(differing[0]) if len(differing) else length
+def common_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the beginning that they share."""
+    differing = (place for place, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differing, min(len(one), len(other)))
 
 
 def stored(chosen: Side, rejected: Side, shared: int) -> tuple[np.ndarray, np.ndarray]:

@@ -5,7 +5,7 @@ import json
 from array import array
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import chain, groupby
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -131,7 +131,7 @@ class Tokenizer:
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files().items():
-            write_atomically(folder / name, content.decode())
+            write_atomically(folder / name, content)
 
     def _encode_fast(self, text: str) -> list[int]:
         return self._backend.encode_batch_fast([text], add_special_tokens=False)[0].ids
@@ -144,19 +144,12 @@ class Tokenizer:
         return number if isinstance(number, int) and 0 <= number < self.vocab_size else None
 
     def _added_around_text(self) -> tuple[list[int], list[int]]:
-        probe = self._backend.post_process(self._probe())
-        of_text = [place for place, is_added in enumerate(probe.special_tokens_mask) if not is_added]
-        return probe.ids[: of_text[0]], probe.ids[of_text[-1] + 1 :]
-
-    def _probe(self) -> tokenizers.Encoding:
-        """Any encoding of at least one token, which a small vocabulary may not have for a letter."""
-        for text in chain(["a"], filter(None, map(self._backend.id_to_token, range(self.vocab_size)))):
-            try:
-                if encoding := self._backend.encode(text, add_special_tokens=False):
-                    return encoding
-            except Exception:  # the library raises nothing narrower
-                continue
-        raise InputError("the tokenizer turns no text into tokens; check its tokenizer.json")
+        """Tried on a text of one id that is no token's, since a small vocabulary may have none for any given word."""
+        text = self._backend.encode("", add_special_tokens=False)
+        text.pad(1, pad_id=self.vocab_size)
+        ids = self._backend.post_process(text).ids
+        place = ids.index(self.vocab_size)
+        return ids[:place], ids[place + 1 :]
 
 
 class ByteTokenizer(Tokenizer):

@@ -14,7 +14,7 @@ from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from common.data.chat.losses import require_whole
+from common.data.chat.omissions import require_whole
 from common.data.chat.sandbox import Message, Unrenderable
 from common.data.chat.trace import END_THINK, REASONING_FIELDS, THINK, Tracer, function_of, inline_reasoning
 

@@ -9,6 +9,7 @@ from itertools import takewhile
 from common.data.chat.dialect import ANSWER, CALL, QUESTION, RESULT, Dialect
 from common.data.chat.sandbox import Message, Unrenderable
 from common.data.chat.trace import END_THINK, THINK, Tracer
+from common.data.pairs import common_length
 
 Words = list[str]  # a text, cut into added tokens, words and single characters
 
@@ -84,4 +85,4 @@ class Frame:
 
 
 def _shared(one: Words, other: Words) -> Words:
-    return [word for word, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]
+    return one[: common_length(one, other)]

@@ -52,9 +52,8 @@ class ChatEncoder(Encoder):
             result.parts[f"{split}.bin"] = b"".join(ids.astype(self._dtype).tobytes() for ids, _, _ in documents)
             result.parts[f"{split}.mask"] = b"".join(mask.tobytes() for _, mask, _ in documents)
             result.parts[f"{split}.lengths"] = np.array([len(ids) for ids, _, _ in documents], "<i4").tobytes()
-            result.counts[f"counted in {split}"] = sum(
-                int(pairs.counted_in(mask)[1:].sum()) for _, mask, _ in documents
-            )
+        targets = (pairs.counted_in(document.mask)[1:].sum() for document in by_split["train"])
+        result.counts["counted in train"] = int(sum(targets))
 
     def _example(self, record: Record) -> _Example:
         """A list of messages that the user has named is a conversation, even beside chosen and rejected."""
@@ -92,7 +91,7 @@ class ChatEncoder(Encoder):
         prompt = self._framed(self._tokenized(repaired(pair.prompt), []), ends=False).ids
         texts = (repaired(pair.prompt + answer) for answer in (pair.chosen, pair.rejected))
         sides = [self._framed(self._tokenized(text, [])).ids for text in texts]
-        shared = min(pairs.common_length(prompt, ids) for ids in sides)
+        shared = min(pairs.common_length(prompt.tolist(), ids.tolist()) for ids in sides)
         return [pairs.Side(ids, np.arange(len(ids)) >= shared) for ids in sides]
 
     @cached_property

@@ -6,7 +6,7 @@ from typing import Any
 from common.data.chat.dialect import REASONING
 from common.data.chat.sandbox import Message
 from common.data.chat.trace import REASONING_FIELDS
-from common.data.prepare.messages import MEDIA, is_json_messages, is_learnt, messages_of, unwrapped
+from common.data.prepare.messages import MEDIA, SAID, is_json_messages, is_learnt, messages_of, unwrapped
 from common.data.prepare.records import Broken, matching_name
 
 IGNORED = -100  # the label of a token that does not count, as in transformers
@@ -105,16 +105,12 @@ def question_of(record: dict[str, Any]) -> Any:
     question = first_of(record, QUESTIONS)
     if not isinstance(question, str):
         return question
-    return "\n\n".join(filter(None, [question, *_more_of_question(record, question)]))
-
-
-def _more_of_question(record: dict[str, Any], question: str) -> list[str]:
-    """An instruction beside a prompt that already holds it is the prompt's source, and adds nothing."""
     texts = [record[name] for name in dict.fromkeys((*QUESTIONS, *_CONTEXTS)) if record.get(name)]
     if not all(isinstance(text, str) for text in texts):
         raise Broken("its instruction, input or context is no text")
-    is_source = "prompt" in record
-    return [text for text in texts if text != question and not (is_source and text.strip() in question)]
+    # An instruction beside a prompt that already holds it is the prompt's source, and adds nothing.
+    more = [text for text in texts if text != question and not ("prompt" in record and text.strip() in question)]
+    return "\n\n".join(filter(None, [question, *more]))
 
 
 def _is_plain_completion(record: dict[str, Any], has_template: bool) -> bool:
@@ -150,8 +146,7 @@ def conversation_of(context: list[Message], rest: list[Message], record: dict[st
     answers = [message for message in messages if message["role"] == "assistant"]
     if answers and isinstance(reasoning := first_of(record, REASONING_FIELDS), str) and len(reasoning.split()) > 1:
         _add_reasoning(answers, reasoning)  # a single word is a setting, such as "on" or "high"
-    held = ("content", "tool_calls", "function_calls", REASONING)
-    if not any(counts and any(map(answer.get, held)) for answer, counts in zip(answers, learnt, strict=True)):
+    if not any(counts and any(map(answer.get, SAID)) for answer, counts in zip(answers, learnt, strict=True)):
         raise Broken("it has no answer from the assistant")
     if system := first_of(record, _SYSTEMS):
         given = system if isinstance(system, dict) else {"content": system}

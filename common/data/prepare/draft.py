@@ -22,7 +22,7 @@ _PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths", "
 
 
 @dataclass(frozen=True)
-class Mark:
+class Progress:
     """How far the work has come. Never changed in place, so an interruption cannot leave half of one."""
 
     place: Place = Place()  # noqa: RUF009
@@ -66,35 +66,36 @@ def digest_of(settings: str, files: Sequence[InputFile]) -> str:
 
 
 class Draft:
-    """Keeps two marks: the latest, and the start of the current file, for when that file gets repaired."""
+    """Records its latest progress, and that at the start of the current file, for when that file gets repaired."""
 
     def __init__(self, folder: Path, settings: str, files: Sequence[InputFile]) -> None:
         self.folder, self._settings, self._files = folder, settings, files
         self.had_progress = (folder / _PROGRESS).exists()
-        marks = self._usable_marks()
-        self.mark = marks[0] if marks else Mark()
-        self._file_start = next((mark for mark in marks if not mark.place.chunk), Mark())
+        usable = self._recorded()
+        self.progress = usable[0] if usable else Progress()
+        self._file_start = next((each for each in usable if not each.place.chunk), Progress())
         self._record()  # first, so that no record promises bytes that are about to go
         with ExitStack() as stack:
             self._open = {name: stack.enter_context((folder / name).open("ab", buffering=0)) for name in _PARTS}
             for name, file in self._open.items():
-                file.truncate(self.mark.sizes[name])
+                file.truncate(self.progress.sizes[name])
             self.close = stack.pop_all().close
 
     def add(self, result: Encoded) -> None:
-        sizes = dict(self.mark.sizes)
+        sizes = dict(self.progress.sizes)
         for name, content in result.parts.items():
             sizes[name] += len(content)
             while content:  # a write to a nearly full disk may take only a part
                 content = content[self._open[name].write(content) :]
-        counts = dict(Counter(self.mark.counts) + result.counts)
-        self.mark = Mark(result.following, result.bytes_read, sizes, counts, result.firsts | self.mark.firsts)
+        counts = dict(Counter(self.progress.counts) + result.counts)
+        firsts = result.firsts | self.progress.firsts
+        self.progress = Progress(result.following, result.bytes_read, sizes, counts, firsts)
         if not result.following.chunk:
-            self._file_start = self.mark
+            self._file_start = self.progress
 
     def counts_in_file(self) -> Counter[str]:
         """Of the input file that is being read."""
-        return Counter(self.mark.counts) - Counter(self._file_start.counts)
+        return Counter(self.progress.counts) - Counter(self._file_start.counts)
 
     def save(self) -> None:
         for file in self._open.values():
@@ -105,22 +106,23 @@ class Draft:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
 
     def _record(self) -> None:
-        if not any(self.mark.sizes.values()):
+        if not any(self.progress.sizes.values()):
             self.forget()
             return
-        marks = [asdict(mark) | {"digest": self._digest(mark.place)} for mark in (self.mark, self._file_start)]
-        write_json(self.folder / _PROGRESS, {"marks": marks})
+        saved = [asdict(each) | {"digest": self._digest(each.place)} for each in (self.progress, self._file_start)]
+        write_json(self.folder / _PROGRESS, {"marks": saved})
 
-    def _usable_marks(self) -> list[Mark]:
+    def _recorded(self) -> list[Progress]:
+        """What still holds for these files and options, the latest first."""
         with suppress(InputError, KeyError, TypeError, OSError):  # a damaged record only means starting again
-            return [mark for saved in read_json(self.folder / _PROGRESS)["marks"] if (mark := self._usable(saved))]
+            return list(filter(None, map(self._usable, read_json(self.folder / _PROGRESS)["marks"])))
         return []
 
-    def _usable(self, saved: dict[str, Any]) -> Mark | None:
-        sizes = Mark().sizes | saved["sizes"]  # a draft of format 1 has no masks
-        mark = Mark(Place(**saved["place"]), saved["bytes_read"], sizes, saved["counts"], saved["firsts"])
+    def _usable(self, saved: dict[str, Any]) -> Progress | None:
+        sizes = Progress().sizes | saved["sizes"]  # a draft of format 1 has no masks
+        progress = Progress(Place(**saved["place"]), saved["bytes_read"], sizes, saved["counts"], saved["firsts"])
         intact = all((self.folder / name).stat().st_size >= sizes[name] for name in _PARTS if sizes[name])
-        return mark if intact and saved["digest"] == self._digest(mark.place) else None
+        return progress if intact and saved["digest"] == self._digest(progress.place) else None
 
     def _digest(self, place: Place) -> str:
         """Only the files read so far matter: later ones may be repaired, added or removed."""

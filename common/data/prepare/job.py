@@ -8,13 +8,14 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import partial
 from pathlib import Path
 
 from common.data import megatron
 from common.data.added_tokens import named_templates
 from common.data.chat_template import ChatTemplate
 from common.data.prepare import chunks, output, report
-from common.data.prepare.draft import Draft, Mark, claimed_folder, digest_of
+from common.data.prepare.draft import Draft, Progress, claimed_folder, digest_of
 from common.data.prepare.encoding import Encoded, Recipe
 from common.data.prepare.inputs import InputFile, find_inputs
 from common.data.prepare.records import Reading
@@ -52,26 +53,14 @@ def prepare(request: Preparation) -> None:
     tokenizer = load_tokenizer(request.tokenizer)
     if request.chat_template:
         _use_template(request.chat_template, request.tokenizer, tokenizer)
-    if not request.reading.chat and (doubt := _bos_doubt(request, tokenizer)):
-        raise InputError(doubt)
-    bos_id = _begin_token(request, tokenizer)
-    eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
-    if eod_id is None and request.eod.lower() == "auto":
-        raise InputError(f"tokenizer {request.tokenizer} names no end token; give --eod TOKEN_OR_ID, or --eod none")
+    origin = _origin(request, tokenizer)
     say(f"input: {count_of(len(files), 'file', ',')}, {count_of(sum(f.size for f in files), 'byte', ',')}")
     if passed_over:
         first = ", ".join(map(str, passed_over[:5]))
         say(f"other files passed over: {len(passed_over):,} (first: {first}); name a file to have it read")
     say(f"tokenizer: {request.tokenizer}, {tokenizer.vocab_size} tokens")
     if not request.reading.chat:
-        say(f"bos: {_spelled(bos_id, tokenizer)}; eod: {_spelled(eod_id, tokenizer)}")
-    is_path = request.tokenizer != BYTES and user_path(request.tokenizer).exists()
-    name = str(user_path(request.tokenizer).absolute()) if is_path else request.tokenizer
-    origin = Origin(name, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
-    origin = replace(origin, vocabulary_digest=tokenizer.vocabulary_digest, rows_needed=tokenizer.ordinary_size)
-    if request.reading.chat:
-        turn_end_id = ChatTemplate(tokenizer, request.tokenizer).turn_end_id if tokenizer.chat_template else None
-        origin = replace(origin, has_mask=True, turn_end_id=turn_end_id)
+        say(f"bos: {_spelled(origin.bos_id, tokenizer)}; eod: {_spelled(origin.eod_id, tokenizer)}")
     try:
         with claimed_folder(request.out) as folder:
             _prepare_in(folder, request, files, tokenizer, origin)
@@ -82,6 +71,23 @@ def prepare(request: Preparation) -> None:
         ) from None
 
 
+def _origin(request: Preparation, tokenizer: Tokenizer) -> Origin:
+    """What the shards will say of their tokenizer, and of the tokens around a document."""
+    name = request.tokenizer
+    if not request.reading.chat and (doubt := _bos_doubt(request, tokenizer)):
+        raise InputError(doubt)
+    bos_id = _begin_token(request, tokenizer)
+    eod_id = _special_id("--eod", request.eod, tokenizer.eod_id, tokenizer)
+    if eod_id is None and request.eod.lower() == "auto":
+        raise InputError(f"tokenizer {name} names no end token; give --eod TOKEN_OR_ID, or --eod none")
+    recorded = str(user_path(name).absolute()) if name != BYTES and user_path(name).exists() else name
+    origin = Origin(recorded, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
+    if request.reading.chat:
+        turn_end_id = ChatTemplate(tokenizer, name).turn_end_id if tokenizer.chat_template else None
+        origin = replace(origin, has_mask=True, turn_end_id=turn_end_id)
+    return replace(origin, vocabulary_digest=tokenizer.vocabulary_digest, rows_needed=tokenizer.ordinary_size)
+
+
 def _prepare_in(
     folder: Path, request: Preparation, files: list[InputFile], tokenizer: Tokenizer, origin: Origin
 ) -> None:
@@ -90,42 +96,41 @@ def _prepare_in(
     if not request.overwrite and output.was_made_by(request.out, str(origin.job), folder):
         say(f"{request.out}.bin was already made from these files with these options; nothing to do")
         return
-    _replaceable(request)
+    replaceable = partial(output.replaceable, request.out, request.val_fraction > 0, request.overwrite)
+    replaceable()  # before the work, and again after it
     token_bytes = megatron.dtype_for(tokenizer.vocab_size).itemsize
     with closing(Draft(folder, settings, files)) as draft:
-        if draft.mark.place != chunks.Place():
-            say(f"carrying on after {count_of(draft.mark.counts.get('records', 0), 'record', ',')}")
+        if draft.progress.place != chunks.Place():
+            say(f"carrying on after {count_of(draft.progress.counts.get('records', 0), 'record', ',')}")
         elif draft.had_progress:
             say("starting again: the files or options differ from those of the unfinished preparation")
         _fill(draft, request, files, recipe, token_bytes)
-        for line in report.left_out(draft.mark):
-            say(line)
-        if problem := _not_as_asked(request, draft.mark):
+        say(*report.left_out(draft.progress))
+        if problem := _not_as_asked(request, draft.progress):
             draft.forget()
             raise InputError(problem)
-        replaced = _replaceable(request)
-        output.publish(draft, request.out, replace(origin, has_pairs=draft.mark.has_pairs or None), replaced)
+        replaced = replaceable()
+        output.publish(draft, request.out, replace(origin, has_pairs=draft.progress.has_pairs or None), replaced)
     if gone := [path for path in replaced if path.suffix == ".bin" and not path.exists()]:
         say(f"removed {gone[0]}, the earlier validation split: its documents may now be in training")
-    for line in report.sample(draft.mark, request.out, tokenizer) if request.reading.chat else ():
-        say(line)
-    for line in report.written(draft.mark, request.out, token_bytes):
-        say(line)
+    if request.reading.chat:
+        say(*report.sample(draft.progress, request.out, tokenizer))
+    say(*report.written(draft.progress, request.out, token_bytes))
 
 
-def _not_as_asked(request: Preparation, mark: Mark) -> str | None:
-    if not mark.documents("train"):
-        cause = "lower --val_fraction" if mark.documents("val") else "check the files and --text_field"
+def _not_as_asked(request: Preparation, progress: Progress) -> str | None:
+    if not progress.documents("train"):
+        cause = "lower --val_fraction" if progress.documents("val") else "check the files and --text_field"
         return f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}"
-    if request.reading.separator and not mark.counts.get("cut"):
+    if request.reading.separator and not progress.counts.get("cut"):
         return (
             f"--separator {request.reading.separator!r} cut no file of plain text in two; check its spelling, "
             "or drop it to keep each file or record whole"
         )
-    if request.val_fraction and not mark.documents("val"):
+    if request.val_fraction and not progress.documents("val"):
         return (
-            f"none of the {count_of(mark.documents('train'), 'document', ',')} fell into the validation split; raise "
-            f"--val_fraction={request.val_fraction}, or drop it and give the trainer --data.val_fraction"
+            f"none of the {count_of(progress.documents('train'), 'document', ',')} fell into the validation split; "
+            f"raise --val_fraction={request.val_fraction}, or drop it and give the trainer --data.val_fraction"
         )
     return None
 
@@ -143,8 +148,9 @@ def _recipe(request: Preparation, tokenizer: Tokenizer, origin: Origin, copy: Pa
     if request.reading.chat:
         template = (copy / "tokenizer_config.json").read_text()
         today = date.today().isoformat() if "strftime_now" in template else None
-        recipe = replace(recipe, today=today, tokenizer_name=request.tokenizer)
-        recipe = replace(recipe, bos_doubt=_bos_doubt(request, tokenizer))
+        recipe = replace(
+            recipe, today=today, tokenizer_name=request.tokenizer, bos_doubt=_bos_doubt(request, tokenizer)
+        )
         settings += f" checked chat {template} {today}"  # unlike that of shards whose records were not checked
     return replace(recipe, tokenizer=loadable), settings
 
@@ -162,26 +168,26 @@ def _use_template(choice: str, name: str, tokenizer: Tokenizer) -> None:
 def _fill(draft: Draft, request: Preparation, files: Sequence[InputFile], recipe: Recipe, token_bytes: int) -> None:
     total_bytes = sum(file.size for file in files)
     workers = min(request.workers, total_bytes // chunks.CHUNK_SIZE + 1)  # a worker takes longer to start than a chunk
-    pending = chunks.read_chunks(files, request.reading, draft.mark.place, request.skip_bad)
+    pending = chunks.read_chunks(files, request.reading, draft.progress.place, request.skip_bad)
     saved_at = time.monotonic()
     try:
         with (
-            closing(report.ProgressLine(total_bytes, draft.mark, token_bytes)) as progress,
+            closing(report.ProgressLine(total_bytes, draft.progress, token_bytes)) as progress_line,
             closing(encode_in_order(pending, recipe, workers)) as results,
         ):
             for result in results:
                 if not request.skip_bad:
                     _refuse_bad(result, draft.counts_in_file(), request.reading.text_field)
-                _refuse_both_kinds(result, draft.mark)
+                _refuse_both_kinds(result, draft.progress)
                 draft.add(result)
-                progress.update(draft.mark)
+                progress_line.update(draft.progress)
                 if time.monotonic() - saved_at >= _SAVE_EVERY_S:
                     draft.save()
                     saved_at = time.monotonic()
     except BaseException as error:
         with suppress(OSError):  # on a full disk, the last saved record still holds
             draft.save()
-            if draft.mark.documents("train") and not isinstance(error, OSError):
+            if draft.progress.documents("train") and not isinstance(error, OSError):
                 say(f"progress is kept in {draft.folder}; the same command carries on from it")
         raise
     draft.save()
@@ -208,25 +214,16 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
         )
 
 
-def _refuse_both_kinds(result: Encoded, mark: Mark) -> None:
+def _refuse_both_kinds(result: Encoded, progress: Progress) -> None:
     """Even under --skip_bad: neither kind is broken, and which was meant cannot be told."""
-    firsts = result.firsts | mark.firsts
-    if mark.documents("train") + mark.documents("val") > mark.counts.get("pairs", 0):
+    firsts = result.firsts | progress.firsts
+    if progress.documents("train") + progress.documents("val") > progress.counts.get("pairs", 0):
         firsts.setdefault("conversations", "an earlier record")
     if "pairs" in firsts and "conversations" in firsts:
         raise InputError(
             f"{firsts['pairs']} is a preference pair, but {firsts['conversations']} is a conversation, and a run "
             "trains on one kind; prepare each kind by itself"
         )
-
-
-def _replaceable(request: Preparation) -> list[Path]:
-    existing = output.existing_outputs(request.out, request.val_fraction > 0)
-    if foreign := [path for path in existing if not output.is_own(path)]:
-        raise InputError(f"{foreign[0]} exists, and prepare did not make it as it is; move it, or choose another --out")
-    if existing and not request.overwrite:
-        raise InputError(f"{existing[0]} exists; choose another --out, or give --overwrite to replace it")
-    return existing
 
 
 def _bos_doubt(request: Preparation, tokenizer: Tokenizer) -> str | None:

@@ -10,6 +10,7 @@ from common.data.chat.trace import REASONING_FIELDS
 from common.data.prepare.records import Broken
 
 MEDIA = ("image", "images", "audio", "audios", "video", "videos")
+SAID = ("content", REASONING, "tool_calls", "function_calls")  # the fields that hold what a message says
 _ROLES = {role: role for role in ("system", "developer", "user", "assistant", *RESULT_ROLES)}
 _ROLES |= {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "model": "assistant", "ai": "assistant"}
 _CALL_ROLES = ("function_call", "tool_call")  # ShareGPT's: the content is the call

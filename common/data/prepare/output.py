@@ -1,5 +1,6 @@
 """The finished files, and how they take their names."""
 
+import os
 import shutil
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,19 +25,21 @@ def split_prefix(prefix: Path, split: str) -> Path:
     return prefix if split == "train" else Path(f"{prefix}_{split}")
 
 
-def existing_outputs(prefix: Path, with_val: bool) -> list[Path]:
-    splits = SPLITS if with_val or _has_own_val(prefix) else SPLITS[:1]
-    paths = [Path(f"{split_prefix(prefix, split)}{suffix}") for split in splits for suffix in reversed(_SUFFIXES)]
-    return [path for path in (*paths, Path(f"{prefix}{TOKENIZER_SUFFIX}")) if path.exists() or path.is_symlink()]
-
-
-def is_own(path: Path) -> bool:
-    """Whether a preparation made this one of the `existing_outputs`. A shard is known by its record."""
-    if path.name.endswith(TOKENIZER_SUFFIX):
-        return _is_saved_tokenizer(path)
-    suffix = next(suffix for suffix in _SUFFIXES if path.name.endswith(suffix))
-    record = path.with_name(path.name.removesuffix(suffix) + RECORD_SUFFIX)
-    return record.is_file() and path.is_file()
+def replaceable(prefix: Path, with_val: bool, overwrite: bool) -> list[Path]:
+    """What the new output would replace. Refuses unless that was asked for, and a preparation made all of it."""
+    ours: dict[Path, bool] = {}
+    for split in SPLITS if with_val or _has_own_val(prefix) else SPLITS[:1]:
+        stem = split_prefix(prefix, split)
+        for path in (Path(f"{stem}{suffix}") for suffix in reversed(_SUFFIXES)):
+            ours[path] = path.is_file() and Path(f"{stem}{RECORD_SUFFIX}").is_file()  # a shard is known by its record
+    copy = Path(f"{prefix}{TOKENIZER_SUFFIX}")
+    ours[copy] = _is_saved_tokenizer(copy)
+    existing = [path for path in ours if os.path.lexists(path)]
+    if foreign := [path for path in existing if not ours[path]]:
+        raise InputError(f"{foreign[0]} exists, and prepare did not make it as it is; move it, or choose another --out")
+    if existing and not overwrite:
+        raise InputError(f"{existing[0]} exists; choose another --out, or give --overwrite to replace it")
+    return existing
 
 
 def was_made_by(prefix: Path, job: str, draft: Path) -> bool:
@@ -80,7 +83,7 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
     copy = Path(f"{prefix}{TOKENIZER_SUFFIX}")
     dtype = megatron.dtype_for(origin.vocab_size)
     moves = [(draft.folder / TOKENIZER_DRAFT, copy)]
-    for split in filter(draft.mark.documents, reversed(SPLITS)):
+    for split in filter(draft.progress.documents, reversed(SPLITS)):
         stem = draft.folder / split
         megatron.write_index(stem.with_suffix(".idx"), stem.with_suffix(".lengths"), dtype)
         sync(stem.with_suffix(".idx"))
@@ -88,7 +91,10 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
             with stem.with_suffix(MASK_SUFFIX).open("ab") as mask:  # a draft that carries on cuts this off again
                 mask.write(MASK_TRAILER)
             sync(stem.with_suffix(MASK_SUFFIX))
-        sizes = {"documents": draft.mark.documents(split), "tokens": draft.mark.sizes[f"{split}.bin"] // dtype.itemsize}
+        sizes = {
+            "documents": draft.progress.documents(split),
+            "tokens": draft.progress.sizes[f"{split}.bin"] // dtype.itemsize,
+        }
         rows = max(origin.rows_needed or origin.vocab_size, _rows_used(stem.with_suffix(".bin"), origin))
         record = replace(origin, tokenizer_copy=copy.name, rows_needed=rows)
         write_json(stem.with_suffix(RECORD_SUFFIX), asdict(record) | sizes)

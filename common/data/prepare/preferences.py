@@ -1,12 +1,11 @@
 """From a record with `chosen` and `rejected` to a preference pair: two conversations, or three plain texts."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from common.data.chat.dialect import REASONING
 from common.data.chat.sandbox import Message
 from common.data.chat.trace import REASONING_FIELDS
+from common.data.pairs import common_length
 from common.data.prepare.conversations import (
     LISTS,
     PREFERENCES,
@@ -18,11 +17,10 @@ from common.data.prepare.conversations import (
     needs_template,
     question_of,
 )
-from common.data.prepare.messages import is_json_messages, messages_of
+from common.data.prepare.messages import SAID, is_json_messages, messages_of
 from common.data.prepare.records import Broken
 
 EQUAL = "its chosen and rejected answers are equal, so it prefers nothing"
-_SAID = ("content", REASONING, "tool_calls", "function_calls")
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,9 @@ def _text_pair(record: dict[str, Any]) -> TextPair:
     if chosen == rejected:
         raise Broken(EQUAL)
     if prompt is None:
-        prompt = chosen[: _common(chosen, rejected)].removesuffix(" ")  # as in TRL, a space goes with the next word
+        prompt = chosen[: common_length(chosen, rejected)].removesuffix(
+            " "
+        )  # as in TRL, a space goes with the next word
         chosen, rejected = chosen[len(prompt) :], rejected[len(prompt) :]
     for name, answer in zip(PREFERENCES, (chosen, rejected), strict=True):
         if not answer.strip():
@@ -93,7 +93,7 @@ def _chat_pair(record: dict[str, Any]) -> ChatPair:
     prompt = _given_prompt(record, chosen)
     if _are_whole(prompt, chosen):
         _require_held(prompt, chosen, "chosen and rejected are whole conversations")
-        start = _common(_said(chosen), _said(rejected))
+        start = common_length(_said(chosen), _said(rejected))
     else:
         chosen, rejected, start = prompt + chosen, prompt + rejected, len(prompt)
     if not start:
@@ -148,20 +148,14 @@ def _before_answer(messages: list[Message]) -> list[Message]:
     return messages[: roles.index("assistant")] if "assistant" in roles else messages
 
 
-def _common(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
-    """The length of their common beginning."""
-    differing = (place for place, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
-    return next(differing, min(len(chosen), len(rejected)))
-
-
 def _said(messages: list[Message]) -> list[list[Any]]:
     """To compare messages by: two copies of a prompt may differ in an id or a time stamp."""
-    return [[message["role"], *map(message.get, _SAID)] for message in messages]
+    return [[message["role"], *map(message.get, SAID)] for message in messages]
 
 
 def _require_answer(name: str, messages: list[Message]) -> None:
     answers = [message for message in messages if message["role"] == "assistant"]
-    if not any(answer["content"].strip() or any(map(answer.get, _SAID[1:])) for answer in answers):
+    if not any(answer["content"].strip() or any(map(answer.get, SAID[1:])) for answer in answers):
         raise _empty(name)
 
 

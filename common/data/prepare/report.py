@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from common.data.pairs import labelled_texts
-from common.data.prepare.draft import Mark
+from common.data.prepare.draft import Progress
 from common.data.prepare.encoding import SPLITS
 from common.data.prepare.output import split_prefix
 from common.data.shards import open_shard
@@ -28,64 +28,67 @@ _COUNTED = {
 }
 
 
-def say(line: str) -> None:
-    print(printable(line), flush=True)
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line), flush=True)
 
 
 class ProgressLine:
     """One line that is redrawn on a terminal, and a line now and then in a log."""
 
-    def __init__(self, total_bytes: int, start: Mark, token_bytes: int) -> None:
+    def __init__(self, total_bytes: int, start: Progress, token_bytes: int) -> None:
         self._total_bytes, self._start, self._token_bytes = total_bytes, start, token_bytes
         self._redraws = sys.stderr.isatty()
         self._began = self._shown = time.monotonic()
 
-    def update(self, mark: Mark) -> None:
+    def update(self, progress: Progress) -> None:
         now = time.monotonic()
         if now - self._shown < (_TERMINAL_EVERY_S if self._redraws else _LOG_EVERY_S):
             return
-        self._shown, line = now, self.line(mark, now - self._began)
+        self._shown, line = now, self.line(progress, now - self._began)
         print(f"{_CLEAR}{line}" if self._redraws else f"{line}\n", end="", file=sys.stderr, flush=True)
 
-    def line(self, mark: Mark, elapsed_s: float) -> str:
-        read = mark.bytes_read - self._start.bytes_read
-        left = timedelta(seconds=round((self._total_bytes - mark.bytes_read) * elapsed_s / read)) if read > 0 else "?"
-        rate = (self._tokens(mark) - self._tokens(self._start)) / elapsed_s
+    def line(self, progress: Progress, elapsed_s: float) -> str:
+        read = progress.bytes_read - self._start.bytes_read
+        left = (
+            timedelta(seconds=round((self._total_bytes - progress.bytes_read) * elapsed_s / read)) if read > 0 else "?"
+        )
+        rate = (self._tokens(progress) - self._tokens(self._start)) / elapsed_s
         return (
-            f"{mark.bytes_read / max(1, self._total_bytes):.1%}  "
-            f"{count_of(sum(map(mark.documents, SPLITS)), 'document', ',')}  "
-            f"{count_of(self._tokens(mark), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
+            f"{progress.bytes_read / max(1, self._total_bytes):.1%}  "
+            f"{count_of(sum(map(progress.documents, SPLITS)), 'document', ',')}  "
+            f"{count_of(self._tokens(progress), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
         )
 
     def close(self) -> None:
         if self._redraws:
             print(_CLEAR, end="", file=sys.stderr, flush=True)
 
-    def _tokens(self, mark: Mark) -> int:
-        return sum(mark.sizes[f"{split}.bin"] for split in SPLITS) // self._token_bytes
+    def _tokens(self, progress: Progress) -> int:
+        return sum(progress.sizes[f"{split}.bin"] for split in SPLITS) // self._token_bytes
 
 
-def left_out(mark: Mark) -> list[str]:
+def left_out(progress: Progress) -> list[str]:
     return [
-        f"{label}: {mark.counts[what]:,}" + (f" (first: {mark.firsts[what]})" if what in mark.firsts else "")
+        f"{label}: {progress.counts[what]:,}"
+        + (f" (first: {progress.firsts[what]})" if what in progress.firsts else "")
         for what, label in _COUNTED.items()
-        if mark.counts.get(what)
+        if progress.counts.get(what)
     ]
 
 
-def written(mark: Mark, prefix: Path, token_bytes: int) -> list[str]:
+def written(progress: Progress, prefix: Path, token_bytes: int) -> list[str]:
     lines, flags = [], []
-    kind = "pair" if mark.has_pairs else "document"
-    for split in filter(mark.documents, SPLITS):
-        name, tokens = split_prefix(prefix, split), mark.sizes[f"{split}.bin"] // token_bytes
-        lines.append(
-            f"wrote {name}.bin and .idx: {count_of(mark.documents(split), kind, ',')}, {count_of(tokens, 'token', ',')}"
-        )
+    kind = "pair" if progress.has_pairs else "document"
+    for split in filter(progress.documents, SPLITS):
+        name, tokens = split_prefix(prefix, split), progress.sizes[f"{split}.bin"] // token_bytes
+        documents = count_of(progress.documents(split), kind, ",")
+        lines.append(f"wrote {name}.bin and .idx: {documents}, {count_of(tokens, 'token', ',')}")
         flags.append(shlex.quote(f"--data.{split}={name}"))
     return [*lines, f"train on it with {' '.join(flags)}"]
 
 
-def sample(mark: Mark, prefix: Path, tokenizer: Tokenizer) -> list[str]:
+def sample(progress: Progress, prefix: Path, tokenizer: Tokenizer) -> list[str]:
     """The first conversation or pair, as the trainer will read it."""
     shard = open_shard(Path(f"{prefix}.bin"), None)
     assert shard.index is not None
@@ -99,7 +102,7 @@ def sample(mark: Mark, prefix: Path, tokenizer: Tokenizer) -> list[str]:
     else:
         text = _abridged(marked_text(tokenizer, tokens, counted))
     kind = "pair" if shard.has_pairs else "conversation"
-    share = mark.counts.get("counted in train", 0) / shard.length
+    share = progress.counts.get("counted in train", 0) / shard.length
     return [
         f"the first {kind}; {LEGEND}:\n\n{text}\n",
         f"{share:.1%} of the tokens count; the longest {kind} needs data.seq_len={longest - 1}",

@@ -26,17 +26,9 @@ def encode_in_order(chunks: Iterator[Chunk], recipe: Recipe, workers: int) -> Ge
     # Processes, because parsing JSON holds the interpreter's lock. Spawned, because a fork would copy held locks.
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker)
     pending: deque[Future[Encoded]] = deque()
-    unreadable = None
     try:
-        while True:
-            try:
-                chunk = next(chunks, None)
-            except InputError as error:
-                chunk, unreadable = None, error  # what came before it is still good, or has an earlier error
-            if chunk is None:
-                break
-            with _interrupts_deferred():  # a new worker inherits this until it can ignore them
-                pending.append(pool.submit(_encode, recipe, chunk))
+        for future in _submitted(pool, chunks, recipe):
+            pending.append(future)
             if len(pending) >= _AHEAD * workers:
                 yield pending.popleft().result()
         while pending:
@@ -45,8 +37,19 @@ def encode_in_order(chunks: Iterator[Chunk], recipe: Recipe, workers: int) -> Ge
         raise Fault("a worker was killed, most likely for memory; repeat the command with fewer --workers") from None
     finally:
         pool.shutdown(cancel_futures=True)
-    if unreadable:
-        raise unreadable
+
+
+def _submitted(pool: ProcessPoolExecutor, chunks: Iterator[Chunk], recipe: Recipe) -> Iterator[Future[Encoded]]:
+    """A file that cannot be read waits its turn: what came before it is still good, or has an earlier error."""
+    try:
+        for chunk in chunks:
+            with _interrupts_deferred():  # a new worker inherits this until it can ignore them
+                future = pool.submit(_encode, recipe, chunk)
+            yield future
+    except InputError as error:
+        unreadable = Future[Encoded]()
+        unreadable.set_exception(error)
+        yield unreadable
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 import pytest
+import tokenizers
+from tokenizers import processors
 
-from common.data.tokenizer import load_tokenizer
+from common.data.tokenizer import Tokenizer, load_tokenizer
 from common.errors import InputError
 
 TEXT = " naïve\t行 🙂\xad\0\n<|endoftext|> it 's ."
@@ -34,6 +36,14 @@ def test_the_special_tokens_follow_the_tokenizers_own_convention(write_tokenizer
     tokenizer.save(tmp_path / "copy")
     for each in (tokenizer, load_tokenizer(tmp_path / "copy")):
         assert (each.bos_id, each.eod_id) == (bos_id, eod_id)
+
+
+@pytest.mark.parametrize("processor", [processors.BertProcessing, processors.RobertaProcessing])
+def test_the_tokens_around_a_text_are_found_without_a_template(processor):
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE({"x": 0, "[begin]": 1, "[end]": 2}, []))
+    backend.post_processor = processor(("[end]", 2), ("[begin]", 1))
+    tokenizer = Tokenizer(backend, {})
+    assert (tokenizer.bos_id, tokenizer.eod_id) == (1, 2)
 
 
 @pytest.mark.slow

@@ -1,14 +1,16 @@
-from common.data.prepare.draft import Mark
+from common.data.prepare.draft import Progress
 from common.data.prepare.report import ProgressLine, say
 
 
-def mark(bytes_read, documents, tokens):
-    return Mark(bytes_read=bytes_read, sizes=Mark().sizes | {"train.bin": 2 * tokens, "train.lengths": 4 * documents})
+def progress(bytes_read, documents, tokens):
+    return Progress(
+        bytes_read=bytes_read, sizes=Progress().sizes | {"train.bin": 2 * tokens, "train.lengths": 4 * documents}
+    )
 
 
 def test_rate_and_time_left_count_only_the_work_since_the_resume():
-    progress = ProgressLine(1000, start=mark(400, 10, 40_000_000), token_bytes=2)
-    assert progress.line(mark(500, 12, 70_000_000), elapsed_s=20) == (
+    shown = ProgressLine(1000, start=progress(400, 10, 40_000_000), token_bytes=2)
+    assert shown.line(progress(500, 12, 70_000_000), elapsed_s=20) == (
         "50.0%  12 documents  70,000,000 tokens  1.50M/s  0:01:40 left"
     )
 

@@ -12,15 +12,15 @@ _CONTENTS = {"system": "system prompt", "developer": "system prompt", "user": "q
 
 
 def require_whole(trace: Trace, messages: Sequence[Message], tools: Any = None, documents: Any = None) -> None:
-    if (loss := next(_losses(trace, messages, tools, documents), None)) is not None:
-        raise dropped(loss)
+    if (omitted := next(_omissions(trace, messages, tools, documents), None)) is not None:
+        raise dropped(omitted)
 
 
 def dropped(what: str) -> Unrenderable:
     return Unrenderable(f"the chat template drops {what} (prepare's --chat_template takes one that writes it)")
 
 
-def _losses(trace: Trace, messages: Sequence[Message], tools: Any, documents: Any) -> Iterator[str]:
+def _omissions(trace: Trace, messages: Sequence[Message], tools: Any, documents: Any) -> Iterator[str]:
     last_answer = max((turn for turn, message in enumerate(messages) if message["role"] == "assistant"), default=-1)
     written = {piece.turn for piece in trace.found}
     for piece in trace.dropped:
@@ -30,7 +30,7 @@ def _losses(trace: Trace, messages: Sequence[Message], tools: Any, documents: An
     for piece in trace.found:
         if piece.kind == "arguments" and trace.text[piece.start - 1 : piece.start] == '"':
             yield f"the form of the arguments in message {piece.turn + 1}, {piece.text[:40]!r}: it wants a JSON object"
-    yield from _unmarked_losses(trace, messages)
+    yield from _unmarked_omissions(trace, messages)
     if tools or documents:
         edges = [0, *(edge for piece in trace.found for edge in (piece.start, piece.stop)), len(trace.text)]
         rest = "".join(trace.text[start:stop] for start, stop in zip(edges[::2], edges[1::2], strict=True))
@@ -47,7 +47,7 @@ def _described(piece: Piece, messages: Sequence[Message]) -> str:
     return f"the {what} in message {piece.turn + 1}, {piece.text[:40]!r}"
 
 
-def _unmarked_losses(trace: Trace, messages: Sequence[Message]) -> Iterator[str]:
+def _unmarked_omissions(trace: Trace, messages: Sequence[Message]) -> Iterator[str]:
     """Keys and numbers cannot carry marks. They must stand between the texts of the messages on either side."""
     extents: dict[int, Span] = {}
     for turn, run in groupby(trace.found, key=lambda piece: piece.turn):
