@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_impl.attention.blocks import Blocks, Pair
-from jax_impl.attention.kernels.interface import Gradients
+from jax_impl.attention.blocks import Blocks
+from jax_impl.attention.kernels.interface import Gradients, Pair
 from jax_impl.attention.transport import Transport
 from jax_impl.products import widen
 

@@ -5,9 +5,9 @@ of the plan's few different blocks to run. Documents are an array, which the ker
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,33 +15,12 @@ from jax import Array
 
 from common.mesh.layout import Layout
 from common.mesh.ring_plan import PROMPT, REJECTED, Block, own_block_in_parts, source_at, visit_table
-from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, SpreadDocuments
+from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, Pair, SpreadDocuments
 from jax_impl.products import widen
 
 T = TypeVar("T")
-Pair = tuple[Array, Array]
 KeysAndValues = Pair | Array  # or stacked
 Saved = tuple[Array, Array, Array, Array]  # q, out, lse, dout
-
-
-class Square(NamedTuple):
-    """A block of `size` queries and as many keys, unless `key_count` makes it a rectangle."""
-
-    first_query: Array | int
-    first_key: Array | int
-    size: int
-    causal: bool = False
-    key_count: int | None = None
-
-    @classmethod
-    def of(cls, block: Block) -> "Square":
-        return cls(block.queries.start, block.keys.start, len(block.queries), block.causal, len(block.keys))
-
-    def queries(self, x: Array, axis: int = 1) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, self.first_query, self.size, axis)
-
-    def keys(self, x: Array) -> Array:
-        return jax.lax.dynamic_slice_in_dim(x, self.first_key, self.key_count or self.size, 1)
 
 
 @dataclass(frozen=True)
@@ -53,25 +32,23 @@ class Blocks:
     parts: Array | None = None  # as `ring_parts` does, where answers share their prompt
 
     @property
-    def own(self) -> Square:
-        return Square(0, 0, self.layout.ring_length, causal=True)
+    def own(self) -> Block:
+        tokens = range(self.layout.ring_length)
+        return Block(tokens, tokens, causal=True)
 
-    def own_in_parts(self) -> tuple[list[Square], list[Square]]:
-        if self.layout.ring_length % 2:
-            return [self.own], []
-        early, late = own_block_in_parts(self.layout)
-        return [*map(Square.of, early)], [*map(Square.of, late)]
+    def own_in_parts(self) -> tuple[list[Block], list[Block]]:
+        return ([self.own], []) if self.layout.ring_length % 2 else own_block_in_parts(self.layout)
 
     def source(self, hop: Array | int) -> Array:
         return source_at(self.layout, self.rank, hop)
 
-    def visit(self, hop: Array | int, run: Callable[[list[Square]], T], skip: Callable[[], T]) -> T:
+    def visit(self, hop: Array | int, run: Callable[[Block], T], skip: Callable[[], T]) -> T:
         """`run` on the block of this hop's visitor. Keep sums out of it: XLA copies what a branch updates."""
         if self._are_spread:
-            return run([Square(0, 0, self.layout.ring_length)])
+            return run(replace(self.own, causal=False))
 
         def branch(blocks: tuple[Block, ...]) -> Callable[[], T]:
-            return (lambda: run([*map(Square.of, blocks)])) if blocks else skip
+            return (lambda: run(*blocks)) if blocks else skip
 
         choices, chosen = visit_table(self.layout)
         return jax.lax.switch(jnp.asarray(chosen)[self.rank, hop], [*map(branch, choices)])
@@ -87,30 +64,28 @@ class Blocks:
         """`merged` began with the rank's own block, so its log-sum-exp is finite."""
         lse = merged[1]
 
-        def run(squares: list[Square]) -> Pair:
-            (square,) = squares
-            k, v = map(square.keys, visitor)
-            part, part_lse = self._attend(square, hop, square.queries(q), k, v)
-            return placed(part, q, square.first_query), placed(part_lse, lse, square.first_query, 2, -jnp.inf)
+        def run(block: Block) -> Pair:
+            k, v = (_sliced(block.keys, x) for x in visitor)
+            part, part_lse = self._attend(block, hop, _sliced(block.queries, q), k, v)
+            return placed(part, q, block.queries.start), placed(part_lse, lse, block.queries.start, 2, -jnp.inf)
 
         return merge(merged, self.visit(hop, run, lambda: (jnp.zeros_like(q), jnp.full_like(lse, -jnp.inf))))
 
     def backward(
-        self, squares: list[Square], hop: Array | int, dq: Array, saved: Saved, visitor: Pair
+        self, blocks: list[Block], hop: Array | int, dq: Array, saved: Saved, visitor: Pair
     ) -> tuple[Array, Pair]:
-        """Adds to dQ, and returns these squares' dK and dV, in fp32 or wider."""
+        """Adds to dQ, and returns these blocks' dK and dV, in fp32 or wider."""
         dk = dv = widen(jnp.zeros_like(visitor[0]))
-        for square in squares:
-            new_dq, new_dk, new_dv = self._gradients(square, hop, saved, visitor)
+        for block in blocks:
+            new_dq, new_dk, new_dv = self._gradients(block, hop, saved, visitor)
             dq, dk, dv = dq + new_dq, dk + new_dk, dv + new_dv
         return dq, (dk, dv)
 
     def backward_visit(self, hop: Array | int, dq: Array, saved: Saved, visitor: KeysAndValues) -> Pair:
         """Adds to dQ, and returns the visitor's dK over its dV."""
 
-        def run(squares: list[Square]) -> Pair:
-            (square,) = squares
-            new_dq, dk, dv = self._gradients(square, hop, saved, visitor)
+        def run(block: Block) -> Pair:
+            new_dq, dk, dv = self._gradients(block, hop, saved, visitor)
             return new_dq, jnp.stack([dk, dv])
 
         new_dq, parts = self.visit(hop, run, lambda: (jnp.zeros_like(saved[0]), jnp.zeros_like(jnp.stack(visitor))))
@@ -118,42 +93,42 @@ class Blocks:
 
     def backward_own(self, dq: Array, sums: Array, saved: Saved, own: Pair) -> Gradients:
         """Ends a backward pass: adds the rank's own block to what the others gave."""
-        dq, parts = self.backward([self.own], 0, dq, saved, own)
-        dk, dv = add(parts, (sums[0], sums[1]))
+        dq, (dk, dv) = self.backward([self.own], 0, dq, saved, own)
+        dk, dv = map(jnp.add, (dk, dv), (sums[0], sums[1]))
         return dq.astype(saved[0].dtype), dk.astype(own[0].dtype), dv.astype(own[1].dtype)
 
-    def backward_alone(self, saved: Saved, own: Pair) -> tuple[Array, Array, Array]:
+    def backward_alone(self, saved: Saved, own: Pair) -> Gradients:
         """In a ring of one there is nothing to sum."""
         return self._gradients(self.own, 0, saved, own)
 
-    def _attend(self, square: Square, hop: Array | int, q: Array, k: Array, v: Array) -> Pair:
-        out, lse = self.kernel.forward(q, k, v, self._documents(square, hop), causal=square.causal)
+    def _attend(self, block: Block, hop: Array | int, q: Array, k: Array, v: Array) -> Pair:
+        out, lse = self.kernel.forward(q, k, v, self._documents(block, hop), causal=block.causal)
         if self.parts is None:
             return out, lse
         floor = jnp.finfo(lse.dtype).min  # for a query that has no key so far
-        return merge((out, lse.clip(min=floor)), self.kernel.forward(q, k, v, self._prompts(square, hop), causal=False))
+        return merge((out, lse.clip(min=floor)), self.kernel.forward(q, k, v, self._prompts(block, hop), causal=False))
 
-    def _gradients(self, square: Square, hop: Array | int, saved: Saved, visitor: KeysAndValues) -> Gradients:
-        """Of all queries and keys: zero outside the square."""
+    def _gradients(self, block: Block, hop: Array | int, saved: Saved, visitor: KeysAndValues) -> Gradients:
+        """Of all queries and keys: zero outside the block."""
         q, out, lse, dout = saved
-        of_queries = (square.queries(out), square.queries(lse, axis=2), square.queries(dout))
-        k, v = map(square.keys, visitor)
-        backward = partial(self.kernel.backward, square.queries(q), k, v, *of_queries)
-        dq, dk, dv = backward(self._documents(square, hop), causal=square.causal)
+        of_queries = (_sliced(block.queries, out), _sliced(block.queries, lse, axis=2), _sliced(block.queries, dout))
+        k, v = (_sliced(block.keys, x) for x in visitor)
+        backward = partial(self.kernel.backward, (_sliced(block.queries, q), k, v, *of_queries))
+        dq, dk, dv = backward(self._documents(block, hop), causal=block.causal)
         if self.parts is not None:
-            dq, dk, dv = map(jnp.add, (dq, dk, dv), backward(self._prompts(square, hop), causal=False))
-        dk, dv = (placed(part, visitor[0], square.first_key) for part in (dk, dv))
-        return placed(dq, q, square.first_query), dk, dv
+            dq, dk, dv = map(jnp.add, (dq, dk, dv), backward(self._prompts(block, hop), causal=False))
+        dk, dv = (placed(part, visitor[0], block.keys.start) for part in (dk, dv))
+        return placed(dq, q, block.queries.start), dk, dv
 
     @property
     def _are_spread(self) -> bool:
         return self.layout.moves_with_documents and self.documents is not None
 
-    def _documents(self, square: Square, hop: Array | int) -> Documents | None:
+    def _documents(self, block: Block, hop: Array | int) -> Documents | None:
         if self.documents is None:
             return None
-        of_queries = square.queries(self.documents[self.rank])
-        of_keys = square.keys(self.documents[self.source(hop)])
+        of_queries = _sliced(block.queries, self.documents[self.rank])
+        of_keys = _sliced(block.keys, self.documents[self.source(hop)])
         if not self._are_spread:
             return Documents(of_queries, of_keys)
         of_queries, of_keys = of_queries // 2, of_keys // 2  # only windows need the lowest bit
@@ -165,10 +140,11 @@ class Blocks:
             jnp.where(from_earlier, of_queries & ~1, of_queries), jnp.where(from_earlier, of_keys, of_keys | 1)
         )
 
-    def _prompts(self, square: Square, hop: Array | int) -> SpreadDocuments:
+    def _prompts(self, block: Block, hop: Array | int) -> SpreadDocuments:
         """For the plan's blocks `to_prompt`. Only a rejected answer's queries and its prompt's keys share a number."""
         assert self.parts is not None
-        of_queries, of_keys = square.queries(self.parts[self.rank]), square.keys(self.parts[self.source(hop)])
+        of_queries = _sliced(block.queries, self.parts[self.rank])
+        of_keys = _sliced(block.keys, self.parts[self.source(hop)])
         return SpreadDocuments(
             of_queries - of_queries % 3 + (of_queries % 3 == REJECTED),
             of_keys - of_keys % 3 + 1 + (of_keys % 3 != PROMPT),
@@ -188,5 +164,5 @@ def placed(part: Array, whole: Array, first: Array | int, axis: int = 1, elsewhe
     return jax.lax.dynamic_update_slice_in_dim(jnp.full_like(whole, elsewhere, part.dtype), part, first, axis)
 
 
-def add(*pairs: Pair) -> Pair:
-    return jax.tree.map(lambda first, *others: sum(others, first), *pairs)
+def _sliced(tokens: range, x: Array, axis: int = 1) -> Array:
+    return jax.lax.dynamic_slice_in_dim(x, tokens.start, len(tokens), axis)

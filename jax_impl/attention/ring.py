@@ -21,8 +21,8 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jax_impl.attention.blocks import Blocks, Pair
-from jax_impl.attention.kernels.interface import Gradients
+from jax_impl.attention.blocks import Blocks
+from jax_impl.attention.kernels.interface import Gradients, Pair
 from jax_impl.attention.transport import Transport
 from jax_impl.products import widen
 

@@ -26,8 +26,8 @@ from jax import Array
 
 from common.mesh.ring_plan import Block
 from common.mesh.window import Chain
-from jax_impl.attention.blocks import Pair, merge, placed
-from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, MirroredDocuments
+from jax_impl.attention.blocks import merge, placed
+from jax_impl.attention.kernels.interface import Documents, Gradients, Kernel, MirroredDocuments, Pair
 from jax_impl.attention.ring import by_itself
 from jax_impl.attention.transport import Transport
 from jax_impl.products import widen
@@ -279,7 +279,7 @@ class _Call:
         block = self.block
         q, out, lse, dout = (self._given(x, block.queries) for x in by_query)
         inputs = (q, self._given(k, block.keys), self._given(v, block.keys), out, lse.swapaxes(1, 2), dout)
-        dq, dk, dv = self.kernel.backward(*inputs, self._documents(), causal=block.causal)
+        dq, dk, dv = self.kernel.backward(inputs, self._documents(), causal=block.causal)
         return self._taken(dq), self._taken(jnp.concatenate([dk, dv], 2))
 
     @property

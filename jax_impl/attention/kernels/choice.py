@@ -105,7 +105,7 @@ def time_kernel(kernel: Kernel, q: Array, k: Array) -> float:
 
     @jax.jit
     def both_passes(q: Array, k: Array) -> Gradients:
-        return kernel.backward(q, k, k, *kernel.forward(q, k, k, None, causal=True), q, None, causal=True)
+        return kernel.backward((q, k, k, *kernel.forward(q, k, k, None, causal=True), q), None, causal=True)
 
     return min(timeit.repeat(lambda: jax.block_until_ready(both_passes(q, k)), number=1, repeat=3))
 

@@ -13,7 +13,15 @@ from jax._src.cudnn import fused_attention_stablehlo as fused
 
 from common.kernels.limits import CUDNN, Limits
 from common.kernels.workspace import MOST_DOCUMENTS, documents_per_backward_call
-from jax_impl.attention.kernels.interface import Documents, Gradients, MirroredDocuments, SpreadDocuments, by_rows
+from jax_impl.attention.kernels.interface import (
+    Documents,
+    Gradients,
+    MirroredDocuments,
+    Operands,
+    Pair,
+    SpreadDocuments,
+    by_rows,
+)
 from jax_impl.attention.kernels.tiled import Tiled
 
 PACKS_FROM = (9, 0)  # the compute capability that cuDNN's packed form needs
@@ -37,9 +45,7 @@ class Cudnn:
     packs: bool = True  # False: each document is rolled to the front of its row, and the rest counts as padding
     limits: Limits = CUDNN
 
-    def forward(
-        self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
-    ) -> tuple[Array, Array]:
+    def forward(self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool) -> Pair:
         if self.limits.too_thin(q.shape[1], k.shape[1]):
             return _one_tile(q, k).forward(q, k, v, documents, causal=causal)
         if len(q) > self.limits.most_sequences:
@@ -51,30 +57,19 @@ class Cudnn:
             out, lse = _forward(q, k, v, True, extent)
             return _only(queries, out), jnp.where(queries[:, None], lse, -jnp.inf)
         if causal or isinstance(documents, SpreadDocuments):
-            return by_rows(1, partial(self._for_row_of(q)._forward_packed, causal), q, k, v, *documents)
+            return by_rows(1, partial(self._for_row_of(q)._forward_packed, causal), q, k, v, documents)
         shared = _SharedDocument(documents)
         out, lse = _forward(q, shared.to_front(k), shared.to_front(v), False, shared.extent)
         return _only(shared.queries, out), jnp.where(shared.queries[:, None], lse, -jnp.inf)
 
-    def backward(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        out: Array,
-        lse: Array,
-        dout: Array,
-        documents: Documents | None,
-        *,
-        causal: bool,
-    ) -> Gradients:
-        tensors = (q, k, v, out, lse, dout)
+    def backward(self, operands: Operands, documents: Documents | None, *, causal: bool) -> Gradients:
+        q, k, v, out, lse, dout = operands
         if self.limits.too_thin(q.shape[1], k.shape[1]):
-            return _one_tile(q, k).backward(*tensors, documents, causal=causal)
+            return _one_tile(q, k).backward(operands, documents, causal=causal)
         if len(q) > self.limits.most_sequences:
-            return by_rows(self.limits.most_sequences, partial(self.backward, causal=causal), *tensors, documents)
+            return by_rows(self.limits.most_sequences, partial(self.backward, causal=causal), operands, documents)
         if documents is None:
-            return _backward(q, k, v, out, lse, dout, causal)
+            return _backward(*operands, causal)
         if isinstance(documents, MirroredDocuments):
             queries, keys, extent = _meeting_in_mirror(documents)
             # cuDNN cannot skip the first queries. As zeros, they give finite weights and add nothing to dK or dV.
@@ -82,7 +77,7 @@ class Cudnn:
             dq, dk, dv = _backward(q, k, v, out, jnp.where(queries[:, None], lse, 0), dout, True, extent)
             return _only(queries, dq), _only(keys, dk), _only(keys, dv)
         if causal or isinstance(documents, SpreadDocuments):
-            return by_rows(1, partial(self._for_row_of(q)._backward_packed, causal), *tensors, *documents)
+            return by_rows(1, partial(self._for_row_of(q)._backward_packed, causal), operands, documents)
         shared = _SharedDocument(documents)
         dq, dk, dv = _backward(q, shared.to_front(k), shared.to_front(v), out, lse, dout, False, shared.extent)
         return _only(shared.queries, dq), _only(shared.keys, shared.to_back(dk)), _only(shared.keys, shared.to_back(dv))
@@ -90,10 +85,8 @@ class Cudnn:
     def _for_row_of(self, q: Array) -> "Cudnn":
         return self if q.size // len(q) <= _LARGEST_OFFSET else replace(self, packs=False)
 
-    def _forward_packed(
-        self, causal: bool, q: Array, k: Array, v: Array, q_ids: Array, k_ids: Array
-    ) -> tuple[Array, Array]:
-        queries, keys = _Side.both(q_ids[0], k_ids[0], causal)
+    def _forward_packed(self, causal: bool, q: Array, k: Array, v: Array, documents: Documents) -> Pair:
+        queries, keys = _Side.both(documents.of_queries[0], documents.of_keys[0], causal)
 
         def call(queries: _Pack, keys: _Pack) -> tuple[Array, ...]:
             if self.packs:
@@ -107,19 +100,9 @@ class Cudnn:
         out, lse = _each_pack(queries, keys, self.documents_per_call if self.packs else 1, call, (0, 0))
         return queries.only(out), queries.only(lse, -jnp.inf)[..., 0].swapaxes(1, 2)
 
-    def _backward_packed(
-        self,
-        causal: bool,
-        q: Array,
-        k: Array,
-        v: Array,
-        out: Array,
-        lse: Array,
-        dout: Array,
-        q_ids: Array,
-        k_ids: Array,
-    ) -> Gradients:
-        queries, keys = _Side.both(q_ids[0], k_ids[0], causal)
+    def _backward_packed(self, causal: bool, operands: Operands, documents: Documents) -> Gradients:
+        q, k, v, out, lse, dout = operands
+        queries, keys = _Side.both(documents.of_queries[0], documents.of_keys[0], causal)
 
         def call(queries: _Pack, keys: _Pack) -> Gradients:
             statistics = lse[0][:, (queries.starts[:, None] + jnp.arange(q.shape[1])).clip(max=q.shape[1] - 1)]
@@ -238,7 +221,7 @@ def _one_tile(q: Array, k: Array) -> Tiled:
     return Tiled(max(q.shape[1], k.shape[1]))
 
 
-def _forward(q: Array, k: Array, v: Array, causal: bool, extent: Extent | None = None) -> tuple[Array, Array]:
+def _forward(q: Array, k: Array, v: Array, causal: bool, extent: Extent | None = None) -> Pair:
     out, lse = fused._dot_product_attention_fwd_p.bind(
         q, k, v, *_optional_inputs(q, k, extent), is_training=True, **_settings(q, causal, extent)
     )

@@ -15,7 +15,7 @@ from jax import Array, ShapeDtypeStruct
 
 from common.kernels.choice import Unavailable
 from common.kernels.limits import FLASH
-from jax_impl.attention.kernels.interface import Documents, Gradients, by_rows
+from jax_impl.attention.kernels.interface import Documents, Gradients, Operands, Pair, by_rows
 
 _CAPABILITY = (9, 0)  # the wheel holds code for no other card, and ends the process on one
 _HEAD_DIM = 128  # nor for other heads
@@ -28,26 +28,13 @@ class Flash3:
             raise Unavailable("needs a Hopper card in JAX")
         _register()
 
-    def forward(
-        self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
-    ) -> tuple[Array, Array]:
+    def forward(self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool) -> Pair:
         _require_served(q, documents)
         return _within_the_grid(partial(_forward, causal), q, k, v)
 
-    def backward(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        out: Array,
-        lse: Array,
-        dout: Array,
-        documents: Documents | None,
-        *,
-        causal: bool,
-    ) -> Gradients:
-        _require_served(q, documents)
-        return _within_the_grid(partial(_backward, causal), q, k, v, out, lse, dout)
+    def backward(self, operands: Operands, documents: Documents | None, *, causal: bool) -> Gradients:
+        _require_served(operands[0], documents)
+        return _within_the_grid(partial(_backward, causal), *operands)
 
 
 def is_installed() -> bool:

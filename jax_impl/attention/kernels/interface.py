@@ -14,6 +14,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+Pair = tuple[Array, Array]
+Operands = tuple[Array, Array, Array, Array, Array, Array]  # of a backward pass: q, k, v, out, lse and dout
 Gradients = tuple[Array, Array, Array]
 
 
@@ -39,22 +41,9 @@ class MirroredDocuments(Documents):
 
 
 class Kernel(Protocol):
-    def forward(
-        self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
-    ) -> tuple[Array, Array]: ...
+    def forward(self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool) -> Pair: ...
 
-    def backward(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        out: Array,
-        lse: Array,
-        dout: Array,
-        documents: Documents | None,
-        *,
-        causal: bool,
-    ) -> Gradients: ...
+    def backward(self, operands: Operands, documents: Documents | None, *, causal: bool) -> Gradients: ...
 
 
 def by_rows(count: int, function: Callable[..., tuple[Array, ...]], *inputs: Any) -> Any:
@@ -63,5 +52,6 @@ def by_rows(count: int, function: Callable[..., tuple[Array, ...]], *inputs: Any
     def rows_from(first: int) -> Any:
         return jax.tree.map(lambda x: x[first : first + count], inputs)
 
-    results = [function(*rows_from(first)) for first in range(0, len(inputs[0]), count)]
+    rows = len(jax.tree.leaves(inputs)[0])
+    results = [function(*rows_from(first)) for first in range(0, rows, count)]
     return tuple(jnp.concatenate(parts) for parts in zip(*results, strict=True))

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jax_impl.attention.kernels.interface import Documents, Gradients
+from jax_impl.attention.kernels.interface import Documents, Gradients, Operands, Pair
 
 GPU_TILE = 1024
 
@@ -22,13 +22,11 @@ class Tiled:
     tile: int | None = None  # by default, what suits a CPU
 
     @partial(jax.jit, static_argnames=("self", "causal"))
-    def forward(
-        self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool
-    ) -> tuple[Array, Array]:
+    def forward(self, q: Array, k: Array, v: Array, documents: Documents | None, *, causal: bool) -> Pair:
         grid = _Grid(q, k, self.tile, documents, causal)
         q_tiles, k_tiles, v_tiles = grid.queries.split(q), grid.keys.split(k), grid.keys.split(v)
 
-        def strip(i: Array) -> tuple[Array, Array]:
+        def strip(i: Array) -> Pair:
             queries = q_tiles[i]
 
             def visit(j: Array, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
@@ -49,25 +47,15 @@ class Tiled:
         return grid.queries.join(out), grid.queries.join(lse)[..., 0].swapaxes(1, 2)
 
     @partial(jax.jit, static_argnames=("self", "causal"))
-    def backward(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        out: Array,
-        lse: Array,
-        dout: Array,
-        documents: Documents | None,
-        *,
-        causal: bool,
-    ) -> Gradients:
+    def backward(self, operands: Operands, documents: Documents | None, *, causal: bool) -> Gradients:
+        q, k, v, out, lse, dout = operands
         grid = _Grid(q, k, self.tile, documents, causal)
         expected = (out.astype(grid.wide) * dout.astype(grid.wide)).sum(axis=-1, keepdims=True)
         strips = [grid.queries.split(x) for x in (q, dout, lse.swapaxes(1, 2)[..., None], expected)]
         strips += [x.swapaxes(-1, -2) for x in strips[:2]]  # XLA's fast CPU product takes no transposed left side
         k_tiles, v_tiles = grid.keys.split(k), grid.keys.split(v)
 
-        def strip(sums: tuple[Array, Array], inputs: tuple[Array, list[Array]]) -> tuple[tuple[Array, Array], Array]:
+        def strip(sums: Pair, inputs: tuple[Array, list[Array]]) -> tuple[Pair, Array]:
             i, (queries, dout, lse, expected, queries_t, dout_t) = inputs
 
             def visit(j: Array, state: tuple[Array, ...], masked: bool) -> tuple[Array, ...]:
