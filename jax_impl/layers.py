@@ -152,10 +152,6 @@ class Layers:
         buffers, dx, late = self._loop.run(pattern[::-1], run, (buffers, dx, late))
         return buffers._replace(gradients=_add(buffers.gradients, Layer(0, 0), late)), dx
 
-    def finish(self, buffers: Buffers) -> Arrays:
-        """The step's gradients."""
-        return {f"layers.{slot}": by_layer.stacked() for slot, by_layer in self.settled(buffers).items()}
-
     def settled(self, buffers: Buffers) -> dict[str, ByLayer]:
         """The gradients so far, with none on its way."""
         return _add(buffers.gradients, Layer(0, 0), self._fsdp[0].gradients.reduce(buffers.unreduced))
@@ -204,6 +200,11 @@ class Layers:
 
     def _message_of(self, layer: int) -> tuple[str, ...]:
         return tuple(self._fsdp[layer].weights.leaves)
+
+
+def stacked(sums: dict[str, ByLayer]) -> Arrays:
+    """Under their stored names."""
+    return {f"layers.{slot}": by_layer.stacked() for slot, by_layer in sums.items()}
 
 
 def _add(sums: dict[str, ByLayer], layer: Layer, parts: Arrays) -> dict[str, ByLayer]:

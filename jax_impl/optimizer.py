@@ -1,7 +1,8 @@
-"""The update, on whatever this rank owns under any sharding. torch_impl/optimizer.py matches it."""
+"""Clipping and the update, on whatever this rank owns under any sharding. torch_impl/optimizer.py matches it."""
 
 from functools import partial
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +13,8 @@ from common.config.checks import divisors
 from common.config.schema import OptimConfig
 from common.model.muon import MOMENTUM
 from common.model.parameters import rule_for
+from common.step.backend import CLIP_EPSILON
+from common.step.objective import Terms
 from jax_impl.host import update_rows
 from jax_impl.linear import Arrays
 from jax_impl.parallel.muon import muon_steps
@@ -31,6 +34,13 @@ class Orders(NamedTuple):
     lr: Array
     clip: Array | float  # the gradients' factor
     finite: Array  # nothing changes unless it is true
+
+
+def clip_factor(config: OptimConfig, losses: Terms, squares: Any, xp: ModuleType) -> tuple[Any, Any]:
+    """From the whole step's sums; and whether those are finite. `xp` is NumPy where the host adds up the stages'."""
+    norm = xp.sqrt(squares.sum())
+    finite = xp.isfinite(xp.stack([*losses.values(), norm])).all()
+    return xp.minimum(1, config.grad_clip / (norm + CLIP_EPSILON)) if config.grad_clip else 1, finite
 
 
 def update(

@@ -8,7 +8,6 @@ block its device anyway. So the watchdog can tell a stage that is stuck from tho
 from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -28,16 +27,16 @@ from common.model.parameters import Kind, Parameter, StateReader
 from common.model.precision import Precision
 from common.model.table import trained
 from common.profiling.summary import Span
-from common.step.backend import CLIP_EPSILON, Feed, Memory, Outcome, Scores, Setup, StepResult
+from common.step.backend import Feed, Memory, Outcome, Scores, Setup, StepResult
 from common.step.batch import Batch
 from common.step.inputs import Inputs
 from jax_impl import fp8
 from jax_impl.backend import JaxBackend
 from jax_impl.linear import Arrays
-from jax_impl.optimizer import Orders, State
+from jax_impl.optimizer import Orders, State, clip_factor
 from jax_impl.parallel.relay import moved, swapped
+from jax_impl.passes import Streams
 from jax_impl.stage_step import Given, StagePrograms
-from jax_impl.step import Streams
 from jax_impl.tracing import start_trace
 
 
@@ -96,7 +95,8 @@ class Pipeline:
         self._trained = trained(setup.config.model)
         self._programs = {index: StagePrograms(backend.programs) for index, backend in backends.items()}
         self._any = next(iter(backends.values()))
-        self._is_alone = setup.peers.world == 1
+        self._has_all_stages = setup.peers.world == 1
+        self._micro_batch = setup.config.train.micro_batch_size, setup.layout.local_length  # a rank's rows and tokens
         self._wide = np.dtype(Precision.of(setup.config.precision, self._any.platform.device).wide)
         self._fp8_unchecked = bool(setup.config.precision.fp8_layers)
         self.platform = self._any.platform
@@ -104,7 +104,7 @@ class Pipeline:
         if of_teacher := setup.of_teacher():
             teachers = {index: backend.teacher for index, backend in backends.items() if backend.teacher}
             self.teacher = Pipeline(of_teacher, meshes, teachers)
-        elif not self._is_alone:
+        elif not self._has_all_stages:
             self._connect()
 
     def load(self, read: StateReader, adam_steps: int) -> None:
@@ -130,19 +130,16 @@ class Pipeline:
         counts = [row for _, of_stage in terms for row in of_stage or ()]
         all_squares = self._by_parameter([[row] for row in squares])
 
-        norm, most = np.sqrt(all_squares.sum()), self._setup.config.optim.grad_clip
-        finite = np.isfinite([*losses.values(), norm]).all()
-        clip = min(1, most / (norm + CLIP_EPSILON)) if most else 1
+        clip, finite = clip_factor(self._setup.config.optim, losses, all_squares, np)
         orders = Orders(self._wide.type(lr), self._wide.type(clip), finite)  # type: ignore[arg-type]
         with self._watched("the update"):
-            changes = {
-                i: one.update(self._programs[i].update, gradients.pop(i), orders) for i, one in self._backends.items()
-            }
+            changes = {}
+            for index, backend in self._backends.items():
+                changes[index] = backend.update(self._programs[index].update, gradients.pop(index), orders)
             changes = jax.device_get(changes)
         if measured:
-            all_squares = np.concatenate(
-                [all_squares, self._by_parameter(self._of_all_stages("the layers' norms", changes))]
-            )
+            more = self._by_parameter(self._of_all_stages("the layers' norms", changes))
+            all_squares = np.concatenate([all_squares, more])
         outcome = Outcome(losses, finite, all_squares, np.array(counts) if counts else None)
         return self._any.splitter.result(batch, outcome.result(self._trained, {}))
 
@@ -154,7 +151,7 @@ class Pipeline:
         for index, op in self._order(next(iter(passes.values())).count):
             if not isinstance(op, Trade):
                 self._run(f"the {type(op).__name__.lower()} pass", passes[index].run, op)
-            elif self._is_alone:
+            elif self._has_all_stages:
                 passes[op.peer].inbox[index].append(moved(passes[index].outbox.pop(op.peer), self._meshes[op.peer]))
             else:
                 self._trade(passes[index], index, op)
@@ -165,20 +162,19 @@ class Pipeline:
             return gradients, jax.device_get(sums)
 
     def _order(self, micro_batches: int) -> list[tuple[int, Op]]:
-        if self._is_alone:
+        if self._has_all_stages:
             return list(in_one_order(len(self._stages), micro_batches))
         (index,) = self._backends
         return [(index, op) for op in schedule(len(self._stages), micro_batches, ahead=False)[index]]
 
     def _trade(self, passes: _Passes, index: int, trade: Trade) -> None:
         """Both ways have one shape, so zeros stand in for what either side lacks."""
-        backend, layout = self._backends[index], self._setup.layout
+        backend = self._backends[index]
         own, taught = (None, None) if trade.sends is None else passes.outbox.pop(trade.peer)
-        zeros = partial(
-            JaxBackend.zero_stream, rows=self._setup.config.train.micro_batch_size, tokens=layout.local_length
-        )
-        own = zeros(backend) if own is None else own
-        taught = zeros(backend.teacher) if taught is None and backend.teacher else taught
+        if own is None:
+            own = backend.zero_stream(*self._micro_batch)
+        if taught is None and backend.teacher:
+            taught = backend.teacher.zero_stream(*self._micro_batch)
         arrived = self._swapped(Streams(own, taught), index, trade.peer)
         if trade.receives is not None:
             passes.inbox[trade.peer].append(arrived)
@@ -189,7 +185,9 @@ class Pipeline:
         ends = {index: {name: gradients[index][name] for name in names} for index in (0, last) if index in gradients}
         for index, mine in ends.items() if names else ():
             other = last - index
-            theirs = moved(ends[other], self._meshes[index]) if self._is_alone else self._swapped(mine, index, other)
+            theirs = (
+                moved(ends[other], self._meshes[index]) if self._has_all_stages else self._swapped(mine, index, other)
+            )
             gradients[index] |= jax.tree.map(jnp.add, mine, theirs)
         return gradients
 
@@ -237,21 +235,17 @@ class Pipeline:
         self._through("the pass over the prompts", read_prompts, rows, decoding.layout.local_length)
         return feed
 
-    @property
-    def _micro_batch(self) -> tuple[int, int]:
-        return self._setup.config.train.micro_batch_size, self._setup.layout.local_length
-
     def _through(self, name: str, run: Callable[[int, Any], Any], rows: int, tokens: int) -> Any:
         """One pass forward. Returns what `run` gives on the last stage, or None if another process has that."""
         last, x = len(self._stages) - 1, None
         for index, backend in self._backends.items():
-            if index and self._is_alone:
+            if index and self._has_all_stages:
                 x = moved(x, self._meshes[index])
             elif index:
                 x = self._swapped(backend.zero_stream(rows, tokens), index, index - 1)
             with self._watched(name):
                 x = jax.block_until_ready(run(index, x))
-            if index < last and not self._is_alone:
+            if index < last and not self._has_all_stages:
                 self._swapped(x, index, index + 1)
         return x if last in self._backends else None
 
@@ -272,7 +266,7 @@ class Pipeline:
 
     def _from_stage(self, index: int, values: Any) -> Any:
         """On every process. Those of the other stages give zeros of the same shapes."""
-        if self._is_alone:
+        if self._has_all_stages:
             return values
         is_source = self._meshes[index].devices.flat[0] in jax.local_devices()
         with self._setup.progress.exchange("the broadcast of a stage's results", range(self._setup.peers.world), "all"):
@@ -288,19 +282,18 @@ class Pipeline:
         """One process for all stages must not wait, or they would not run side by side."""
         with self._watched(name):
             results = program(*arguments)
-            return results if self._is_alone else jax.block_until_ready(results)
+            return results if self._has_all_stages else jax.block_until_ready(results)
 
     def _watched(self, name: str) -> AbstractContextManager[Any]:
         """For programs within this process's stage."""
-        of_stage = [0] if self._is_alone else self._setup.layout.stage_groups()[min(self._backends)]
+        of_stage = [0] if self._has_all_stages else self._setup.layout.stage_groups()[min(self._backends)]
         return self._setup.progress.exchange(name, of_stage, "device")
 
     def read(self, kind: Kind, parameter: Parameter) -> np.ndarray:
         index = next(stage.index for stage in self._stages if stage.holds(parameter))
         backend = self._backends.get(index)
-        return self._from_stage(
-            index, backend.read(kind, parameter) if backend else np.zeros(parameter.shape, self._wide)
-        )
+        values = backend.read(kind, parameter) if backend else np.zeros(parameter.shape, self._wide)
+        return self._from_stage(index, values)
 
     def start_save(self, folder: Path, kinds: Sequence[Kind]) -> Callable[[], None]:
         learning = [index for index, backend in self._backends.items() if backend.programs.trained]

@@ -12,11 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from common.step.inputs import Inputs
-from jax_impl.layers import Buffers
+from jax_impl.layers import Buffers, stacked
 from jax_impl.linear import Arrays
 from jax_impl.optimizer import Orders, State
 from jax_impl.parallel.mesh import AXES
-from jax_impl.step import BY_RANK, SAME, Programs, Streams, first_of
+from jax_impl.passes import Passes, Streams
+from jax_impl.step import BY_RANK, SAME, Programs, first_of
 
 
 class Given(NamedTuple):
@@ -82,7 +83,7 @@ class StagePrograms:
     def _forward(self, given: Given, number: Array, arrived: Streams | None) -> tuple[Streams | None, Any]:
         """What goes to the next stage, and what the backward pass needs."""
         passes, buffers, inputs = self._passes(given, number)
-        buffers, streams, routing = passes.forward(buffers, inputs, arrived)
+        buffers, streams, routing = passes.forward(buffers, inputs, arrived or Streams())
         leaving, staying = (None, streams) if self._programs.stage.is_last else (streams, None)
         return leaving, _by_rank((buffers.activations, staying, routing))
 
@@ -96,8 +97,7 @@ class StagePrograms:
 
     def _reduce(self, sums: Any) -> Arrays:
         of_blocks, of_ends = first_of(sums)
-        stacked = {f"layers.{slot}": by_layer.stacked() for slot, by_layer in of_blocks.items()}
-        return self._programs.sharding.reduce(of_ends | stacked)
+        return self._programs.sharding.reduce(of_ends | stacked(of_blocks))
 
     def _measure(self, gradients: Arrays, terms: list[Any]) -> tuple[Any, Array]:
         """The stage's loss terms and counts, and the squared norm of each parameter's gradient."""
@@ -109,7 +109,7 @@ class StagePrograms:
             state, changes = self._programs.update(state, gradients, orders)
         return state, self._programs.norms_of(changes)
 
-    def _passes(self, given: Given, number: Array | int) -> tuple[Any, Buffers, Inputs]:
+    def _passes(self, given: Given, number: Array | int) -> tuple[Passes, Buffers, Inputs]:
         programs = self._programs
         inputs = jax.tree.map(lambda x: x[0, number], given.micro_batches)
         arrays = first_of(given.gathered) | programs.sharding.gather(given.masters)

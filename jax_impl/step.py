@@ -1,19 +1,17 @@
 """One training step, and the scores of a micro-batch, for a single rank. torch_impl/step.py matches it.
 
-Each is one jitted program; stage_step.py cuts the step into several for a pipeline.
-A step has four parts:
+Each is one jitted program; stage_step.py cuts the step into several for a pipeline. A step has four parts:
 
-    accumulate   forward, loss and backward for each micro-batch; the gradients add up in fp32
+    accumulate   forward, loss and backward for each micro-batch, in passes.py; the gradients add up in fp32
     reduce       the ranks sum their gradients, and each keeps the part that it updates
     clip         one all-reduce gives every rank the loss and the gradients' norm
     update       the optimizer changes this rank's part, unless something was not finite
 """
 
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import accumulate
-from operator import add
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -23,34 +21,27 @@ from jax.sharding import Mesh, PartitionSpec
 
 from common.config.schema import Config
 from common.mesh.pipeline import stages_of
-from common.model.parameters import FROZEN, stack_name
+from common.model.parameters import stack_name
 from common.model.table import parameters
-from common.step.backend import CLIP_EPSILON, Outcome
+from common.step.backend import Outcome
 from common.step.choices import loss_chunk_tokens
 from common.step.inputs import Inputs
 from common.step.objective import LookAhead, Objective, Terms, Tokens
 from jax_impl.attention.op import Attention
 from jax_impl.delta_rule import delta_rule
 from jax_impl.host import map_rows
-from jax_impl.layers import Buffers, Layers
+from jax_impl.layers import Buffers, Layers, stacked
 from jax_impl.linear import Arrays, Runtime, Weights
-from jax_impl.loops import Layer, Stack
+from jax_impl.loops import Layer
 from jax_impl.loss import Head, Loss
 from jax_impl.model import Context, Transformer
-from jax_impl.optimizer import Orders, State, update
+from jax_impl.optimizer import Orders, State, clip_factor, update
 from jax_impl.parallel.mesh import AXES
 from jax_impl.parallel.sharding import Sharding
-from jax_impl.products import widen
+from jax_impl.passes import Passes, Streams, Teacher
 
 T = TypeVar("T")
 BY_RANK, SAME = PartitionSpec(AXES), PartitionSpec()
-
-
-class Streams(NamedTuple):
-    """The residual stream between two pipeline stages, and any teacher's."""
-
-    own: Any
-    taught: Any = None
 
 
 class Programs:
@@ -84,8 +75,8 @@ class Programs:
         self.on_mesh = partial(jax.shard_map, mesh=mesh, check_vma=False)
         specs, frozen = self.sharding.specs, self.sharding.frozen_specs
         self.weight_specs = specs | frozen
-        state = State(specs, optax.ScaleByAdamState(SAME, specs, specs), frozen, self.sharding.sum_specs)  # type: ignore[arg-type]
-        self.state_specs = state
+        adam = optax.ScaleByAdamState(SAME, specs, specs)  # type: ignore[arg-type]
+        self.state_specs = state = State(specs, adam, frozen, self.sharding.sum_specs)  # type: ignore[arg-type]
         self.teacher_specs = of_teacher = (teacher.weight_specs, BY_RANK) if teacher else ()
         step = self.on_mesh(self._step, in_specs=(state, BY_RANK, BY_RANK, SAME, *of_teacher), out_specs=(state, SAME))
         self.step = jax.jit(step, donate_argnums=0)
@@ -98,16 +89,13 @@ class Programs:
     def _step(
         self, state: State, micro_batches: Inputs, rope: Array, lr: Array, *of_teacher: Any
     ) -> tuple[State, Outcome]:
-        optim = self.config.optim
         arrays = self.sharding.gather(self.sharding.fetch(state.weights) | state.frozen)
         (losses, counts), gradients = self._accumulate(arrays, state.sums, first_of(micro_batches), rope[0], of_teacher)
         with jax.named_scope("reduce"):
             gradients = self.sharding.reduce(gradients)
         with jax.named_scope("clip"):
             losses, counts, squares = jax.lax.psum((losses, counts, self.squares(gradients)), AXES)
-            norm = jnp.sqrt(squares.sum())
-            finite = jnp.isfinite(jnp.stack([*losses.values(), norm])).all()
-            clip = jnp.minimum(1, optim.grad_clip / (norm + CLIP_EPSILON)) if optim.grad_clip else 1
+            clip, finite = clip_factor(self.config.optim, losses, squares, jnp)
         with jax.named_scope("optimizer"):
             state = state._replace(sums={name: gradients[name] for name in state.sums})
             if self.sharding.offloads:  # or XLA would keep the masters that it fetched at the start
@@ -125,16 +113,19 @@ class Programs:
         passes = self.passes(arrays, rope, of_teacher)
 
         def micro_batch(state: tuple[Buffers, Arrays], inputs: Inputs) -> tuple[Any, Any]:
-            buffers, streams, routing = passes.forward(state[0], inputs, None)
+            buffers, streams, routing = passes.forward(state[0], inputs, Streams())
             buffers, total, _, terms = passes.backward(buffers, state[1], inputs, streams, routing, None)
             return (buffers, total), terms
 
         nothing = passes.start(first_of(micro_batches), on_host), passes.zeros()
         (buffers, total), terms = jax.lax.scan(micro_batch, nothing, micro_batches)
-        return jax.tree.map(partial(jnp.sum, axis=0), terms), total | passes.layers.finish(buffers)
+        return jax.tree.map(partial(jnp.sum, axis=0), terms), total | stacked(passes.layers.settled(buffers))
 
-    def passes(self, arrays: Arrays, rope: Array, of_teacher: Sequence[Any]) -> "Passes":
-        return Passes(self, arrays, rope, of_teacher)
+    def passes(self, arrays: Arrays, rope: Array, of_teacher: Sequence[Any]) -> Passes:
+        layers = Layers(self.config, self.device, self.model, arrays, self.sharding.by_block)
+        ends = {name: x for name, x in arrays.items() if "." not in name}
+        teacher = self.teacher.as_teacher(*of_teacher) if self.teacher else None
+        return Passes(self.model, layers, ends, teacher, partial(self.context, rope=rope), self.loss, self.balance)
 
     def update(self, state: State, gradients: Arrays, orders: Orders) -> tuple[State, Arrays]:
         return update(self.config.optim, self.sharding.stacks, state, gradients, orders)
@@ -156,14 +147,14 @@ class Programs:
     def _head_gradients(
         self, hidden: Array, head: Head, inputs: Inputs, taught: tuple[Array, Head] | None
     ) -> tuple[Terms, Array, Array | None]:
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
+        tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights)
 
         def losses() -> Array:
             return self._loss.scores(tokens, head, inputs.counted)[0].reshape(inputs.weights.shape)
 
         shares, by_token = self._objective.shares(inputs.extras, LookAhead(jnp, losses, self._group_sums))
         teacher_hidden, teacher_head = taught or (None, None)
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights, shares, teacher_hidden))
+        tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights, shares, teacher_hidden)
         sums, dhidden, dhead = self._loss.gradients(tokens, head, inputs.counted, teacher_head)
         is_first = self.model.runtime.tp.index == 0  # tp's ranks all have the same
         return sums | {name: values.sum() * is_first for name, values in by_token.items()}, dhidden, dhead
@@ -187,6 +178,12 @@ class Programs:
         recur = jax.tree_util.Partial(self.delta_rule, spans=inputs.spans)
         return Context(cos, sin, attend, inputs.dropout_keys, inputs.is_real, recur)
 
+    def as_teacher(self, masters: Arrays, rope: Array) -> Teacher:
+        return Teacher(
+            lambda inputs, arrived: self.teach(inputs, arrived, masters, rope),
+            lambda: self.model.output_head(self.sharding.gather(masters)),
+        )
+
     def teach(self, inputs: Inputs, arrived: Array | None, masters: Arrays, rope: Array) -> Array:
         """As the teacher of another model, within the step of that one, which has these inputs."""
         with jax.named_scope("teacher"):
@@ -200,7 +197,7 @@ class Programs:
         hidden, _ = self.model(arrays, inputs.tokens, self.context(inputs, rope[0]), arrived)
         if not self.stage.is_last:
             return hidden
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
+        tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights)
         mine = self._loss.scores(tokens, self.model.output_head(arrays), inputs.counted)
         return [jax.lax.all_gather(values.reshape(inputs.targets.shape), AXES) for values in mine]
 
@@ -239,79 +236,6 @@ class Programs:
         return jnp.concatenate(list(by_name.values()))[jnp.array(places)]
 
 
-class Passes:
-    """A micro-batch's two passes through one stage, within a program that has these `arrays`."""
-
-    def __init__(self, programs: Programs, arrays: Arrays, rope: Array, of_teacher: Sequence[Any]) -> None:
-        self._programs, self._model = programs, programs.model
-        self._rope, self._of_teacher = rope, of_teacher
-        self._ends = {name: x for name, x in arrays.items() if "." not in name}  # what lies around the blocks
-        self.layers = Layers(programs.config, programs.device, programs.model, arrays, programs.sharding.by_block)
-
-    def start(self, inputs: Inputs, on_host: Arrays) -> Buffers:
-        """`inputs` only give shapes."""
-        runtime, (rows, tokens) = self._model.runtime, inputs.tokens.shape
-        x = jnp.zeros((rows, tokens // runtime.tp.size, runtime.model.d_model), runtime.precision.wide)
-        return self.layers.start(x, self._programs.context(inputs, self._rope), on_host)
-
-    def zeros(self) -> Arrays:
-        """For the gradients of what lies around the blocks."""
-        return {name: widen(jnp.zeros_like(x)) for name, x in self._ends.items() if not name.endswith(FROZEN)}
-
-    def forward(self, buffers: Buffers, inputs: Inputs, arrived: Streams | None) -> tuple[Buffers, Streams, Stack]:
-        x, taught = arrived or (None, None)
-        if teacher := self._programs.teacher:  # first, while fewer activations are kept
-            taught = teacher.teach(inputs, taught, *self._of_teacher)
-            taught, inputs, x = jax.lax.optimization_barrier((taught, inputs, x))
-        with jax.named_scope("forward"):
-            x = self._model.entering(self._ends, inputs.tokens, x)
-            buffers, x, routing = self.layers.forward(buffers, x, self._programs.context(inputs, self._rope))
-        return buffers, Streams(x, taught), routing
-
-    def backward(
-        self, buffers: Buffers, total: Arrays, inputs: Inputs, streams: Any, routing: Stack, dx: Any
-    ) -> tuple[Buffers, Arrays, Array | None, Any]:
-        """The last stage starts from the `streams`, and any other from `dx`.
-
-        Returns both sums of gradients, the gradient for the stage before, and the loss terms with the experts' counts.
-        """
-        programs, stage, parts = self._programs, self._model.stage, [total]
-        sums: Terms = {}
-        drouting = routing.values
-        with jax.named_scope("loss"):
-            if stage.is_last:
-                sums, after, dx, drouting = self._through_loss(streams, routing.values, inputs)
-                parts.append(after)
-            elif routing.layers:
-                sums["balance_loss"], drouting = programs.balance(routing.values, inputs.balance_factors)
-        with jax.named_scope("backward"):
-            context = programs.context(inputs, self._rope)
-            buffers, dx = self.layers.backward(buffers, dx, Stack(drouting, routing.layers), context)
-            if stage.is_first:
-                parts += jax.vjp(partial(self._model.embed_tokens, tokens_BT=inputs.tokens), self._ends)[1](dx)
-        counts = routing.values[:, 0].sum(axis=1) if routing.layers else None
-        total = {name: reduce(add, (part[name] for part in parts)) for name in total}
-        return buffers, total, None if stage.is_first else dx, (sums, counts)
-
-    def _through_loss(self, streams: Streams, routing: Array, inputs: Inputs) -> tuple[Terms, Arrays, Array, Array]:
-        """The terms, and their gradients for what lies around the blocks, the stream and the routing."""
-        model, taught = self._model, None
-        if teacher := self._programs.teacher:
-            taught = streams.taught, teacher.model.output_head(teacher.sharding.gather(self._of_teacher[0]))
-
-        def into_loss(ends: Arrays, x: Array) -> tuple[Array, Array | None]:
-            return model.last_hidden(ends, x), model.output_head(ends).trained
-
-        (hidden, _), back_from_loss = jax.vjp(into_loss, self._ends, streams.own)
-        sums, (dhidden, dhead, drouting) = self._programs.loss(self._ends, hidden, routing, inputs, taught)
-        dends, dx = back_from_loss((dhidden, dhead))
-        return sums, dends, dx, drouting
-
-
-def _flat(by_row: Tokens) -> Tokens:
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]), by_row)
-
-
-def first_of(stacked: T) -> T:
+def first_of(by_rank: T) -> T:
     """Inside `shard_map`, an array that is stacked by rank has one row, this rank's."""
-    return jax.tree.map(lambda x: x[0], stacked)
+    return jax.tree.map(lambda x: x[0], by_rank)

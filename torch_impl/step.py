@@ -217,14 +217,14 @@ class Programs:
     def _head_gradients(
         self, hidden: Tensor, head: Head, inputs: Inputs, taught: Tensor | None
     ) -> tuple[Terms, Tensor, Tensor | None]:
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
+        tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights)
 
         def losses() -> Tensor:
             return self._loss.scores(tokens, head, inputs.counted, in_step=True)[0].view_as(inputs.weights)
 
         shares, by_token = self._objective.shares(inputs.extras, LookAhead(torch, losses, self._group_sums))
         teacher_head = self._teacher.model.output_head() if self._teacher else None
-        tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights, shares, taught))
+        tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights, shares, taught)
         sums, dhidden, dhead = self._loss.gradients(tokens, head, inputs.counted, teacher_head)
         is_first = self._mesh.tp.index == 0  # tp's ranks all have the same
         return sums | {name: values.sum() * is_first for name, values in by_token.items()}, dhidden, dhead
@@ -280,7 +280,7 @@ class Programs:
         """Each token's loss and likeliest successor, [ranks, rows, tokens]."""
         mine = [rope.new_zeros(inputs.targets.shape), inputs.targets]
         if (hidden := self.last_hidden(inputs.tokens, self.context(inputs, rope))) is not None:
-            tokens = _flat(Tokens(hidden, inputs.targets, inputs.weights))
+            tokens = Tokens.of_rows(hidden, inputs.targets, inputs.weights)
             mine = self._loss.scores(tokens, self.model.output_head(), inputs.counted)
         return [
             self.of_last_stage(x.view_as(inputs.targets).to(like), "scores")
@@ -327,7 +327,3 @@ class Programs:
             return ranks
         both = [rank + end - self._mesh.world.index for end in ends.ranks for rank in ranks.ranks]
         return Group(f"{ranks.name} at both ends", both, both.index(self._mesh.world.index), None, ranks.progress)
-
-
-def _flat(by_row: Tokens) -> Tokens:
-    return Tokens(*(x if x is None else x.flatten(0, 1) for x in by_row))

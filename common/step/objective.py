@@ -46,6 +46,11 @@ class Tokens(NamedTuple):
     shares: Any = None  # None: all are 1
     teacher: Any = None  # its last hidden states; for `Objective.terms`, its logits
 
+    @classmethod
+    def of_rows(cls, *by_row: Any) -> "Tokens":
+        """From the same fields as [rows, tokens, ...]."""
+        return cls(*(x if x is None else x.reshape(-1, *x.shape[2:]) for x in by_row))
+
 
 class LookAhead(NamedTuple):
     """What an objective can ask about a whole micro-batch, before any gradient. Arrays are [rows, tokens]."""

@@ -379,7 +379,7 @@ def gradients_reduced_twice(patch):
 
 @fault("jax", "dp2_clip", "update", lowest="update", tensor="exp_avg of embed")
 def another_clip_epsilon(patch):
-    patch.setattr("jax_impl.step.CLIP_EPSILON", 0.0)
+    patch.setattr("jax_impl.optimizer.CLIP_EPSILON", 0.0)
 
 
 @fault("jax", "dp2_zero_gradients", "update", lowest="gradients", tensor="change of layers.0.attn_norm")
