@@ -1,7 +1,7 @@
 """PyTorch's operations for common/model/delta_rule.py. jax_impl/delta_rule.py matches it."""
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from torch_impl.parallel.mesh import Mesh
 
 def delta_rule(runtime: Runtime, mesh: Mesh) -> DeltaRule:
     heads = DeltaHeads.of(runtime.model, runtime.tp.size)
-    return plain_rule(heads, mesh.device, cache(runtime.compile), partial(_Gathered.apply, mesh.sequence))
+    return plain_rule(heads, mesh.device, runtime.compile, partial(_Gathered.apply, mesh.sequence))
 
 
 def plain_rule(

@@ -10,8 +10,7 @@ Every rank makes every exchange and keeps every weight in the graph, also if no 
 either out would skip a collective, and the others would wait for ever. N is tokens, and M the rows to compute.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -142,18 +141,13 @@ def _own_experts(weights: Weights, rows_MD: Tensor, ends_E: Tensor) -> Tensor:
     # Uncompiled, `clamped` takes seven passes where the others take two. Under two rows would be another program.
     if runtime.model.activation == "clamped" and len(both_MF) > 1:
         torch._dynamo.mark_dynamic(both_MF, 0)
-        activate = _compiled_activation(runtime.compile)
+        activate = runtime.compile(_activate)
     return grouped_linear(weights, activate(both_MF, runtime.model), "experts_down", ends_E)
 
 
 def _activate(both_MF: Tensor, model: ModelConfig) -> Tensor:
     gate_MF, up_MF = both_MF.chunk(2, dim=-1)
     return gated(gate_MF, up_MF, model)
-
-
-@cache
-def _compiled_activation(compile: Callable[[Callable], Callable]) -> Callable:
-    return compile(_activate)
 
 
 def _ends(sorted_experts: Tensor, count: int) -> Tensor:

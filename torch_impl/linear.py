@@ -29,7 +29,7 @@ class Runtime:
     tp: TensorParallel
     ep: Ranks
     mlp_chunk_tokens: int
-    compile: Callable[[Callable], Callable]
+    compile: Callable[[Callable], Callable]  # it remembers each function, so it can be asked at every call
 
     def cast(self, x: Tensor, group: Group | None) -> Tensor:
         return x.to(getattr(torch, self.precision.dtype(group)))

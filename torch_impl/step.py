@@ -8,18 +8,18 @@ A step has four parts. The host only queues them, and waits once, for the result
     update       the optimizer changes this rank's part, unless something was not finite
 """
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from common.mesh.layout import Layout
 from common.mesh.pipeline import Backward, Forward, Trade, schedule, stages_of
 from common.model.layers import layer_kinds
-from common.model.parameters import Parameter, rule_for
+from common.model.parameters import rule_for
 from common.model.precision import Precision
 from common.model.table import parameters
 from common.step.backend import CLIP_EPSILON, Outcome, Setup
@@ -37,7 +37,6 @@ from torch_impl.linear import Runtime
 from torch_impl.loss import Head, Loss, add_terms, with_gradients
 from torch_impl.model import Context, Transformer
 from torch_impl.optimizer import Optimizer
-from torch_impl.parallel.group import Group
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.muon import WholeMatrices
 from torch_impl.parallel.relay import Relay
@@ -80,9 +79,12 @@ class Programs:
         self._terms: list[str] = []
         self._mesh = mesh
         self._grad_clip = config.optim.grad_clip
+        compile = cache(compile)
         tp = TensorParallel.over(mesh.tp, config.parallel.pieces)
         runtime = Runtime(config.model, config.rope, precision, tp, mesh.ep, config.speed.mlp_chunk_tokens, compile)
         self._stage = stage = stages_of(config)[layout.index_along("pp", mesh.world.index)]
+        self._schedule = cache(lambda micro_batches: schedule(stage.count, micro_batches)[stage.index])
+        self._expert_layers = [layer for layer, kind in enumerate(layer_kinds(config.model)) if kind.experts]
         of_all_stages = layout.slices_at(mesh.world.index, parameters(config.model))
         table = [*filter(stage.holds, of_all_stages)]
         self.model = Transformer(runtime, stage, table, block_runs(runtime, config, mesh.device))
@@ -101,7 +103,7 @@ class Programs:
         pieces = self.sharding.pieces
         wide, offloads = getattr(torch, precision.wide), config.speed.offload_optimizer
         self.optimizer = Optimizer(config.optim, pieces, host, wide, offloads, self._for_muon(setup, precision))
-        self.replicas = [self._replicas(piece.parameter, layout) for piece in pieces]
+        self.replicas = [mesh.replicas(layout.holders(one.parameter), stage.shares(one.parameter)) for one in pieces]
         places = {entry.name: place for place, entry in enumerate(self.trained)}
         self._places = torch.tensor([places[piece.parameter.name] for piece in pieces]).long().to(mesh.device)
         self._copies = torch.tensor([replicas.size for replicas in self.replicas], device=mesh.device)
@@ -147,7 +149,7 @@ class Programs:
         relay = self._relay(micro_batches[0].tokens, self._teacher)
         losses: Terms = {}
         counts, pending = [], {}
-        for op in schedule(self._stage.count, len(micro_batches))[self._stage.index]:
+        for op in self._schedule(len(micro_batches)):
             match op:
                 case Trade():
                     relay.trade(op)
@@ -201,11 +203,11 @@ class Programs:
         if not self._terms:
             by_rank = self._peers.gather(LOSS_TERMS, list(losses))
             self._terms = list(dict.fromkeys(name for names in reversed(by_rank) for name in names))
-        model, zero = self.model.runtime.model, torch.zeros((), dtype=torch.float64, device=self._mesh.device)
-        has_experts = [kind.experts for kind in layer_kinds(model)]
-        everyones = zero.new_zeros((sum(has_experts), model.n_experts))
+        zero = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+        everyones = zero.new_zeros((len(self._expert_layers), self.model.runtime.model.n_experts))
         if counts is not None:
-            everyones[sum(has_experts[: self._stage.layers.start]) :][: len(counts)] = counts
+            first = bisect_left(self._expert_layers, self._stage.layers.start)
+            everyones[first : first + len(counts)] = counts
         return {name: losses.get(name, zero) for name in self._terms}, everyones if len(everyones) else None
 
     def _relay(self, tokens_BT: Tensor, teacher: Teacher | None = None) -> Relay:
@@ -319,11 +321,3 @@ class Programs:
         like = torch.empty(0, dtype=getattr(torch, precision.muon), device=self._mesh.device)
         ranks, table = self._mesh.stage, [*filter(self._stage.holds, table)]
         return WholeMatrices(table, [held[rank] for rank in ranks.ranks], ranks, like) if table else None
-
-    def _replicas(self, entry: Parameter, layout: Layout) -> Group:
-        """The ranks that hold the same of it. Only their number, and this one's place among them, matter."""
-        ranks, ends = self._mesh.of(layout.holders(entry)).replica, self._mesh.ends
-        if not self._stage.shares(entry):
-            return ranks
-        both = [rank + end - self._mesh.world.index for end in ends.ranks for rank in ranks.ranks]
-        return Group(f"{ranks.name} at both ends", both, both.index(self._mesh.world.index), None, ranks.progress)

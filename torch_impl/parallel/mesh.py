@@ -45,6 +45,14 @@ class Mesh:
         shard, replica = self.other_holders.get(holders, (self.shard, self.replica))
         return replace(self, shard=shard, replica=replica)
 
+    def replicas(self, holders: Holders, at_both_ends: bool) -> Group:
+        """The ranks that hold the same of a parameter. Only their number, and this one's place among them, matter."""
+        ranks = self.of(holders).replica
+        if not at_both_ends:
+            return ranks
+        both = [rank + end - self.world.index for end in self.ends.ranks for rank in ranks.ranks]
+        return Group(f"{ranks.name} at both ends", both, both.index(self.world.index), None, ranks.progress)
+
 
 def join(setup: Setup) -> Mesh:
     peers = setup.peers
