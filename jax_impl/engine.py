@@ -37,12 +37,8 @@ def _count_gpus() -> int:
     return len(_find_gpus())
 
 
-def _require_packages(setup: Setup) -> None:
-    setup.peers.agree("installed packages", lambda: [require(name, extra="jax") for name in ("jax", "optax")])
-
-
 def _start(setup: Setup) -> Backend:
-    _require_packages(setup)
+    setup.peers.agree("installed packages", lambda: [require(name, extra="jax") for name in ("jax", "optax")])
     from jax_impl.backend import JaxBackend
     from jax_impl.parallel.mesh import join
     from jax_impl.pipeline import start_stages

@@ -35,9 +35,8 @@ def mixture(weights: Weights, x_BTD: Array, is_real_BT: Array | None) -> tuple[A
     """The layer's output, and its `routing` as common/model/experts.py has it."""
     runtime, tp = weights.runtime, weights.tp
     logits_BTE = tp.all_tokens(weights.linear(x_BTD, "router"))
-    choices_NC, shares_NC, routing = route(
-        logits_BTE, runtime.model, is_real_BT, weights.values.get("router_correction")
-    )
+    correction_E = weights.values.get("router_correction")
+    choices_NC, shares_NC, routing = route(logits_BTE, runtime.model, is_real_BT, correction_E)
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
     mix = partial(_Experts(runtime).mix, _Linear.of(weights, "experts_gate_up"), _Linear.of(weights, "experts_down"))
     by_token = (x_BTD.reshape(len(choices_NC), -1), choices_NC, shares_NC)
@@ -47,7 +46,7 @@ def mixture(weights: Weights, x_BTD: Array, is_real_BT: Array | None) -> tuple[A
 
 
 def route(
-    logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None, correction_E: Array | None = None
+    logits_BTE: Array, model: ModelConfig, is_real_BT: Array | None, correction_E: Array | None
 ) -> tuple[Array, Array, Array]:
     """The choices and their shares, [N, C], and the routing."""
     count = model.experts_per_token

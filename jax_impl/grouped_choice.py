@@ -35,9 +35,8 @@ def pick_grouped(setup: Setup, device: str) -> TileByTile:
         problem = "it needs bf16, and widths that are multiples of 16"
     else:
         try:
-            width, hidden = (
-                min(size, 128 + size % 128) for size in _sizes(config)
-            )  # the same blocks as at the real sizes
+            # Small, but with the same blocks as at the real sizes.
+            width, hidden = (min(size, 128 + size % 128) for size in _sizes(config))
             in_fp8 = "mlp" in config.precision.fp8_layers
             check_kernel(kernel, width, 2 * hidden, in_fp8)
             check_kernel(kernel, hidden, width, in_fp8)

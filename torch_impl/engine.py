@@ -24,12 +24,8 @@ def _find_gpus() -> list[Gpu]:
     return [Gpu(*card) for card in json.loads(ask_python(program) or "[]")] if _count_gpus() else []
 
 
-def _require_packages(setup: Setup) -> None:
-    setup.peers.agree("installed packages", lambda: require("torch", extra="torch"))
-
-
 def _start(setup: Setup) -> Backend:
-    _require_packages(setup)
+    setup.peers.agree("installed packages", lambda: require("torch", extra="torch"))
     import_for_good("torch._dynamo")  # even an eager step would import it
     from torch_impl.backend import start
 

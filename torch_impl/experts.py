@@ -31,12 +31,12 @@ def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple
     """The layer's output, and its `routing` as common/model/experts.py has it."""
     runtime, tp = weights.runtime, weights.tp
     logits_BTE = tp.all_tokens(weights.linear(x_BTD, "router"))
-    choices_NC, shares_NC, routing = route(
-        logits_BTE, runtime.model, is_real_BT, weights.values.get("router_correction")
-    )
+    correction_E = weights.values.get("router_correction")
+    choices_NC, shares_NC, routing = route(logits_BTE, runtime.model, is_real_BT, correction_E)
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
-    for leaf in (leaf for leaf, row in weights.rows.items() if row.experts and row.is_adapter):
-        weights.whole(leaf)  # now, since a chunk's recomputation must do just what the chunk did
+    for leaf, row in weights.rows.items():
+        if row.experts and row.is_adapter:
+            weights.whole(leaf)  # now, since a chunk's recomputation must do just what the chunk did
     by_token = (x_BTD.flatten(0, 1), choices_NC, shares_NC)
     chunk = runtime.mlp_chunk_tokens * len(x_BTD) * tp.token_shares
     mixed_ND = in_chunks(partial(_mix, weights), chunk, *by_token) if chunk else _mix(weights, *by_token)
@@ -44,7 +44,7 @@ def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple
 
 
 def route(
-    logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None, correction_E: Tensor | None = None
+    logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None, correction_E: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The choices and their shares, [N, C], and the routing."""
     if correction_E is None:

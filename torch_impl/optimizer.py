@@ -51,7 +51,7 @@ class Optimizer:
         host: Host,
         dtype: torch.dtype,
         offloads: bool,
-        whole: WholeMatrices | None = None,
+        whole: WholeMatrices | None,
     ) -> None:
         """`dtype` is the state's, which lies on the `host` if it `offloads`. `whole` serves the pieces of Muon."""
         self._config = config

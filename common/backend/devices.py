@@ -44,6 +44,13 @@ def _choice_of_cpu(backend: str) -> str | None:
     return next((f"{name}={os.environ[name]}" for name in _VISIBLE_DEVICES if os.environ.get(name) in ("", "-1")), None)
 
 
+def sees_one_gpu() -> bool:
+    """As a task that its launcher has bound to one, or a container that was given one. It asks no framework."""
+    if visible := next(filter(None, map(os.environ.get, _VISIBLE_DEVICES)), None):
+        return "," not in visible
+    return len(list(Path("/dev").glob("nvidia[0-9]*"))) == 1
+
+
 def compile_cache(setting: str | None, backend: str) -> Path | None:
     """None if it is switched off, or if there is nowhere to write."""
     if setting == "off":
@@ -95,15 +102,11 @@ def granted_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 def interface_of(address: str) -> str | None:
-    cards = psutil.net_if_addrs()
-    return next(
-        (
-            name
-            for name, entries in cards.items()
-            if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries)
-        ),
-        None,
-    )
+    """An IPv6 address may end in its zone, after a percent sign."""
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address.partition("%")[0] == address.partition("%")[0] for entry in entries):
+            return name
+    return None
 
 
 def fastest_of_two(work: Callable[[], object]) -> float:

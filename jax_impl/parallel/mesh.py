@@ -10,7 +10,7 @@ import numpy as np
 import psutil
 from jax.sharding import Mesh, PartitionSpec
 
-from common.backend.devices import compile_cache, resolve_device
+from common.backend.devices import compile_cache, resolve_device, sees_one_gpu
 from common.cluster.hub import bind_address
 from common.cluster.job import LOOPBACK, free_port
 from common.cluster.launch import too_few_gpus
@@ -156,14 +156,6 @@ def _check_devices(setup: Setup) -> str:
     return device
 
 
-def _sees_one_gpu() -> bool:
-    """As a task that its launcher has bound to one, or a container that was given one. JAX cannot be asked yet."""
-    lists = (os.environ.get(f"{maker}_VISIBLE_DEVICES") for maker in ("CUDA", "HIP", "ROCR"))
-    if visible := next(filter(None, lists), None):
-        return "," not in visible
-    return len(list(Path("/dev").glob("nvidia[0-9]*"))) == 1
-
-
 def _start_distributed(setup: Setup) -> None:
     job, port = setup.peers.job, setup.peers.from_first("the framework's port", free_port)
     timeout = int(transport_timeout_s(setup.config.watchdog))
@@ -181,7 +173,7 @@ def _start_distributed(setup: Setup) -> None:
         coordinator_address=with_port(job.address),
         num_processes=job.world,
         process_id=job.rank,
-        local_device_ids=[0 if _sees_one_gpu() else job.local_rank],
+        local_device_ids=[0 if sees_one_gpu() else job.local_rank],
         cluster_detection_method="deactivate",
         coordinator_bind_address=listens_at,
         initialization_timeout=timeout,

@@ -113,7 +113,7 @@ class TensorParallel:
     def embed(self, tokens: Array, rows: Array) -> Array:
         if self.size == 1:
             return rows[tokens]
-        local = tokens - jax.lax.axis_index("tp") * len(rows)
+        local = tokens - self.index * len(rows)
         is_mine = (local >= 0) & (local < len(rows))
         return self.scatter(jnp.where(is_mine[..., None], rows[local * is_mine], 0))
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from common.mesh.ring_plan import Block
-from torch_impl.attention.kernels.interface import Gradients, Kernel
+from torch_impl.attention.kernels.interface import Gradients, Kernel, joined
 from torch_impl.attention.sums import MOST_ADDENDS, Part, Sums
 from torch_impl.products import widen
 
@@ -19,12 +19,12 @@ def _indices(block: Block) -> tuple[tuple[slice, slice], tuple[slice, slice], tu
     return (rows, queries), (rows, keys), (rows, slice(None), queries)
 
 
-def _in_layers(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
+def _disjoint_sets(blocks: Sequence[Block]) -> tuple[list[Block], list[Block]]:
     """Within each, no two blocks share a token."""
     return [block for block in blocks if not block.to_prompt], [block for block in blocks if block.to_prompt]
 
 
-def _turned(block: Block, x: Tensor, dim: int = 1) -> Tensor:
+def _flipped(block: Block, x: Tensor, dim: int = 1) -> Tensor:
     """Makes a mirrored block causal, or takes its results back."""
     return x.flip(dim) if block.mirrored else x
 
@@ -46,9 +46,9 @@ class Forward:
         visits: int | None = None,
     ) -> None:
         self._kernel, self._q, self._sums, self._visits = kernel, q, sums or Sums(), visits
-        squares, to_prompts = _in_layers(own)
+        squares, to_prompts = _disjoint_sets(own)
         outs, lses = zip(*(self._run(block, k, v) for block in squares), strict=True)
-        self._out, self._lse = (parts[0] if len(squares) == 1 else torch.cat(parts) for parts in (outs, lses))
+        self._out, self._lse = joined(outs, 0), joined(lses, 0)
         self.add(to_prompts, k, v)
 
     def add(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> None:
@@ -63,30 +63,28 @@ class Forward:
 
     def _run(self, block: Block, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys, _ = _indices(block)
-        q, k, v = (_turned(block, x) for x in (self._q[queries], k[keys], v[keys]))
+        q, k, v = (_flipped(block, x) for x in (self._q[queries], k[keys], v[keys]))
         if block.bounds:
             out, lse = self._kernel.forward_packed(q, k, v, block.bounds)
         else:
             out, lse = self._kernel.forward(q, k, v, block.causal)
-        return _turned(block, out), _turned(block, lse, dim=2)
+        return _flipped(block, out), _flipped(block, lse, dim=2)
 
 
 KeyParts = list[tuple[Block, Tensor, Tensor]]  # each block's dK and dV
 
 
 class Backward:
-    def __init__(
-        self, kernel: Kernel, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, sums: Sums | None = None
-    ) -> None:
+    def __init__(self, kernel: Kernel, q: Tensor, out: Tensor, lse: Tensor, dout: Tensor, sums: Sums) -> None:
         self._kernel, self._q, self._out, self._lse, self._dout = kernel, q, out, lse, dout
-        self._sums = sums or Sums()
+        self._sums = sums
         self._dq: list[list[Part]] = []  # what is yet to be added up, a list for each `run`
 
     def alone(self, own: Sequence[Block], k: Tensor, v: Tensor) -> Gradients:
         """In a ring of one there is nothing to sum, but for shared prompts."""
-        squares, to_prompts = _in_layers(own)
+        squares, to_prompts = _disjoint_sets(own)
         columns = zip(*(self._run(block, k, v) for block in squares), strict=True)
-        dq, dk, dv = (parts[0] if len(squares) == 1 else torch.cat(parts) for parts in columns)
+        dq, dk, dv = (joined(parts, 0) for parts in columns)
         for block in to_prompts:
             queries, keys, _ = _indices(block)
             for total, term in zip((dq[queries], dk[keys], dv[keys]), self._run(block, k, v), strict=True):
@@ -99,9 +97,9 @@ class Backward:
 
     def run(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> KeyParts:
         """Adds to dQ, and returns dK and dV: the sums that they belong in may still be on their way."""
-        return [part for layer in _in_layers(blocks) for part in self._run_layer(layer, k, v)]
+        return [part for some in _disjoint_sets(blocks) for part in self._run_disjoint(some, k, v)]
 
-    def _run_layer(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> KeyParts:
+    def _run_disjoint(self, blocks: Sequence[Block], k: Tensor, v: Tensor) -> KeyParts:
         if self._addends_under(blocks) >= MOST_ADDENDS:
             self._dq = [[Part(self._add_up_dq(self._lse.dtype))]]
         results = [(block, *self._run(block, k, v)) for block in blocks]
@@ -121,11 +119,11 @@ class Backward:
             sums[1][keys].add_(dv)
         return sums
 
-    def result(self, sums: Tensor, parts: KeyParts | None = None) -> Gradients:
+    def result(self, sums: Tensor, parts: KeyParts) -> Gradients:
         """dK and dV are `sums` and `parts` together."""
         dk, dv = (
             self._sums.add_up(self._q.new_empty(total.shape), [Part(total), *of_one])
-            for total, of_one in zip(sums, _apart(parts or []), strict=True)
+            for total, of_one in zip(sums, _apart(parts), strict=True)
         )
         return self._add_up_dq(self._q.dtype), dk, dv
 
@@ -142,13 +140,19 @@ class Backward:
 
     def _run(self, block: Block, k: Tensor, v: Tensor) -> Gradients:
         queries, keys, statistics = _indices(block)
-        q, out, dout = (_turned(block, x[queries]) for x in (self._q, self._out, self._dout))
-        tensors = (q, _turned(block, k[keys]), _turned(block, v[keys]), out, _turned(block, self._lse[statistics], 2))
+        q, out, dout = (_flipped(block, x[queries]) for x in (self._q, self._out, self._dout))
+        tensors = (
+            q,
+            _flipped(block, k[keys]),
+            _flipped(block, v[keys]),
+            out,
+            _flipped(block, self._lse[statistics], 2),
+        )
         if block.bounds:
             dq, dk, dv = self._kernel.backward_packed(*tensors, dout, block.bounds)
         else:
             dq, dk, dv = self._kernel.backward(*tensors, dout, block.causal)
-        return _turned(block, dq), _turned(block, dk), _turned(block, dv)
+        return _flipped(block, dq), _flipped(block, dk), _flipped(block, dv)
 
 
 def _apart(parts: KeyParts) -> tuple[list[Part], list[Part]]:

@@ -3,6 +3,7 @@
 import queue
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 import torch
@@ -26,26 +27,21 @@ class Neighbours(Protocol):
 
 
 class Loopback:
-    def __init__(
-        self,
-        inbox: queue.Queue,
-        outbox: queue.Queue,
-        turn: "threading.Lock | None" = None,
-        inboxes: Sequence[queue.Queue] = (),
-    ) -> None:
-        """`turn` is held by the rank that computes, and let go while it waits. `inboxes` are those of all ranks."""
-        self._inbox, self._outbox, self._turn, self._inboxes = inbox, outbox, turn, inboxes
+    def __init__(self, rank: int, inboxes: Sequence[queue.Queue], device_lock: threading.Lock) -> None:
+        """The rank that computes holds `device_lock`, and lets it go while it waits."""
+        self._rank, self._inboxes, self._device_lock = rank, inboxes, device_lock
         self._received: dict[tuple[Any, ...], list[Tensor]] = {}
 
     def shift(self, tensors: Sequence[Tensor], name: str, hop: int) -> Callable[[], list[Tensor]]:
-        self._outbox.put({(name, hop): [x.clone() for x in tensors]})
+        following = (self._rank + 1) % len(self._inboxes)
+        self._inboxes[following].put({(name, hop): [x.clone() for x in tensors]})
         return lambda: self._receive((name, hop))
 
     def trade(
         self, outgoing: Mapping[int, Tensor], incoming: Mapping[int, Tensor], name: str, hop: int
     ) -> Callable[[], None]:
         for rank, x in outgoing.items():
-            self._inboxes[rank].put({(name, hop, self._inboxes.index(self._inbox)): [x.clone()]})
+            self._inboxes[rank].put({(name, hop, self._rank): [x.clone()]})
 
         def wait() -> None:
             for rank, x in incoming.items():
@@ -55,36 +51,30 @@ class Loopback:
 
     def _receive(self, label: tuple[Any, ...]) -> list[Tensor]:
         while label not in self._received:
-            if isinstance(message := self._next_message(), BaseException):
+            self._device_lock.release()
+            message = self._inboxes[self._rank].get()
+            self._device_lock.acquire()
+            if isinstance(message, BaseException):
                 raise message
             self._received |= message
         return self._received.pop(label)
 
-    def _next_message(self) -> Any:
-        if self._turn:
-            self._turn.release()
-        message = self._inbox.get()
-        if self._turn:
-            self._turn.acquire()
-        return message
-
 
 def run_loopback(size: int, device: torch.device, rank_main: Callable[[int, Loopback], T]) -> list[T]:
     """Run a whole ring on one device, a thread for each rank. They take turns: flash-attn 4 cannot compile in two."""
-    turn = threading.Lock()
-    queues: list[queue.Queue] = [queue.Queue() for _ in range(size)]
+    device_lock = threading.Lock()
+    inboxes: list[queue.Queue] = [queue.Queue() for _ in range(size)]
 
     def run(rank: int) -> T:
-        outbox = queues[(rank + 1) % size]
         try:
             if device.type == "cuda":
                 torch.cuda.set_device(device)
-            with turn:
-                return rank_main(rank, Loopback(queues[rank], outbox, turn, queues))
+            with device_lock:
+                return rank_main(rank, Loopback(rank, inboxes, device_lock))
         except BaseException as error:
-            for inbox in queues:
+            for inbox in inboxes:
                 inbox.put(error)
             raise
 
-    futures = [in_background(lambda rank=rank: run(rank), f"rank {rank}") for rank in range(size)]  # type: ignore[misc]
+    futures = [in_background(partial(run, rank), f"rank {rank}") for rank in range(size)]
     return [future.result() for future in futures]

@@ -134,7 +134,7 @@ class SplitLogits:
         self._vocab_size = vocab_size
         self._first = self._tp.index * values_NV.shape[1]
         tokens_V = self._first + torch.arange(values_NV.shape[1], device=values_NV.device)
-        if self._vocab_size % self._tp.size:  # the last columns are padding
+        if vocab_size % tp.size:  # the last columns are padding
             values_NV = values_NV.masked_fill(tokens_V >= self._vocab_size, -torch.inf)
         self._values_NV = widen(values_NV)
         lse_N = self._values_NV.logsumexp(dim=-1)
