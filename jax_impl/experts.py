@@ -106,13 +106,13 @@ class _Linear(NamedTuple):
         return cls(weights_EOI, bias_EO, adapter)
 
 
-class _Wide(NamedTuple):
+class _Hidden(NamedTuple):
     """Rows between an expert's two matrices, in whole tiles for each expert."""
 
     both_MF: Array
     ends_E: Array  # in tiles
     slots_M: Array  # where each row went
-    holders: Array  # and the way back
+    sources: Array  # and the way back
 
 
 @dataclass(frozen=True)
@@ -151,24 +151,24 @@ class _Experts:
         piece_M, place_M = places_M % pieces, places_M % room // pieces
         slots_M = (piece_M * ep + experts_M // own) * (room // pieces) + place_M
         slots_M = jnp.where(places_M // room == number, slots_M, size)
-        holders = _holders(slots_M, size)
-        local_experts = (experts_M % own).at[holders].get(mode="fill", fill_value=own)
+        sources = _sources(slots_M, size)
+        local_experts = (experts_M % own).at[sources].get(mode="fill", fill_value=own)
         arrived_experts = self._exchange(local_experts.reshape(pieces, -1), axis=1)
-        leaving = jnp.split(_moved(_copies(x_ND, shares_NC), holders, slots_M), pieces)
+        leaving = jnp.split(_moved(_copies(x_ND, shares_NC), sources, slots_M), pieces)
 
         def dispatch(piece: tuple[Array, Array]) -> tuple[Array, Array]:
             return self._exchange(piece[0]), piece[1]
 
-        def widened(arrived: tuple[Array, Array]) -> _Wide:
+        def into_hidden(arrived: tuple[Array, Array]) -> _Hidden:
             return self._gate_up(gate_up, *checkpoint_name(arrived, DISPATCHED))
 
         # One piece arrives under another's second matmul, and leaves under the next one's first.
         by_piece = list(zip(leaving, arrived_experts, strict=True))
-        results = in_pipeline(by_piece, dispatch, widened, partial(self._down, down), self._exchange, apart=2)
+        results = in_pipeline(by_piece, dispatch, into_hidden, partial(self._down, down), self._exchange, apart=2)
         results = checkpoint_name(results, DISPATCHED)
-        return _weighted(_moved(jnp.concatenate(results), slots_M, holders), shares_NC)
+        return _weighted(_moved(jnp.concatenate(results), slots_M, sources), shares_NC)
 
-    def _gate_up(self, gate_up: _Linear, rows_MD: Array, experts_M: Array) -> _Wide:
+    def _gate_up(self, gate_up: _Linear, rows_MD: Array, experts_M: Array) -> _Hidden:
         """A row whose expert is one past the last is padding."""
         count, tile = self.own, self.runtime.grouped.tile
         places_M, sizes_E = _places_in_groups(experts_M, count)
@@ -176,13 +176,13 @@ class _Experts:
         ends_E = tiles_E.cumsum(dtype=jnp.int32)
         size = (len(rows_MD) + count * (tile - 1)) // tile * tile
         slots_M = jnp.where(experts_M < count, (ends_E - tiles_E)[experts_M] * tile + places_M, size)
-        holders = _holders(slots_M, size)
-        return _Wide(self._linear(_moved(rows_MD, holders, slots_M), gate_up, ends_E), ends_E, slots_M, holders)
+        sources = _sources(slots_M, size)
+        return _Hidden(self._linear(_moved(rows_MD, sources, slots_M), gate_up, ends_E), ends_E, slots_M, sources)
 
-    def _down(self, down: _Linear, wide: _Wide) -> Array:
-        both_MF, ends_E, slots_M, holders = checkpoint_name(wide, "mlp")
+    def _down(self, down: _Linear, hidden: _Hidden) -> Array:
+        both_MF, ends_E, slots_M, sources = checkpoint_name(hidden, "mlp")
         gate_MF, up_MF = jnp.split(both_MF, 2, axis=-1)
-        return _moved(self._linear(gated(gate_MF, up_MF, self.runtime.model), down, ends_E), slots_M, holders)
+        return _moved(self._linear(gated(gate_MF, up_MF, self.runtime.model), down, ends_E), slots_M, sources)
 
     def _linear(self, rows_MI: Array, linear: _Linear, ends_E: Array) -> Array:
         kernel = self.runtime.grouped
@@ -217,7 +217,7 @@ def _places_in_groups(groups_M: Array, count: int) -> tuple[Array, Array]:
     return checkpoint_name(places_M, CHOICES), so_far_MG[-1]
 
 
-def _holders(slots_M: Array, size: int) -> Array:
+def _sources(slots_M: Array, size: int) -> Array:
     """The row that goes into each slot. Either way, one past the end means none."""
     rows = jnp.arange(len(slots_M), dtype=jnp.int32)
     return jnp.full(size, len(slots_M), jnp.int32).at[slots_M].set(rows, mode="drop")

@@ -46,11 +46,11 @@ def update_rows(
     if not any(map(is_on_host, (*changing, read))):
         return function(list(changing), read)
 
-    def turn(stacks: list[Array], first: Array) -> tuple[list[Array], Array]:
+    def of_rows(stacks: list[Array], first: Array) -> tuple[list[Array], Array]:
         new, result = function([fetch(stack, first, rows) for stack in stacks], fetch(read, first, rows))
         return [store(stack, first, some) for stack, some in zip(stacks, new, strict=True)], result
 
-    stacks, results = jax.lax.scan(turn, list(changing), jnp.arange(0, len(read), rows))
+    stacks, results = jax.lax.scan(of_rows, list(changing), jnp.arange(0, len(read), rows))
     return stacks, results.reshape(len(read), *results.shape[2:])
 
 

@@ -57,7 +57,7 @@ class Stack:
         return jnp.asarray(np.searchsorted(self.layers, range(self.layers[-1] + 1)))[layer.number]
 
 
-class Apart(NamedTuple):
+class Unstacked(NamedTuple):
     """The same, as separate arrays."""
 
     by_layer: dict[Any, Array]
@@ -65,14 +65,14 @@ class Apart(NamedTuple):
     def get(self, layer: Layer) -> Array:
         return self.by_layer[layer.number]
 
-    def put(self, layer: Layer, one: Array) -> "Apart":
-        return Apart(self.by_layer | {layer.number: one})
+    def put(self, layer: Layer, one: Array) -> "Unstacked":
+        return Unstacked(self.by_layer | {layer.number: one})
 
     def stacked(self) -> Array:
         return jnp.stack([self.by_layer[layer] for layer in sorted(self.by_layer)])
 
 
-ByLayer = Stack | Apart
+ByLayer = Stack | Unstacked
 
 
 class Repeat(NamedTuple):
@@ -153,21 +153,21 @@ class Unrolled:
         """
         if not self.saves_memory:
             return result, sums
-        if not all(isinstance(one, Apart) for one in sums.values()):  # they are on the host
+        if not all(isinstance(one, Unstacked) for one in sums.values()):  # they are on the host
             return jax.lax.optimization_barrier((result, sums))
         numbers = (layer.number, layer.number + 1)  # FSDP reduces the gradients of the layer that ran before
         latest = {
-            name: {number: apart.by_layer[number] for number in numbers if number in apart.by_layer}
-            for name, apart in sums.items()
+            name: {number: one.by_layer[number] for number in numbers if number in one.by_layer}
+            for name, one in sums.items()
         }
         result, latest = jax.lax.optimization_barrier((result, latest))
-        return result, {name: Apart(apart.by_layer | latest[name]) for name, apart in sums.items()}
+        return result, {name: Unstacked(one.by_layer | latest[name]) for name, one in sums.items()}
 
     def zeros(self, like: Any, layers: tuple[int, ...]) -> ByLayer:
-        return Apart(dict.fromkeys(layers, jnp.zeros(like.shape, like.dtype)))
+        return Unstacked(dict.fromkeys(layers, jnp.zeros(like.shape, like.dtype)))
 
     def by_layer(self, stack: Stack) -> ByLayer:
-        return Apart(dict(zip(stack.layers, jnp.unstack(stack.values), strict=True)))
+        return Unstacked(dict(zip(stack.layers, jnp.unstack(stack.values), strict=True)))
 
 
 Loop = Rolled | Unrolled

@@ -181,13 +181,16 @@ class Pipeline:
 
     def _with_tied_sums(self, gradients: dict[int, Arrays]) -> dict[int, Arrays]:
         names = [entry.name for entry in self._trained if self._stages[0].shares(entry)]
+        if not names:
+            return gradients
         last = len(self._stages) - 1
         ends = {index: {name: gradients[index][name] for name in names} for index in (0, last) if index in gradients}
-        for index, mine in ends.items() if names else ():
+        for index, mine in ends.items():
             other = last - index
-            theirs = (
-                moved(ends[other], self._meshes[index]) if self._has_all_stages else self._swapped(mine, index, other)
-            )
+            if self._has_all_stages:
+                theirs = moved(ends[other], self._meshes[index])
+            else:
+                theirs = self._swapped(mine, index, other)
             gradients[index] |= jax.tree.map(jnp.add, mine, theirs)
         return gradients
 

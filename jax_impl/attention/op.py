@@ -88,7 +88,7 @@ class Attention:
         layout = self.transport.layout
         if self.window:
             chain = Chain(layout, self.window).for_rows(documents)
-            return Window(self.kernel, self.transport, chain, documents, crowded=self.beside_fsdp)
+            return Window(self.kernel, self.transport, chain, documents, has_other_transfers=self.beside_fsdp)
         blocks = Blocks(self.kernel, layout, self.transport.ring_rank(), documents, parts)
         if self.gathers and layout.ring_size > 1:
             return AllGather(blocks, self.transport)

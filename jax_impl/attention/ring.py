@@ -40,7 +40,7 @@ class _Backward(NamedTuple):
 class Ring:
     blocks: Blocks
     transport: Transport
-    crowded: bool = False  # FSDP or an all-to-all also has transfers to hide
+    has_other_transfers: bool = False  # to hide: FSDP's, or an all-to-all
     in_flight: Any = None  # an all-to-all, for the one visit of a backward pass that hides no hop
 
     def forward(self, q: Array, k: Array, v: Array) -> Pair:
@@ -114,7 +114,7 @@ class Ring:
 
     @property
     def _is_lean(self) -> bool:
-        return self.blocks.layout.ring_size == 2 and not self.crowded
+        return self.blocks.layout.ring_size == 2 and not self.has_other_transfers
 
     def _backward_lean(self, saved: tuple[Array, Array, Array, Array], k: Array, v: Array) -> Gradients:
         """With only two transfers to place, XLA sends the keys during the MLP's backward pass. The own block can then

@@ -29,7 +29,7 @@ class Ulysses:
     groups: tuple[HeadGroup, ...] = ALL_HEADS
 
     def forward(self, attend: Callable[..., Array], q: Array, k: Array, v: Array) -> tuple[Array, list[Arrays]]:
-        """The output; and each group's queries, keys, values and output by heads, without keys that it shares."""
+        """The output; and each group's output, queries, and any new keys and values, by heads."""
         kept: list[Arrays] = []
         keys: Arrays = []
 

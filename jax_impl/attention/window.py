@@ -35,7 +35,7 @@ from jax_impl.products import widen
 # Here every array is [rows, tokens, ...], the log-sum-exp too. An edge has its values after its keys, as more heads.
 Arrays = tuple[Array, ...]
 Method = Callable[..., Arrays]  # of `_Call`
-Turn = tuple[int, int]  # a hop, and the parity of the chunks that receive at it
+Transfer = tuple[int, int]  # a hop, and the parity of the chunks that receive at it
 
 
 class _Work:
@@ -57,15 +57,15 @@ class Window:
     transport: Transport
     chain: Chain
     documents: Array | None  # as `ring_documents` gives them, [ring_size, batch, tokens]
-    crowded: bool = False  # FSDP also has transfers to hide
+    has_other_transfers: bool = False  # to hide: FSDP's
 
     def forward(self, q: Array, k: Array, v: Array) -> Pair:
         edges, own_calls = _Edges(self, (q,), k, v), self._own_calls()
         diagonal, below = (self._own(_Call.attend, calls, (q,), k, v) for calls in own_calls)
-        visits = {turn: edges.visit(turn, _Call.attend, nothing=(0, -jnp.inf)) for turn in edges.turns}
-        for place, turn in enumerate(edges.turns):
+        visits = {transfer: edges.visit(transfer, _Call.attend, nothing=(0, -jnp.inf)) for transfer in edges.transfers}
+        for place, transfer in enumerate(edges.transfers):
             ready = [diagonal, below, *list(visits.values())[:place]] if place else [diagonal]
-            edges.bring(turn, "forward edges", cover=ready)
+            edges.bring(transfer, "forward edges", meanwhile=ready)
 
         # The diagonal gives every query a key, so no merge ever meets an empty row.
         out, lse = (jnp.concatenate(column, 1) for column in zip(*diagonal.results(), strict=True))
@@ -84,21 +84,21 @@ class Window:
         saved = (q, out, lse.swapaxes(1, 2), dout)
         edges, own_calls = _Edges(self, saved, k, v), self._own_calls()
         diagonal, below = (self._own(_Call.gradients, calls, saved, k, v) for calls in own_calls)
-        visits = {turn: edges.visit(turn, _Call.gradients, nothing=(0, 0)) for turn in edges.turns}
-        for hop, parity in edges.turns:
+        visits = {transfer: edges.visit(transfer, _Call.gradients, nothing=(0, 0)) for transfer in edges.transfers}
+        for hop, parity in edges.transfers:
             spare = [below, visits[hop, 0]] if parity and hop == self.chain.hops[-1] else [below]
-            edges.bring((hop, parity), "backward edges", cover=spare if self.crowded else [])
+            edges.bring((hop, parity), "backward edges", meanwhile=spare if self.has_other_transfers else [])
 
         # From the last hop to the first. An edge's gradients gather those of the chunks that it was passed on to.
         dqs = {parity: widen(jnp.zeros_like(queries)) for parity, (queries, *_) in edges.queries.items()}
-        sums = {turn: widen(jnp.zeros_like(edge)) for turn, edge in edges.arrived.items()}
-        back, returned = sorted(edges.turns, key=lambda turn: -turn[0]), []
-        for place, turn in enumerate(back):
-            hop, parity = turn
-            so_far = dqs[parity], sums[turn]
-            dqs[parity], sums[turn] = _add_all(so_far, self.chain.with_edge(hop), visits[turn].results())
-            cover = [visits[back[place + 1]]] if place + 1 < len(back) else [below, diagonal]
-            returned.append(edges.send_back(turn, sums, cover))
+        sums = {transfer: widen(jnp.zeros_like(edge)) for transfer, edge in edges.arrived.items()}
+        back, returned = sorted(edges.transfers, key=lambda transfer: -transfer[0]), []
+        for place, transfer in enumerate(back):
+            hop, parity = transfer
+            so_far = dqs[parity], sums[transfer]
+            dqs[parity], sums[transfer] = _add_all(so_far, self.chain.with_edge(hop), visits[transfer].results())
+            meanwhile = [visits[back[place + 1]]] if place + 1 < len(back) else [below, diagonal]
+            returned.append(edges.send_back(transfer, sums, meanwhile))
 
         dq, dkv = (widen(jnp.zeros_like(self._folded(x))) for x in (q, jnp.concatenate([k, v], 2)))
         for calls, work in zip(own_calls, (diagonal, below), strict=True):
@@ -137,7 +137,7 @@ class Window:
         return x.reshape(-1, self.chain.layout.ring_length, *x.shape[2:])
 
 
-class _Piece(NamedTuple):
+class _Span(NamedTuple):
     """A document's tokens in one of this rank's chunks. Each field is a number, or [rows, 1]."""
 
     first: Any  # among the rank's tokens
@@ -151,40 +151,42 @@ class _Edges:
     def __init__(self, window: Window, by_query: Arrays, k: Array, v: Array) -> None:
         self._kernel, self._transport, self._documents = window.kernel, window.transport, window.documents
         self._chain, self._k, self._v = window.chain, k, v
-        self.turns = list(product(self._chain.hops, range(self._chain.slots)))
-        self.arrived: dict[Turn, Array] = {}
+        self.transfers = list(product(self._chain.hops, range(self._chain.slots)))
+        self.arrived: dict[Transfer, Array] = {}
         # By the parity of the chunk that it enters: the document that comes to this rank, and the one that leaves it.
         chunks = [self._chain.chunk_at(self._transport.ring_rank(), parity) for parity in range(self._chain.slots)]
-        self._entering = [self._piece(chunk, entering=chunk) for chunk in chunks]
-        self._leaving = [self._piece(chunk, entering=chunk + 1) for chunk in reversed(chunks)]
+        self._entering = [self._span(chunk, entering=chunk) for chunk in chunks]
+        self._leaving = [self._span(chunk, entering=chunk + 1) for chunk in reversed(chunks)]
         # Only the first of an entering document see its edge.
         length = min(self._chain.reach, self._chain.longest_chunk)
         self.queries = {
             parity: tuple(_take(x, self._entering[parity].first, length) for x in by_query)
-            for parity in range(self._chain.slots if self.turns else 0)
+            for parity in range(self._chain.slots if self.transfers else 0)
         }
 
-    def bring(self, turn: Turn, name: str, cover: Sequence[_Work]) -> None:
-        (hop, parity), (is_own, among_own, among_edges) = turn, self._sources(turn)
+    def bring(self, transfer: Transfer, name: str, meanwhile: Sequence[_Work]) -> None:
+        (hop, parity), (is_own, among_own, among_edges) = transfer, self._sources(transfer)
         length = len(self._chain.edge_at(hop))
         message = jnp.where(is_own, jnp.concatenate([_take(x, among_own, length) for x in (self._k, self._v)], 2), 0)
         for earlier, start in among_edges.items():
             message += _take(self.arrived[earlier], start, length)
-        self.arrived[turn] = self._pass(message, self._chain.links(parity), name, hop, cover)
+        self.arrived[transfer] = self._pass(message, self._chain.links(parity), name, hop, meanwhile)
 
-    def send_back(self, turn: Turn, sums: dict[Turn, Array], cover: Sequence[_Work]) -> Array:
+    def send_back(self, transfer: Transfer, sums: dict[Transfer, Array], meanwhile: Sequence[_Work]) -> Array:
         """`bring`, transposed. Adds to the sums of the earlier edges, and returns what is for the rank's own keys."""
-        (hop, parity), (is_own, among_own, among_edges) = turn, self._sources(turn)
-        message = sums[turn] if len(self._chain.hops) > 1 else sums[turn].astype(self._k.dtype)  # it goes no further
+        (hop, parity), (is_own, among_own, among_edges) = transfer, self._sources(transfer)
+        message = (
+            sums[transfer] if len(self._chain.hops) > 1 else sums[transfer].astype(self._k.dtype)
+        )  # it goes no further
         links = [(receiver, sender) for sender, receiver in self._chain.links(parity)]
-        returned = self._pass(message, links, "edge gradients", hop, cover)
+        returned = self._pass(message, links, "edge gradients", hop, meanwhile)
         for earlier, start in among_edges.items():
             sums[earlier] += _take(returned, -start, sums[earlier].shape[1])
         return _take(jnp.where(is_own, returned, 0), -among_own, self._k.shape[1])
 
-    def visit(self, turn: Turn, method: Method, nothing: tuple[float, ...]) -> _Work:
+    def visit(self, transfer: Transfer, method: Method, nothing: tuple[float, ...]) -> _Work:
         """A chunk's first queries meet an edge. The results are `nothing` if there is no chunk so far before it."""
-        hop, parity = turn
+        hop, parity = transfer
         mine, keys, blocks = self._entering[parity], self._chain.edge_at(hop), self._chain.with_edge(hop)
         queries = self.queries[parity]
 
@@ -194,7 +196,7 @@ class _Edges:
                 is_later = jnp.arange(queries[0].shape[1]) >= mine.count
                 is_earlier = jnp.arange(keys.start, keys.stop) < -mine.before
                 documents = Documents(is_later.astype(jnp.int32), -is_earlier.astype(jnp.int32))
-            k, v = jnp.split(self.arrived[turn], 2, axis=2)
+            k, v = jnp.split(self.arrived[transfer], 2, axis=2)
             return [method(_Call(self._kernel, block, documents), queries, k, v) for block in blocks]
 
         def run_or_skip() -> list[Arrays]:
@@ -208,13 +210,11 @@ class _Edges:
         """A result for `queries`, in its place among the rank's tokens."""
         return _take(part, -self._entering[parity].first, self._k.shape[1], elsewhere)
 
-    def _piece(self, chunk: Array, entering: Array) -> _Piece:
+    def _span(self, chunk: Array, entering: Array) -> _Span:
         """In `chunk`, of the document that crosses into the chunk `entering`."""
         chain, layout, codes = self._chain, self._chain.layout, self._documents
         if codes is None:
-            return _Piece(
-                chunk // layout.ring_size * chain.chunk_length, chain.chunk_length, chunk * chain.chunk_length
-            )
+            return _Span(chunk // layout.ring_size * chain.chunk_length, chain.chunk_length, chunk * chain.chunk_length)
         if layout.moves_with_documents:
             documents, is_tail, may_cross = codes // 4, codes // 2 % 2, codes % 2 == 1
         else:
@@ -225,12 +225,12 @@ class _Edges:
         is_it = documents == jnp.where(may_cross & (chunks == entering), documents, -1).max(axis=(0, 2), keepdims=True)
         held = (is_it & (chunks == chunk))[self._transport.ring_rank()]
         before = (is_it & (chunks < chunk)).sum(axis=(0, 2))
-        return _Piece(held.argmax(axis=1)[:, None], held.sum(axis=1)[:, None], before[:, None])
+        return _Span(held.argmax(axis=1)[:, None], held.sum(axis=1)[:, None], before[:, None])
 
-    def _sources(self, turn: Turn) -> tuple[Array, Array, dict[Turn, Array]]:
+    def _sources(self, transfer: Transfer) -> tuple[Array, Array, dict[Transfer, Array]]:
         """Of the keys that this rank sends: which are its own, where they start among its tokens, and where in each
         edge that has come."""
-        hop, parity = turn
+        hop, parity = transfer
         mine, keys = self._leaving[parity], self._chain.edge_at(hop)
         is_own = jnp.arange(keys.start, keys.stop)[None] >= -mine.count
         starts = {
@@ -239,10 +239,12 @@ class _Edges:
         }
         return is_own[..., None, None], mine.first + mine.count + keys.start, starts
 
-    def _pass(self, message: Array, links: list[tuple[int, int]], name: str, hop: int, cover: Sequence[_Work]) -> Array:
-        """Whatever of `cover` has not yet run runs meanwhile."""
+    def _pass(
+        self, message: Array, links: list[tuple[int, int]], name: str, hop: int, meanwhile: Sequence[_Work]
+    ) -> Array:
+        """The work of `meanwhile` runs beside the transfer, unless it has run already."""
         moves = [(sender, receiver) for sender, receiver in links if sender != receiver]
-        waiting = [work for work in cover if work.done is None]
+        waiting = [work for work in meanwhile if work.done is None]
 
         def together(state: tuple[Array, Any]) -> tuple[Array, Any]:
             return self._transport.send(state[0], moves, name, hop), [work.run() for work in waiting]

@@ -44,8 +44,12 @@ class Ulysses:
 
     def kept_heads(self) -> list[int]:
         """Of each tensor that `forward` keeps, on all ranks together."""
-        runs = (run for one in self.groups for run in [one.queries] * 2 + [one.keys] * 2 * one.is_first_with_keys)
-        return [self.ranks.size * (run.stop - run.start) for run in runs]
+        kept = []
+        for group in self.groups:
+            kept += [group.queries, group.queries]
+            if group.is_first_with_keys:
+                kept += [group.keys, group.keys]
+        return [self.ranks.size * (heads.stop - heads.start) for heads in kept]
 
     def backward(
         self, back: Callable[..., Gradients], lses: Tensors, dout: Tensor, kept: Tensors, again: Tensors

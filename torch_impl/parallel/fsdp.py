@@ -79,8 +79,11 @@ class Fsdp:
             if (local := weight.detach().to_local()).numel():
                 first_row = -(-entry.shape[0] // mesh.shard.size) * mesh.shard.index
                 piece = Piece(entry, first_row * entry.size // entry.shape[0], local.view(-1))
-                (self.pieces if entry.trains else self.frozen).append(piece)
-                self._weights += [weight] * entry.trains
+                if entry.trains:
+                    self.pieces.append(piece)
+                    self._weights.append(weight)
+                else:
+                    self.frozen.append(piece)
 
     def before_backward(self, first: bool, last: bool) -> None:
         if first:

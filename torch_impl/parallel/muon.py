@@ -1,7 +1,7 @@
 """Brings each of Muon's matrices whole to one rank, and its result back. jax_impl/parallel/muon.py does the same job.
 
 A rank holds runs of flattened parameters, which begin and end anywhere. But a matrix must be orthogonalised whole, and
-doing so on every rank would multiply the work. So the matrices are dealt to all ranks of the job by cost. One
+doing so on every rank would multiply the work. So the matrices are dealt to all ranks of the stage by cost. One
 all-to-all takes every run to its matrix's owner, and another takes the results to all ranks that hold that run.
 """
 
@@ -53,12 +53,12 @@ class _Overlap(NamedTuple):
 
 
 class WholeMatrices:
-    def __init__(self, table: Sequence[Parameter], held: Sequence[Held], world: Group, like: Tensor) -> None:
+    def __init__(self, table: Sequence[Parameter], held: Sequence[Held], stage: Group, like: Tensor) -> None:
         """`held` is by rank. `like` is empty, and has the device and the type of the messages and the products."""
-        self._world = world
+        self._stage = stage
         self._like = like
         self._matrices, overlaps = _overlaps(table, held)
-        owners = muon.deal([muon.flops(matrix.rows, matrix.columns) for matrix in self._matrices], world.size)
+        owners = muon.deal([muon.flops(matrix.rows, matrix.columns) for matrix in self._matrices], stage.size)
 
         # Replicas hold the same run. All get the result, and the one nearest to the owner sends it.
         copies = defaultdict(list)
@@ -67,12 +67,12 @@ class WholeMatrices:
         sent = [min(same, key=lambda one: abs(one.holder - owners[one.matrix])) for same in copies.values()]
 
         def with_owners(some: list[_Overlap]) -> list[list[_Overlap]]:
-            mine = [one for one in some if one.holder == world.index]
-            return [[one for one in mine if owners[one.matrix] == rank] for rank in range(world.size)]
+            mine = [one for one in some if one.holder == stage.index]
+            return [[one for one in mine if owners[one.matrix] == rank] for rank in range(stage.size)]
 
         def with_holders(some: list[_Overlap]) -> list[list[_Overlap]]:
-            mine = [one for one in some if owners[one.matrix] == world.index]
-            return [[one for one in mine if one.holder == rank] for rank in range(world.size)]
+            mine = [one for one in some if owners[one.matrix] == stage.index]
+            return [[one for one in mine if one.holder == rank] for rank in range(stage.size)]
 
         self._outward = with_owners(sent), with_holders(sent)
         self._homeward = with_holders(overlaps), with_owners(overlaps)
@@ -100,7 +100,7 @@ class WholeMatrices:
         """Both lists are by rank."""
         sizes = [[sum(one.size for one in of_rank) for of_rank in side] for side in (outgoing, incoming)]
         message = torch.cat([self._like, *values])
-        received = self._world.post_all_to_all(message, "Muon's matrices", *sizes)()
+        received = self._stage.post_all_to_all(message, "Muon's matrices", *sizes)()
         expected = _all(incoming)
         return list(zip(expected, received.split([one.size for one in expected]), strict=True)) if expected else []
 

@@ -47,13 +47,13 @@ class Overlapped:
         posted: list[Posted] = []
         for piece in self.cut(x):
             terms = _by_rows(multiply, piece)
-            posted.append(post_scatter(terms, after=posted[-1].ticket if posted else terms))
+            posted.append(post_scatter(terms, after=posted[-1].handle if posted else terms))
         return torch.cat([one.wait() for one in posted], dim=1)
 
     def post_pieces(self, x_BTI: Tensor, after: Tensor) -> list[Posted]:
         posted: list[Posted] = []
         for piece in self._pieces(*x_BTI.shape[:2]):
-            posted.append(post_gather(x_BTI[:, piece], self.tp.size, posted[-1].ticket if posted else after))
+            posted.append(post_gather(x_BTI[:, piece], self.tp.size, posted[-1].handle if posted else after))
         return posted
 
     def cut(self, x: Tensor) -> list[Tensor]:
@@ -83,7 +83,7 @@ class _Gathering(torch.autograd.Function):
             return linear.then_scatter(to_input, dy), None, None
         dy_RBTO = linear.by_rank(dy).contiguous()
         x = post_gather(x_BTI, linear.tp.size, after=dy_RBTO)
-        dx = post_scatter(_by_rows(to_input, dy_RBTO), after=x.ticket)
+        dx = post_scatter(_by_rows(to_input, dy_RBTO), after=x.handle)
         dweight_OI = linear.products.to_weight(x.wait().flatten(0, 2), dy_RBTO.flatten(0, 2))
         return dx.wait(), dweight_OI, None
 

@@ -1,6 +1,6 @@
 """The collectives of tp as custom ops, so that a compiled block stays one graph, and the watchdog still sees them.
 
-One op posts an exchange and gives a ticket. Another takes the ticket, waits, and only then hands the result to the
+One op posts an exchange and gives a handle. Another takes the handle, waits, and only then hands the result to the
 graph, which thus cannot read it early. That op also takes what was sent, or the compiler would reuse its memory.
 """
 
@@ -16,7 +16,7 @@ from torch_impl.parallel.group import Group
 _NAME = "tp's tokens"
 _GROUP: list[Group] = []  # an op takes only tensors and numbers, so they find the process's one group here
 _POSTED: dict[int, Callable[[], Tensor]] = {}
-_tickets = count()
+_handles = count()
 
 
 def use_group(group: Group) -> None:
@@ -26,15 +26,15 @@ def use_group(group: Group) -> None:
 class Posted(NamedTuple):
     """The compiler posts an exchange `after` that tensor, and merges two that are alike in both.
 
-    Pieces are posted each after the last one's ticket. They have one size, so NCCL would not notice another order.
+    Pieces are posted each after the last one's handle. They have one size, so NCCL would not notice another order.
     """
 
-    ticket: Tensor
+    handle: Tensor
     sent: Tensor
     shape: list[int]
 
     def wait(self) -> Tensor:
-        return _wait(self.ticket, self.sent, self.shape)
+        return _wait(self.handle, self.sent, self.shape)
 
 
 def post_gather(mine: Tensor, ranks: int, after: Tensor) -> Posted:
@@ -58,13 +58,13 @@ def run_scatter(parts: Tensor) -> Tensor:
 
 
 def run_post(sent: Tensor, after: Tensor, gathers: bool) -> Tensor:
-    ticket = next(_tickets)
-    _POSTED[ticket] = _start(sent, gathers)
-    return torch.tensor(ticket)
+    handle = next(_handles)
+    _POSTED[handle] = _start(sent, gathers)
+    return torch.tensor(handle)
 
 
-def run_wait(ticket: Tensor, sent: Tensor, shape: list[int]) -> Tensor:
-    return _POSTED.pop(int(ticket))()
+def run_wait(handle: Tensor, sent: Tensor, shape: list[int]) -> Tensor:
+    return _POSTED.pop(int(handle))()
 
 
 def _start(sent: Tensor, gathers: bool) -> Callable[[], Tensor]:
@@ -83,7 +83,7 @@ def _start(sent: Tensor, gathers: bool) -> Callable[[], Tensor]:
 _post = torch.library.custom_op("twinring::tp_post", run_post, mutates_args=())
 _wait = torch.library.custom_op("twinring::tp_wait", run_wait, mutates_args=())
 _post.register_fake(lambda sent, after, gathers: torch.empty((), dtype=torch.int64))
-_wait.register_fake(lambda ticket, sent, shape: sent.new_empty(shape))
+_wait.register_fake(lambda handle, sent, shape: sent.new_empty(shape))
 
 # These two wait at once, and each is the other's gradient.
 gather = torch.library.custom_op("twinring::tp_gather", run_gather, mutates_args=())

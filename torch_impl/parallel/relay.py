@@ -10,6 +10,8 @@ from common.mesh.pipeline import Stage, Trade
 from torch_impl.parallel.group import Wait
 from torch_impl.parallel.mesh import Mesh
 
+_ACTIVATIONS, _GRADIENTS = "the stages' activations", "the stages' gradients"
+
 
 class Relay:
     """A message is the residual stream or its gradient. On the way forward, any teacher's stream lies beside it.
@@ -37,17 +39,15 @@ class Relay:
         return [x.contiguous() for x in message.split(self._widths[peer], dim=-1)]
 
     def trade(self, trade: Trade) -> None:
-        link, other = self._mesh.links[trade.peer], int(trade.peer == self.after)
-        names = "the stages' gradients", "the stages' activations"
+        link, other = self._mesh.links[trade.peer], int(trade.peer == self.after)  # the peer's place in the link
+        sent, received = (_ACTIVATIONS, _GRADIENTS) if trade.peer == self.after else (_GRADIENTS, _ACTIVATIONS)
         if trade.sends is not None:
             self._leaving.pop(trade.peer, lambda: None)()
-            self._leaving[trade.peer] = link.trade(
-                {other: self._outgoing.pop(trade.peer)}, {}, names[other], trade.sends
-            )
+            self._leaving[trade.peer] = link.trade({other: self._outgoing.pop(trade.peer)}, {}, sent, trade.sends)
         if trade.receives is not None:
             shape = (*self._shape, sum(self._widths[trade.peer]))
             room = torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
-            self._arriving[trade.peer].append((link.trade({}, {other: room}, names[1 - other], trade.receives), room))
+            self._arriving[trade.peer].append((link.trade({}, {other: room}, received, trade.receives), room))
 
     def finish(self) -> None:
         while self._leaving:

@@ -11,7 +11,7 @@ from common.step.choices import sums_on_host
 from torch_impl.host import Host
 from torch_impl.model import Transformer
 from torch_impl.optimizer import Sharding
-from torch_impl.parallel.alone import Alone
+from torch_impl.parallel.host_sums import HostSums
 from torch_impl.parallel.mesh import Mesh
 from torch_impl.parallel.zero1 import Zero1
 
@@ -21,7 +21,7 @@ def shard(
 ) -> Sharding:
     precision, parallel = model.runtime.precision, config.parallel
     if sums_on_host(config):
-        return Alone(model, table, host, precision, parallel)
+        return HostSums(model, table, host, precision, parallel)
 
     def zero1(entries: Sequence[Parameter]) -> Sharding:
         alike: dict[tuple[Holders, bool], list[Parameter]] = {}

@@ -20,7 +20,7 @@ from torch_impl.optimizer import Piece
 from torch_impl.parallel.zero1 import place_whole
 
 
-class Alone:
+class HostSums:
     def __init__(
         self, model: nn.Module, table: Sequence[Parameter], host: Host, precision: Precision, config: ParallelConfig
     ) -> None:
