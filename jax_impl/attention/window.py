@@ -175,9 +175,9 @@ class _Edges:
     def send_back(self, transfer: Transfer, sums: dict[Transfer, Array], meanwhile: Sequence[_Work]) -> Array:
         """`bring`, transposed. Adds to the sums of the earlier edges, and returns what is for the rank's own keys."""
         (hop, parity), (is_own, among_own, among_edges) = transfer, self._sources(transfer)
-        message = (
-            sums[transfer] if len(self._chain.hops) > 1 else sums[transfer].astype(self._k.dtype)
-        )  # it goes no further
+        message = sums[transfer]
+        if len(self._chain.hops) == 1:  # it goes no further
+            message = message.astype(self._k.dtype)
         links = [(receiver, sender) for sender, receiver in self._chain.links(parity)]
         returned = self._pass(message, links, "edge gradients", hop, meanwhile)
         for earlier, start in among_edges.items():
