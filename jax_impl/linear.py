@@ -16,6 +16,7 @@ from jax_impl.grouped import TileByTile
 from jax_impl.lora import linear_with_dropout
 from jax_impl.parallel.overlap import Overlapped
 from jax_impl.parallel.tensor import TensorParallel
+from jax_impl.pointwise import scaled
 from jax_impl.products import PLAIN, Products
 
 Arrays = dict[str, Array]
@@ -54,8 +55,9 @@ class Runtime:
         return fp8.PRODUCTS if group in self.precision.fp8_groups else PLAIN
 
 
-class Weights(LayerWeights):
+class Weights(LayerWeights[Array]):
     runtime: Runtime
+    values: Arrays
     tp: TensorParallel
 
     def whole(self, leaf: str) -> Array:
@@ -73,7 +75,8 @@ class Weights(LayerWeights):
         outputs = list(jnp.split(y, list(accumulate(row.projection_rows[:-1])), axis=-1))
         for index, adapter in enumerate(row.adapters):
             if adapter:
-                thin = self._into_adapter(x, adapter.a, is_cut=row.tp_axis == 1) * self.runtime.model.lora.scale
+                thin = self._into_adapter(x, adapter.a, is_cut=row.tp_axis == 1)
+                thin = scaled(thin, self.runtime.model.lora.scale).astype(x.dtype)
                 outputs[index] += self._adapter_product(thin, adapter.b)
         return jnp.concatenate(outputs, axis=-1)
 

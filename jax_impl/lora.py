@@ -11,6 +11,7 @@ from jax import Array
 from common.config.schema import ModelConfig
 from common.model.dropout import is_kept
 from common.model.lora import token_slots, trained_tokens
+from jax_impl.products import widen
 
 
 def linear_with_dropout(
@@ -20,7 +21,8 @@ def linear_with_dropout(
     rows_of_a_token = x.size // (keys.size * x.shape[-1])  # several, where a plugin multiplies each head
     by_row = keys.repeat(rows_of_a_token, axis=-1).reshape(x.shape[:-1])
     columns = first_column + jnp.arange(x.shape[-1], dtype=keys.dtype)
-    return jnp.where(is_kept(by_row, leaf, columns, rate), x, 0) @ weight.T / (1 - rate)
+    thin = jnp.where(is_kept(by_row, leaf, columns, rate), x, 0) @ weight.T
+    return (widen(thin) / (1 - rate)).astype(thin.dtype)  # or the factor itself would be rounded to bf16
 
 
 def embedded_changes(tokens_BT: Array, changes_RD: Array, model: ModelConfig) -> Array:

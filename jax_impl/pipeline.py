@@ -131,7 +131,7 @@ class Pipeline:
         all_squares = self._by_parameter([[row] for row in squares])
 
         clip, finite = clip_factor(self._setup.config.optim, losses, all_squares, np)
-        orders = Orders(self._wide.type(lr), self._wide.type(clip), finite)  # type: ignore[arg-type]
+        orders = Orders(self._wide.type(lr), self._wide.type(clip), finite)
         with self._watched("the update"):
             changes = {}
             for index, backend in self._backends.items():

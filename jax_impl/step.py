@@ -75,7 +75,7 @@ class Programs:
         self.on_mesh = partial(jax.shard_map, mesh=mesh, check_vma=False)
         specs, frozen = self.sharding.specs, self.sharding.frozen_specs
         self.weight_specs = specs | frozen
-        adam = optax.ScaleByAdamState(SAME, specs, specs)  # type: ignore[arg-type]
+        adam = optax.ScaleByAdamState(SAME, specs, specs)
         self.state_specs = state = State(specs, adam, frozen, self.sharding.sum_specs)  # type: ignore[arg-type]
         self.teacher_specs = of_teacher = (teacher.weight_specs, BY_RANK) if teacher else ()
         step = self.on_mesh(self._step, in_specs=(state, BY_RANK, BY_RANK, SAME, *of_teacher), out_specs=(state, SAME))

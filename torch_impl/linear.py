@@ -44,7 +44,7 @@ class Runtime:
         return onednn.linear(x, weight) if onednn.serves(x) else F.linear(x, weight)
 
 
-class Weights(LayerWeights):
+class Weights(LayerWeights[Tensor]):
     runtime: Runtime
     tp: TensorParallel
 

@@ -5,21 +5,23 @@ linear.py. Arrays are either framework's, and PyTorch's compiler traces this cod
 """
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Generic, Self, TypeVar
 
 from common.config.schema import Group
 from common.model.parameters import Parameter
 
+Array = TypeVar("Array")
 
-class LayerWeights:
+
+class LayerWeights(Generic[Array]):
     """One layer's parameters, by leaf, as this rank computes with them in one pass."""
 
     def __init__(
         self,
         runtime: Any,
         rows: Mapping[str, Parameter],
-        values: dict[str, Any],
-        dropout_keys_BT: Any = None,
+        values: Mapping[str, Array],
+        dropout_keys_BT: Array | None = None,
         tp: Any = None,
         rounded: Mapping[str, Any] | None = None,
     ) -> None:
@@ -29,9 +31,9 @@ class LayerWeights:
         self.dropout_keys_BT = dropout_keys_BT
         self.tp = tp or runtime.tp
         self.rounded = {} if rounded is None else rounded  # to FP8, once for the whole step
-        self._gathered: dict[str, Any] = {}
+        self._gathered: dict[str, Array] = {}
 
-    def linear(self, x: Any, weight: Any, group: Group | None = None) -> Any:
+    def linear(self, x: Array, weight: str | Array, group: Group | None = None) -> Array:
         """`weight` is a leaf, or its value from `whole`. `group` is in place of the one in its row.
 
         The two differ only under tp. By its leaf, a Linear computes with this rank's slice, as parallel/tensor.py draws
@@ -48,12 +50,12 @@ class LayerWeights:
             return self._without_tp(row).linear(x, leaf, group)
         if row.tp_axis == 1:
             x = self.tp.without_padding(x, row.whole.shape[1])
-        y = self._named(self._product(x, row, group), group)
+        y: Any = self._named(self._product(x, row, group), group)
         if row.bias:
             y = self.runtime.cast(y + self.values[row.bias], group)
         return self._with_adapters(y, x, row) if row.adapters else y
 
-    def whole(self, leaf: str) -> Any:
+    def whole(self, leaf: str) -> Array:
         """Gathered from the ranks of tp, if they have cut it."""
         if self.tp.size == 1 or self.rows[leaf].tp_axis is None:
             return self.values[leaf]
@@ -61,13 +63,13 @@ class LayerWeights:
             self._gathered[leaf] = self.tp.whole(self.values[leaf], self.rows[leaf])
         return self._gathered[leaf]
 
-    def with_dropout(self, keys_BT: Any) -> Self:
+    def with_dropout(self, keys_BT: Array | None) -> Self:
         return type(self)(self.runtime, self.rows, self.values, keys_BT, self.tp, self.rounded)
 
     def on_all_tokens(self) -> Self:
         return type(self)(self.runtime, self.rows, self.values, self.dropout_keys_BT, self.runtime.tp.with_all_tokens())
 
-    def _product(self, x: Any, row: Parameter, group: Group | None) -> Any:
+    def _product(self, x: Array, row: Parameter, group: Group | None) -> Array:
         runtime, tp, weight = self.runtime, self.tp, self.values[row.leaf]
         if tp.token_shares == 1:
             y = runtime.product(x, weight, group, self.rounded.get(row.leaf))
@@ -75,7 +77,7 @@ class LayerWeights:
         linear = self._overlapped(row, group)
         return (linear.scattering if row.tp_axis == 1 else linear.gathering)(x, runtime.cast(weight, group))
 
-    def _into_adapter(self, x: Any, leaf: str, is_cut: bool) -> Any:
+    def _into_adapter(self, x: Any, leaf: str, is_cut: bool) -> Array:
         """Under tp only this thin result crosses the ranks. `is_cut`: `x` has all tokens at a share of the width."""
         keys_BT, first_column = self.dropout_keys_BT, 0
         if keys_BT is not None and is_cut:
@@ -85,7 +87,7 @@ class LayerWeights:
         thin = self._adapter_product(x, leaf, keys_BT, first_column)
         return self.tp.scatter(thin) if is_cut else self.tp.all_tokens(thin)
 
-    def _leaf_of(self, weight: Any) -> str | None:
+    def _leaf_of(self, weight: Array) -> str | None:
         for leaf, values in (*self.values.items(), *self._gathered.items()):
             if values is weight:
                 return leaf
@@ -100,16 +102,16 @@ class LayerWeights:
 
     # What a backend adds.
 
-    def _named(self, y: Any, group: Group | None) -> Any:
+    def _named(self, y: Array, group: Group | None) -> Array:
         """For a recomputation policy that keeps products by name."""
         return y
 
     def _overlapped(self, row: Parameter, group: Group | None) -> Any:
         raise NotImplementedError
 
-    def _with_adapters(self, y: Any, x: Any, row: Parameter) -> Any:
+    def _with_adapters(self, y: Array, x: Array, row: Parameter) -> Array:
         raise NotImplementedError
 
-    def _adapter_product(self, x: Any, leaf: str, keys_BT: Any = None, first_column: Any = 0) -> Any:
+    def _adapter_product(self, x: Array, leaf: str, keys_BT: Array | None = None, first_column: Any = 0) -> Array:
         """With one of an adapter's two matrices; after dropout, if there are keys."""
         raise NotImplementedError
