@@ -111,3 +111,26 @@ def test_an_adapter_that_a_plugin_passes_by_is_refused_with_a_flag_that_works(tm
     said = train("torch", tmp_path / "run", job, status=2)
     assert "layers.0.lora_down_b gets no gradient" in said and "--train.freeze='layers.0.lora_down_*'" in said
     train("torch", tmp_path / "run", job | {"train.freeze": "layers.0.lora_down_*"})
+
+
+UNUSED = """
+import twinring
+
+def block_parameters(rows, model, kind):
+    return [*rows, twinring.matrix("spare", 4, model.d_model, "mlp")]
+"""
+
+
+def test_a_matrix_that_a_plugin_leaves_unused_gets_a_zero_gradient_under_fsdp(tmp_path):
+    (tmp_path / "unused.py").write_text(UNUSED)
+    job = job_in(tmp_path, SHORT) | {"run.plugins": tmp_path / "unused.py"}
+    sharded = job | {"parallel.dp": 2, "parallel.sharding": "fsdp"}
+    train("torch", tmp_path / "alone", job)
+    train("torch", tmp_path / "sharded", sharded)
+    assert gradient_norms(tmp_path / "sharded")["layers.0.spare"] == 0
+    assert column(tmp_path / "sharded") == pytest.approx(column(tmp_path / "alone"), rel=1e-9)
+
+    offloaded = sharded | {"speed.offload_optimizer": True}
+    assert "add it to train.freeze" in train("torch", tmp_path / "refused", offloaded, status=2)
+    train("torch", tmp_path / "frozen", offloaded | {"train.freeze": "*.spare"})
+    assert column(tmp_path / "frozen") == pytest.approx(column(tmp_path / "alone"), rel=1e-9)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
+from common.errors import InputError
 from common.model.parameters import Parameter
 from common.model.precision import Precision
 from torch_impl.model import Transformer
@@ -97,10 +98,15 @@ class Fsdp:
     def reduce(self) -> list[Tensor]:
         if self._sums:
             return [*self._rest.reduce(), *(total for sums in self._sums for total in sums.by_piece)]
-        return [*self._rest.reduce(), *(weight.grad.to_local().view(-1) for weight in self._weights)]
+        return [*self._rest.reduce(), *map(_gradient_of, self._weights)]
 
     def gather(self) -> None:
         self._rest.gather()
+
+
+def _gradient_of(weight: Any) -> Tensor:
+    """This rank's shard. A plugin may leave a matrix unused."""
+    return torch.zeros_like(weight.to_local()).view(-1) if weight.grad is None else weight.grad.to_local().view(-1)
 
 
 class _Sums:
@@ -110,12 +116,18 @@ class _Sums:
     """
 
     def __init__(self, entries: Sequence[Parameter], mesh: Mesh, dtype: torch.dtype) -> None:
+        self._layer = entries[0].layer
         padded = [-(-entry.shape[0] // mesh.shard.size) * (entry.size // entry.shape[0]) for entry in entries]
         self.flat = torch.zeros(sum(padded), dtype=dtype, device=mesh.device)
         held = [entry.size - mesh.shard.index * size for entry, size in zip(entries, padded, strict=True)]
         self.by_piece = [part[:size] for part, size in zip(self.flat.split(padded), held, strict=True) if size > 0]
 
     def add(self, reduced: Tensor) -> None:
+        if len(reduced) != len(self.flat):  # FSDP leaves out those without a gradient, and does not say which
+            raise InputError(
+                f"a plugin leaves a matrix of layer {self._layer} unused, which speed.offload_optimizer does not serve "
+                "under parallel.sharding=fsdp; add it to train.freeze"
+            )
         self.flat.add_(reduced)
         if reduced.is_cuda:  # it belongs to another of FSDP's streams, which frees it at once
             reduced.record_stream(torch.cuda.current_stream())
