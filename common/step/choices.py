@@ -2,6 +2,8 @@
 
 from common.config.models import shared_ids
 from common.config.schema import Config
+from common.errors import InputError
+from common.mesh.layout import Layout
 from common.model.layers import layer_kinds
 from common.model.parameters import Parameter
 from common.step.distillation import Distillation
@@ -18,6 +20,13 @@ def objective_of(config: Config) -> Objective:
     if distill.teacher:
         return Distillation(z_weight, distill.weight, distill.temperature, shared_ids(config), distill.context)
     return Objective(z_weight)
+
+
+def require_window(layout: Layout, window: int) -> None:
+    """A plugin's attention may ask for one that no layer's kind has, and that the layout was therefore not made for."""
+    if layout.has_moving_positions and 0 < window < layout.seq_len and window not in layout.windows:
+        other = "data.share_prompts=false" if layout.shares_prompts else "parallel.load_balance=headtail"
+        raise InputError(f"a plugin asks for a window of {window}, which is not among model.windows; use {other}")
 
 
 def loss_chunk_tokens(config: Config, device: str) -> int:

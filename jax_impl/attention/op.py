@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from common.config.schema import Config
 from common.mesh.pieces import ALL_HEADS, HeadGroup, head_groups
 from common.mesh.window import Chain
+from common.step.choices import require_window
 from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
 from jax_impl.attention.kernels.interface import Gradients, Kernel
@@ -57,6 +58,7 @@ class Attention:
         parts: Array | None = None,
     ) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
+        require_window(self.transport.layout, window)
         attend = _attention if self.transport.layout.all_to_all_size == 1 else _attention_by_heads
         return attend(self.with_window(window), q, *self._with_copies(k, v), self._own(sinks), (documents, parts))
 

@@ -2,8 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from common.mesh.pieces import head_groups
 from common.mesh.ring_plan import ring_plan
 from common.mesh.window import Chain, window_plan
 from common.model.layers import layer_kinds
+from common.step.choices import require_window
 from torch_impl.attention.allgather import AllGather
 from torch_impl.attention.buffers import Buffer, TwoInboxes
 from torch_impl.attention.kernels.interface import Gradients, Kernel
@@ -28,6 +29,7 @@ from torch_impl.linear import Runtime
 from torch_impl.parallel.mesh import Mesh
 
 Exchange = Ring | AllGather | Window
+ByWindow = Callable[[int], Exchange]
 
 
 class Exchanges:
@@ -63,13 +65,20 @@ class Exchanges:
         full: Exchange = Ring(self._kernel, self._inboxes, plan, self._sums, self._outbox)
         if self._config.parallel.cp_mode == "allgather" and layout.ring_size > 1:
             full = AllGather(self._kernel, ring, plan, self._sums)
-        by_window = dict.fromkeys(self._windows, full)  # a window that covers the whole sequence is none
-        for window in self._windows.intersection(layout.windows):
+
+        @cache
+        def exchange(window: int) -> Exchange:
+            require_window(layout, window)
+            if not 0 < window < layout.seq_len:  # one that covers the whole sequence is none
+                return full
             band = window_plan(Chain(layout, window), ring.index, self._config.train.micro_batch_size, documents)
-            by_window[window] = Window(self._kernel, ring, band, self._sums, self._edge_buffers)
+            return Window(self._kernel, ring, band, self._sums, self._edge_buffers)
+
+        for window in self._windows.intersection(layout.windows):  # now, so that no layer waits for its plan
+            exchange(window)
         kv_repeats = layout.kv_repeats(kv_heads_of_rank(self._config.model.n_kv_heads, layout.tp))
         ulysses = Ulysses(self._mesh.all_to_all, head_groups(self._config, layout))
-        return Attention(by_window, ulysses, kv_repeats, keeps_heads=self._config.speed.recompute != "selective")
+        return Attention(exchange, ulysses, kv_repeats, keeps_heads=self._config.speed.recompute != "selective")
 
 
 class Attention:
@@ -79,9 +88,9 @@ class Attention:
     names this object, and new documents cause no recompilation.
     """
 
-    def __init__(self, by_window: Mapping[int, Exchange], ulysses: Ulysses, kv_repeats: int, keeps_heads: bool) -> None:
+    def __init__(self, exchange: ByWindow, ulysses: Ulysses, kv_repeats: int, keeps_heads: bool) -> None:
         """Without `keeps_heads`, the backward pass of Ulysses gets its inputs by all-to-all again."""
-        self.by_window = by_window
+        self._exchange = exchange
         self._ulysses = ulysses
         self._trades_heads = ulysses.ranks.size > 1
         self._kv_repeats = kv_repeats
@@ -97,7 +106,7 @@ class Attention:
 
     def over_ring(self, window: int, q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """This and the next are for decoding, and have no gradient."""
-        return with_sinks(*self.by_window[window].forward(q.contiguous(), k.contiguous(), v.contiguous()), sinks)[0]
+        return with_sinks(*self._exchange(window).forward(q.contiguous(), k.contiguous(), v.contiguous()), sinks)[0]
 
     def by_heads(self, attend: Callable[..., Tensor], q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
         """`attend`, between the all-to-alls, if there are any."""
@@ -112,7 +121,7 @@ class Attention:
         by_group, lses = iter(self._by_group(sinks)), []
 
         def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            out, lse = with_sinks(*self.by_window[window].forward(q, k, v), next(by_group))
+            out, lse = with_sinks(*self._exchange(window).forward(q, k, v), next(by_group))
             lses.append(lse)
             return out.contiguous()
 
@@ -131,7 +140,7 @@ class Attention:
         def back(q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, dout: Tensor) -> Gradients:
             if (of_group := next(by_group)) is not None:
                 dsinks.append(sink_gradients(of_group, out, lse, dout))
-            return self.by_window[window].backward(q, k, v, out, lse, dout)
+            return self._exchange(window).backward(q, k, v, out, lse, dout)
 
         if self._trades_heads:
             gradients = self._backward_by_heads(back, saved, lse, dout)
