@@ -10,8 +10,7 @@ Every rank makes every exchange and keeps every weight in the graph, also if no 
 either out would skip a collective, and the others would wait for ever. N is tokens, and M the rows to compute.
 """
 
-from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -32,12 +31,12 @@ def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple
     """The layer's output, and its `routing` as common/model/experts.py has it."""
     runtime, tp = weights.runtime, weights.tp
     logits_BTE = tp.all_tokens(weights.linear(x_BTD, "router"))
-    choices_NC, shares_NC, routing = route(
-        logits_BTE, runtime.model, is_real_BT, weights.values.get("router_correction")
-    )
+    correction_E = weights.values.get("router_correction")
+    choices_NC, shares_NC, routing = route(logits_BTE, runtime.model, is_real_BT, correction_E)
     x_BTD = tp.all_tokens(runtime.cast(x_BTD, "mlp"))
-    for leaf in (leaf for leaf, row in weights.rows.items() if row.experts and row.is_adapter):
-        weights.whole(leaf)  # now, since a chunk's recomputation must do just what the chunk did
+    for leaf, row in weights.rows.items():
+        if row.experts and row.is_adapter:
+            weights.whole(leaf)  # now, since a chunk's recomputation must do just what the chunk did
     by_token = (x_BTD.flatten(0, 1), choices_NC, shares_NC)
     chunk = runtime.mlp_chunk_tokens * len(x_BTD) * tp.token_shares
     mixed_ND = in_chunks(partial(_mix, weights), chunk, *by_token) if chunk else _mix(weights, *by_token)
@@ -45,7 +44,7 @@ def mixture(weights: Weights, x_BTD: Tensor, is_real_BT: Tensor | None) -> tuple
 
 
 def route(
-    logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None, correction_E: Tensor | None = None
+    logits_BTE: Tensor, model: ModelConfig, is_real_BT: Tensor | None, correction_E: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The choices and their shares, [N, C], and the routing."""
     if correction_E is None:
@@ -142,18 +141,13 @@ def _own_experts(weights: Weights, rows_MD: Tensor, ends_E: Tensor) -> Tensor:
     # Uncompiled, `clamped` takes seven passes where the others take two. Under two rows would be another program.
     if runtime.model.activation == "clamped" and len(both_MF) > 1:
         torch._dynamo.mark_dynamic(both_MF, 0)
-        activate = _compiled_activation(runtime.compile)
+        activate = runtime.compile(_activate)
     return grouped_linear(weights, activate(both_MF, runtime.model), "experts_down", ends_E)
 
 
 def _activate(both_MF: Tensor, model: ModelConfig) -> Tensor:
     gate_MF, up_MF = both_MF.chunk(2, dim=-1)
     return gated(gate_MF, up_MF, model)
-
-
-@cache
-def _compiled_activation(compile: Callable[[Callable], Callable]) -> Callable:
-    return compile(_activate)
 
 
 def _ends(sorted_experts: Tensor, count: int) -> Tensor:

@@ -13,6 +13,7 @@ from jax.ad_checkpoint import checkpoint_name
 from common.config.schema import Config
 from common.mesh.pieces import ALL_HEADS, HeadGroup, head_groups
 from common.mesh.window import Chain
+from common.step.choices import require_window
 from jax_impl.attention.allgather import AllGather
 from jax_impl.attention.blocks import Blocks
 from jax_impl.attention.kernels.interface import Gradients, Kernel
@@ -57,6 +58,7 @@ class Attention:
         parts: Array | None = None,
     ) -> Array:
         """Causal attention over the whole sequence for this rank's tokens, all [batch, tokens, heads, head_dim]."""
+        require_window(self.transport.layout, window)
         attend = _attention if self.transport.layout.all_to_all_size == 1 else _attention_by_heads
         return attend(self.with_window(window), q, *self._with_copies(k, v), self._own(sinks), (documents, parts))
 
@@ -88,7 +90,7 @@ class Attention:
         layout = self.transport.layout
         if self.window:
             chain = Chain(layout, self.window).for_rows(documents)
-            return Window(self.kernel, self.transport, chain, documents, crowded=self.beside_fsdp)
+            return Window(self.kernel, self.transport, chain, documents, has_other_transfers=self.beside_fsdp)
         blocks = Blocks(self.kernel, layout, self.transport.ring_rank(), documents, parts)
         if self.gathers and layout.ring_size > 1:
             return AllGather(blocks, self.transport)
