@@ -6,8 +6,6 @@ jax_impl/loss.py matches it. N is tokens, D width and V this rank's vocabulary.
 
 from __future__ import annotations  # the compiler cannot evaluate those of a nested function
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,7 +41,7 @@ class Head(NamedTuple):
         if TOKEN_ROWS[leaf] in weights.values:
             changes_RD = runtime.cast(weights.values[TOKEN_ROWS[leaf]], "head")
             rows = HeadRows.of(changes_RD, runtime.model, runtime.tp.index * len(weight_VD), len(weight_VD))
-        in_fp8 = _in_fp8(runtime.compile) if "head" in runtime.precision.fp8_groups else None
+        in_fp8 = Products(*map(runtime.compile, fp8.PRODUCTS)) if "head" in runtime.precision.fp8_groups else None
         return cls(runtime, weight_VD, rows, in_fp8)
 
     @property
@@ -246,11 +244,6 @@ def _through_plugins(values_NV: Tensor, runtime: Runtime) -> Tensor:
     if runtime.tp.size > 1:
         whole = all_columns(whole, runtime.tp, model.vocab_size)
     return widen(array_through_plugins(_HOOK, whole, model, apply=model.takes_plugins))
-
-
-@cache
-def _in_fp8(compile: Callable[[Callable], Callable]) -> Products:
-    return Products(*(compile(product) for product in fp8.PRODUCTS))
 
 
 def _add_product(total: Tensor, a: Tensor, b: Tensor) -> None:

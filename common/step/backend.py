@@ -75,7 +75,9 @@ class Outcome(NamedTuple):
     def result(self, table: Sequence[Parameter], phases_ms: dict[str, float]) -> StepResult:
         """Once it has been copied to the host."""
         names = [entry.name for entry in table]
-        losses = {name: float(self.losses[name]) for name in sorted(self.losses, key=lambda name: name != "loss")}
+        losses = {
+            name: float(self.losses[name]) for name in sorted(self.losses, key=lambda name: (name != "loss", name))
+        }
         squares = np.asarray(self.squares, np.float64)
         by_name = [dict(zip(names, row, strict=True)) for row in np.sqrt(squares).tolist()]
         load = None if self.expert_counts is None else fullest_load(self.expert_counts)
