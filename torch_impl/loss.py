@@ -41,8 +41,9 @@ class Head(NamedTuple):
         if TOKEN_ROWS[leaf] in weights.values:
             changes_RD = runtime.cast(weights.values[TOKEN_ROWS[leaf]], "head")
             rows = HeadRows.of(changes_RD, runtime.model, runtime.tp.index * len(weight_VD), len(weight_VD))
-        in_fp8 = Products(*map(runtime.compile, fp8.PRODUCTS)) if "head" in runtime.precision.fp8_groups else None
-        return cls(runtime, weight_VD, rows, in_fp8)
+        if "head" not in runtime.precision.fp8_groups:
+            return cls(runtime, weight_VD, rows)
+        return cls(runtime, weight_VD, rows, Products(*(runtime.compile(product) for product in fp8.PRODUCTS)))
 
     @property
     def trained(self) -> Tensor | None:

@@ -14,7 +14,6 @@ A recurrent layer has no cache. Every rank gets the state that the prompt leaves
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -145,4 +144,4 @@ def greedy(
     backend: Backend, prompts: Sequence[Sequence[int]], length: int, most: int, ends: Collection[int]
 ) -> list[list[int]]:
     """The first of `ends` is a row's last token."""
-    return continuations(backend, prompts, length, most, partial(np.argmax, axis=-1), lambda _, new: new[-1] in ends)
+    return continuations(backend, prompts, length, most, lambda x: x.argmax(-1), lambda _, new: new[-1] in ends)

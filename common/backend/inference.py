@@ -36,7 +36,7 @@ class Inference:
 
     def log_likelihoods(self, pairs: Sequence[tuple[Ids, Ids]]) -> list[tuple[float, bool]]:
         """Of each continuation after its context; and whether greedy decoding would give just that continuation."""
-        found = {}
+        found: dict[int, tuple[float, bool]] = {}
         texts = [[*context, *continuation] for context, continuation in pairs]
         for rows, length in self._passes([max(1, len(text) - 1) for text in texts]):
             tokens = np.zeros((len(rows), length + 1), np.int32)

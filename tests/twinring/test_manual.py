@@ -16,6 +16,9 @@ assert not {"torch", "jax"} & set(sys.modules)
 assert result.state == "stopped" or result.step == 20
 assert best.overrides["parallel.dp"] * best.overrides["parallel.cp"] == 8 and best.memory_gb < 80
 assert 1 < scores.loss < 5.6 and scores.by_position[-1]["last"] == 511 and (folder / "config.json").exists()
+assert shards.with_suffix(".bin").stat().st_size == 2 * 5001 and "runs/first" in page.read_text()
+asked = twinring.generate(result.run_dir, ["def ", "import"], backend="jax", max_new_tokens=20, temperature=0)
+assert len(text) > 5 and asked[0] == text and len(asked) == 2
 """
 CHECK_TRANSFORMERS = """
 plain = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.float32)
@@ -39,6 +42,7 @@ def run(folder, source, *launcher):
 
 
 def test_from_a_config_to_the_ring_in_a_transformers_model(tmp_path):
+    (tmp_path / "book.txt").write_text("def ring(): return 1" * 250)
     run(tmp_path, TRAIN + TOOLS + CHECK_TOOLS)
     torchrun = [
         "-m",

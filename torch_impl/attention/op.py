@@ -60,6 +60,7 @@ class Exchanges:
         """For batches of another shape than the run's."""
         other = copy(self)
         other._config, other._layout = config, layout
+        other._sums = Sums(None, layout.sums_over_hops or bool(layout.windows))
         return other
 
     def attention(self, documents: np.ndarray | None, parts: np.ndarray | None = None) -> "Attention":

@@ -76,13 +76,14 @@ class Harness:
         )
 
     def score(self, name: str, ask: Callable[[Request], list[Any]], warn: Callable[[str], None]) -> dict[str, Any]:
-        import lm_eval
+        from lm_eval import evaluator
 
         from common.tools.harness.model import HarnessModel
 
         asked = self._asked
+        evaluator.get_git_commit_hash = lambda: None  # outside a repository, it would have git print "fatal"
         with _as_bad_input(f"score {name}"):
-            return lm_eval.simple_evaluate(
+            return evaluator.simple_evaluate(
                 HarnessModel(asked.subject, ask, warn),
                 tasks=[name],
                 task_manager=self._manager,

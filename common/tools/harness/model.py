@@ -85,7 +85,7 @@ class HarnessModel(TemplateLM):
         by_settings = defaultdict(list)
         for number, request in enumerate(requests):
             by_settings[json.dumps(request.args[1], sort_keys=True)].append(number)
-        texts = {}
+        texts: dict[int, str] = {}
         for settings, numbers in by_settings.items():
             contexts = [requests[number].args[0] for number in numbers]
             texts |= dict(zip(numbers, self._generate(contexts, json.loads(settings), disable_tqdm), strict=True))
@@ -97,7 +97,7 @@ class HarnessModel(TemplateLM):
         contexts = self._fitted([context for context, _ in pairs], [self.max_length + 1 - len(ids) for _, ids in pairs])
         fitted = [(context, ids) for context, (_, ids) in zip(contexts, pairs, strict=True)]
         sizes = [len(context) + len(ids) for context, ids in fitted]
-        answers = {}
+        answers: dict[int, Any] = {}
         for numbers in _in_requests(sizes, len(sizes), "log-likelihoods", quiet):
             answers |= dict(zip(numbers, self._ask({"pairs": [fitted[number] for number in numbers]}), strict=True))
         return [tuple(answers[number]) for number in range(len(pairs))]
@@ -108,7 +108,7 @@ class HarnessModel(TemplateLM):
         request = {"most": most, "until": until, "ends": self._ends, "sampling": _sampling(settings)}
         self._require_length(most + 1, f"a task asks for {most:,} new tokens after its prompt")
         prompts = self._fitted([*map(self.tok_encode, contexts)], [self.max_length - most] * len(contexts))
-        texts = {}
+        texts: dict[int, str] = {}
         for numbers in _in_requests([*map(len, prompts)], _REQUEST_PROMPTS, "answers", quiet):
             answers = self._ask(request | {"prompts": [prompts[number] for number in numbers]})
             texts |= dict(zip(numbers, answers, strict=True))
