@@ -33,8 +33,7 @@ from common.wording import count_of
 from experiments.counting.mock_cuda import runtime
 from experiments.counting.mock_cuda.environment import mock_environment
 from experiments.counting.mock_cuda.nccl import first_mismatch
-from experiments.counting.tally import Tally
-from experiments.counting.targets import TARGETS, chip_of, find_compiler
+from experiments.counting.targets import TARGETS, Target, find_compiler
 from experiments.counting.workload import MEAN_DOCUMENT, Workload
 
 
@@ -50,12 +49,12 @@ def main() -> None:
     parser.flag("--answer", int, help="PyTorch: those of each answer; by default a 32nd of the row", at_least=1)
     fullest = "PyTorch: the rows that the fullest rank of parallel.ep gets, over the mean; at 2 the last gets none"
     parser.flag("--expert_load", float, PLANNED_EXPERT_LOAD, fullest, at_least=1, at_most=2)
-    parser.flag("--no_memory", bool, help="JAX: skip the compilation that gives the memory")
     parser.flag("--hlo", Path, help="JAX, with --target: write the compiled text here", metavar="FILE")
     options, rest = parser.parse_known()
     _check(options)
+    target = TARGETS[options.target or "h100"]
     if options.backend == "torch" and not runtime.is_loaded():
-        os.execve(sys.executable, sys.orig_argv, mock_environment(TARGETS[options.target or "h100"]))
+        os.execve(sys.executable, sys.orig_argv, mock_environment(target))
     request = with_teacher_by_shape(parse_request(rest))
     settings = settings_to_plan(request, options.backend or "jax", Console(speaks=True).warn)
     config = fit_to_job(assemble(settings), None, lambda: 0)
@@ -64,12 +63,11 @@ def main() -> None:
         raise InputError(f"--rank={options.rank} is not a rank of {layout}; give one from 0 to {layout.world - 1}")
     stage = stages_of(config)[layout.index_along("pp", options.rank)]
     if options.backend == "torch":
-        counts = _in_torch(config, stage, options)
+        counts = _on_mock(config, stage, target, options)
     elif options.target:
-        counts = _for_target(config, stage, options.target, options.hlo)
+        counts = _compiled(config, stage, target, options.hlo)
     else:
-        counts = vars(_in_jax(config, stage, options))
-        print(json.dumps({name: value for name, value in counts.items() if name != "order"}, indent=1))
+        counts = _traced(config, stage)
     if options.out:
         write_outputs({options.out: json.dumps(counts)})
 
@@ -88,9 +86,9 @@ def _check(options: argparse.Namespace) -> None:
             raise InputError(f"{flag}={path} cannot be written; name a file in a folder that exists")
 
 
-def _in_torch(config: Config, stage: Stage, options: argparse.Namespace) -> dict[str, Any]:
-    layout, target = Layout.of(config), chip_of(TARGETS[options.target or "h100"])[0]
-    print(f"The second step of rank {options.rank} of {layout}, on a mock {target.name}.", flush=True)
+def _on_mock(config: Config, stage: Stage, target: Target, options: argparse.Namespace) -> dict[str, Any]:
+    layout = Layout.of(config)
+    print(f"The second step of rank {options.rank} of {layout}, on a mock {target.chip.name}.", flush=True)
     require("torch", extra="torch")
     from experiments.counting.in_torch import count
 
@@ -99,7 +97,7 @@ def _in_torch(config: Config, stage: Stage, options: argparse.Namespace) -> dict
     step = steps[ranks.index(options.rank)]
     planned_gb = stage_footprint(config, layout, "torch", stage).total / 1e9
     print(f"Counted, not timed: no kernel has run.\n{step.describe(planned_gb)}")
-    if step.reserved_gb > RESERVABLE_SHARE * target.memory_gb:
+    if step.reserved_gb > RESERVABLE_SHARE * target.chip.memory_gb:
         print("That DOES NOT FIT the card; try `twinring plan`.")
     if options.all_ranks:
         if mismatch := first_mismatch([one.nccl_log for one in steps]):
@@ -109,30 +107,28 @@ def _in_torch(config: Config, stage: Stage, options: argparse.Namespace) -> dict
     return step.counts() | {"planned_gb": planned_gb} | ({"ranks": counts} if options.all_ranks else {})
 
 
-def _in_jax(config: Config, stage: Stage, options: argparse.Namespace) -> Tally:
+def _traced(config: Config, stage: Stage) -> dict[str, Any]:
     jax = require("jax", extra="jax")
-    from experiments.counting.in_jax import count_memory, count_operations
+    from experiments.counting.in_jax import count_operations
 
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", Layout.of(config).stage_size)
-    tally = count_operations(config, stage.index)
-    if not options.no_memory:
-        memory = count_memory(config, stage.index)
-        tally.peak_bytes, tally.state_bytes = memory.peak_bytes, memory.state_bytes
-    return tally
+    counts = vars(count_operations(config, stage.index))
+    print(json.dumps({name: value for name, value in counts.items() if name != "order"}, indent=1))
+    return counts
 
 
-def _for_target(config: Config, stage: Stage, name: str, hlo: Path | None) -> dict[str, Any]:
+def _compiled(config: Config, stage: Stage, target: Target, hlo: Path | None) -> dict[str, Any]:
     find_compiler()
     require("jax", extra="jax")
     from experiments.counting.for_gpu import compile_for
 
-    layout, target = Layout.of(config), chip_of(TARGETS[name])[0]
+    layout = Layout.of(config)
     what = "One step" if layout.pp == 1 else f"Stage {stage.index}'s forward and backward passes in one step"
-    print(f"{what} of one rank of {layout}, compiled for an {target.name}.", flush=True)
-    compiled = compile_for(config, TARGETS[name], stage.index)
+    print(f"{what} of one rank of {layout}, compiled for an {target.chip.name}.", flush=True)
+    compiled = compile_for(config, target, stage.index)
     print(f"Counted, not timed. A transfer is exposed if no matmul or attention runs beside it.\n{compiled.describe()}")
-    if compiled.peak_bytes > USABLE_SHARE * target.memory_gb * 1e9:
+    if compiled.peak_bytes > USABLE_SHARE * target.chip.memory_gb * 1e9:
         print("That DOES NOT FIT the card, and XLA may have exposed transfers to save memory; try `twinring plan`.")
     if hlo:
         write_outputs({hlo: compiled.text})

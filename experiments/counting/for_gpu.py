@@ -9,13 +9,12 @@ from common.config.schema import Config
 from common.errors import InputError
 from common.kernels.choice import Unavailable
 from common.kernels.workspace import attention_workspace_bytes
-from common.mesh.cards import Card
 from common.mesh.layout import Layout
 from common.model.fp8 import require_fp8
 from common.model.precision import Precision
 from experiments.counting.hlo import Program, Schedule
 from experiments.counting.in_jax import trace_step
-from experiments.counting.targets import xla_description
+from experiments.counting.targets import Target, xla_description
 from jax_impl import fp8
 from jax_impl.attention.kernels.choice import KERNELS
 from jax_impl.attention.kernels.cudnn import PACKS_FROM, Cudnn
@@ -41,7 +40,7 @@ class Compiled:
     state_bytes: int
     peak_bytes: int  # with `workspace_bytes`
     workspace_bytes: int  # cuDNN's, by our formula: XLA learns it only from a card
-    host_bytes: int = 0
+    host_bytes: int
 
     def describe(self) -> str:
         found = self.schedule
@@ -60,15 +59,15 @@ class Compiled:
         return "\n".join(f"{label:<24}{text}" for label, text in rows)
 
 
-def compile_for(config: Config, card: Card, stage: int = 0) -> Compiled:
+def compile_for(config: Config, target: Target, stage: int = 0) -> Compiled:
     """Call it before JAX is first used, and after `find_compiler`."""
     configure_compiler(config)
     jax.config.update("jax_platforms", "cpu")
     layout, uses_cudnn = Layout.of(config), _uses_cudnn(config)
     shape = f"1x1x{layout.stage_size}"
-    topology = get_topology_desc(platform="cuda", target_config=xla_description(card), topology=shape)
+    topology = get_topology_desc(platform="cuda", target_config=xla_description(target), topology=shape)
     capability = capability_of(topology.devices[0])
-    require_fp8(config, f"NVIDIA {card.name}", capability)
+    require_fp8(config, f"NVIDIA {target.name}", capability)
     kernel: Kernel = Cudnn(packs=(capability or ()) >= PACKS_FROM) if uses_cudnn else Tiled(GPU_TILE)
     try:
         if config.speed.attention == "flash3":  # it takes no more workspace than cuDNN
@@ -80,10 +79,20 @@ def compile_for(config: Config, card: Card, stage: int = 0) -> Compiled:
     texts, schedule = [program.as_text() for program in compiled], Schedule()
     for text in texts:
         schedule.repeat(Program(text).schedule(), traced.calls)
-    text, memory = "\n".join(texts), traced.memory(compiled)
+    text = "\n".join(texts)
     fp8.require_kernels(text)
+    *_, last = analyses = [program.memory_analysis() for program in compiled]
+    held = traced.held_bytes or last.argument_size_in_bytes
+    results = last.output_size_in_bytes - last.alias_size_in_bytes
     workspace = attention_workspace_bytes(config, layout) if uses_cudnn else 0
-    return Compiled(text, schedule, memory.state_bytes, memory.peak_bytes + workspace, workspace, memory.host_bytes)
+    return Compiled(
+        text,
+        schedule,
+        state_bytes=traced.state_bytes or last.argument_size_in_bytes,
+        peak_bytes=held + results + max(one.temp_size_in_bytes for one in analyses) + workspace,
+        workspace_bytes=workspace,
+        host_bytes=last.host_temp_size_in_bytes + last.host_argument_size_in_bytes,
+    )
 
 
 def _uses_cudnn(config: Config) -> bool:

@@ -1,4 +1,4 @@
-"""The JAX backend's own step as a program: its operations are counted, and XLA says how much memory it takes."""
+"""The JAX backend's own step as a program: traced on shapes alone, and its operations counted."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ import optax
 from jax.sharding import NamedSharding
 
 from common.config.models import teacher_of
-from common.config.schema import Config, Group
+from common.config.schema import Config
 from common.mesh.layout import Layout
 from common.model.precision import Precision
 from common.model.rope import rope_tables
@@ -23,7 +23,6 @@ from experiments.counting.tally import Tally
 from experiments.counting.workload import Workload
 from jax_impl.attention.kernels.cudnn import Cudnn
 from jax_impl.attention.kernels.interface import Kernel
-from jax_impl.attention.kernels.tiled import GPU_TILE, Tiled
 from jax_impl.attention.op import Attention
 from jax_impl.attention.transport import Transport
 from jax_impl.grouped import TileByTile
@@ -37,13 +36,6 @@ from jax_impl.step import BY_RANK, SAME, Programs, Streams
 
 _KERNEL = "dot_product_attention"
 _COLLECTIVES = ("ppermute", "all_gather", "reduce_scatter", "all_to_all", "psum")
-
-
-class _InHalfFloats(Precision):
-    """XLA's CPU compiler keeps an fp32 twin of every bf16 array in a loop. fp16 has the same size, and no twin."""
-
-    def dtype(self, group: Group | None) -> str:
-        return super().dtype(group).replace("bfloat16", "float16")
 
 
 class _OnHost(NamedSharding):
@@ -67,28 +59,16 @@ class Traced(NamedTuple):
     state_bytes: int = 0
     held_bytes: int = 0  # between programs at the fullest, with the state
 
-    def memory(self, compiled: Sequence[Any]) -> Tally:
-        analyses = [program.memory_analysis() for program in compiled]
-        temporary = max(one.temp_size_in_bytes for one in analyses)
-        last = analyses[-1]
-        results = last.output_size_in_bytes - last.alias_size_in_bytes
-        return Tally(
-            peak_bytes=(self.held_bytes or last.argument_size_in_bytes) + results + temporary,
-            state_bytes=self.state_bytes or last.argument_size_in_bytes,
-            host_bytes=last.host_temp_size_in_bytes + last.host_argument_size_in_bytes,
-        )
-
 
 def trace_step(
     config: Config,
     kernel: Kernel,
-    policy: type[Precision] = Precision,
     devices: Sequence[Any] | None = None,
     grouped: TileByTile | None = None,
     stage: int = 0,
 ) -> Traced:
     """Needs as many devices, virtual or not, as a stage has ranks."""
-    layout, precision = replace(Layout.of(config), pp=1), policy.of(config.precision, "cuda")
+    layout, precision = replace(Layout.of(config), pp=1), Precision.of(config.precision, "cuda")
     mesh = make_mesh(layout, devices)
 
     def array(shape: tuple[int, ...], dtype: Any, spec: Any, place: type = NamedSharding) -> Any:
@@ -97,7 +77,7 @@ def trace_step(
     def programs_of(config: Config, teacher: Programs | None = None) -> Programs:
         attention = Attention.of(config, kernel, Transport(layout, AXES))
         tp = TensorParallel(layout.tp, pieces=config.parallel.pieces)
-        precision, for_experts = policy.of(config.precision, "cuda"), grouped or kernel_for(config, "cuda")
+        precision, for_experts = Precision.of(config.precision, "cuda"), grouped or kernel_for(config, "cuda")
         runtime = Runtime(
             config.model, config.rope, precision, tp, layout.ep, config.speed.mlp_chunk_tokens, for_experts
         )
@@ -109,8 +89,7 @@ def trace_step(
 
     def rope_of(programs: Programs) -> Any:
         table = rope_tables(programs.config.rope, programs.config.model, layout.reachable_positions(0))
-        shape = (layout.world, *table.shape)
-        return array(shape, precision.wide, BY_RANK)
+        return array((layout.world, *table.shape), precision.wide, BY_RANK)
 
     of_teacher = teacher_of(config)
     teacher = programs_of(of_teacher) if of_teacher else None
@@ -175,13 +154,6 @@ def count_operations(config: Config, stage: int = 0) -> Tally:
     for program in (one.jaxpr.jaxpr for one in traced.programs):
         _walk(dce_jaxpr(program, [True] * len(program.outvars))[0], tally, traced.calls)
     return tally
-
-
-def count_memory(config: Config, stage: int = 0) -> Tally:
-    """A rough figure that needs no GPU compiler: of a rolled step, compiled for the CPU with the tiled kernel."""
-    rolled = replace(config, speed=replace(config.speed, unroll=False, offload=False, offload_optimizer=False))
-    traced = trace_step(rolled, Tiled(GPU_TILE), _InHalfFloats, grouped=TileByTile(), stage=stage)
-    return traced.memory([program.lower().compile() for program in traced.programs])
 
 
 def _can_overlap(transfer: Any, equations: list[Any]) -> bool:

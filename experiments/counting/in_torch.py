@@ -35,8 +35,7 @@ from common.step.preference import REWARDS
 from common.training.workload import dealt_by_cost
 from common.wording import count_of
 from experiments.counting.mock_cuda import runtime
-from experiments.counting.tally import Tally
-from experiments.counting.torch_tally import CountedKernel, tallied
+from experiments.counting.torch_tally import CountedKernel, TorchTally, tallied
 from experiments.counting.workload import Workload
 from torch_impl import backend as torch_backend
 from torch_impl import experts, grouped
@@ -52,23 +51,26 @@ _SOURCE = Path(torch_backend.__file__).parent
 @dataclass(frozen=True)
 class Step:
     kernel: str
-    peak_gb: float
+    peak_bytes: int
+    state_bytes: int  # what stays between steps
+    host_bytes: int  # offloaded
     reserved_gb: float
     launches: int
     host_waits: int
     waits_by_line: Counter[str]  # those that PyTorch reports, under our innermost line
     compilations: int
-    tally: Tally
+    tally: TorchTally
     nccl_log: str  # from the start of the process
     terms: list[str]  # of the loss, as it told the other stages
 
     def counts(self) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name not in ("tally", "nccl_log", "terms")}
-        return own | vars(self.tally)
+        return own | {"peak_gb": self.peak_bytes / 1e9} | vars(self.tally)
 
     def describe(self, planned_gb: float) -> str:
         tally = self.tally
         waits = ", ".join(f"{count:,} in {line}" for line, count in self.waits_by_line.items())
+        memory = f"{self.peak_bytes / 1e9:.1f} GB, planned {planned_gb:.1f}; {self.reserved_gb:.1f} reserved"
         rows = [
             ("attention", f"{tally.attention_flops / 1e12:,.1f} TFLOP in {self.kernel}"),
             ("matmuls", f"{tally.matmul_flops / 1e12:,.1f} TFLOP in {count_of(tally.matmuls, 'call', ',')}"),
@@ -80,8 +82,8 @@ class Step:
                 for name, size in tally.bytes_by_exchange.items()
                 if size >= 5e6
             ),
-            ("peak memory", f"{self.peak_gb:.1f} GB, planned {planned_gb:.1f}; {self.reserved_gb:.1f} reserved"),
-            ("pinned host memory", f"{tally.host_bytes / 1e9:.1f} GB"),
+            ("peak memory", memory),
+            ("pinned host memory", f"{self.host_bytes / 1e9:.1f} GB"),
         ]
         return "\n".join(f"{label:<40}{text}" for label, text in rows)
 
@@ -109,7 +111,7 @@ def _in_new_process(work: Callable[..., T], *arguments: Any) -> T:
 
 def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workload: Workload) -> Step:
     layout = Layout.of(config)
-    tally, peers = Tally(), _AbsentPeers(rank, layout.world, answers)
+    tally, peers = TorchTally(), _AbsentPeers(rank, layout.world, answers)
     backend = _start(config, peers, tally)
 
     def train(step: int) -> None:
@@ -119,7 +121,7 @@ def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workl
 
     with _made_up_routing(config, rank, workload.expert_load):
         train(0)
-        tally.state_bytes = torch.cuda.memory_allocated()
+        state_bytes = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
         before = _counters()
         with tallied(tally), _lines_that_wait() as lines:
@@ -128,11 +130,11 @@ def _second_step(config: Config, rank: int, answers: dict[str, list[Any]], workl
     tally.matmuls += counts["matmuls"]
     tally.matmul_flops += counts["matmul_flops"]
     tally.graphs = _counters()["graphs"]
-    tally.peak_bytes = torch.cuda.max_memory_allocated()
-    tally.host_bytes = runtime.counter("pinned_bytes")
     return Step(
         kernel=backend.platform.kernel,
-        peak_gb=tally.peak_bytes / 1e9,
+        peak_bytes=torch.cuda.max_memory_allocated(),
+        state_bytes=state_bytes,
+        host_bytes=runtime.counter("pinned_bytes"),
         reserved_gb=torch.cuda.max_memory_reserved() / 1e9,
         launches=counts["launches"],
         host_waits=counts["host_waits"],
@@ -150,7 +152,7 @@ def _counters() -> Counter[str]:
     return counts
 
 
-def _start(config: Config, peers: Peers, tally: Tally) -> torch_backend.TorchBackend:
+def _start(config: Config, peers: Peers, tally: TorchTally) -> torch_backend.TorchBackend:
     torch._inductor.config.triton.autotune_pointwise = False  # every candidate would take the same time
     with (
         patch.object(mesh, "_start_process_group", _start_process_group_alone),
@@ -177,7 +179,7 @@ class _AbsentPeers(Peers):
 def _muon_shards(config: Config, rank: int) -> Any:
     """What this rank tells the others that it holds."""
     with patch("torch_impl.step.WholeMatrices") as planned:
-        _start(config, _AbsentPeers(rank, Layout.of(config).world, {}), Tally())
+        _start(config, _AbsentPeers(rank, Layout.of(config).world, {}), TorchTally())
     _, held, *_ = planned.call_args.args
     return held[rank]
 
@@ -190,7 +192,7 @@ def _start_process_group_alone(setup: Setup, device: torch.device) -> None:
     dist.init_process_group("nccl", store=store, rank=setup.peers.rank, world_size=setup.peers.world, device_id=device)
 
 
-def _unchecked_kernel(tally: Tally, setup: Setup, device: torch.device, dtype: str) -> tuple[str, Kernel]:
+def _unchecked_kernel(tally: TorchTally, setup: Setup, device: torch.device, dtype: str) -> tuple[str, Kernel]:
     """The check at the start compares values, and `auto` times; here `auto` is the first of torch's own that serves."""
     asked = setup.config.speed.attention
     if asked not in ("auto", *KERNELS):

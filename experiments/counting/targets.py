@@ -4,27 +4,31 @@ import importlib.util
 import os
 import sys
 from pathlib import Path
+from typing import NamedTuple
 
 from common.errors import InputError
-from common.mesh.cards import CARDS, Card, Chip
+from common.mesh.cards import CARDS, Chip
 
 # `make gpu-compiler` keeps JAX's CUDA plugin off the path: without a card, every run would warn that it cannot start.
 COMPILER_FOLDER = Path(sys.prefix, "gpu-compiler")
 
 
-TARGETS = {name: card for name, card in CARDS.items() if card.chip}
+class Target(NamedTuple):
+    name: str
+    chip: Chip
+    generation: int  # of its compute capability
 
 
-def chip_of(card: Card) -> tuple[Chip, int]:
-    """With the generation of its compute capability."""
-    assert card.chip and card.capability
-    return card.chip, card.capability[0]
+TARGETS = {
+    name: Target(card.name, card.chip, card.capability[0])
+    for name, card in CARDS.items()
+    if card.chip and card.capability
+}
 
 
-def xla_description(card: Card) -> str:
+def xla_description(target: Target) -> str:
     """A `GpuTargetConfigProto` as text."""
-    chip, generation = chip_of(card)
-    is_ampere = generation == 8
+    chip, is_ampere = target.chip, target.generation == 8
     fields = {
         "core_count": chip.cores,
         "fpus_per_core": 64 if is_ampere else 128,
@@ -48,7 +52,7 @@ def xla_description(card: Card) -> str:
     features = "NONE" if is_ampere else "ACCELERATED_FEATURES"
     return (
         f"gpu_device_info {{ {facts} "
-        f"cuda_compute_capability {{ major: {generation} feature_extension: {features} }} }} "
+        f"cuda_compute_capability {{ major: {target.generation} feature_extension: {features} }} }} "
         f'platform_name: "CUDA" device_description_str: "{chip.name}" '
         "runtime_version { major: 13 } dnn_version_info { major: 9 minor: 12 }"
     )

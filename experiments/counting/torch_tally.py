@@ -1,7 +1,9 @@
 """Counts what the mock runtime cannot see in PyTorch's step: attention's work, and the exchanges by name."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 from unittest.mock import patch
@@ -22,6 +24,14 @@ from torch_impl.parallel.group import Group, Wait
 
 aten = torch.ops.aten
 _COPIES = (aten.to, aten._to_copy, aten.contiguous, aten.clone, aten.cat, aten.stack, aten.copy_)
+
+
+@dataclass
+class TorchTally(Tally):
+    # The part of `bytes_by_exchange` with no matmul or attention launched between its post and the wait for it.
+    exposed_by_exchange: Counter[str] = field(default_factory=Counter)
+    elements_copied_in_attention: int = 0  # by casts and copies outside the kernels
+    bytes_moved_in_attention: int = 0  # read and written outside the kernels, by merges, sums and copies
 
 
 class CountedKernel(Kernel):
@@ -61,7 +71,7 @@ class CountedKernel(Kernel):
 
 
 @contextmanager
-def tallied(tally: Tally) -> Iterator[None]:
+def tallied(tally: TorchTally) -> Iterator[None]:
     """Starts the tally's counts afresh, and adds to them what runs within."""
     tally.attention_flops = 0
     tally.order.clear()
@@ -82,7 +92,7 @@ def _around(function: Callable[..., Any], watcher: Callable[..., Any], tally: Ta
     return lambda *arguments: watcher(tally, function, *arguments)
 
 
-def _post(tally: Tally, post: Callable[..., Wait], group: Group, label: str, x: Tensor, *rest: Any) -> Wait:
+def _post(tally: TorchTally, post: Callable[..., Wait], group: Group, label: str, x: Tensor, *rest: Any) -> Wait:
     done = post(group, label, x, *rest)
     if group.size == 1:
         return done
@@ -120,12 +130,12 @@ def _grouped_mm(tally: Tally, grouped_mm: Callable[..., Tensor], a: Tensor, b: T
     return grouped_mm(a, b, ends)
 
 
-def _attention(tally: Tally, run: Callable[..., Any], *arguments: Any) -> Any:
+def _attention(tally: TorchTally, run: Callable[..., Any], *arguments: Any) -> Any:
     with _Traffic(tally):
         return run(*arguments)
 
 
-def _fused_sum(tally: Tally, run: Callable[..., None], sums: Sums, function: Any, *tensors: Tensor) -> None:
+def _fused_sum(tally: TorchTally, run: Callable[..., None], sums: Sums, function: Any, *tensors: Tensor) -> None:
     """One kernel: it reads each tensor once and writes the first, which only a merge also reads."""
     if not sums.is_fused(*tensors):
         return run(sums, function, *tensors)
@@ -139,7 +149,7 @@ def _fused_sum(tally: Tally, run: Callable[..., None], sums: Sums, function: Any
 class _Traffic(TorchDispatchMode):
     """An eager operation is one pass: it reads its inputs and writes its result."""
 
-    def __init__(self, tally: Tally) -> None:
+    def __init__(self, tally: TorchTally) -> None:
         super().__init__()
         self._tally = tally
 

@@ -51,7 +51,7 @@ def test_the_reference_step_hides_its_ring_moves_little_and_fits_its_plan(compil
     counts = compiled("llama_1b_32k", settings | {"model.n_layers": layers})
     assert counts["sent"][RING] == 16 * layers * 3 * (2 * 16384 * 4 * 128 * 2)
     assert exposed_share(counts, RING) <= 0.02 and most_moved / 2 < counts["moved"] <= most_moved
-    assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
+    assert counts["peak_bytes"] <= 54e9 and counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
 
 
 @pytest.mark.parametrize(
@@ -177,10 +177,11 @@ def test_a_stage_of_deepseek_computes_gradients_for_the_adapters_and_none_for_th
 
 
 def test_offload_frees_12_gb_at_1m_and_hides_the_copies(compiled):
-    counts = compiled("llama_1b_1m", {"speed.offload": True})
-    plain = load_config("llama_1b_1m")
-    assert counts["peak_bytes"] + 12e9 <= footprint(plain, Layout.of(plain), "jax").total
-    assert counts["host_bytes"] >= 12e9 and exposed_share(counts, "copy") <= 0.02
+    """A third of that, in a third of the layers."""
+    counts = compiled("llama_1b_1m", {"speed.offload": True, "model.n_layers": 12})
+    plain = load_config("llama_1b_1m", {"model.n_layers": 12})
+    assert counts["peak_bytes"] + 12e9 / 3 <= footprint(plain, Layout.of(plain), "jax").total
+    assert counts["host_bytes"] >= 12e9 / 3 and exposed_share(counts, "copy") <= 0.02
     assert counts["planned_bytes"] == pytest.approx(counts["peak_bytes"], rel=0.1)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
+from common.errors import InputError
+from experiments.counting.__main__ import main
 from experiments.counting.hlo import Program
-from tests.support import run_module
 
 # A loop of three turns. Its first transfer runs beside a matmul, and its second beside a fusion only.
 TEXT = """HloModule step, is_scheduled=true
@@ -54,5 +55,7 @@ def test_a_schedule_counts_exposed_transfers_kernels_and_traffic():
         (["--target=h100", "--hlo=no/such/folder/step.hlo"], "a folder that exists"),
     ],
 )
-def test_the_command_refuses_before_it_compiles(arguments, remedy):
-    assert remedy in run_module("experiments.counting", "--config=demo", *arguments, status=2)
+def test_the_command_refuses_before_it_compiles(monkeypatch, arguments, remedy):
+    monkeypatch.setattr("sys.argv", ["counting", "--config=demo", *arguments])
+    with pytest.raises(InputError, match=remedy):
+        main()

@@ -15,24 +15,23 @@ from filelock import FileLock
 
 from common.backend.devices import compile_cache
 from common.errors import InputError
-from common.mesh.cards import Card
-from experiments.counting.targets import chip_of
+from experiments.counting.targets import Target
 
 _SOURCE = Path(__file__).with_name("runtime.cc")
 _LIBRARY = "libcuda.so.1"  # Triton opens the driver by this name
 _OF_THE_MOCK = re.compile(r"\b(?:__cuda|cuda[A-Z]|cublas|cudnn|nccl|cu(?!File)[A-Z])\w*")
 
 
-def mock_environment(card: Card) -> dict[str, str]:
+def mock_environment(target: Target) -> dict[str, str]:
     """This process's variables, and those that put a new one on a mock of the card."""
     folder = _folder()
     with FileLock(folder / "lock"):
         site = _cuda_build(folder)
         library = _library(folder, site)
-    chip, generation = chip_of(card)
+    chip = target.chip
     facts = {
         "NAME": chip.name,
-        "GENERATION": generation,
+        "GENERATION": target.generation,
         "CORES": chip.cores,
         "MEMORY_BYTES": int(chip.memory_gb * 1e9),
         "L2_BYTES": int(chip.l2_mib * 2**20),

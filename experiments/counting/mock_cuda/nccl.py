@@ -6,6 +6,7 @@ that get through under this rule cannot deadlock, whichever of their streams run
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 from common.wording import count_of
@@ -43,11 +44,9 @@ def first_mismatch(logs: Sequence[str]) -> str | None:
 def _advance(rank: int, queues: list[deque[list[Call]]]) -> bool:
     """Ends one call of the rank's present batch, if its peers have come to theirs."""
     for call in queues[rank][0] if queues[rank] else ():
-        answers = call.answers(rank)
-        if all(queues[peer] and _is_next(answer, queues[peer][0]) for peer, answer in answers.items()):
-            if not _is_next(call, queues[rank][0]):
-                continue
-            for member, its_call in [(rank, call), *answers.items()]:
+        meeting = [(rank, call), *call.answers(rank).items()]
+        if all(queues[member] and _is_next(its_call, queues[member][0]) for member, its_call in meeting):
+            for member, its_call in meeting:
                 queues[member][0].remove(its_call)
                 if not queues[member][0]:
                     queues[member].popleft()
@@ -57,7 +56,8 @@ def _advance(rank: int, queues: list[deque[list[Call]]]) -> bool:
 
 def _is_next(call: Call, batch: list[Call]) -> bool:
     """Between two ranks, order alone matches sends to receives."""
-    alike = (other for other in batch if other[1:3] == call[1:3] and other.peer == call.peer)
+    channel = attrgetter("communicator", "operation", "peer")
+    alike = (other for other in batch if channel(other) == channel(call))
     return next(alike, None) == call
 
 

@@ -22,7 +22,6 @@
 // Counters, which runtime.py reads by name.
 std::atomic<long> mock_cuda_launches;  // of ATen's and Triton's kernels; not those of cuBLAS, cuDNN or NCCL
 std::atomic<long> mock_cuda_host_waits;
-std::atomic<long> mock_cuda_cudnn_plans;
 std::atomic<long> mock_cuda_pinned_bytes;  // all that was ever pinned
 std::atomic<long> mock_cuda_matmuls;       // cuBLAS's
 std::atomic<long> mock_cuda_matmul_flops;
@@ -606,11 +605,8 @@ void cudnnGetLastErrorString(char* message, size_t) {
   *message = 0;
 }
 
-cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t type, cudnnBackendDescriptor_t* descriptor) {
+cudnnStatus_t cudnnBackendCreateDescriptor(cudnnBackendDescriptorType_t, cudnnBackendDescriptor_t* descriptor) {
   new_handle(descriptor);
-  if (type == CUDNN_BACKEND_EXECUTION_PLAN_DESCRIPTOR) {
-    mock_cuda_cudnn_plans++;
-  }
   return CUDNN_STATUS_SUCCESS;
 }
 
