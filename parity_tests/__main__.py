@@ -15,7 +15,7 @@ from common.cluster.launch import ask_python
 from common.config.flags import ToolParser, parse_request
 from common.errors import FAULT, InputError, exit_status, printable
 from common.step.backend import BACKENDS
-from parity_tests.case import STAGES, Case
+from parity_tests.case import JOBS, Case
 from parity_tests.cases import cpu_cases, gpu_cases
 from parity_tests.judge import Judge, not_run
 from parity_tests.own_config import cases_for
@@ -92,7 +92,7 @@ def run_cases(cases: list[Case], options: argparse.Namespace, report: Report) ->
 
 
 def _facts(case: Case, records: Records) -> dict[str, object]:
-    notes = {party: [records.noted(party, stage) for stage in STAGES] for party in (*case.backends, ORACLE)}
+    notes = {party: [records.noted(party, job) for job in JOBS] for party in (*case.backends, ORACLE)}
     return {
         "settings": case.settings,
         "platforms": {backend: records.noted(backend, "platform") for backend in case.backends},
@@ -105,7 +105,7 @@ def _open_folder(out: Path) -> None:
     try:
         out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=out).close()
-        logs = (log for stage in STAGES for log in out.glob(f"logs/*.*.{stage}.log"))
+        logs = (log for job in JOBS for log in out.glob(f"logs/*.*.{job}.log"))
         for earlier in (*(out / f"parity.{kind}" for kind in ("txt", "json", "png")), *logs):
             earlier.unlink(missing_ok=True)
     except OSError as error:

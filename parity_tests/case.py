@@ -28,8 +28,8 @@ LEVELS = (
     "handover",
 )
 
-# A stage is one start of a backend's processes.
-STAGES = {"step": LEVELS[:-2], "training": ("training",), "handover": ("handover",)}
+# A job is one start of a party's processes, which records these levels.
+JOBS = {"step": LEVELS[:-2], "training": ("training",), "handover": ("handover",)}
 
 BLOCK_GROUPS: tuple[Group, ...] = ("qkv", "wo", "mlp")  # the `linear` level has a Linear of each
 BY_STEP = ("training", "handover")  # the first axis of their tensors counts steps

@@ -28,9 +28,8 @@ _NEIGHBOURS_THAT_BF16_MERGES = (32_766, 32_767)
 def write_inputs(case: Case, records: Records) -> None:
     records.folder.mkdir(parents=True)
     frozen = [entry.name for entry in parameters(case.config.model) if not entry.trains]
-    records.note(
-        "inputs", "settings", settings_of(case.config) | {"handover_step": case.handover_step, "frozen": frozen}
-    )
+    for_oracle = {"handover_step": case.handover_step, "frozen": frozen}
+    records.note("inputs", "settings", settings_of(case.config) | for_oracle)
     for make, levels in _NEEDED_BY.items():
         if set(levels) & set(case.levels):
             records.save("inputs", make.__name__.removeprefix("_"), make(case, np.random.default_rng(0)))

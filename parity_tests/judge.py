@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from parity_tests.case import BY_STEP, LEVELS, STAGES, WHOLE_MODEL, WHOLE_OBJECTIVE, Case, other
+from parity_tests.case import BY_STEP, JOBS, LEVELS, WHOLE_MODEL, WHOLE_OBJECTIVE, Case, other
 from parity_tests.records import ORACLE, PLAIN_BF16, Records, Tensors
 from parity_tests.tolerances import BF16_RING_GROWTH, NARROW, errors, tolerances
 
@@ -91,11 +91,10 @@ class Judge:
         if level == "kernel" or (level == "ring" and case.loopback):
             for kernel, reason in records.noted(backend, "kernels").items():
                 yield replace(blank, tensor=kernel, detail=reason)
+        expected, plain = records.load(ORACLE, level), records.load(PLAIN_BF16, level)
         if self.beyond_oracle(level):
             yield from self._against_other_backend(blank, found)
-        elif (expected := records.load(ORACLE, level)) and self._has_yardstick(
-            plain := records.load(PLAIN_BF16, level)
-        ):
+        elif expected and (plain is not None or case.precision not in NARROW):
             yield from self._compare(replace(blank, against=ORACLE), found, expected, plain)
             if level == "ring" and case.smaller_ring:
                 yield from self._growth(blank, found, expected, Records(self._folder / case.smaller_ring))
@@ -104,20 +103,17 @@ class Judge:
             detail = f"the oracle gave no answer: {note.get('problem')}"
             yield replace(blank, status="FAILED", detail=detail, timed_out=note.get("timed_out", False))
 
-    def _has_yardstick(self, plain: Tensors | None) -> bool:
-        return self._case.precision not in NARROW or plain is not None
-
     def _trouble(self, blank: Finding, recorded: bool) -> Finding | None:
-        """A crash or a hang counts against the first level that has no record, or else against the stage's last."""
+        """A crash or a hang counts against the first level that has no record, or else against the job's last."""
         backend, records = blank.backend, self._records
-        stage = next(stage for stage, levels in STAGES.items() if blank.level in levels)
-        if reason := stage == "step" and records.noted(backend, "unavailable").get("reason"):
+        job = next(job for job, levels in JOBS.items() if blank.level in levels)
+        if reason := job == "step" and records.noted(backend, "unavailable").get("reason"):
             return replace(blank, detail=reason)
-        if stage == "handover" and not records.has(other(backend), "training"):
+        if job == "handover" and not records.has(other(backend), "training"):
             return replace(blank, detail=f"{other(backend)} left no run to take over")
-        levels = [level for level in self._case.levels if level in STAGES[stage]]
+        levels = [level for level in self._case.levels if level in JOBS[job]]
         reached = next((level for level in levels if not records.has(backend, level)), levels[-1])
-        note = records.noted(backend, stage)
+        note = records.noted(backend, job)
         if blank.level == reached and (note.get("problem") or not recorded):
             detail = note.get("problem") or "it ended without a record"
             return replace(blank, status="FAILED", detail=detail, timed_out=note.get("timed_out", False))

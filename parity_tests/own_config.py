@@ -1,7 +1,5 @@
 """Turns a user's config into cases: the same width, heads, RoPE, mesh and options, on a small synthetic batch."""
 
-from dataclasses import replace
-
 import psutil
 
 from common.checkpoints.catalog import manifest_only
@@ -24,18 +22,21 @@ from common.training.start.teacher import TEACHER, described_teacher
 from common.wording import count_of
 from parity_tests.case import LEVELS, Case, teacher_in
 
-_KEPT_SECTIONS = ("model", "rope", "optim", "schedule", "parallel", "precision", "speed", "train", "lora")
-_OF_THE_OBJECTIVE = ("loss", "preference", "distill", "data.pairs", "data.share_prompts")
-_KEPT_KEYS = ("run.seed", "run.plugins", "data.seq_len", "data.document_mask", "data.eod_id")
-_KEPT = {*_KEPT_SECTIONS, *_OF_THE_OBJECTIVE, *_KEPT_KEYS}
-_DROPPED_KEYS = (
-    "train.phases",
-    "train.epochs",
-    "lora.init_from",
-    "train.stop_at",
-    "train.max_minutes",
-    "schedule.rewarmup_steps",
-)
+_KEPT = {  # sections and keys
+    *("model", "rope", "optim", "schedule", "parallel", "precision", "speed", "train", "lora"),
+    *("loss", "preference", "distill", "data.pairs", "data.share_prompts"),
+    *("run.seed", "run.plugins", "data.seq_len", "data.document_mask", "data.eod_id"),
+}
+_DROPPED_KEYS = {  # of those sections
+    *("train.phases", "train.epochs", "train.stop_at", "train.max_minutes"),
+    *("lora.init_from", "schedule.rewarmup_steps"),
+}
+_IN_FP64: Settings = {
+    "precision.compute": "fp64",
+    "precision.reduce": "fp32",
+    "precision.fp8_layers": (),
+    "speed.attention": "auto",
+}
 _STARTING_POINTS = ("checkpoint.init_from", "checkpoint.resume_from")
 _SHARED_KERNELS = {False: ("auto", "tiled"), True: ("auto", "tiled", "cudnn")}  # of both backends, by on_gpu
 _STEPS, _TOKENS, _MICRO_BATCHES, _ROWS = 20, 256, 2, 2
@@ -63,32 +64,30 @@ def cases_for(given: Settings, flags: Settings, on_gpu: bool) -> tuple[list[Case
     check_config(config)
     teacher = teacher_in(config)
     _check_limits(config, teacher, on_gpu)
-    precision = config.precision.compute
+    precision, levels = config.precision.compute, _levels_for(config, teacher)
     if precision == "auto":
         precision = "bf16" if on_gpu else "fp32"
-    exact = {
-        "precision.compute": "fp64",
-        "precision.reduce": "fp32",
-        "precision.fp8_layers": (),
-        "speed.attention": "auto",
-    }
-    # These two compare whole heads and whole blocks, which a rank of tp, or a block with experts, does not give.
-    apart = {"ring", "block"} if config.parallel.tp > 1 else {"block"} if config.model.n_experts else set()
+    cases = [Case("own_fp64", settings | _IN_FP64, levels)]
+    if precision != "fp64":
+        as_asked = settings | {"precision.compute": precision}
+        cases.append(Case(f"own_{precision}", as_asked, levels, fp64_twin="own_fp64"))
+    if config.data.seq_len < asked.data.seq_len or "rope" not in levels:
+        cases.append(Case("own_rope_whole_length", settings | _IN_FP64 | _one_row(asked), ("rope",)))
+    return cases, _told(kept, {name: value for name, value in changes.items() if "schedule." not in name})
+
+
+def _levels_for(config: Config, teacher: Config | None) -> tuple[str, ...]:
+    left_out = set()
+    if config.parallel.tp > 1:  # a rank has neither whole heads nor whole blocks
+        left_out |= {"ring", "block"}
+    if config.model.n_experts:
+        left_out |= {"block"}
     if config.parallel.pp > 1:  # these reach into one set of programs, and each stage has its own
-        apart |= {"rope", "linear", "ring", "block"}
+        left_out |= {"rope", "linear", "ring", "block"}
     to_store = [one.model for one in (config if config.lora.rank else None, teacher) if one]
     if any(map(beyond_transformers, to_store)):  # a run reads its base and its teacher from folders
-        apart |= {"training", "handover"}
-    levels = tuple(level for level in LEVELS if level not in apart)
-    cases = [Case("own_fp64", settings | exact, levels)]
-    if precision != "fp64":
-        cases.append(
-            Case(f"own_{precision}", settings | {"precision.compute": precision}, levels, fp64_twin="own_fp64")
-        )
-    if config.data.seq_len < asked.data.seq_len or "rope" in apart:
-        whole_length = settings | exact | _one_row(asked)
-        cases.append(replace(cases[0], name="own_rope_whole_length", settings=whole_length, levels=("rope",)))
-    return cases, _told(kept, {name: value for name, value in changes.items() if "schedule." not in name})
+        left_out |= {"training", "handover"}
+    return tuple(level for level in LEVELS if level not in left_out)
 
 
 def _told(before: Settings, changes: Settings) -> list[str]:
@@ -110,8 +109,7 @@ def _with_inherited(given: Settings, flags: Settings) -> Settings:
     starts = [name for name in _STARTING_POINTS if given.get(name)]
     if not starts or ("model.d_model" in given and not set(starts) & set(flags)):
         return given
-    origin = find_origin(Request(None, given, dry_run=True), None, "", None, manifest_only)
-    return origin.settings
+    return find_origin(Request(None, given, dry_run=True), None, "", None, manifest_only).settings
 
 
 def _with_objective(kept: Settings, given: Settings) -> Settings:

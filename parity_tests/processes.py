@@ -1,12 +1,11 @@
-"""What runs in a party's processes: one stage of one case, in a fork for each rank."""
+"""What runs in a party's processes: one job of a case, in a fork for each rank."""
 
 import importlib
 import multiprocessing
 import os
 import signal
-from dataclasses import dataclass
 from functools import cache
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from common.cluster.cores import granted_cores
 from common.cluster.entry import exit_after
@@ -22,25 +21,24 @@ _SLOW_IMPORTS = {
     "jax": ("parity_tests.probes.in_jax", "orbax.checkpoint"),
     ORACLE: ("parity_tests.oracle.answers",),
 }
-_JOB_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
+_LAUNCHERS_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "MASTER_ADDR", "MASTER_PORT")
 # Good machine code takes longer to make than these programs run. The passes that rewrite the arithmetic stay on.
 _QUICK_COMPILE = (
     "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
 )
 
 
-@dataclass(frozen=True)
-class Task:
+class Task(NamedTuple):
     case: Case
     party: str
-    stage: str
+    job: str
     records: Records
 
 
 def prepare_server(party: str | None) -> None:
     """With no party, the server imports no framework: CUDA does not survive a fork, and an import may start it."""
     for name in list(os.environ):
-        if name.startswith("SLURM_") or name in (*_JOB_VARIABLES, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
+        if name.startswith("SLURM_") or name in (*_LAUNCHERS_VARIABLES, "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"):
             del os.environ[name]
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # the card may be shared
@@ -75,14 +73,14 @@ def quick_compile_flags() -> str:
 
 
 def run_task(task: Task) -> NoReturn:
-    exit_after(lambda: _record(task.case, task.party, task.stage, task.records))
+    exit_after(lambda: _record(*task))
 
 
-def _record(case: Case, party: str, stage: str, records: Records) -> int:
+def _record(case: Case, party: str, job: str, records: Records) -> int:
     if party == ORACLE:
         from parity_tests.oracle.answers import write_answers
 
         unknown = WHOLE_MODEL if case.beyond_oracle else ()
         write_answers(records, [level for level in case.levels if level not in unknown], case.precision in NARROW)
         return 0
-    return record_levels(case, party, records) if stage == "step" else run_trainer(case, party, stage, records)
+    return record_levels(case, party, records) if job == "step" else run_trainer(case, party, job, records)

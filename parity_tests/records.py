@@ -4,7 +4,6 @@ The oracle uses this file too, so it imports nothing from the trainers.
 """
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -33,39 +32,21 @@ class Pair(NamedTuple):
         return [(self.tokens[kept], self.counted[kept]) for kept in (self.parts != 2, self.parts != 1)]
 
 
-@dataclass(frozen=True)
 class Records:
-    folder: Path
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        # What the trainers read in a whole run.
+        self.stream = folder / "stream.npy"  # the shard of tokens
+        self.shard_of_pairs = folder / "pairs.bin"  # in place of that
+        self.base = folder / "base"  # the model that a LoRA run adapts
+        self.adapter = folder / "adapter"  # what a LoRA run on pairs starts from
+        self.teacher = folder / "teacher"
 
-    @property
-    def stream(self) -> Path:
-        """The token shard that the training level reads."""
-        return self.folder / "stream.npy"
+    def log(self, party: str, job: str) -> Path:
+        return self.folder / f"{party}.{job}.log"
 
-    @property
-    def base(self) -> Path:
-        """The model that a LoRA run adapts."""
-        return self.folder / "base"
-
-    @property
-    def shard_of_pairs(self) -> Path:
-        """In place of `stream`."""
-        return self.folder / "pairs.bin"
-
-    @property
-    def adapter(self) -> Path:
-        """What a LoRA run on pairs starts from."""
-        return self.folder / "adapter"
-
-    @property
-    def teacher(self) -> Path:
-        return self.folder / "teacher"
-
-    def log(self, party: str, stage: str) -> Path:
-        return self.folder / f"{party}.{stage}.log"
-
-    def run_folder(self, backend: str, stage: str) -> Path:
-        return self.folder / f"{backend}.{stage}.run"
+    def run_folder(self, backend: str, job: str) -> Path:
+        return self.folder / f"{backend}.{job}.run"
 
     def save(self, party: str, name: str, tensors: dict[str, Any]) -> None:
         draft = self.folder / f"{party}.{name}.draft.npz"

@@ -20,7 +20,7 @@ from common.step.batch import Batch
 from common.step.preference import REWARDS
 from common.tools.standalone import on_every_rank
 from common.training.workload import for_step
-from parity_tests.case import BLOCK_GROUPS, STAGES, Case
+from parity_tests.case import BLOCK_GROUPS, JOBS, Case
 from parity_tests.inputs import reader_of
 from parity_tests.pairs import as_batch
 from parity_tests.probes import probe_of
@@ -41,7 +41,7 @@ def record_levels(case: Case, name: str, records: Records) -> int:
         if speaks:
             records.note(name, "platform", asdict(backend.platform))
         recorder = Recorder(case, backend, setup, records)
-        for level in (level for level in case.levels if level in STAGES["step"]):
+        for level in (level for level in case.levels if level in JOBS["step"]):
             tensors = getattr(recorder, level)()
             if speaks:
                 records.note(name, "kernels", recorder.kernels_not_run)
@@ -80,15 +80,14 @@ class Recorder:
 
     def norm(self) -> Tensors:
         given = self._records.inputs("norm")
-        return dict(
-            zip(("out", "dx", "dgain"), self._probe.norm(given["x"], given["gain"], given["dout"]), strict=True)
-        )
+        out, dx, dgain = self._probe.norm(given["x"], given["gain"], given["dout"])
+        return {"out": out, "dx": dx, "dgain": dgain}
 
     def linear(self) -> Tensors:
         given, found = self._records.inputs("linear"), Tensors()
         for group in BLOCK_GROUPS:
-            results = self._probe.linear(group, given["x"], given["weight"], given["dout"])
-            found |= prefixed(f"{group} ", dict(zip(("out", "dx", "dweight"), results, strict=True)))
+            out, dx, dweight = self._probe.linear(group, given["x"], given["weight"], given["dout"])
+            found |= prefixed(f"{group} ", {"out": out, "dx": dx, "dweight": dweight})
         return found
 
     def kernel(self) -> Tensors:

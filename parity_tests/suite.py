@@ -17,7 +17,7 @@ from common.cluster.job import TOKEN, free_port, torchrun_variables
 from common.cluster.launch import kill_all, wait_for_ranks
 from common.config.build import load_config
 from common.mesh.layout import Layout
-from parity_tests.case import STAGES, Case
+from parity_tests.case import JOBS, Case
 from parity_tests.inputs import write_inputs
 from parity_tests.processes import Task, prepare_server, run_task
 from parity_tests.records import ORACLE, Records
@@ -54,16 +54,16 @@ class Suite:
         """Yields each case once its records in `folder` are complete, and those of the cases it refers to."""
         tasks: dict[str, list[Future[None]]] = defaultdict(list)
 
-        def submit(case: Case, party: str, stage: str, after: Sequence[Future[None]] = ()) -> None:
-            if party == ORACLE or set(STAGES[stage]) & set(case.levels):
-                task = Task(case, party, stage, Records(folder / case.name))
+        def submit(case: Case, party: str, job: str, after: Sequence[Future[None]] = ()) -> None:
+            if party == ORACLE or set(JOBS[job]) & set(case.levels):
+                task = Task(case, party, job, Records(folder / case.name))
                 tasks[case.name].append(self._queues[party].submit(self._run_task, work, task, after))
 
         for case in cases:
             write_inputs(case, Records(folder / case.name))
             submit(case, ORACLE, "step")  # it answers every level in one go
-            for backend, stage in product(case.backends, ("step", "training")):
-                submit(case, backend, stage)
+            for backend, job in product(case.backends, ("step", "training")):
+                submit(case, backend, job)
         for case in cases:  # last in their queues, so that they never stand before what they wait for
             earlier = list(tasks[case.name])
             for backend in case.backends:
@@ -84,15 +84,15 @@ class Suite:
             note = self._run_ranks(work, task, limit_s)
         else:
             note = {"problem": "the time limit had passed before it could start", "timed_out": True}
-        task.records.note(task.party, task.stage, note)
+        task.records.note(task.party, task.job, note)
 
     def _run_ranks(self, work: Work, task: Task, limit_s: float) -> dict[str, Any]:
-        log, world, port = task.records.log(task.party, task.stage), _process_count(task), free_port()
+        log, world, port = task.records.log(task.party, task.job), _process_count(task), free_port()
         ranks: list[Fork] = []
         try:
             for rank in range(world):
-                job = torchrun_variables(rank, world, port) | {TOKEN: str(log)} if world > 1 else {}
-                ranks.append(self._servers[task.party].fork(partial(work, task), log, job))
+                variables = torchrun_variables(rank, world, port) | {TOKEN: str(log)} if world > 1 else {}
+                ranks.append(self._servers[task.party].fork(partial(work, task), log, variables))
             status = wait_for_ranks(ranks, _GRACE_S, limit_s)
         finally:
             kill_all(ranks)
@@ -108,8 +108,8 @@ class Suite:
 
 def _process_count(task: Task) -> int:
     case = task.case
-    if task.party == "torch" or (task.party == "jax" and task.stage == "training" and case.jax_processes):
-        config = load_config(None, case.settings | case.takeover) if task.stage == "handover" else case.config
+    if task.party == "torch" or (task.party == "jax" and task.job == "training" and case.jax_processes):
+        config = load_config(None, case.settings | case.takeover) if task.job == "handover" else case.config
         return Layout.of(config).world
     return 1
 

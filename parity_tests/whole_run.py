@@ -25,13 +25,13 @@ _IN_FOLDER = {  # what the trainer must find there by itself
 }
 
 
-def _settings(case: Case, backend: str, stage: str, records: Records) -> Settings:
+def _settings(case: Case, backend: str, job: str, records: Records) -> Settings:
     settings = USUAL_LAYOUT | case.settings  # on GPUs the planner would choose what the case leaves out
     settings |= {
-        "run.dir": str(records.run_folder(backend, stage)),
+        "run.dir": str(records.run_folder(backend, job)),
         "data.train": str(records.shard_of_pairs if case.config.data.pairs else records.stream),
         "data.shuffle": False,
-        "checkpoint.every": case.handover_step if stage == "training" and "handover" in case.levels else 0,
+        "checkpoint.every": case.handover_step if job == "training" and "handover" in case.levels else 0,
         "checkpoint.keep": 0,
     }
     if case.config.lora.rank:  # a stored model would bring other defaults than the oracle was given
@@ -42,20 +42,20 @@ def _settings(case: Case, backend: str, stage: str, records: Records) -> Setting
         if folder.exists():
             settings = {key: value for key, value in settings.items() if key not in _IN_FOLDER[name]}
             settings[name] = str(folder)
-    if stage == "handover":
+    if job == "handover":
         source = records.run_folder(other(backend), "training") / CHECKPOINTS / checkpoint_name(case.handover_step)
         settings |= case.takeover | {"checkpoint.resume_from": str(source)}
     return settings
 
 
-def run_trainer(case: Case, backend: str, stage: str, records: Records) -> int:
+def run_trainer(case: Case, backend: str, job: str, records: Records) -> int:
     engine, steps = engine_of(backend), list[Tensors]()
     watched = replace(engine, start=lambda setup: _Watched(engine.start(setup), setup, steps))
-    flags = [f"--{name}={show(value)}" for name, value in _settings(case, backend, stage, records).items()]
+    flags = [f"--{name}={show(value)}" for name, value in _settings(case, backend, job, records).items()]
     status = run(watched, "train", [f"--config={os.devnull}", *flags])  # no file would mean the demo preset
     if not status and os.environ.get("RANK", "0") == "0":
-        rates = np.array([float(row["lr"]) for row in read_rows(records.run_folder(backend, stage) / METRICS)])
-        records.save(backend, stage, {"lr": rates, **stacked(steps)})
+        rates = np.array([float(row["lr"]) for row in read_rows(records.run_folder(backend, job) / METRICS)])
+        records.save(backend, job, {"lr": rates, **stacked(steps)})
     return status
 
 

@@ -91,10 +91,8 @@ class Answers:
 
     def loss(self) -> Tensors:
         self._model.load(self._given("weights"))
-        batch, answers = (
-            self._records.inputs("batch"),
-            {"loss by token": self._model.loss_by_token(self._tokens) * self._counted},
-        )
+        batch = self._records.inputs("batch")
+        answers = {"loss by token": self._model.loss_by_token(self._tokens) * self._counted}
         if "edited" in batch:
             answers["change in other documents"] = np.zeros(batch["untouched"].sum())
         return answers
@@ -104,11 +102,7 @@ class Answers:
         """Its columns, and its gradients."""
         self._model.load(self._given("weights"))
         batch = self._records.inputs("batch")
-        losses, gradients = self._model.gradients(self._tokens, int(batch["step"]), self._counted, batch.get("filled"))
-        return {"loss": losses[self._counted].mean(), **self._extra_terms(), "loss by token": losses}, gradients
-
-    def _extra_terms(self) -> Tensors:
-        return {name: np.array(value) for name, value in self._model.extra_terms.items()}
+        return self._model.gradients(self._tokens, int(batch["step"]), self._counted, batch.get("filled"))
 
     def gradients(self) -> Tensors:
         columns, gradients = self._step
@@ -140,8 +134,9 @@ class Answers:
 
     def _step_of_run(self, step: int, weights: Tensors) -> tuple[Tensors, Tensors]:
         self._model.load(weights)
-        losses, gradients = self._model.gradients(self._windows[step], step)
-        return {"loss": losses.mean(), **self._extra_terms()}, gradients
+        columns, gradients = self._model.gradients(self._windows[step], step)
+        del columns["loss by token"]  # along a run the yardstick is the worst step
+        return columns, gradients
 
     @cached_property
     def _run(self) -> Tensors:

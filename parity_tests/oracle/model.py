@@ -103,9 +103,9 @@ class Model:
 
     def gradients(
         self, tokens: np.ndarray, step: int, counted: np.ndarray | None = None, filled: np.ndarray | None = None
-    ) -> tuple[np.ndarray, Tensors]:
-        """The loss by token, and the gradients of its mean over the counted, for the parameters that train."""
-        self.extra_terms = {"z_loss": 0.0, "distill_loss": 0.0, "balance_loss": 0.0}
+    ) -> tuple[Tensors, Tensors]:
+        """The step's columns, with the loss by token; and the gradients of what it lowers."""
+        totals = {"z_loss": 0.0, "distill_loss": 0.0, "balance_loss": 0.0}
         losses: list[torch.Tensor] = []
         counted = np.ones(tokens[:, 1:].shape, bool) if counted is None else counted
         filled = np.full(len(tokens), counted.shape[1]) if filled is None else filled
@@ -118,19 +118,22 @@ class Model:
             entropy, lowered = terms.pop("loss"), terms.pop("lowered")
             losses.append(entropy)
             for name, term in terms.items():
-                self.extra_terms[name] += term.sum().item() / counted.sum()
-            routers = self._network.mixtures()
-            balance = sum(
-                balance_of_sequence(choices[:length], probabilities[:length], self._settings)
-                for router in routers
-                for choices, probabilities, length in zip(
-                    router.choices, router.probabilities, filled[first:], strict=False
-                )
-                if length
-            ) / max(1, len(routers) * int(np.count_nonzero(filled)))
-            self.extra_terms["balance_loss"] += float(torch.as_tensor(balance).detach())
+                totals[name] += term.sum().item() / counted.sum()
+            balance = self._balance(filled[first:]) / max(1, int(np.count_nonzero(filled)))
+            totals["balance_loss"] += balance.item()
             (lowered.sum() / counted.sum() + balance).backward()
-        return _to_numpy(torch.cat(losses)), self.take_gradients()
+        by_token = _to_numpy(torch.cat(losses))
+        columns = {name: np.array(total) for name, total in totals.items()}
+        return {"loss": by_token[counted].mean(), **columns, "loss by token": by_token}, self.take_gradients()
+
+    def _balance(self, filled: np.ndarray) -> torch.Tensor:
+        """Of the last forward pass: the sum over its rows, without their padding, and the mean over the routers."""
+        routers, total = self._network.mixtures(), torch.zeros((), dtype=self._dtype, device=self._device)
+        for router in routers:
+            for choices, probabilities, length in zip(router.choices, router.probabilities, filled, strict=False):
+                if length:
+                    total = total + balance_of_sequence(choices[:length], probabilities[:length], self._settings)
+        return total / max(1, len(routers))
 
     def take_gradients(self) -> Tensors:
         """Those that have added up since the last call, for the parameters that train."""

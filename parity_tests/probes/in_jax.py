@@ -65,9 +65,8 @@ class Probe:
     def rotate(self, x: np.ndarray, places: np.ndarray, window: int) -> np.ndarray:
         def rank_main(rope: Array, rows: Array) -> Array:
             context = model.Context(rope[0][rows], rope[1][rows], None)  # type: ignore[arg-type]
-            return model.rotate(
-                jax.numpy.asarray(x, self._precision.attention), context, pairs_for(self._config.model, window)
-            )
+            heads = jax.numpy.asarray(x, self._precision.attention)
+            return model.rotate(heads, context, pairs_for(self._config.model, window))
 
         return self._on_every_rank(rank_main, self._backend._rope, places)
 
@@ -133,15 +132,8 @@ class Probe:
 
             def visit(layer: Layer, weights: Weights, found: Stack) -> Stack:
                 block = through_plugins("jax_block", model.Block)(programs.model.kinds[layer.like], weights)
-                return found.put(
-                    layer,
-                    jax.numpy.stack(
-                        [
-                            widen(y)
-                            for y in (block._attention_branch(x, context), block._mlp_branch(x), block(x, context))
-                        ]
-                    ),
-                )
+                branches = block._attention_branch(x, context), block._mlp_branch(x), block(x, context)
+                return found.put(layer, jax.numpy.stack([widen(y) for y in branches]))
 
             empty = Stack(jax.numpy.zeros((len(layers), 3, *x.shape), x.dtype), layers)
             return programs.model.over_blocks(programs.sharding.gather(masters), visit, empty).values

@@ -96,7 +96,6 @@ class Probe:
     def blocks(self, batch: Batch, x: np.ndarray) -> Tensors:
         """From inside a real forward pass, where FSDP has gathered the block's weights."""
         found, mine = {}, self._mine(x, self._wide)
-
         kinds = layer_kinds(self._config.model)
 
         def visit(number: int, layer: model.Layer, arguments: tuple[Tensor, model.Context]) -> None:

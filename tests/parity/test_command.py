@@ -72,7 +72,8 @@ def test_without_a_gpu_the_gpu_cases_are_not_run_and_the_command_fails(parity, t
 
 
 @pytest.mark.slow
-def test_work_left_at_the_time_limit_fails_the_command(parity, tmp_path):
+def test_work_left_at_the_time_limit_fails_the_command(parity, tmp_path, monkeypatch):
+    monkeypatch.setattr("parity_tests.suite.prepare_server", str)  # no job starts, so no server needs its imports
     assert "time limit" in parity("--only", "rope_1m", "--time_limit=1e-9", status=1)
     findings = json.loads(next(tmp_path.rglob("parity.json")).read_text())["findings"]
     assert [finding["timed_out"] for finding in findings] == [True, True]
