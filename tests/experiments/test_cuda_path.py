@@ -86,10 +86,19 @@ CASES["benchmark"] = ("benchmark", BALANCED | HYBRID | {"parallel.cp": 2})
 CASES |= {name: (REFERENCE, settings) for name, settings in FEATURES.items()}
 # They would compile another case's blocks again, at most at another length.
 ONLY_EAGER = ("chat_32k", "demo_stage1", "demo_stage2", "llama_1b_stage1_16k", "llama_1b_stage2_32k")
+# These are compiled at their full depth only.
+LARGE = ("llama_8b_128k", "llama_70b_128k", "moe_30b_32k")
+# Each rank is a process. These meshes keep every axis of their preset's, which the compiled cases have whole.
+FEWER_RANKS = {
+    "llama_70b_128k": {"parallel.cp": 2, "parallel.tp": 4, "data.seq_len": 65536},
+    "llama_1b_1m": {"parallel.cp": 4, "data.seq_len": 2**18},
+    "moe_30b_32k": {"parallel.cp": 2, "parallel.ep": 4, "data.seq_len": 16384},
+}
 # A rank of the reference model has one KV head at cp=4, which must arrive before any attention and leave after it all.
 MOST_EXPOSED = {
     REFERENCE: {"key": 0},
     "FP8, Ulysses and offload": {"heads": 0.5},
+    "llama_70b_128k": {"tp's tokens": 0.25},
     "moe_30b_32k": {"experts' tokens": 0.26, "experts' gradients": 0.26},
 }
 
@@ -124,23 +133,25 @@ def assert_a_card_would_take_it(counts, preset, settings):
     assert fullest["reserved_gb"] <= planned.reserved / 1e9
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in ONLY_EAGER])
-def test_compiled_the_host_waits_once_nothing_compiles_again_and_the_plan_holds(case):
-    preset, settings = CASES[case]
-    settings = shallow(preset, settings) | {"speed.compile": True}
-    config = load_config(preset, settings)
-    fullest = 0 if config.model.n_experts else config.parallel.ranks - 1
-    counts = on_mock(preset, settings, f"--rank={fullest}")
+def assert_it_is_compiled_and_hides_its_exchanges(counts, case):
     assert counts["graphs"] >= 2
     for exchange, most in MOST_EXPOSED.get(case, {}).items():
         assert exposed_share(counts, exchange) <= most
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in (*ONLY_EAGER, *LARGE)])
+def test_compiled_the_host_waits_once_nothing_compiles_again_and_the_plan_holds(case):
+    preset, settings = CASES[case]
+    settings = shallow(preset, settings) | {"speed.compile": True}
+    counts = on_mock(preset, settings, f"--rank={load_config(preset, settings).parallel.ranks - 1}")
+    assert_it_is_compiled_and_hides_its_exchanges(counts, case)
     assert_a_card_would_take_it(counts, preset, settings)
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_eager_the_same_holds_on_every_rank_and_their_nccl_calls_match(case):
     preset, settings = CASES[case]
-    settings = shallow(preset, settings) | {"speed.compile": False}
+    settings = shallow(preset, settings | FEWER_RANKS.get(case, {})) | {"speed.compile": False}
     counts = on_mock(preset, settings, "--all_ranks")
     assert len(counts["ranks"]) == load_config(preset, settings).parallel.ranks
     assert_a_card_would_take_it(counts, preset, settings)
@@ -177,7 +188,7 @@ def test_deepseeks_stages_match_their_sends_and_receives_and_each_has_the_memory
 
 def test_a_plugins_loss_compiles_with_the_head(tmp_path):
     (tmp_path / "spread.py").write_text(PLUGIN)
-    counts = on_mock(REFERENCE, shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)}), forked=False)
+    counts = on_mock(REFERENCE, shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)}))
     assert (counts["host_waits"], counts["compilations"]) == (1, 0)
 
 
@@ -232,10 +243,8 @@ def test_the_other_cards_take_the_step(target, kernel):
     ("preset", "changes"),
     [
         (REFERENCE, {"precision.fp8_layers": ("qkv", "wo", "mlp")}),
-        ("llama_8b_128k", {}),
         ("llama_8b_128k", {"lora.rank": 16}),
-        ("llama_70b_128k", {}),
-        ("moe_30b_32k", {}),
+        *((preset, {}) for preset in LARGE),
     ],
     ids=str,
 )
@@ -244,4 +253,5 @@ def test_at_full_depth_the_plan_holds_and_the_allocator_reserves_little_more(pre
     counts = on_mock(preset, settings)
     assert_a_card_would_take_it(counts, preset, settings)
     assert counts["reserved_gb"] <= min(1.2 * counts["peak_gb"], 72)
-    assert preset != "llama_70b_128k" or exposed_share(counts, "tp's tokens") <= 0.25
+    if preset in LARGE:
+        assert_it_is_compiled_and_hides_its_exchanges(counts, preset)
