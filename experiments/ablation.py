@@ -10,7 +10,8 @@ from common.mesh.layout import Layout
 from common.step.backend import BACKENDS
 from common.step.choices import unrolls
 from experiments.helpers.harness import result_of
-from experiments.helpers.study import Study, bar_chart, checked, parse_study, publish, study_parser, table_of
+from experiments.helpers.results import bar_chart, publish, table_of
+from experiments.helpers.study import Study, checked, parse_study, study_parser
 from experiments.helpers.timing import SPEED_COLUMNS, Timing, add_timing_flags, those_that_ran, time_in_rounds
 
 NAME = "ablation"

@@ -7,6 +7,7 @@ import re
 import sys
 from itertools import product
 
+from common.config.flags import parse_request
 from common.config.keys import Settings
 from common.config.schema import Config
 from common.config.sources import read_config
@@ -14,7 +15,8 @@ from common.errors import InputError, exit_status
 from common.model.precision import Precision
 from common.step.backend import BACKENDS
 from experiments.helpers.harness import Row, result_of
-from experiments.helpers.study import Study, bar_chart, checked, parse_study, publish, study_parser, table_of
+from experiments.helpers.results import bar_chart, publish, table_of
+from experiments.helpers.study import Study, checked, parse_study, study_parser
 from experiments.helpers.timing import SPEED_COLUMNS, Timing, add_timing_flags, those_that_ran, time_in_rounds
 from experiments.peers import PEERS
 
@@ -53,11 +55,11 @@ def main() -> None:
     parser.flag("--systems", (*BACKENDS, *PEERS), (*BACKENDS, *PEERS), is_list=True)
     parser.flag("--hybrid", bool, help=f"the small model has DeltaNet in three layers of four, at {HYBRID_SHAPES}")
     add_timing_flags(parser)
-    hybrid = parser.parse_known(sys.argv[1:])[0].hybrid
-    options, settings = parse_study(parser, read_config("benchmark") | (HYBRID if hybrid else {}))
-    own_config = any(word.startswith("--config") for word in sys.argv)
+    known, rest = parser.parse_known()
+    hybrid, own_config = known.hybrid, parse_request(rest).config
     if hybrid and own_config:
         parser.error("--hybrid and --config each choose the model; give one of them")
+    options, settings = parse_study(parser, read_config("benchmark") | (HYBRID if hybrid else {}))
     names = options.shapes or ([] if own_config else (HYBRID_SHAPES if hybrid else SHAPES).split(","))
     shapes = {name: shape_settings(name) for name in names} or {"as configured": {}}
     configs = {name: checked(settings | shape) for name, shape in shapes.items()}

@@ -35,13 +35,13 @@ _SETTINGS = {
     "model.ffn_hidden": 48,
     "data.val": "none",
     "train.micro_batch_size": 2,
-    "checkpoint.every": 5,  # so that many blows land on a save in flight
+    "checkpoint.every": 5,  # so that many faults land on a save in flight
     "watchdog.poll_s": 0.25,
 }
 
 
 @dataclass(frozen=True)
-class Blow:
+class Injection:
     kind: str
     signal: str
     rank: int
@@ -71,50 +71,50 @@ class Training:
         return [[row[name] for name in _COMPARED] for row in read_rows(run / METRICS)]
 
 
-def plan_blows(count: int, ranks: int, seed: int) -> list[Blow]:
+def plan_faults(count: int, ranks: int, seed: int) -> list[Injection]:
     """The kinds and the victims are dealt evenly, then shuffled."""
     generator = random.Random(seed)
     pairs = [(list(SIGNALS)[index % 3], (index + index // 3) % ranks) for index in range(count)]
     generator.shuffle(pairs)
     steps = sorted(generator.sample(range(count * _STEPS_A_FAULT), count))
     return [
-        Blow(kind, generator.choice(SIGNALS[kind]).name, rank, step, generator.uniform(0, 0.05))
+        Injection(kind, generator.choice(SIGNALS[kind]).name, rank, step, generator.uniform(0, 0.05))
         for (kind, rank), step in zip(pairs, steps, strict=True)
     ]
 
 
-def strike(training: Training, run: Path, logs: Path, blow: Blow) -> dict[str, object]:
-    """Starts the job, or starts it again, deals the blow, and judges what the ranks then do."""
+def inject(training: Training, run: Path, logs: Path, fault: Injection) -> dict[str, object]:
+    """Starts the job, or starts it again, injects the fault, and judges what the ranks then do."""
     earlier_events = len(read_events(run))
 
     def is_due() -> bool:
         starts = [event["step"] for event in read_events(run)[earlier_events:] if event["kind"] in ("fresh", "resume")]
-        return bool(starts) and len(read_rows(run / METRICS)) > max(starts[0], blow.step)
+        return bool(starts) and len(read_rows(run / METRICS)) > max(starts[0], fault.step)
 
     with Ranks(logs) as job:
         training.start(job, run)
         job.wait_until(is_due)
-        time.sleep(blow.delay_s)
-        job.processes[blow.rank].send_signal(signal.Signals[blow.signal])
-        struck = time.monotonic()
-        statuses = job.statuses(but=None if blow.kind == "preempt" else blow.rank)
-        seconds = time.monotonic() - struck
+        time.sleep(fault.delay_s)
+        job.processes[fault.rank].send_signal(signal.Signals[fault.signal])
+        signalled = time.monotonic()
+        statuses = job.statuses(but=None if fault.kind == "preempt" else fault.rank)
+        seconds = time.monotonic() - signalled
     steps, state = len(read_rows(run / METRICS)), read_status(run).get("state")
-    if blow.kind == "preempt":
+    if fault.kind == "preempt":
         saved = max(map(step_of, list_checkpoints(run)), default=None)
         outcome, right = f"saved step {saved}", set(statuses) == {0} and saved == steps and state == "stopped"
     else:
         report = read_json(run / REPORT) if (run / REPORT).exists() else {"kind": "no verdict", "suspect_ranks": []}
         outcome = f"{report['kind']}: {report['suspect_ranks']}"
-        right = outcome == f"{_VERDICTS[blow.kind]}: {[blow.rank]}" and set(statuses) == {FAULT} and state == "failed"
-    return asdict(blow) | {"step": steps, "outcome": outcome, "right": right, "seconds": round(seconds, 1)}
+        right = outcome == f"{_VERDICTS[fault.kind]}: {[fault.rank]}" and set(statuses) == {FAULT} and state == "failed"
+    return asdict(fault) | {"step": steps, "outcome": outcome, "right": right, "seconds": round(seconds, 1)}
 
 
-def run_trial(training: Training, blows: list[Blow], folder: Path) -> bool:
+def run_trial(training: Training, faults: list[Injection], folder: Path) -> bool:
     backend, run, rows = training.backend, folder / "disturbed", []
-    for number, blow in enumerate(blows, start=1):
-        rows.append(strike(training, run, folder / f"logs_fault_{number}", blow))
-        print(f"{backend} {number}/{len(blows)}: {blow.kind} rank {blow.rank}: {rows[-1]['outcome']}", flush=True)
+    for number, fault in enumerate(faults, start=1):
+        rows.append(inject(training, run, folder / f"logs_fault_{number}", fault))
+        print(f"{backend} {number}/{len(faults)}: {fault.kind} rank {fault.rank}: {rows[-1]['outcome']}", flush=True)
     disturbed, undisturbed = training.finish(run), training.finish(folder / "undisturbed")
     identical = disturbed == undisturbed and len(disturbed) == training.steps
     result = {"ranks": training.ranks, "steps": training.steps, "identical": identical, "faults": rows}
@@ -139,14 +139,14 @@ def main() -> int:
     parser.flag("--out", Path, RESULTS / "chaos", "gets a folder for each backend")
     options = parser.options()
     steps = options.faults * _STEPS_A_FAULT + _SPARE_STEPS
-    blows, passed = plan_blows(options.faults, options.ranks, options.seed), []
+    faults, passed = plan_faults(options.faults, options.ranks, options.seed), []
     for backend in [options.backend] if options.backend else BACKENDS:
         folder = options.out.absolute() / backend
         if (folder / "logs_fault_1").is_dir():  # an earlier trial's
             shutil.rmtree(folder)
         require_new_folder(folder)
         with server_for(backend) as server:
-            passed.append(run_trial(Training(backend, server, options.ranks, steps, options.timeout_s), blows, folder))
+            passed.append(run_trial(Training(backend, server, options.ranks, steps, options.timeout_s), faults, folder))
     return 0 if all(passed) else FAULT
 
 

@@ -13,7 +13,8 @@ from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
 from common.wording import count_of
 from experiments.demo import draw_losses
-from experiments.helpers.study import Study, checked_with_data, parse_study, publish, study_parser
+from experiments.helpers.results import publish
+from experiments.helpers.study import Study, checked_with_data, parse_study, study_parser
 
 NAME = "compare_backends"
 SMALL = {"train.steps": 100, "parallel.cp": 1}

@@ -19,7 +19,8 @@ from common.tools.report.charts import draw_positions
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
 from common.wording import count_of
-from experiments.helpers.study import Study, checked_with_data, parse_study, publish, require_validation, study_parser
+from experiments.helpers.results import publish
+from experiments.helpers.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "context_extension"
 SMALL = {

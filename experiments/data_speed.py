@@ -9,15 +9,15 @@ import sys
 import sysconfig
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
-import psutil
 
 from common.cluster.cores import granted_cores
-from common.cluster.launch import python_with_same_path
+from common.cluster.launch import start_python
 from common.config.flags import ToolParser
 from common.config.schema import DataConfig
 from common.data.corpus import open_corpus
@@ -26,7 +26,7 @@ from common.data.tokenizer import load_tokenizer
 from common.errors import InputError, exit_status
 from common.files import read_json
 from common.wording import count_of
-from experiments.helpers.harness import end_family
+from experiments.helpers.harness import end_family, family_bytes
 
 _DOCUMENT_CHARACTERS = 3000  # about a web page
 _BARE_BATCH = 1000  # documents
@@ -92,10 +92,16 @@ def prepare_arguments(folder: Path, corpus: Path, cores: int) -> list[str]:
     return ["-m", "common", "prepare", str(corpus), *flags]
 
 
-def start_quietly(arguments: list[str], start_new_session: bool = False) -> psutil.Popen:
-    command, environment = python_with_same_path(arguments)
-    quiet = subprocess.DEVNULL
-    return psutil.Popen(command, env=environment, stdout=quiet, stderr=quiet, start_new_session=start_new_session)
+@contextmanager
+def running(arguments: list[str]) -> Iterator[subprocess.Popen[bytes]]:
+    """A command that must succeed, in a process group of its own."""
+    process = start_python(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, start_new_session=True)
+    try:
+        yield process
+    finally:
+        end_family(process)
+    if process.returncode:
+        raise subprocess.CalledProcessError(process.returncode, process.args)
 
 
 def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) -> None:
@@ -105,7 +111,6 @@ def compare_preparation(folder: Path, corpus: Path, cores: int, repeats: int) ->
 
     backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer" / "tokenizer.json"))
     texts = list(documents(corpus))
-
     batches = itertools.cycle(texts[first : first + _BARE_BATCH] for first in range(0, len(texts), _BARE_BATCH))
 
     def bare() -> tuple[int, float]:
@@ -127,8 +132,7 @@ def in_turns(arguments: list[str], bare: Callable[[], tuple[int, float]]) -> tup
     """The command's seconds, and the rate of `bare`, for which it is paused every second so that both meet the same
     machine: a shared one's speed drifts by far more than the gap between the two."""
     command_s, bare_turns = 0.0, []
-    process = start_quietly(arguments, start_new_session=True)
-    try:
+    with running(arguments) as process:
         while process.returncode is None:
             os.killpg(process.pid, signal.SIGCONT)
             started = time.perf_counter()
@@ -138,10 +142,6 @@ def in_turns(arguments: list[str], bare: Callable[[], tuple[int, float]]) -> tup
                 os.killpg(process.pid, signal.SIGSTOP)
             command_s += time.perf_counter() - started
             bare_turns.append(bare())
-    finally:
-        end_family(process)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
     tokens, bare_s = np.sum(bare_turns, axis=0)
     return command_s, tokens / bare_s
 
@@ -149,13 +149,10 @@ def in_turns(arguments: list[str], bare: Callable[[], tuple[int, float]]) -> tup
 def peak_memory(arguments: list[str]) -> int:
     """Resident bytes of a command and its children, sampled twenty times a second."""
     peak = 0
-    with start_quietly(arguments) as process:
+    with running(arguments) as process:
         while process.poll() is None:
-            with suppress(psutil.Error):  # one of them has just left
-                peak = max(peak, sum(each.memory_info().rss for each in (process, *process.children(recursive=True))))
+            peak = max(peak, family_bytes(process))
             time.sleep(0.05)
-    if process.returncode:
-        raise subprocess.CalledProcessError(process.returncode, process.args)
     return peak
 
 
@@ -175,13 +172,8 @@ def measure_loader(folder: Path, repeats: int) -> None:
 
 def loader_rate(data: DataConfig, seed: int) -> float:
     loader = Loader(open_corpus(data, _VOCAB_SIZE), data, seed, _BATCH_TOKENS, 0, Cursor())
-    return _LOADER_STEPS * _BATCH_TOKENS / seconds(lambda: [len(loader.batch(s).tokens) for s in range(_LOADER_STEPS)])
-
-
-def seconds(work: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    work()
-    return time.perf_counter() - start
+    steps = itertools.count()
+    return _LOADER_STEPS * _BATCH_TOKENS / timeit.timeit(lambda: loader.batch(next(steps)), number=_LOADER_STEPS)
 
 
 def spread(values: list[float] | np.ndarray, digits: int = 2) -> str:

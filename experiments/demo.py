@@ -13,10 +13,11 @@ from common.cluster.launch import start_python
 from common.config.flags import ToolParser
 from common.errors import exit_status
 from common.files import claim_numbered_folder, write_outputs
-from common.runs.tables import METRICS, read_rows
+from common.runs.tables import METRICS
 from common.step.backend import BACKENDS
 from common.tools.display import new_figure, table
 from common.tools.report.drawing import as_png
+from common.tools.report.records import Columns
 from common.wording import count_of
 
 # Rounding starts near 1e-7 and grows as training goes on. A real fault shows at once, and far larger.
@@ -35,8 +36,8 @@ def main() -> int:
             return status
         seconds[backend] = time.monotonic() - started
         print()
-    losses = {name: np.array([float(row["loss"]) for row in read_rows(folder / name / METRICS)]) for name in BACKENDS}
-    return compare(losses["torch"], losses["jax"], folder, seconds)
+    in_torch, in_jax = (Columns.read(folder / backend / METRICS)["loss"] for backend in BACKENDS)
+    return compare(in_torch, in_jax, folder, seconds)
 
 
 def train(backend: str, flags: list[str], log: Path) -> int:

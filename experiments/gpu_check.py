@@ -36,10 +36,12 @@ _PARITY = {
     "parity_nccl": ("nccl_*",),
 }
 _MESHES = tuple(f"{name}_meshes" for name in BACKENDS)
-_VARIANTS: dict[str, dict[str, Any]] = {  # of the reference shape
+_VARIANTS = ("steps", "fp8", "documents")  # the parts that time both backends
+_CHANGES: dict[str, dict[str, Any]] = {  # to the reference shape
     "steps": {},
     "fp8": {"precision.fp8_layers": ("qkv", "wo", "mlp")},
     "documents": {"data.document_mask": True, "parallel.load_balance": "documents", "mean_document": 4000},
+    "rolled": {"speed.unroll": False},
 }
 # The most needed first.
 _ALL = ("job", *_VARIANTS, "peer", *TRAINERS, *_MESHES, "kernels", *_PARITY, "tools", "hang", "profile")
@@ -82,13 +84,15 @@ def check_scenario(scenario: str, backend: str, cards: int, limit_s: float) -> I
         yield {"check": f"{backend} {scenario}", "status": "FAILED", "detail": problem}
 
 
-def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s: float) -> Iterator[Row]:
+def check_steps(system: str, variant: str, cards: list[tuple[str, float]], limit_s: float) -> Iterator[Row]:
     """One round of experiments.benchmark. A peer that cannot run is no fault of ours."""
+    shape = reference_shape(system, cards) if cards else _SMALL | {"parallel.cp": 2 if system in BACKENDS else 1}
+    shape |= _CHANGES[variant]
+    as_lone_rank = system in BACKENDS and len(cards) < 2
     job = flags({"system": system, "warmup": 1, "steps": 3} | shape) + ["--lone_rank"] * as_lone_rank
     outcome = run_job("experiments.measure", job, limit_s)
-    variants = (name for name, changes in _VARIANTS.items() if changes and changes.items() <= shape.items())
-    rolled = ["rolled"] if shape.get("speed.unroll") is False else []
-    row = {"check": ", ".join([f"{system} steps of {shape['config']}", *variants, *rolled]), "settings": shape}
+    label = "" if variant == "steps" else f", {variant}"
+    row = {"check": f"{system} steps of {shape['config']}{label}", "settings": shape}
     if outcome.problem:
         yield row | {"status": "FAILED" if system in BACKENDS else "not run", "detail": outcome.problem}
         return
@@ -99,19 +103,17 @@ def check_steps(system: str, shape: dict[str, Any], as_lone_rank: bool, limit_s:
     detail += f", peak {found['peak_mb']:,.0f} MiB, kernel {found['kernel']}, first loss {found['losses'][0]:.4f}"
     if as_lone_rank:
         detail += "; one rank of a ring of 2, without its transfers"
-    finite = all(loss < float("inf") for loss in found["losses"])
-    yield row | {"status": "passed" if finite else "FAILED", "detail": detail, "measured": found}
+    status = "passed" if all(map(math.isfinite, found["losses"])) else "FAILED"
+    yield row | {"status": status, "detail": detail, "measured": found}
 
 
 def check_parity(part: str, out: Path, on_gpu: bool, limit_s: float) -> Iterator[Row]:
     """A case that has failed makes the row a failure, whatever else ran out of time."""
     own_limit_s = round(limit_s - 15)  # so that it still reports what it has finished
     arguments = flags({"out": out / part, "time_limit": own_limit_s, "timeout": own_limit_s})
-    report = out / part / "parity.json"
+    where, report = "--gpu" if on_gpu else "--rehearse", out / part / "parity.json"
     report.unlink(missing_ok=True)
-    outcome = run_job(
-        "parity_tests", ["--gpu" if on_gpu else "--rehearse", *arguments, "--only", *_PARITY[part]], limit_s
-    )
+    outcome = run_job("parity_tests", [where, *arguments, "--only", *_PARITY[part]], limit_s)
     found = read_json(report) if report.exists() else {"status": None, "findings": []}
     failures = [finding for finding in found["findings"] if finding["status"] == "FAILED"]
     row = {"check": part, "status": "passed", "detail": f"see {out / part}"}
@@ -127,19 +129,17 @@ def check_parity(part: str, out: Path, on_gpu: bool, limit_s: float) -> Iterator
 
 
 def checks_of(part: str, cards: list[tuple[str, float]], out: Path) -> dict[str, Check]:
-    def steps(system: str, changes: dict[str, Any]) -> Check:
-        shape = reference_shape(system, cards) if cards else _SMALL | {"parallel.cp": 2 if system in BACKENDS else 1}
-        return partial(check_steps, system, shape | changes, system in BACKENDS and len(cards) < 2)
+    def steps(*timed: tuple[str, str]) -> dict[str, Check]:
+        return {f"{system} {variant}": partial(check_steps, system, variant, cards) for system, variant in timed}
 
     if part in _PARITY:
         return {part: partial(check_parity, part, out, bool(cards))}
     if part == "peer":  # and JAX without unrolling, which is the other thing to compare the steps with
-        peer = "torch_cp" if len(cards) > 1 else "transformers"
-        return {f"{peer} steps": steps(peer, {}), "jax rolled steps": steps("jax", {"speed.unroll": False})}
+        return steps(("torch_cp" if len(cards) > 1 else "transformers", "steps"), ("jax", "rolled"))
     if part in TRAINERS:
-        return {f"{part} steps": steps(part, {}), f"{part} documents": steps(part, _VARIANTS["documents"])}
+        return steps((part, "steps"), (part, "documents"))
     if part in _VARIANTS:
-        return {f"{name} {part}": steps(name, _VARIANTS[part]) for name in BACKENDS}
+        return steps(("torch", part), ("jax", part))
     backend, _, scenario = ("torch_job" if part == "job" else part).rpartition("_")  # the job goes on in JAX
     backends = [backend] if backend else BACKENDS
     return {f"{name} {scenario}": partial(check_scenario, scenario, name, len(cards)) for name in backends}

@@ -17,7 +17,7 @@ from common.planning.memory import Footprint, footprint
 from common.step.backend import BACKENDS
 from common.tools.display import results_folder
 from experiments.helpers.harness import Row, result_of
-from experiments.helpers.study import publish, table_of
+from experiments.helpers.results import publish, table_of
 
 _ALONE: Settings = {"parallel.cp": 1, "speed.offload": True, "speed.offload_optimizer": True}
 _ALONE |= {"speed.recompute": "full", "speed.mlp_chunk_tokens": 4096}

@@ -20,15 +20,8 @@ from common.tools.report.charts import thin
 from common.tools.report.drawing import colour_of
 from common.tools.report.records import Record
 from common.wording import count_of
-from experiments.helpers.study import (
-    Study,
-    checked_with_data,
-    parse_study,
-    publish,
-    require_validation,
-    study_parser,
-    table_of,
-)
+from experiments.helpers.results import publish, table_of
+from experiments.helpers.study import Study, checked_with_data, parse_study, require_validation, study_parser
 
 NAME = "precision"
 SMALL = {

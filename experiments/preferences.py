@@ -20,7 +20,8 @@ from common.wording import count_of
 from experiments.helpers.clock import LEARNING_RATE
 from experiments.helpers.harness import Row, run_job, run_logged
 from experiments.helpers.random_pairs import write_model, write_pairs
-from experiments.helpers.study import Study, bar_chart, checked, parse_study, publish, study_parser, table_of
+from experiments.helpers.results import bar_chart, publish, table_of
+from experiments.helpers.study import Study, checked, parse_study, study_parser
 
 NAME = "preferences"
 KINDS = ("dpo", "ipo")

@@ -16,7 +16,8 @@ from common.step.backend import BACKENDS
 from common.tools.display import new_figure
 from common.tools.report.drawing import colour_of
 from experiments.helpers.harness import Row
-from experiments.helpers.study import Study, checked, distinct, parse_study, publish, study_parser, table_of
+from experiments.helpers.results import distinct, publish, table_of
+from experiments.helpers.study import Study, checked, parse_study, study_parser
 from experiments.helpers.timing import Timing, those_that_ran
 
 NAME = "scaling"

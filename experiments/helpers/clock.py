@@ -12,7 +12,7 @@ LEARNING_RATE = 1e-4  # of every timed step
 class Clock:
     """With a `lockstep`, a step first waits for its turn. Only the rank that `speaks` ends the turn."""
 
-    def __init__(self, lockstep: Lockstep | None, speaks: bool) -> None:
+    def __init__(self, lockstep: Lockstep | None = None, speaks: bool = True) -> None:
         self._lockstep, self._speaks = lockstep, speaks
         self.seconds: list[float] = []
         self.first_step_s = 0.0  # from the start of the process to the end of that step

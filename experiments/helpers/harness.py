@@ -46,9 +46,8 @@ def run_logged(
         while job.poll() is None:
             if time.monotonic() > deadline:
                 raise Fault(TIMED_OUT)
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if sum(process.memory_info().rss for process in _family(job)) > cap:
-                    raise Fault(OUT_OF_MEMORY)
+            if family_bytes(job) > cap:
+                raise Fault(OUT_OF_MEMORY)
             time.sleep(0.25)
     finally:
         end_family(job)
@@ -76,6 +75,13 @@ def result_of(module: str, settings: Mapping[str, Any]) -> Any:
     if problem:
         raise Fault(f"{module} {' '.join(flags(settings))} failed: {problem}")
     return result
+
+
+def family_bytes(job: subprocess.Popen[bytes]) -> int:
+    """Resident in a process and in what it started. 0 if one of them has just left."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return sum(process.memory_info().rss for process in _family(job))
+    return 0
 
 
 def end_family(job: subprocess.Popen[bytes]) -> None:

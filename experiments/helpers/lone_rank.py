@@ -13,7 +13,7 @@ from unittest.mock import patch
 from common.config.schema import Config
 from common.errors import InputError
 from common.mesh.layout import Layout
-from common.step.backend import BACKENDS, Backend, Engine, Setup
+from common.step.backend import Backend, Engine, Setup
 
 
 def on_one_rank(config: Config) -> Config:
@@ -24,8 +24,6 @@ def on_one_rank(config: Config) -> Config:
 
 
 def start_lone_rank(engine: Engine, alone: Setup, cp: int) -> Backend:
-    if engine.name not in BACKENDS:
-        raise InputError(f"{engine.name} cannot run as a lone rank; choose from {', '.join(BACKENDS)}")
     config = replace(alone.config, parallel=replace(alone.config.parallel, cp=cp))
     stand_ins = {"torch": _in_torch, "jax": _in_jax}[engine.name](alone)
     with ExitStack() as patches:

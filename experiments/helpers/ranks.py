@@ -1,4 +1,4 @@
-"""A job whose ranks are started one by one, as a cluster's launcher would, so that each can be struck alone."""
+"""A job whose ranks are started one by one, as a cluster's launcher would, so that each can be signalled alone."""
 
 import importlib
 import subprocess

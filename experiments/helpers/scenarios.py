@@ -8,7 +8,7 @@ import signal
 import sys
 import sysconfig
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -31,6 +31,7 @@ from common.profiling.summary import describe
 from common.runs.run_folder import read_status
 from common.runs.tables import EVAL, METRICS, read_rows
 from common.step.backend import BACKENDS
+from common.tools.report.records import Columns
 from common.watchdog.hang_report import REPORT
 from experiments.helpers.harness import Row, flags, run_logged
 from experiments.helpers.ranks import Ranks
@@ -55,6 +56,7 @@ _SHORT_RUN: Settings = {
 _ON_CARDS = {"run.device": "cuda", "model.head_dim": 128, "data.seq_len": 1024, "train.global_batch_tokens": 4096}
 _ON_CPU = {"run.device": "cpu", "data.seq_len": 64, "train.global_batch_tokens": 256}
 _COMPILED, _FSDP = {"parallel.cp": 2, "speed.compile": None}, {"parallel.cp": 2, "parallel.sharding": "fsdp"}
+_REPLICAS: Settings = {"parallel.dp": 2, "parallel.shard_size": 2}
 _MESHES: dict[str, dict[str, Settings]] = {  # by precision; those in bf16 have the document mask
     "bf16": {
         "ring of 2 in bf16, balanced documents": _COMPILED | {"parallel.load_balance": "documents"},
@@ -62,12 +64,7 @@ _MESHES: dict[str, dict[str, Settings]] = {  # by precision; those in bf16 have 
     },
     "fp32": {
         "ring of 4": {"parallel.cp": 4},
-        "all-gather, dp=2": {
-            "parallel.dp": 2,
-            "parallel.cp": 2,
-            "parallel.cp_mode": "allgather",
-            "parallel.shard_size": 2,
-        },
+        "all-gather, dp=2": _REPLICAS | {"parallel.cp": 2, "parallel.cp_mode": "allgather"},
         "Ulysses with FSDP": _FSDP | {"parallel.cp_mode": "ulysses"},
     },
 }
@@ -142,7 +139,7 @@ class Scenarios:
         with self._short_run(settings) as (ranks, run):
             statuses = ranks.statuses()
             _require(not any(statuses), f"exit statuses {statuses}: {ranks.log().strip()[-3000:]}")
-            return np.array([_column(run / METRICS, name) for name in ("loss", "grad_norm")])
+            return np.array([Columns.read(run / METRICS)[name] for name in ("loss", "grad_norm")])
 
     def job(self) -> str:
         """Prepares text, trains on it with balanced documents, stops, and goes on in the other backend."""
@@ -167,11 +164,12 @@ class Scenarios:
         order = sorted(BACKENDS, key=lambda name: name != self.backend)
         for count, backend in enumerate(order, start=1):
             self._run(f"{backend}_impl.train", *flags(settings | {"train.stop_at": count * _STEPS_EACH}))
-        losses, imbalance = _column(run / METRICS, "loss"), max(_column(run / METRICS, "attention_imbalance"))
+        metrics = Columns.read(run / METRICS)
+        losses, imbalance = metrics["loss"], metrics["attention_imbalance"].max()
         found = f"losses {', '.join(f'{loss:.3f}' for loss in losses)}; imbalance at most {imbalance:.2f}"
         goes_on = len(losses) == 2 * _STEPS_EACH and all(loss < losses[0] for loss in losses[_STEPS_EACH:])
         _require(goes_on and imbalance <= 1.1 and read_status(run)["state"] == "stopped", found)
-        rates = _column(run / METRICS, "tokens_per_s")[_STEPS_EACH - 1 :: _STEPS_EACH]
+        rates = metrics["tokens_per_s"][_STEPS_EACH - 1 :: _STEPS_EACH]
         return found + "".join(f"; {name} {rate:,.0f} tokens/s" for name, rate in zip(order, rates, strict=True))
 
     def profile(self) -> str:
@@ -193,7 +191,7 @@ class Scenarios:
         self._run(f"{self.backend}_impl.train", *flags(settings))
         device = f"--run.device={settings['run.device']}"
         self._run(f"{self.backend}_impl.evaluate", str(run), f"--out={out}", device, "--parallel.dp=1")
-        trained, evaluated = (_column(folder / EVAL, "val_loss")[-1] for folder in (run, out))
+        trained, evaluated = (Columns.read(folder / EVAL)["val_loss"][-1] for folder in (run, out))
         found = f"doctor passes; the validation loss is {trained:.4f} in the run and {evaluated:.4f} by evaluate"
         return _require(math.isclose(trained, evaluated, rel_tol=1e-3), found)
 
@@ -249,10 +247,6 @@ def _largest_error(attend: Callable[[str, Case], Attended], kernel: str, case: C
 
 def _world(mesh: Settings) -> int:
     return mesh.get("parallel.dp", 1) * mesh.get("parallel.cp", 1)
-
-
-def _column(table: Path, name: str) -> Sequence[float]:
-    return [float(row[name]) for row in read_rows(table)]
 
 
 def _require(is_right: bool, found: str) -> str:

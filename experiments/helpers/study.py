@@ -1,13 +1,9 @@
-"""A comparison of several runs of one config: its command line, its runs, and its table, CSV file and chart."""
+"""A comparison of several runs of one config: its command line and its runs."""
 
 import argparse
-import contextlib
 import math
-import sys
 import time
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from common.checkpoints.catalog import manifest_only
 from common.checkpoints.stored import open_weights
@@ -18,12 +14,11 @@ from common.config.keys import Settings
 from common.config.schema import Config
 from common.config.sources import as_toml, overlay, read_config
 from common.data.corpus import open_corpus
-from common.errors import Fault, InputError, printable
+from common.errors import Fault, InputError
 from common.files import write_outputs
-from common.tools.display import new_figure, results_folder, table, write_csv
-from common.tools.report.drawing import as_png, colour_of
+from common.tools.display import results_folder
 from common.tools.report.records import Record, read_records
-from experiments.helpers.harness import Row, flags, run_logged
+from experiments.helpers.harness import flags, run_logged
 
 
 def study_parser(name: str, description: str | None) -> ToolParser:
@@ -35,7 +30,7 @@ def study_parser(name: str, description: str | None) -> ToolParser:
 
 def parse_study(parser: ToolParser, small: Settings) -> tuple[argparse.Namespace, Settings]:
     """The options, and the config's settings. With no `--config`, those are `small` on top of the demo preset."""
-    options, rest = parser.parse_known(sys.argv[1:])
+    options, rest = parser.parse_known()
     request = parse_request(rest)
     settings = request.settings if request.config else overlay(read_config("demo"), small, request.settings)
     if request.dry_run or settings.get("run.dir") or settings.get("checkpoint.resume_from"):
@@ -88,45 +83,3 @@ class Study:
             raise Fault(f"{name} failed, and its output is in {log}; {error}") from None
         print(f"{name}: {time.monotonic() - started:.0f} s", flush=True)
         return read_records([self.folder / name])[0]
-
-
-def publish(stem: Path, text: str, rows: Sequence[Row], figure: Any = None) -> None:
-    write_csv(stem.with_suffix(".csv"), rows)
-    write_outputs({stem.with_suffix(".md"): text + "\n"})
-    if figure:
-        write_outputs({stem.with_suffix(".png"): as_png(figure)})
-    print(printable(f"\n{text}\n\nwrote {stem}.md{', .png' if figure else ''} and .csv"))
-
-
-def table_of(rows: Sequence[Row], columns: Mapping[str, str]) -> str:
-    """`columns` are formats over a row's entries, by heading. A column that no row can fill is left out."""
-    cells = {
-        heading: [_cell(form, row) for row in rows] for heading, form in {**columns, "problem": "{problem}"}.items()
-    }
-    filled = {heading: column for heading, column in cells.items() if any(column)}
-    return table(list(filled), zip(*filled.values(), strict=True))
-
-
-def _cell(form: str, row: Row) -> str:
-    with contextlib.suppress(KeyError):
-        return form.format_map(row)
-    return ""
-
-
-def distinct(rows: Sequence[Row], name: str) -> list[Any]:
-    return list(dict.fromkeys(row[name] for row in rows))
-
-
-def bar_chart(rows: Sequence[Row], group: str, series: str, value: str, label: str) -> Any:
-    """A bar for each row. `group`, `series` and `value` name its entries."""
-    groups, names = distinct(rows, group), distinct(rows, series)
-    figure, axes = new_figure()
-    for index, name in enumerate(names):
-        mine, height = [row for row in rows if row[series] == name], 0.8 / len(names)
-        places = [groups.index(row[group]) - 0.4 + (index + 0.5) * height for row in mine]
-        axes.barh(places, [row[value] for row in mine], height, color=colour_of(index), label=name)
-    axes.set_yticks(range(len(groups)), groups, fontsize=7)
-    axes.invert_yaxis()
-    axes.set(xlabel=label, ylabel=group)
-    figure.legend(loc="outside upper center", ncols=3, fontsize=8, frameon=False)
-    return figure

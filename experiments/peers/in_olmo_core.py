@@ -48,14 +48,13 @@ def train(job: Job) -> Trained:
 
 
 def _attention(job: Job) -> AttentionBackendName:
-    """Its `torch` backend is SDPA, which is at least as fast as flash-attn 2 on plain text."""
+    """Its `torch` backend is SDPA."""
     documents = job.config.data.document_mask
-    for version in job.flash_versions():
-        if documents or version > 2:
-            with contextlib.suppress(RuntimeError):
-                backend = AttentionBackendName(f"flash_{version}")
-                backend.assert_supported()
-                return backend
+    for version in job.flash_versions_over_sdpa(documents):
+        with contextlib.suppress(RuntimeError):
+            backend = AttentionBackendName(f"flash_{version}")
+            backend.assert_supported()
+            return backend
     if documents:
         raise InputError("olmo_core keeps documents apart only with flash-attn, on a GPU in bf16")
     return AttentionBackendName.torch

@@ -5,6 +5,7 @@ labels itself, and so does not score the target that follows a document or a row
 """
 
 import contextlib
+from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,28 +20,33 @@ from experiments.peers.job import Job, Trained, document_lengths
 
 def train(job: Job) -> Trained:
     job.require_same_work(builds_own_model=False)
-    model, arguments = _model(job), _arguments(job)
     no_text = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<end>": 0}, "<end>"))
     trainer = trl.SFTTrainer(
-        model,
-        arguments,
+        with_fastest_attention(job.hf_model, job, job.config.data.document_mask),
+        _arguments(job),
         train_dataset=_packed_rows(job),
         processing_class=transformers.PreTrainedTokenizerFast(tokenizer_object=no_text, eos_token="<end>"),
         callbacks=[Timed(job)],
     )
     trainer.train()
-    kernel = model.config._attn_implementation + ", Liger" * arguments.use_liger_kernel
-    return Trained(kernel, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
+    return Trained(kernel_of(trainer), logged(trainer, "loss"))
 
 
-def _model(job: Job) -> Any:
-    """SDPA is at least as fast as flash-attn 2 on plain text, but needs a dense mask for documents."""
-    documents = job.config.data.document_mask
-    for version in job.flash_versions():
-        if documents or version > 2:
-            with contextlib.suppress(ImportError, OSError, ValueError):  # not installed, nor cached by `kernels`
-                return job.hf_model(f"flash_attention_{version}")
-    return job.hf_model("flex_attention" if documents and job.on_gpu else "sdpa")
+def with_fastest_attention(load: Callable[[str], Any], job: Job, documents: bool) -> Any:
+    """`load` makes a model from the name of its attention."""
+    for version in job.flash_versions_over_sdpa(documents):
+        with contextlib.suppress(ImportError, OSError, ValueError):  # not installed, nor cached by `kernels`
+            return load(f"flash_attention_{version}")
+    return load("flex_attention" if documents and job.on_gpu else "sdpa")
+
+
+def kernel_of(trainer: Any) -> str:
+    return trainer.model.config._attn_implementation + (", Liger" if trainer.args.use_liger_kernel else "")
+
+
+def logged(trainer: Any, name: str) -> list[float]:
+    """By step."""
+    return [entry[name] for entry in trainer.state.log_history if "loss" in entry]
 
 
 def _arguments(job: Job) -> Any:

@@ -30,7 +30,7 @@ from common.tools.cli import batch
 from common.wording import count_of
 from experiments.helpers.clock import Clock
 from experiments.helpers.harness import Row
-from experiments.peers.in_trl import Timed, configure
+from experiments.peers.in_trl import Timed, configure, kernel_of, logged, with_fastest_attention
 from experiments.peers.job import Job
 from torch_impl.devices import name_of, peak_memory
 
@@ -51,27 +51,31 @@ def main() -> None:
 def repeat(run: Path) -> Row:
     config = load_config(str(run / CONFIG))
     device = torch.device("cuda" if config.run.device != "cpu" and torch.cuda.is_available() else "cpu")
+
+    def load(attention: str) -> Any:
+        source = config.checkpoint.init_from
+        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32", attn_implementation=attention)
+
     with tempfile.TemporaryDirectory() as folder:
-        job = Job("trl", config, device, (), Clock(None, speaks=True), Path(folder))
+        job = Job("trl", config, device, (), Clock(), Path(folder))
         job.require_same_work(builds_own_model=False)
-        pairs, model = _pairs_in_order(run, job), _model(job)
+        pairs = _pairs_in_order(run, job)
         trainer = _Trainer(
-            model,
+            with_fastest_attention(load, job, documents=False),  # its rows are whole sequences
             args=_arguments(job, len(pairs)),
             train_dataset=datasets.Dataset.from_list(pairs),
             processing_class=transformers.AutoTokenizer.from_pretrained(config.checkpoint.init_from),
             callbacks=[Timed(job)],
         )
         trainer.train()
-    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
     return {
-        "losses": [step["loss"] for step in steps],
-        "margins": [step["rewards/margins"] for step in steps],
+        "losses": logged(trainer, "loss"),
+        "margins": logged(trainer, "rewards/margins"),
         "step_s": job.clock.seconds,
         "reference_s": sum(trainer.reference_clock.seconds),
         "peak_mb": peak_memory(device).peak_mb,
         "device": name_of(device),
-        "kernel": model.config._attn_implementation + ", Liger" * trainer.args.use_liger_kernel,
+        "kernel": kernel_of(trainer),
     }
 
 
@@ -87,20 +91,6 @@ def _pairs_in_order(run: Path, job: Job) -> list[Row]:
             f"the steps of {run} have {min(sizes)} to {count_of(max(sizes), 'pair')}; TRL needs as many in each"
         )
     return [json.loads(lines[record]) for records in steps for record in records]
-
-
-def _model(job: Job) -> Any:
-    """Its rows are whole sequences, on which SDPA is at least as fast as flash-attn 2."""
-
-    def load(attention: str) -> Any:
-        source = job.config.checkpoint.init_from
-        return transformers.AutoModelForCausalLM.from_pretrained(source, dtype="float32", attn_implementation=attention)
-
-    for version in job.flash_versions():
-        if version > 2:
-            with contextlib.suppress(ImportError, OSError, ValueError):  # not installed, nor cached by `kernels`
-                return load(f"flash_attention_{version}")
-    return load("sdpa")
 
 
 def _arguments(job: Job, pairs: int) -> Any:
@@ -124,7 +114,7 @@ class _Trainer(trl.DPOTrainer):
     """Times the reference's forward passes, which the constructor runs."""
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
-        self.reference_clock = Clock(None, speaks=True)
+        self.reference_clock = Clock()
         super().__init__(*arguments, **options)
 
     def compute_ref_log_probs(self, model: Any, inputs: Any) -> Any:

@@ -61,6 +61,10 @@ class Job:
         generation, _ = torch.cuda.get_device_capability()
         return [3, 4, 2] if generation == 9 else [4, 2] if generation > 9 else [2]
 
+    def flash_versions_over_sdpa(self, documents: bool) -> list[int]:
+        """SDPA is at least as fast as flash-attn 2 on plain text, but needs a dense mask for documents."""
+        return [version for version in self.flash_versions() if documents or version > 2]
+
     def hf_config(self) -> Any:
         config = self.config
         return transformers.AutoConfig.for_model(**to_hf_config(config.model, config.rope, config.data.seq_len))

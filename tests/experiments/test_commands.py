@@ -43,10 +43,13 @@ def test_the_demo_fails_where_they_do_not(tmp_path, capsys):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
-    run_module("experiments.gpu_check", "--cpu", "--parts=kernels,steps", f"--out={tmp_path}", timeout=900)
+    run_module("experiments.gpu_check", "--cpu", "--parts=kernels,fp8", f"--out={tmp_path}", timeout=900)
     report = json.loads((tmp_path / "report.json").read_text())
     status = {row["check"]: row["status"] for row in report["checks"]}
-    assert {status[f"{system} steps of demo"] for system in ("torch", "jax")} == {"passed"}
+    assert {name: found for name, found in status.items() if "steps" in name} == {
+        "torch steps of demo, fp8": "passed",
+        "jax steps of demo, fp8": "passed",
+    }
     for documents in ("documents", "balanced documents"):
         assert status[f"torch cpu, ring of 4, {documents}"] == status[f"jax tiled, ring of 4, {documents}"] == "passed"
     assert {found for name, found in status.items() if "cudnn" in name or "flash" in name} == {"not run"}
@@ -54,12 +57,11 @@ def test_the_gpu_checks_cpu_mode_passes_and_claims_nothing_of_a_gpu(tmp_path):
 
 
 @pytest.mark.rehearsal
-@pytest.mark.parametrize(("part", "checks"), [("job", 1), ("tools", 2), ("hang", 2), ("profile", 2), ("fp8", 2)])
+@pytest.mark.parametrize(("part", "checks"), [("job", 1), ("tools", 2), ("hang", 2), ("profile", 2)])
 def test_a_part_of_the_gpu_check_passes_its_rehearsal(tmp_path, part, checks):
     run_module("experiments.gpu_check", "--cpu", f"--parts={part}", "--minutes=15", f"--out={tmp_path}", timeout=1000)
-    assert [row["status"] for row in json.loads((tmp_path / "report.json").read_text())["checks"]] == [
-        "passed"
-    ] * checks
+    rows = json.loads((tmp_path / "report.json").read_text())["checks"]
+    assert [row["status"] for row in rows] == ["passed"] * checks
 
 
 def check_a_card(monkeypatch, out, outcome_of, *arguments, cards=1):
@@ -151,6 +153,7 @@ def test_a_lone_rank_computes_the_same_on_both_backends(tmp_path):
 @pytest.mark.thorough
 def test_the_benchmarks_peer_computes_the_same_loss(tmp_path):
     options = ["--shapes=1x2048+documents", "--systems=torch,transformers,torchtitan", "--rounds=1", "--steps=1"]
+    options += ["--warmup=1"]
     run_module("experiments.benchmark", *options, *SMALL, f"--out={tmp_path}")
     with (tmp_path / "benchmark.csv").open() as file:
         ours, peer, absent = csv.DictReader(file)
@@ -187,7 +190,7 @@ def test_jobs_alternate_and_one_that_fails_drops_out(monkeypatch):
 
 
 def take_steps(lockstep, steps, step):
-    clock = Clock(lockstep, speaks=True)
+    clock = Clock(lockstep)
     for _ in range(steps):
         clock.start()
         step()

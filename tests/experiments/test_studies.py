@@ -37,7 +37,7 @@ def experiment(tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_compare_backends_reports_each_backends_own_run(experiment, tmp_path, capsys):
-    rows = experiment(compare_backends, *VALIDATED)
+    rows = experiment(compare_backends, *VALIDATED, "--speed.compile_cache=auto")
     in_torch, in_jax = (column(tmp_path / "out" / backend) for backend in ("torch", "jax"))
     assert [(row["backend"], float(row["last_loss"])) for row in rows] == [("torch", in_torch[5]), ("jax", in_jax[5])]
     assert float(rows[0]["val_loss"]) == pytest.approx(float(rows[1]["val_loss"]), rel=1e-5)
