@@ -15,7 +15,7 @@ from tests.support import ROOT, column, run_forked, train
 
 CURVES = Path(__file__).with_name("golden.json")
 COLUMNS = ("loss", "grad_norm")
-MANUALS_PLUGIN = re.search(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)[1]
+MANUALS_PLUGIN, MANUALS_HOOKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
 DOCUMENTS = {"data.document_mask": True, "data.eod_id": 0}
 TEACHER = {"d_model": 24, "n_heads": 4, "head_dim": 4, "n_layers": 2, "windows": (5, 0), "n_experts": 2}
 RUNS = {

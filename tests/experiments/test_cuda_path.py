@@ -12,7 +12,7 @@ from common.mesh.cards import CARDS
 from common.mesh.layout import Layout
 from common.planning.estimate import estimate
 from common.planning.memory import footprint, offloaded
-from tests.backends.golden import MANUALS_PLUGIN
+from tests.backends.golden import MANUALS_HOOKS, MANUALS_PLUGIN
 from tests.mock_cuda import on_mock
 
 pytestmark = pytest.mark.mock_cuda
@@ -186,8 +186,8 @@ def test_deepseeks_stages_match_their_sends_and_receives_and_each_has_the_memory
         assert ranks[1]["bytes_by_exchange"][name] == 4 * 4096 * 7168 * 4
 
 
-def test_a_plugins_loss_compiles_with_the_head(tmp_path):
-    (tmp_path / "spread.py").write_text(PLUGIN)
+def test_a_plugins_logits_and_loss_compile_with_the_head(tmp_path):
+    (tmp_path / "spread.py").write_text(PLUGIN + MANUALS_HOOKS)
     counts = on_mock(REFERENCE, shallow(REFERENCE, {"run.plugins": (str(tmp_path / "spread.py"),)}))
     assert (counts["host_waits"], counts["compilations"]) == (1, 0)
 
@@ -216,7 +216,7 @@ def test_clamped_experts_take_fp8_and_chunks_in_the_memory_planned():
 
 
 def test_the_manuals_plugin_compiles_under_tp_with_adapters(tmp_path):
-    (tmp_path / "relu2.py").write_text(MANUALS_PLUGIN)
+    (tmp_path / "relu2.py").write_text(MANUALS_PLUGIN + MANUALS_HOOKS)
     changes = {"run.plugins": (str(tmp_path / "relu2.py"),), "parallel.tp": 2, "lora.rank": 8, "lora.dropout": 0.1}
     counts = on_mock(REFERENCE, shallow(REFERENCE, changes))
     assert (counts["host_waits"], counts["compilations"]) == (1, 0)

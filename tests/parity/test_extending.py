@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from experiments.helpers.harness import flags
+from tests.backends.golden import MANUALS_HOOKS, MANUALS_PLUGIN
 from tests.support import ROOT, TINY, column, run_forked, run_module
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("extending")]
@@ -19,17 +20,19 @@ SMALLER = flags({name: value for name, value in TINY.items() if name not in ("co
 @pytest.fixture(autouse=True)
 def plugin(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "relu2.py").write_text(re.search(r"```python\n(.*?)```", PAGE, re.DOTALL)[1])
+    (tmp_path / "relu2.py").write_text(MANUALS_PLUGIN)
 
 
 @pytest.mark.thorough
 def test_parity_compares_the_changed_backends_with_each_other_and_says_so(tmp_path):
     mesh = ["--parallel.cp=2", "--parallel.sharding=fsdp", "--model.n_layers=3"]
+    (tmp_path / "relu2.py").write_text(MANUALS_PLUGIN + MANUALS_HOOKS)
     said = run_module(*PARITY[2:], *SMALLER, *mesh, timeout=1200)
     assert "the oracle does not run the plugin relu2" in said
     findings = json.loads((tmp_path / "results/parity/parity.json").read_text())["findings"]
     passed = {(f["level"], f["tensor"], f["against"]) for f in findings if f["status"] == "passed"}
     assert passed >= {
+        ("rope", "rotated", "jax"),
         ("ring", "dq", "oracle"),
         ("block", "layers.1.mlp", "jax"),
         ("gradients", "z_loss", "jax"),
