@@ -19,7 +19,7 @@ from common.model.lora import own_projections
 from common.model.table import parameters
 from common.plugins import load_plugins
 from common.step.backend import BACKENDS
-from common.training.start.origin import find_origin
+from common.training.start.find import find_origin
 from common.training.start.teacher import TEACHER, described_teacher
 from common.wording import count_of
 from parity_tests.case import LEVELS, Case, teacher_in

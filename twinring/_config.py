@@ -12,7 +12,7 @@ from common.config.schema import Config
 from common.config.sources import ALTERNATIVES, Request, one_spelling, overlay, read_config, without_shadowed
 from common.files import user_path
 from common.training.start.defaults import BATCH, Leeway
-from common.training.start.origin import find_origin
+from common.training.start.find import find_origin
 
 
 @dataclass(frozen=True, kw_only=True)

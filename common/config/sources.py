@@ -1,6 +1,7 @@
 """Settings in TOML files and presets, and how several sources of them combine."""
 
 import tomllib
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -83,6 +84,10 @@ def overlay(*layers: Settings) -> Settings:
                 merged.pop(relative, None)
         merged |= layer
     return merged
+
+
+def without(settings: Settings, names: Collection[str]) -> Settings:
+    return {name: value for name, value in settings.items() if name not in names}
 
 
 def without_shadowed(settings: Settings) -> Settings:

@@ -16,9 +16,9 @@ from common.planning.limits import require_local_ranks
 from common.step.backend import Engine, Setup
 from common.step.choices import objective_of
 from common.training.console import Console
+from common.training.start.fitting import config_for_job, fit_to_job, share_of_node
 from common.training.start.origin import Origin
 from common.training.start.planned import handed_down, handing_down, plan_here, plan_in_job
-from common.training.start.resolve import config_for_job, fit_to_job, share_of_node
 
 
 def at_any_length(config: Config) -> Config:

@@ -27,10 +27,12 @@ from common.step.backend import Engine
 from common.training.banner import banner
 from common.training.console import Console
 from common.training.session import run_session
+from common.training.start.find import find_origin
+from common.training.start.fitting import config_for_job, share_of_node, with_planned_timeout
 from common.training.start.folder import named_folder
-from common.training.start.origin import Origin, Planned, find_origin
+from common.training.start.origin import Origin, Planned
 from common.training.start.planned import handed_down, handing_down, plan_here
-from common.training.start.resolve import config_for_job, open_data, resolve, share_of_node, with_planned_timeout
+from common.training.start.resolve import open_data, resolve
 from common.training.start.resume import with_steps_of_epochs
 from common.training.start.run import prepare_run
 from common.training.stop import StopRequests

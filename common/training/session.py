@@ -31,7 +31,7 @@ from common.training.metrics import Metrics
 from common.training.pace import Pace
 from common.training.profile_window import ProfileWindow
 from common.training.reference import Reference
-from common.training.start.resolve import is_timeout_ours
+from common.training.start.fitting import is_timeout_ours
 from common.training.start.run import Run
 from common.training.stop import StopCheck, StopRequests
 from common.training.trackers import Trackers

@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from common.cluster.entry import exit_after
-from common.config.build import assemble
 from common.config.flags import ToolParser, parse_request
 from common.config.schema import Config
 from common.errors import Fault, InputError
@@ -27,8 +26,8 @@ from common.planning.torch_memory import PLANNED_EXPERT_LOAD
 from common.process import require
 from common.step.backend import BACKENDS
 from common.training.console import Console
-from common.training.start.origin import settings_to_plan
-from common.training.start.resolve import fit_to_job
+from common.training.start.find import origin_to_plan
+from common.training.start.fitting import fit_to_job
 from common.wording import count_of
 from experiments.counting.mock_cuda import runtime
 from experiments.counting.mock_cuda.environment import mock_environment
@@ -57,8 +56,8 @@ def main() -> None:
     if options.backend == "torch" and not runtime.is_loaded():
         os.execve(sys.executable, sys.orig_argv, mock_environment(TARGETS[options.target or "h100"]))
     request = with_teacher_by_shape(parse_request(rest))
-    settings = settings_to_plan(request, options.backend or "jax", Console(speaks=True).warn)
-    config = fit_to_job(assemble(settings), None, lambda: 0)
+    origin = origin_to_plan(request, options.backend or "jax", Console(speaks=True).warn)
+    config = fit_to_job(origin.config(), None, lambda: 0)
     layout = Layout.of(config)
     if options.rank >= layout.world:
         raise InputError(f"--rank={options.rank} is not a rank of {layout}; give one from 0 to {layout.world - 1}")

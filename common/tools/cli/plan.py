@@ -19,7 +19,7 @@ from common.planning.plan import Plan, make_plan, with_teacher_by_shape
 from common.planning.timing import DEFAULT_MFU
 from common.step.backend import BACKENDS
 from common.training.console import Console
-from common.training.start.origin import origin_to_plan
+from common.training.start.find import origin_to_plan
 from common.wording import count_of
 
 _CARD_FIGURES = {

@@ -25,8 +25,8 @@ from common.step.backend import Engine, Setup
 from common.tools.doctor import checks
 from common.tools.standalone import on_every_rank
 from common.training.console import Console
+from common.training.start.find import find_origin
 from common.training.start.folder import named_folder
-from common.training.start.origin import find_origin
 from common.watchdog.monitor import Watchdog
 
 _TIMEOUT_S = 30

@@ -19,8 +19,10 @@ from common.model.table import check_frozen
 from common.plugins import load_plugins
 from common.runs.run_folder import read_status, recorded_settings
 from common.tools.sweep.point import Point
-from common.training.start.origin import Origin, find_origin
-from common.training.start.resolve import config_for_job, open_data
+from common.training.start.find import find_origin
+from common.training.start.fitting import config_for_job
+from common.training.start.origin import Origin
+from common.training.start.resolve import open_data
 from common.training.start.resume import starting_state, with_steps_of_epochs
 
 MAX_POINTS = 1000  # also what Slurm allows an array by default

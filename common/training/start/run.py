@@ -18,10 +18,11 @@ from common.mesh.layout import Layout
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.step.backend import Engine
 from common.training.questions import RunPrompts, RunTasks, prompts_of, tasks_of
+from common.training.start.find import find_origin, named_start
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import frozen_digests, hold_base
 from common.training.start.new_tokens import with_new_tokens
-from common.training.start.origin import Origin, Planned, find_origin, named_start
+from common.training.start.origin import Origin, Planned
 from common.training.start.planned import plan_in_job
 from common.training.start.resolve import Start, resolve
 from common.training.start.start_copy import keep_carried, keep_start_copy

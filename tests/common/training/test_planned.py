@@ -20,8 +20,8 @@ from common.planning.space import LAYOUT_KEYS
 from common.plugins import load_plugins
 from common.step.backend import BACKENDS, Gpu
 from common.training.start import planned
-from common.training.start.origin import find_origin
-from common.training.start.resolve import config_for_job
+from common.training.start.find import find_origin
+from common.training.start.fitting import config_for_job
 from experiments.helpers.harness import flags
 from experiments.helpers.ranks import Ranks
 from tests.jobs import server
