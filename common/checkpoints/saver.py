@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
 
+from common.causes import Cause, cause_of
 from common.checkpoints.catalog import CHECKPOINTS, WEIGHTS_ONLY, checkpoint_name
 from common.checkpoints.manifest import (
     CARRIED,
@@ -22,7 +23,6 @@ from common.checkpoints.reference import REFERENCE, ReferenceScores
 from common.checkpoints.retention import DRAFT, apply_retention
 from common.cluster.peers import AgreedFault, Peers
 from common.config.schema import CheckpointConfig
-from common.errors import Cause, cause_of
 from common.files import link_or_copy, sync
 from common.model.parameters import MOMENTS
 from common.process import in_background

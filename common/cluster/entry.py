@@ -14,7 +14,7 @@ from common.cluster.launch import follow_supervisor, is_supervised
 from common.cluster.limits import busy_timeout_s
 from common.cluster.peers import AgreedError, AgreedFault, Peers
 from common.cluster.progress import Progress
-from common.config.flags import repeated_flags
+from common.config.repeats import repeated_flags
 from common.config.schema import WatchdogConfig
 from common.errors import BAD_INPUT, FAULT, Fault, InputError, exit_status, printable
 from common.process import guard_streams

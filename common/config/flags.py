@@ -2,35 +2,16 @@
 
 import argparse
 import math
-import shlex
 import sys
 from collections.abc import Collection, Sequence
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
-from common.config.keys import BOUNDS, KEYS, Key, Settings, lookup, parse_settings, show
+from common.config.keys import BOUNDS, KEYS, Key, Settings, lookup, parse_settings
 from common.config.sources import Request, one_spelling, overlay, read_config
 from common.errors import InputError
 from common.files import user_path
-
-_ONE_INPUT = (
-    "checkpoint.init_from",
-    "checkpoint.resume_from",
-    "checkpoint.base",
-    "lora.init_from",
-    "distill.teacher",
-    "eval.haystack",
-    "eval.prompts",
-    "haystack",
-    "prompts",
-    "text_field",
-)
-_LISTS_OF_TOOLS = ("tasks", "lengths", "depths")
-# These have an entry for each source or layer, so two of them cannot add up.
-_BY_POSITION = ("data.weights", "model.windows", "model.rope_layers", "model.expert_layers", "model.delta_layers")
-_UNSET = ("", "none", "auto", "[]")
 
 
 class ToolParser(argparse.ArgumentParser):
@@ -64,7 +45,7 @@ class ToolParser(argparse.ArgumentParser):
     def options(self, arguments: Sequence[str] | None = None) -> argparse.Namespace:
         """For a tool that takes nothing else, where a flag's first letters are therefore enough."""
         self.allow_abbrev = True
-        return self.parse_intermixed_args(_with_underscores(arguments))
+        return self.parse_intermixed_args(with_underscores(arguments))
 
     def parse(self, arguments: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
         """The tool's options, and those keys that were given."""
@@ -80,7 +61,7 @@ class ToolParser(argparse.ArgumentParser):
 
     def parse_known(self, arguments: Sequence[str] | None = None) -> tuple[argparse.Namespace, list[str]]:
         """The tool's options, and the other words, for `parse_request`."""
-        return self.parse_known_args(_with_underscores(arguments))
+        return self.parse_known_args(with_underscores(arguments))
 
     def _refuse(self, word: str) -> NoReturn:
         name, is_trainer = word[2:].partition("=")[0], len(self._keys) == len(KEYS)
@@ -104,7 +85,7 @@ def _value_of(key: Key, text: str) -> Any:
     return value
 
 
-def _with_underscores(arguments: Sequence[str] | None) -> list[str]:
+def with_underscores(arguments: Sequence[str] | None) -> list[str]:
     words = []
     for word in sys.argv[1:] if arguments is None else arguments:
         name, equals, value = word[2:].partition("=")
@@ -123,45 +104,3 @@ def parse_request(arguments: Sequence[str]) -> Request:
         raise InputError("train.epochs and train.steps set the same thing; give only one")
     settings = overlay(read_config(options.config) if options.config else {}, one_spelling(flags))
     return Request(options.config, settings, options.dry_run == "true", flags)
-
-
-def repeated_flags(arguments: Sequence[str]) -> list[str]:
-    """A warning for each value that a later one replaces, which is how scripts override a setting.
-
-    Raises InputError where the user may have meant both values.
-    """
-    values: dict[str, str] = {}
-    warnings = []
-    for word, following in pairwise([*_with_underscores(arguments), "--"]):
-        if not word.startswith("--"):
-            continue
-        name, equals, value = word[2:].partition("=")
-        if not equals:
-            value = "true" if following.startswith("--") else following
-        if (earlier := values.get(name, value)) != value:
-            if remedy := _remedy_for_loss(name, earlier, value):
-                raise InputError(f"--{name} is given twice, and {value[:200]} would replace {earlier[:200]}; {remedy}")
-            warnings.append(f"--{name} is given twice: {value[:200]} replaces {earlier[:200]}")
-        values[name] = value
-    return warnings
-
-
-def _remedy_for_loss(name: str, earlier: str, later: str) -> str | None:
-    """None if nothing is lost that the user could have wanted."""
-    if earlier.lower() in _UNSET or later.lower() in _UNSET:
-        return None
-    if name == "config":
-        return "files are not merged, so put all settings in one, or give the others as flags"
-    if name in _ONE_INPUT:
-        return "it takes one value, so give only the one that you mean"
-    if name in _LISTS_OF_TOOLS:
-        first, second = earlier.split(","), later.split(",")
-    elif name in KEYS and KEYS[name].is_list and name not in _BY_POSITION:
-        first, second = KEYS[name].parse(earlier), KEYS[name].parse(later)
-    else:
-        return None
-    if set(first) <= set(second):
-        return None
-    both = list(dict.fromkeys([*first, *second]))
-    spelled = show(both) if name in KEYS else ",".join(both)
-    return f"give it once. For both, write --{name}={shlex.quote(spelled)}"

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import psutil
 
+from common.causes import MEMORY_WORDS, Cause, cause_of
 from common.config.schema import Config
-from common.errors import MEMORY_WORDS, Cause, Fault, cause_of
+from common.errors import Fault
 from common.mesh.cards import CARDS
 from common.mesh.layout import Layout
 from common.planning.memory import footprint

@@ -22,6 +22,7 @@ from common.model.rope import magnitude, rotated_size, yarn_ramp
 from common.model.table import parameters, trained
 from common.planning.choice import short_names
 from common.step.backend import Platform
+from common.training.data_banner import describe_corpus
 from common.training.start.origin import Origin
 from common.training.start.run import Run
 from common.wording import count_of
@@ -73,7 +74,7 @@ def banner_of_run(run: Run, backend: str, platform: Platform) -> str:
     if config.train.epochs and not config.train.phases:  # the last step may be short
         tokens, phases = windows_of_epochs(corpus, config.data, config.train.epochs) * config.data.seq_len, []
     facts = {
-        "data": corpus.describe(config.data.seq_len, tokens, val_windows, phases),
+        "data": describe_corpus(corpus, config.data.seq_len, tokens, val_windows, phases),
         "device": [
             f"{platform.device_name}, {f'peak {peak:g} TFLOP/s' if peak else 'peak unknown, so no MFU'}; "
             f"attention kernel {platform.kernel}; {versions}"

@@ -26,6 +26,7 @@ from common.plugins import load_plugins
 from common.step.backend import Engine
 from common.training.banner import banner
 from common.training.console import Console
+from common.training.data_banner import describe_corpus
 from common.training.session import run_session
 from common.training.start.find import find_origin
 from common.training.start.fitting import config_for_job, share_of_node, with_planned_timeout
@@ -93,8 +94,8 @@ def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
         else:
             config = with_steps_of_epochs(origin, config, corpus)
             if shows_data:
-                facts["data"] = corpus.describe(
-                    config.data.seq_len, planned_tokens(config), phases=stretches_of(config)
+                facts["data"] = describe_corpus(
+                    corpus, config.data.seq_len, planned_tokens(config), phases=stretches_of(config)
                 )
     config = with_planned_timeout(origin, config, engine.name)
     facts["changed"] = origin.overridden(config)

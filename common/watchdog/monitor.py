@@ -14,13 +14,14 @@ from collections.abc import Callable
 from pathlib import Path
 from types import TracebackType
 
+from common.causes import Cause, cause_of
 from common.cluster.entry import leave_now
 from common.cluster.limits import busy_timeout_s
 from common.cluster.peers import Peers
 from common.cluster.preflight import RANKS
 from common.cluster.progress import Progress
 from common.config.schema import WatchdogConfig
-from common.errors import FAULT, Cause, Fault, InputError, cause_of
+from common.errors import FAULT, Fault, InputError
 from common.files import set_aside, writing
 from common.process import in_background
 from common.step.backend import Engine

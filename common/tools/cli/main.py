@@ -68,7 +68,7 @@ def _run_tool(name: str, arguments: list[str]) -> int | None:
         return 0
     if name not in COMMANDS:
         raise InputError(f"unknown command {name!r}; the commands are {', '.join(ON_A_BACKEND | COMMANDS)}")
-    from common.config.flags import repeated_flags  # here, a Ctrl-C during the import is caught
+    from common.config.repeats import repeated_flags  # here, a Ctrl-C during the import is caught
 
     single_flags = [word for word in arguments if word.partition("=")[0] != "--vary"]  # a sweep has one for each key
     for warning in repeated_flags(single_flags):

@@ -2,7 +2,8 @@ import shlex
 
 import pytest
 
-from common.config.flags import parse_request, repeated_flags
+from common.config.flags import parse_request
+from common.config.repeats import repeated_flags
 from common.errors import InputError
 from tests.support import run_forked
 

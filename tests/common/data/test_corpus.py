@@ -8,6 +8,7 @@ from common.config.schema import DataConfig
 from common.data.corpus import absolute_patterns, open_corpus
 from common.data.tokenizer import load_tokenizer
 from common.errors import InputError
+from common.training.data_banner import describe_corpus
 
 
 def opened(*train, vocab_size=1000, **settings):
@@ -27,7 +28,7 @@ def words(tmp_path, run_prepare, write_corpus, write_tokenizer):
 
 
 def test_the_banner_gives_the_epochs_of_each_source(pair):
-    first, second = opened(*pair, weights=(3, 1)).describe(10, planned_tokens=400)
+    first, second = describe_corpus(opened(*pair, weights=(3, 1)), 10, planned_tokens=400)
     assert "75.0%" in first and first.endswith("101 tokens; the run reads 3 epochs, so it repeats")
     assert "25.0%" in second and second.endswith("401 tokens; the run reads 0.25 epochs")
 
@@ -58,8 +59,8 @@ def test_settings_that_the_data_cannot_serve_are_refused(pair, settings, message
 
 
 def test_a_shard_that_is_named_in_both_keys_is_scored_with_a_warning(pair, tmp_path):
-    assert "b.npy of data.val" in opened(*pair, val=(str(pair[1]),)).describe(10, 1)[-1]
-    assert "leaves out b.npy (in data.val)" in opened(tmp_path, val=(str(pair[1]),)).describe(10, 1)[-1]
+    assert "b.npy of data.val" in describe_corpus(opened(*pair, val=(str(pair[1]),)), 10, 1)[-1]
+    assert "leaves out b.npy (in data.val)" in describe_corpus(opened(tmp_path, val=(str(pair[1]),)), 10, 1)[-1]
     assert not opened(pair[0], val=(str(pair[1]),)).warnings
 
 

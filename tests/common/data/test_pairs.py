@@ -16,6 +16,7 @@ from common.errors import InputError
 from common.runs.data_order import DataOrder
 from common.tools.cli import batch as batch_tool
 from common.tools.cli.describe_shards import describe_shards
+from common.training.data_banner import describe_corpus
 from tests.chats import write_records
 
 TWO = [("abc", "de", "f"), ("x", "y", "z")]  # 9 and 6 tokens; with the prompts twice, 11 and 6
@@ -81,7 +82,7 @@ def test_records_name_the_pairs_through_sources_shuffles_and_drops(shards, monke
             assert text(tokens).rstrip("_") == "".join(rows)
             seen.update(records)
     assert seen == set(range(20)) - {3}
-    banner = "\n".join(corpus.describe(30, 1000))
+    banner = "\n".join(describe_corpus(corpus, 30, 1000))
     assert "9 pairs" in banner and "11 pairs" in banner and "1 that fits no window is dropped" in banner
 
 

@@ -12,6 +12,7 @@ from common.data.corpus import open_corpus
 from common.data.shards import open_shard
 from common.data.stream import ShardStream
 from common.errors import InputError
+from common.training.data_banner import describe_corpus
 from tests.common.data.conftest import write_megatron
 
 
@@ -38,7 +39,7 @@ def test_one_folder_serves_both_splits(train, val, neither, write_shard, tmp_pat
         write_shard(name, range(number, number + 20))
     corpus = opened(tmp_path, [tmp_path])
     assert (names(corpus.train), names(corpus.val)) == (train, val)
-    assert f"{val[0]}.npy (another split)" in " ".join(opened(tmp_path).describe(4, 1))
+    assert f"{val[0]}.npy (another split)" in " ".join(describe_corpus(opened(tmp_path), 4, 1))
 
 
 def test_a_name_that_only_holds_such_a_word_is_training_data(write_shard, tmp_path):

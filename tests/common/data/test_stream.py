@@ -9,6 +9,7 @@ from common.data.loader import Cursor, Loader
 from common.data.shards import open_shard
 from common.data.stream import ShardStream, fingerprint
 from common.errors import InputError
+from common.training.data_banner import describe_corpus
 
 
 def stream_of(*paths, vocab_size=1000):
@@ -66,6 +67,6 @@ def test_a_trillion_tokens_open_and_shuffle_in_a_few_megabytes(tmp_path):
     finally:
         tracemalloc.stop()
         (tmp_path / "sparse.bin").unlink()
-    assert "1,000,000,000,000 tokens" in corpus.describe(1024, 1)[0]
+    assert "1,000,000,000,000 tokens" in describe_corpus(corpus, 1024, 1)[0]
     assert batch.tokens.shape == (8, 1025)
     assert peak < 8 * 2**20
