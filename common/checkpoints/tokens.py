@@ -54,11 +54,11 @@ def bind_tokenizer(
     for file in CONFIG_FILES:
         described(stored, file)
     if not (name := tokenizer_name(stored)):
-        if corpus.made and any((stored.source_folder / file).is_file() for file in _OTHER_VOCABULARIES):
+        if corpus.by_tokenizer and any((stored.source_folder / file).is_file() for file in _OTHER_VOCABULARIES):
             reason = "it has no tokenizer.json, which save_pretrained would write"
             _require_permission(corpus, stored, allow_other, reason)
         return of_data
-    if not corpus.made:
+    if not corpus.by_tokenizer:
         warn(f"the shards do not say which tokenizer made them; make sure that it is that of {stored.path}")
     try:
         of_model = load_tokenizer(name, "the model's tokenizer")

@@ -148,7 +148,7 @@ def goes_by_index(data: DataConfig, shards: Sequence[Shard], eod_id: int | None,
         raise InputError(
             f"data.document_mask needs data.eod_id, the token that ends a document (50256 for GPT-2){other}"
         )
-    if not any(shard.origin and shard.origin.bos_id == eod_id for shard in shards):
+    if not any(shard.provenance and shard.provenance.bos_id == eod_id for shard in shards):
         return False
     cut_off = f"token {eod_id} also begins each document, and the mask cuts it off"
     if data.boundaries == "token":

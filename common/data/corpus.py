@@ -16,7 +16,7 @@ from common.data.checks import Findings, check_copies, check_label_masks, check_
 from common.data.meanings import RecordedShard, by_tokenizer
 from common.data.order import shares_of
 from common.data.packing import document_edges, pack_source, packs_whole
-from common.data.provenance import MASK_SUFFIX, Origin, common_origin
+from common.data.provenance import MASK_SUFFIX, Provenance, common_provenance
 from common.data.selection import find_shards, select_shards
 from common.data.shards import Shard, open_shard, sibling
 from common.data.sources import Corpus, Source, fingerprint_of, shards_of
@@ -146,11 +146,11 @@ class _Opener:
         check_pairs(data, train + val)
         recorded = [shard for source in train + val for shard in _recorded_shards(source)]
         eod_id, tokenizer = data.eod_id, None
-        if known := common_origin((shard.path, shard.origin) for shard in recorded):
-            path, origin = known
-            eod_id, tokenizer = origin.checked_eod_id(path, data.eod_id), origin.loadable_tokenizer(path)
+        if known := common_provenance((shard.path, shard.provenance) for shard in recorded):
+            path, provenance = known
+            eod_id, tokenizer = provenance.checked_eod_id(path, data.eod_id), provenance.loadable_tokenizer(path)
         for shard in recorded:
-            shard.origin.require_rows(shard.path, self.vocab_size)
+            shard.provenance.require_rows(shard.path, self.vocab_size)
         by_index = goes_by_index(data, shards, eod_id, findings)
         check_overlap(data, train, val, findings)
         check_copies(data, train, findings)
@@ -160,9 +160,9 @@ class _Opener:
         sources = tuple(self._packed(_TRAIN, source, eod_id) for source in train)
         held_out = tuple(self._packed(_VAL, source, eod_id) for source in val) or None
         warnings = tuple(f"warning: {text}" for text in findings.warnings)
-        made = by_tokenizer(recorded)
+        groups = by_tokenizer(recorded)
         return Corpus(
-            sources, held_out, fingerprint_of(train), eod_id, tokenizer, warnings, made, by_index, data.too_long
+            sources, held_out, fingerprint_of(train), eod_id, tokenizer, warnings, groups, by_index, data.too_long
         )
 
     def _stream(self, key: str, patterns: Sequence[str], held_out: Collection[Path] | None) -> TokenStream:
@@ -230,7 +230,7 @@ def _recorded_shards(source: Source) -> list[RecordedShard]:
     stream = source.stream
     if isinstance(stream, ShardStream):
         shards = enumerate(stream.shards)
-        return [RecordedShard(shard.path, shard.origin, stream.part(n)) for n, shard in shards if shard.origin]
+        return [RecordedShard(shard.path, shard.provenance, stream.part(n)) for n, shard in shards if shard.provenance]
     tokenizer = ByteTokenizer()
-    origin = Origin(BYTES, tokenizer.digest, tokenizer.vocab_size, None, tokenizer.eod_id)
-    return [RecordedShard(Path(source.name), origin, stream)]
+    provenance = Provenance(BYTES, tokenizer.digest, tokenizer.vocab_size, None, tokenizer.eod_id)
+    return [RecordedShard(Path(source.name), provenance, stream)]

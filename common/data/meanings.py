@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from common.data.provenance import Origin
+from common.data.provenance import Provenance
 from common.data.stream import TokenStream, blocks
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
@@ -21,7 +21,7 @@ class RecordedShard(NamedTuple):
     """One that says what made it."""
 
     path: Path
-    origin: Origin
+    provenance: Provenance
     tokens: TokenStream
 
 
@@ -32,18 +32,18 @@ class ShardsOfTokenizer:
     shards: Sequence[RecordedShard]
 
     @property
-    def origin(self) -> Origin:
-        return self.shards[0].origin
+    def provenance(self) -> Provenance:
+        return self.shards[0].provenance
 
     @cached_property
     def tokenizer(self) -> Tokenizer | None:
         """From a copy beside the shards, once its content is seen to be right. None if they have moved without it."""
-        if self.origin.tokenizer == BYTES:
+        if self.provenance.tokenizer == BYTES:
             return load_tokenizer(BYTES)
-        for path, origin, _ in self.shards:
-            if origin.tokenizer_copy and (copy := path.absolute().parent / origin.tokenizer_copy).is_dir():
+        for path, provenance, _ in self.shards:
+            if provenance.tokenizer_copy and (copy := path.absolute().parent / provenance.tokenizer_copy).is_dir():
                 tokenizer = load_tokenizer(copy, "the shards' tokenizer")
-                if not _has_made(tokenizer, origin):
+                if not _has_made(tokenizer, provenance):
                     raise InputError(f"{copy} is not the tokenizer that made {path}; restore it, or prepare that again")
                 return tokenizer
         return None
@@ -51,7 +51,7 @@ class ShardsOfTokenizer:
     def clash_with(self, other: Tokenizer) -> str | None:
         """In words, an id in these shards to which `other` gives another meaning. One that it lacks is no clash."""
         if self.tokenizer is None:
-            is_alike = other.digest == self.origin.tokenizer_digest
+            is_alike = other.digest == self.provenance.tokenizer_digest
             return None if is_alike else f"its vocabulary is not that of {self.shards[0].path}"
         ours, theirs = self.tokenizer.vocabulary(), other.vocabulary()
         differing = [number for number, token in ours.items() if theirs.get(number, token) != token]
@@ -68,10 +68,10 @@ class ShardsOfTokenizer:
         return None
 
 
-def _has_made(tokenizer: Tokenizer, origin: Origin) -> bool:
-    if origin.vocabulary_digest:
-        return tokenizer.vocabulary_digest == origin.vocabulary_digest
-    return (tokenizer.digest, tokenizer.vocab_size) == (origin.tokenizer_digest, origin.vocab_size)
+def _has_made(tokenizer: Tokenizer, provenance: Provenance) -> bool:
+    if provenance.vocabulary_digest:
+        return tokenizer.vocabulary_digest == provenance.vocabulary_digest
+    return (tokenizer.digest, tokenizer.vocab_size) == (provenance.tokenizer_digest, provenance.vocab_size)
 
 
 def by_tokenizer(shards: Sequence[RecordedShard]) -> tuple[ShardsOfTokenizer, ...]:
@@ -79,9 +79,9 @@ def by_tokenizer(shards: Sequence[RecordedShard]) -> tuple[ShardsOfTokenizer, ..
     groups: dict[object, list[RecordedShard]] = {}
     for shard in shards:
         # An older record does not cover the added tokens, so there only the name tells two tokenizers apart.
-        identity = shard.origin.vocabulary_digest or (shard.origin.tokenizer, shard.origin.vocab_size)
+        identity = shard.provenance.vocabulary_digest or (shard.provenance.tokenizer, shard.provenance.vocab_size)
         groups.setdefault(identity, []).append(shard)
-    return tuple(sorted(map(ShardsOfTokenizer, groups.values()), key=lambda group: -group.origin.vocab_size))
+    return tuple(sorted(map(ShardsOfTokenizer, groups.values()), key=lambda group: -group.provenance.vocab_size))
 
 
 def _first_use(stream: TokenStream, ids: Collection[int], most: int) -> int | None:

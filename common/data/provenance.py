@@ -14,7 +14,7 @@ MASK_SUFFIX = ".mask"
 
 
 @dataclass(frozen=True)
-class Origin:
+class Provenance:
     tokenizer: str  # as the user named it
     tokenizer_digest: str
     vocab_size: int
@@ -50,27 +50,28 @@ class Origin:
         return self.eod_id if given is None else given
 
 
-def read_origin(shard: Path) -> Origin | None:
+def read_provenance(shard: Path) -> Provenance | None:
     path = shard.with_suffix(RECORD_SUFFIX)
     if not path.is_file():
         return None
     record = read_json(path, limit_mb=1)
-    for field in fields(Origin):
+    for field in fields(Provenance):
         if not isinstance(record.get(field.name), field.type):  # type: ignore[arg-type]
             raise InputError(f"{path} has no valid {field.name}; restore it, or delete it to use the shard without")
-    return Origin(**{field.name: record.get(field.name) for field in fields(Origin)})  # type: ignore[arg-type]
+    return Provenance(**{field.name: record.get(field.name) for field in fields(Provenance)})  # type: ignore[arg-type]
 
 
-def common_origin(origins: Iterable[tuple[Path, Origin | None]]) -> tuple[Path, Origin] | None:
+def common_provenance(provenances: Iterable[tuple[Path, Provenance | None]]) -> tuple[Path, Provenance] | None:
     """The first shard that has a record, once it is clear that the others agree with it."""
-    known = [(path, origin) for path, origin in origins if origin]
+    known = [(path, provenance) for path, provenance in provenances if provenance]
     if not known:
         return None
     first_path, first = known[0]
-    for path, origin in known:
-        if (origin.tokenizer_digest, origin.eod_id) != (first.tokenizer_digest, first.eod_id):
+    for path, provenance in known:
+        if (provenance.tokenizer_digest, provenance.eod_id) != (first.tokenizer_digest, first.eod_id):
             raise InputError(
                 f"{first_path} was made with tokenizer {first.tokenizer} and end of document {first.eod_id}, but "
-                f"{path} with {origin.tokenizer} and {origin.eod_id}; prepare both with the same --tokenizer and --eod"
+                f"{path} with {provenance.tokenizer} and {provenance.eod_id}; "
+                "prepare both with the same --tokenizer and --eod"
             )
     return max(known, key=lambda pair: pair[1].vocab_size)  # added tokens may make one a superset of the others

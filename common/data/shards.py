@@ -11,7 +11,7 @@ import numpy as np
 
 from common.data import megatron
 from common.data.pairs import MASK_TRAILER
-from common.data.provenance import MASK_SUFFIX, Origin, read_origin
+from common.data.provenance import MASK_SUFFIX, Provenance, read_provenance
 from common.errors import InputError
 from common.files import reading
 from common.wording import count_of
@@ -40,7 +40,7 @@ class Shard:
     offset: int  # bytes before the first token
     length: int
     index: megatron.Index | None = None
-    origin: Origin | None = None
+    provenance: Provenance | None = None
     mask: Path | None = None
     has_pairs: bool = False
 
@@ -59,12 +59,12 @@ def open_shard(path: Path, vocab_size: int | None, bin_dtype: str = "auto") -> S
                 return _open_npy(path, file, size)
             if int.from_bytes(head[:4], "little") in _LLMC_LAYOUTS:
                 return _open_llmc(path, head, size)
-            origin = read_origin(path)
+            provenance = read_provenance(path)
             if index_path := sibling(path, ".idx"):
                 index = megatron.read_index(index_path, size)
-                mask, has_pairs = _mask_of(path, index.tokens, origin)
-                return Shard(path, "Megatron", index.dtype, 0, index.tokens, index, origin, mask, has_pairs)
-            if origin:
+                mask, has_pairs = _mask_of(path, index.tokens, provenance)
+                return Shard(path, "Megatron", index.dtype, 0, index.tokens, index, provenance, mask, has_pairs)
+            if provenance:
                 raise ValueError(f"its index {path.with_suffix('.idx').name} is missing")
             return _open_bare(path, head, size, vocab_size, bin_dtype)
     except ValueError as error:
@@ -82,16 +82,16 @@ def sibling(path: Path, suffix: str) -> Path | None:
     return next((file for file in map(path.with_suffix, (suffix, suffix.upper())) if file.is_file()), None)
 
 
-def _mask_of(path: Path, tokens: int, origin: Origin | None) -> tuple[Path | None, bool]:
+def _mask_of(path: Path, tokens: int, provenance: Provenance | None) -> tuple[Path | None, bool]:
     """The mask, and whether it is one of pairs. Without it, a run would learn the questions too."""
     mask = sibling(path, MASK_SUFFIX)
-    if not (origin.has_mask if origin else mask):
+    if not (provenance.has_mask if provenance else mask):
         return None, False
     if mask:
         with mask.open("rb") as file:
             has_pairs = os.pread(file.fileno(), len(MASK_TRAILER) + 1, tokens) == MASK_TRAILER
         is_whole = has_pairs or mask.stat().st_size == tokens
-        if is_whole and (not origin or bool(origin.has_pairs) == has_pairs):
+        if is_whole and (not provenance or bool(provenance.has_pairs) == has_pairs):
             return mask, has_pairs
     raise ValueError(f"{path.with_suffix(MASK_SUFFIX).name}, which says what counts in it, is missing or cut")
 

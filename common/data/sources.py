@@ -59,7 +59,7 @@ class Corpus:
     eod_id: int | None
     tokenizer: str | None  # "bytes", a Hub name or a path, where the data says what made it
     warnings: tuple[str, ...] = ()
-    made: tuple[ShardsOfTokenizer, ...] = ()  # the shards that say what made them
+    by_tokenizer: tuple[ShardsOfTokenizer, ...] = ()  # the shards that say what made them, the largest tokenizer first
     by_index: bool = False  # whether the .idx files say where documents end
     too_long: str = "auto"
 
@@ -84,8 +84,8 @@ class Corpus:
 
     @property
     def turn_end_id(self) -> int | None:
-        origins = (shard.origin for shard in shards_of(self.train))
-        return next((origin.turn_end_id for origin in origins if origin and origin.turn_end_id is not None), None)
+        recorded = (shard.provenance.turn_end_id for shard in shards_of(self.train) if shard.provenance)
+        return next((token for token in recorded if token is not None), None)
 
     def fingerprint_under(self, weights: Sequence[float]) -> str:
         """As it was, or would be, with other weights for the same sources."""
@@ -96,18 +96,18 @@ class Corpus:
 
     def own_tokenizer(self) -> Tokenizer | None:
         """The one that made the data. Where several did, the largest, which must read the others' ids as they do."""
-        if not self.made or (largest := self.made[0].tokenizer) is None:
+        if not self.by_tokenizer or (largest := self.by_tokenizer[0].tokenizer) is None:
             return None
         if clash := self.clash_with(largest):
             raise InputError(
-                f"the shards were made with different tokenizers, and {self.made[0].origin.tokenizer} does not fit "
-                f"all: {clash}. Prepare all with the same --tokenizer"
+                f"the shards were made with different tokenizers, and {self.by_tokenizer[0].provenance.tokenizer} "
+                f"does not fit all: {clash}. Prepare all with the same --tokenizer"
             )
         return largest
 
     def clash_with(self, tokenizer: Tokenizer) -> str | None:
         """In words, an id in the data that this tokenizer would misread."""
-        return next(filter(None, (shards.clash_with(tokenizer) for shards in self.made)), None)
+        return next(filter(None, (shards.clash_with(tokenizer) for shards in self.by_tokenizer)), None)
 
     @property
     def shard_samples(self) -> list[tuple[int, str]]:

@@ -22,7 +22,7 @@ _PARTS = [f"{split}.{part}" for split in SPLITS for part in ("bin", "lengths", "
 
 
 @dataclass(frozen=True)
-class Progress:
+class WorkDone:
     """How far the work has come. Never changed in place, so an interruption cannot leave half of one."""
 
     place: Place = Place()  # noqa: RUF009
@@ -72,30 +72,30 @@ class Draft:
         self.folder, self._settings, self._files = folder, settings, files
         self.had_progress = (folder / _PROGRESS).exists()
         usable = self._recorded()
-        self.progress = usable[0] if usable else Progress()
-        self._file_start = next((each for each in usable if not each.place.chunk), Progress())
+        self.done = usable[0] if usable else WorkDone()
+        self._file_start = next((each for each in usable if not each.place.chunk), WorkDone())
         self._record()  # first, so that no record promises bytes that are about to go
         with ExitStack() as stack:
             self._open = {name: stack.enter_context((folder / name).open("ab", buffering=0)) for name in _PARTS}
             for name, file in self._open.items():
-                file.truncate(self.progress.sizes[name])
+                file.truncate(self.done.sizes[name])
             self.close = stack.pop_all().close
 
     def add(self, result: Encoded) -> None:
-        sizes = dict(self.progress.sizes)
+        sizes = dict(self.done.sizes)
         for name, content in result.parts.items():
             sizes[name] += len(content)
             while content:  # a write to a nearly full disk may take only a part
                 content = content[self._open[name].write(content) :]
-        counts = dict(Counter(self.progress.counts) + result.counts)
-        firsts = result.firsts | self.progress.firsts
-        self.progress = Progress(result.following, result.bytes_read, sizes, counts, firsts)
+        counts = dict(Counter(self.done.counts) + result.counts)
+        firsts = result.firsts | self.done.firsts
+        self.done = WorkDone(result.following, result.bytes_read, sizes, counts, firsts)
         if not result.following.chunk:
-            self._file_start = self.progress
+            self._file_start = self.done
 
     def counts_in_file(self) -> Counter[str]:
         """Of the input file that is being read."""
-        return Counter(self.progress.counts) - Counter(self._file_start.counts)
+        return Counter(self.done.counts) - Counter(self._file_start.counts)
 
     def save(self) -> None:
         for file in self._open.values():
@@ -106,23 +106,23 @@ class Draft:
         (self.folder / _PROGRESS).unlink(missing_ok=True)
 
     def _record(self) -> None:
-        if not any(self.progress.sizes.values()):
+        if not any(self.done.sizes.values()):
             self.forget()
             return
-        saved = [asdict(each) | {"digest": self._digest(each.place)} for each in (self.progress, self._file_start)]
+        saved = [asdict(each) | {"digest": self._digest(each.place)} for each in (self.done, self._file_start)]
         write_json(self.folder / _PROGRESS, {"marks": saved})
 
-    def _recorded(self) -> list[Progress]:
+    def _recorded(self) -> list[WorkDone]:
         """What still holds for these files and options, the latest first."""
         with suppress(InputError, KeyError, TypeError, OSError):  # a damaged record only means starting again
             return list(filter(None, map(self._usable, read_json(self.folder / _PROGRESS)["marks"])))
         return []
 
-    def _usable(self, saved: dict[str, Any]) -> Progress | None:
-        sizes = Progress().sizes | saved["sizes"]  # a draft of format 1 has no masks
-        progress = Progress(Place(**saved["place"]), saved["bytes_read"], sizes, saved["counts"], saved["firsts"])
+    def _usable(self, saved: dict[str, Any]) -> WorkDone | None:
+        sizes = WorkDone().sizes | saved["sizes"]  # a draft of format 1 has no masks
+        done = WorkDone(Place(**saved["place"]), saved["bytes_read"], sizes, saved["counts"], saved["firsts"])
         intact = all((self.folder / name).stat().st_size >= sizes[name] for name in _PARTS if sizes[name])
-        return progress if intact and saved["digest"] == self._digest(progress.place) else None
+        return done if intact and saved["digest"] == self._digest(done.place) else None
 
     def _digest(self, place: Place) -> str:
         """Only the files read so far matter: later ones may be repaired, added or removed."""

@@ -15,13 +15,13 @@ from common.data import megatron
 from common.data.added_tokens import named_templates
 from common.data.chat_template import ChatTemplate
 from common.data.prepare import chunks, output, report
-from common.data.prepare.draft import Draft, Progress, claimed_folder, digest_of
+from common.data.prepare.draft import Draft, WorkDone, claimed_folder, digest_of
 from common.data.prepare.encoding import Encoded, Recipe
 from common.data.prepare.inputs import InputFile, find_inputs
 from common.data.prepare.records import Reading
 from common.data.prepare.report import say
 from common.data.prepare.workers import encode_in_order
-from common.data.provenance import Origin
+from common.data.provenance import Provenance
 from common.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from common.errors import InputError
 from common.files import read_text, user_path
@@ -53,17 +53,17 @@ def prepare(request: Preparation) -> None:
     tokenizer = load_tokenizer(request.tokenizer)
     if request.chat_template:
         _use_template(request.chat_template, request.tokenizer, tokenizer)
-    origin = _origin(request, tokenizer)
+    provenance = _provenance(request, tokenizer)
     say(f"input: {count_of(len(files), 'file', ',')}, {count_of(sum(f.size for f in files), 'byte', ',')}")
     if passed_over:
         first = ", ".join(map(str, passed_over[:5]))
         say(f"other files passed over: {len(passed_over):,} (first: {first}); name a file to have it read")
     say(f"tokenizer: {request.tokenizer}, {tokenizer.vocab_size} tokens")
     if not request.reading.chat:
-        say(f"bos: {_spelled(origin.bos_id, tokenizer)}; eod: {_spelled(origin.eod_id, tokenizer)}")
+        say(f"bos: {_spelled(provenance.bos_id, tokenizer)}; eod: {_spelled(provenance.eod_id, tokenizer)}")
     try:
         with claimed_folder(request.out) as folder:
-            _prepare_in(folder, request, files, tokenizer, origin)
+            _prepare_in(folder, request, files, tokenizer, provenance)
     except OSError as error:
         raise InputError(
             f"cannot write {request.out}: {error.strerror}; check the folder and its free space, "
@@ -71,7 +71,7 @@ def prepare(request: Preparation) -> None:
         ) from None
 
 
-def _origin(request: Preparation, tokenizer: Tokenizer) -> Origin:
+def _provenance(request: Preparation, tokenizer: Tokenizer) -> Provenance:
     """What the shards will say of their tokenizer, and of the tokens around a document."""
     name = request.tokenizer
     if not request.reading.chat and (doubt := _bos_doubt(request, tokenizer)):
@@ -81,67 +81,67 @@ def _origin(request: Preparation, tokenizer: Tokenizer) -> Origin:
     if eod_id is None and request.eod.lower() == "auto":
         raise InputError(f"tokenizer {name} names no end token; give --eod TOKEN_OR_ID, or --eod none")
     recorded = str(user_path(name).absolute()) if name != BYTES and user_path(name).exists() else name
-    origin = Origin(recorded, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
+    provenance = Provenance(recorded, tokenizer.digest, tokenizer.vocab_size, bos_id, eod_id)
     if request.reading.chat:
         turn_end_id = ChatTemplate(tokenizer, name).turn_end_id if tokenizer.chat_template else None
-        origin = replace(origin, has_mask=True, turn_end_id=turn_end_id)
-    return replace(origin, vocabulary_digest=tokenizer.vocabulary_digest, rows_needed=tokenizer.ordinary_size)
+        provenance = replace(provenance, has_mask=True, turn_end_id=turn_end_id)
+    return replace(provenance, vocabulary_digest=tokenizer.vocabulary_digest, rows_needed=tokenizer.ordinary_size)
 
 
 def _prepare_in(
-    folder: Path, request: Preparation, files: list[InputFile], tokenizer: Tokenizer, origin: Origin
+    folder: Path, request: Preparation, files: list[InputFile], tokenizer: Tokenizer, provenance: Provenance
 ) -> None:
-    recipe, settings = _recipe(request, tokenizer, origin, folder / output.TOKENIZER_DRAFT)
-    origin = replace(origin, job=digest_of(settings, files))
-    if not request.overwrite and output.was_made_by(request.out, str(origin.job), folder):
+    recipe, settings = _recipe(request, tokenizer, provenance, folder / output.TOKENIZER_DRAFT)
+    provenance = replace(provenance, job=digest_of(settings, files))
+    if not request.overwrite and output.was_made_by(request.out, str(provenance.job), folder):
         say(f"{request.out}.bin was already made from these files with these options; nothing to do")
         return
     replaceable = partial(output.replaceable, request.out, request.val_fraction > 0, request.overwrite)
     replaceable()  # before the work, and again after it
     token_bytes = megatron.dtype_for(tokenizer.vocab_size).itemsize
     with closing(Draft(folder, settings, files)) as draft:
-        if draft.progress.place != chunks.Place():
-            say(f"carrying on after {count_of(draft.progress.counts.get('records', 0), 'record', ',')}")
+        if draft.done.place != chunks.Place():
+            say(f"carrying on after {count_of(draft.done.counts.get('records', 0), 'record', ',')}")
         elif draft.had_progress:
             say("starting again: the files or options differ from those of the unfinished preparation")
         _fill(draft, request, files, recipe, token_bytes)
-        say(*report.left_out(draft.progress))
-        if problem := _not_as_asked(request, draft.progress):
+        say(*report.left_out(draft.done))
+        if problem := _not_as_asked(request, draft.done):
             draft.forget()
             raise InputError(problem)
         replaced = replaceable()
-        output.publish(draft, request.out, replace(origin, has_pairs=draft.progress.has_pairs or None), replaced)
+        output.publish(draft, request.out, replace(provenance, has_pairs=draft.done.has_pairs or None), replaced)
     if gone := [path for path in replaced if path.suffix == ".bin" and not path.exists()]:
         say(f"removed {gone[0]}, the earlier validation split: its documents may now be in training")
     if request.reading.chat:
-        say(*report.sample(draft.progress, request.out, tokenizer))
-    say(*report.written(draft.progress, request.out, token_bytes))
+        say(*report.sample(draft.done, request.out, tokenizer))
+    say(*report.written(draft.done, request.out, token_bytes))
 
 
-def _not_as_asked(request: Preparation, progress: Progress) -> str | None:
-    if not progress.documents("train"):
-        cause = "lower --val_fraction" if progress.documents("val") else "check the files and --text_field"
+def _not_as_asked(request: Preparation, done: WorkDone) -> str | None:
+    if not done.documents("train"):
+        cause = "lower --val_fraction" if done.documents("val") else "check the files and --text_field"
         return f"{', '.join(request.inputs)[:200]} gave no text to train on; {cause}"
-    if request.reading.separator and not progress.counts.get("cut"):
+    if request.reading.separator and not done.counts.get("cut"):
         return (
             f"--separator {request.reading.separator!r} cut no file of plain text in two; check its spelling, "
             "or drop it to keep each file or record whole"
         )
-    if request.val_fraction and not progress.documents("val"):
+    if request.val_fraction and not done.documents("val"):
         return (
-            f"none of the {count_of(progress.documents('train'), 'document', ',')} fell into the validation split; "
+            f"none of the {count_of(done.documents('train'), 'document', ',')} fell into the validation split; "
             f"raise --val_fraction={request.val_fraction}, or drop it and give the trainer --data.val_fraction"
         )
     return None
 
 
-def _recipe(request: Preparation, tokenizer: Tokenizer, origin: Origin, copy: Path) -> tuple[Recipe, str]:
+def _recipe(request: Preparation, tokenizer: Tokenizer, provenance: Provenance, copy: Path) -> tuple[Recipe, str]:
     """What the workers follow, and a text that changes whenever their output would."""
     shutil.rmtree(copy, ignore_errors=True)
     tokenizer.save(copy)  # the workers read this, and never ask the Hub
     content = hashlib.sha256((copy / "tokenizer.json").read_bytes()).hexdigest()
     recipe = Recipe(
-        content, request.literal_specials, origin.bos_id, origin.eod_id, request.reading, request.val_fraction
+        content, request.literal_specials, provenance.bos_id, provenance.eod_id, request.reading, request.val_fraction
     )
     loadable = BYTES if request.tokenizer == BYTES else str(copy.absolute())
     settings = f"{recipe} {chunks.CHUNK_SIZE}"
@@ -168,26 +168,26 @@ def _use_template(choice: str, name: str, tokenizer: Tokenizer) -> None:
 def _fill(draft: Draft, request: Preparation, files: Sequence[InputFile], recipe: Recipe, token_bytes: int) -> None:
     total_bytes = sum(file.size for file in files)
     workers = min(request.workers, total_bytes // chunks.CHUNK_SIZE + 1)  # a worker takes longer to start than a chunk
-    pending = chunks.read_chunks(files, request.reading, draft.progress.place, request.skip_bad)
+    pending = chunks.read_chunks(files, request.reading, draft.done.place, request.skip_bad)
     saved_at = time.monotonic()
     try:
         with (
-            closing(report.ProgressLine(total_bytes, draft.progress, token_bytes)) as progress_line,
+            closing(report.ProgressLine(total_bytes, draft.done, token_bytes)) as progress_line,
             closing(encode_in_order(pending, recipe, workers)) as results,
         ):
             for result in results:
                 if not request.skip_bad:
                     _refuse_bad(result, draft.counts_in_file(), request.reading.text_field)
-                _refuse_both_kinds(result, draft.progress)
+                _refuse_both_kinds(result, draft.done)
                 draft.add(result)
-                progress_line.update(draft.progress)
+                progress_line.update(draft.done)
                 if time.monotonic() - saved_at >= _SAVE_EVERY_S:
                     draft.save()
                     saved_at = time.monotonic()
     except BaseException as error:
         with suppress(OSError):  # on a full disk, the last saved record still holds
             draft.save()
-            if draft.progress.documents("train") and not isinstance(error, OSError):
+            if draft.done.documents("train") and not isinstance(error, OSError):
                 say(f"progress is kept in {draft.folder}; the same command carries on from it")
         raise
     draft.save()
@@ -214,10 +214,10 @@ def _refuse_bad(result: Encoded, earlier_in_file: Counter[str], text_field: str)
         )
 
 
-def _refuse_both_kinds(result: Encoded, progress: Progress) -> None:
+def _refuse_both_kinds(result: Encoded, done: WorkDone) -> None:
     """Even under --skip_bad: neither kind is broken, and which was meant cannot be told."""
-    firsts = result.firsts | progress.firsts
-    if progress.documents("train") + progress.documents("val") > progress.counts.get("pairs", 0):
+    firsts = result.firsts | done.firsts
+    if done.documents("train") + done.documents("val") > done.counts.get("pairs", 0):
         firsts.setdefault("conversations", "an earlier record")
     if "pairs" in firsts and "conversations" in firsts:
         raise InputError(

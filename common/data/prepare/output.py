@@ -11,7 +11,7 @@ from common.data import megatron
 from common.data.pairs import MASK_TRAILER
 from common.data.prepare.draft import Draft
 from common.data.prepare.encoding import SPLITS
-from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX, Origin, read_origin
+from common.data.provenance import MASK_SUFFIX, RECORD_SUFFIX, TOKENIZER_SUFFIX, Provenance, read_provenance
 from common.data.shards import open_shard
 from common.data.tokenizer import GENERIC_CONFIG
 from common.errors import InputError
@@ -49,12 +49,12 @@ def was_made_by(prefix: Path, job: str, draft: Path) -> bool:
         return read_json(folder / "tokenizer_config.json").get("chat_template")
 
     try:
-        origin = open_shard(Path(f"{prefix}.bin"), None).origin
+        provenance = open_shard(Path(f"{prefix}.bin"), None).provenance
         if template(draft / TOKENIZER_DRAFT) != template(Path(f"{prefix}{TOKENIZER_SUFFIX}")):
             return False
     except InputError:
         return False
-    return origin is not None and origin.job == job
+    return provenance is not None and provenance.job == job
 
 
 def _is_saved_tokenizer(folder: Path) -> bool:
@@ -72,33 +72,33 @@ def _is_saved_tokenizer(folder: Path) -> bool:
 def _has_own_val(prefix: Path) -> bool:
     """Whether PREFIX_val was split off from PREFIX, and not prepared by itself."""
     try:
-        origin = read_origin(Path(f"{split_prefix(prefix, 'val')}.bin"))
+        provenance = read_provenance(Path(f"{split_prefix(prefix, 'val')}.bin"))
     except InputError:
         return False
-    return origin is not None and origin.tokenizer_copy == prefix.name + TOKENIZER_SUFFIX
+    return provenance is not None and provenance.tokenizer_copy == prefix.name + TOKENIZER_SUFFIX
 
 
-def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) -> None:
+def publish(draft: Draft, prefix: Path, provenance: Provenance, replaced: list[Path]) -> None:
     """Everything slow or fallible happens in the draft; only renames are left at the end."""
     copy = Path(f"{prefix}{TOKENIZER_SUFFIX}")
-    dtype = megatron.dtype_for(origin.vocab_size)
+    dtype = megatron.dtype_for(provenance.vocab_size)
     moves = [(draft.folder / TOKENIZER_DRAFT, copy)]
-    for split in filter(draft.progress.documents, reversed(SPLITS)):
+    for split in filter(draft.done.documents, reversed(SPLITS)):
         stem = draft.folder / split
         megatron.write_index(stem.with_suffix(".idx"), stem.with_suffix(".lengths"), dtype)
         sync(stem.with_suffix(".idx"))
-        if origin.has_pairs:
+        if provenance.has_pairs:
             with stem.with_suffix(MASK_SUFFIX).open("ab") as mask:  # a draft that carries on cuts this off again
                 mask.write(MASK_TRAILER)
             sync(stem.with_suffix(MASK_SUFFIX))
         sizes = {
-            "documents": draft.progress.documents(split),
-            "tokens": draft.progress.sizes[f"{split}.bin"] // dtype.itemsize,
+            "documents": draft.done.documents(split),
+            "tokens": draft.done.sizes[f"{split}.bin"] // dtype.itemsize,
         }
-        rows = max(origin.rows_needed or origin.vocab_size, _rows_used(stem.with_suffix(".bin"), origin))
-        record = replace(origin, tokenizer_copy=copy.name, rows_needed=rows)
+        rows = max(provenance.rows_needed or provenance.vocab_size, _rows_used(stem.with_suffix(".bin"), provenance))
+        record = replace(provenance, tokenizer_copy=copy.name, rows_needed=rows)
         write_json(stem.with_suffix(RECORD_SUFFIX), asdict(record) | sizes)
-        suffixes = [suffix for suffix in _SUFFIXES if origin.has_mask or suffix != MASK_SUFFIX]
+        suffixes = [suffix for suffix in _SUFFIXES if provenance.has_mask or suffix != MASK_SUFFIX]
         moves += [(stem.with_suffix(suffix), Path(f"{split_prefix(prefix, split)}{suffix}")) for suffix in suffixes]
     old = draft.folder / "replaced"
     shutil.rmtree(old, ignore_errors=True)
@@ -108,11 +108,11 @@ def publish(draft: Draft, prefix: Path, origin: Origin, replaced: list[Path]) ->
     sync(prefix.parent)
 
 
-def _rows_used(tokens: Path, origin: Origin) -> int:
+def _rows_used(tokens: Path, provenance: Provenance) -> int:
     """Stops early where the tokenizer's last id is in use, as an end token often is."""
-    dtype, rows = megatron.dtype_for(origin.vocab_size), 0
+    dtype, rows = megatron.dtype_for(provenance.vocab_size), 0
     with tokens.open("rb") as file:
-        while rows < origin.vocab_size and (block := file.read(2**22)):
+        while rows < provenance.vocab_size and (block := file.read(2**22)):
             rows = max(rows, int(np.frombuffer(block, dtype).max()) + 1)
     return rows
 

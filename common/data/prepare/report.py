@@ -7,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 
 from common.data.pairs import labelled_texts
-from common.data.prepare.draft import Progress
+from common.data.prepare.draft import WorkDone
 from common.data.prepare.encoding import SPLITS
 from common.data.prepare.output import split_prefix
 from common.data.shards import open_shard
@@ -36,27 +36,25 @@ def say(*lines: str) -> None:
 class ProgressLine:
     """One line that is redrawn on a terminal, and a line now and then in a log."""
 
-    def __init__(self, total_bytes: int, start: Progress, token_bytes: int) -> None:
+    def __init__(self, total_bytes: int, start: WorkDone, token_bytes: int) -> None:
         self._total_bytes, self._start, self._token_bytes = total_bytes, start, token_bytes
         self._redraws = sys.stderr.isatty()
         self._began = self._shown = time.monotonic()
 
-    def update(self, progress: Progress) -> None:
+    def update(self, done: WorkDone) -> None:
         now = time.monotonic()
         if now - self._shown < (_TERMINAL_EVERY_S if self._redraws else _LOG_EVERY_S):
             return
-        self._shown, line = now, self.line(progress, now - self._began)
+        self._shown, line = now, self.line(done, now - self._began)
         print(f"{_CLEAR}{line}" if self._redraws else f"{line}\n", end="", file=sys.stderr, flush=True)
 
-    def line(self, progress: Progress, elapsed_s: float) -> str:
-        read = progress.bytes_read - self._start.bytes_read
-        left = (
-            timedelta(seconds=round((self._total_bytes - progress.bytes_read) * elapsed_s / read)) if read > 0 else "?"
-        )
-        rate = (self._tokens(progress) - self._tokens(self._start)) / elapsed_s
+    def line(self, done: WorkDone, elapsed_s: float) -> str:
+        read = done.bytes_read - self._start.bytes_read
+        left = timedelta(seconds=round((self._total_bytes - done.bytes_read) * elapsed_s / read)) if read > 0 else "?"
+        rate = (self._tokens(done) - self._tokens(self._start)) / elapsed_s
         return (
-            f"{progress.bytes_read / max(1, self._total_bytes):.1%}  "
-            f"{count_of(sum(map(progress.documents, SPLITS)), 'document', ',')}  "
+            f"{done.bytes_read / max(1, self._total_bytes):.1%}  "
+            f"{count_of(sum(map(done.documents, SPLITS)), 'document', ',')}  "
             f"{count_of(self._tokens(progress), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
         )
 
@@ -64,31 +62,30 @@ class ProgressLine:
         if self._redraws:
             print(_CLEAR, end="", file=sys.stderr, flush=True)
 
-    def _tokens(self, progress: Progress) -> int:
-        return sum(progress.sizes[f"{split}.bin"] for split in SPLITS) // self._token_bytes
+    def _tokens(self, done: WorkDone) -> int:
+        return sum(done.sizes[f"{split}.bin"] for split in SPLITS) // self._token_bytes
 
 
-def left_out(progress: Progress) -> list[str]:
+def left_out(done: WorkDone) -> list[str]:
     return [
-        f"{label}: {progress.counts[what]:,}"
-        + (f" (first: {progress.firsts[what]})" if what in progress.firsts else "")
+        f"{label}: {done.counts[what]:,}" + (f" (first: {done.firsts[what]})" if what in done.firsts else "")
         for what, label in _COUNTED.items()
-        if progress.counts.get(what)
+        if done.counts.get(what)
     ]
 
 
-def written(progress: Progress, prefix: Path, token_bytes: int) -> list[str]:
+def written(done: WorkDone, prefix: Path, token_bytes: int) -> list[str]:
     lines, flags = [], []
-    kind = "pair" if progress.has_pairs else "document"
-    for split in filter(progress.documents, SPLITS):
-        name, tokens = split_prefix(prefix, split), progress.sizes[f"{split}.bin"] // token_bytes
-        documents = count_of(progress.documents(split), kind, ",")
+    kind = "pair" if done.has_pairs else "document"
+    for split in filter(done.documents, SPLITS):
+        name, tokens = split_prefix(prefix, split), done.sizes[f"{split}.bin"] // token_bytes
+        documents = count_of(done.documents(split), kind, ",")
         lines.append(f"wrote {name}.bin and .idx: {documents}, {count_of(tokens, 'token', ',')}")
         flags.append(shlex.quote(f"--data.{split}={name}"))
     return [*lines, f"train on it with {' '.join(flags)}"]
 
 
-def sample(progress: Progress, prefix: Path, tokenizer: Tokenizer) -> list[str]:
+def sample(done: WorkDone, prefix: Path, tokenizer: Tokenizer) -> list[str]:
     """The first conversation or pair, as the trainer will read it."""
     shard = open_shard(Path(f"{prefix}.bin"), None)
     assert shard.index is not None
@@ -102,7 +99,7 @@ def sample(progress: Progress, prefix: Path, tokenizer: Tokenizer) -> list[str]:
     else:
         text = _abridged(marked_text(tokenizer, tokens, counted))
     kind = "pair" if shard.has_pairs else "conversation"
-    share = progress.counts.get("counted in train", 0) / shard.length
+    share = done.counts.get("counted in train", 0) / shard.length
     return [
         f"the first {kind}; {LEGEND}:\n\n{text}\n",
         f"{share:.1%} of the tokens count; the longest {kind} needs data.seq_len={longest - 1}",

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from common.data.pairs import labelled_texts
-from common.data.provenance import common_origin
+from common.data.provenance import common_provenance
 from common.data.selection import find_shards
 from common.data.shards import Shard, open_shard
 from common.data.stream import ShardStream, blocks
@@ -110,15 +110,15 @@ class _Documents:
 def _tokenizer_and_eod(
     shards: list[Shard], name: str | None, eod_id: int | None
 ) -> tuple[str | None, Tokenizer | None, int | None]:
-    known = common_origin((shard.path, shard.origin) for shard in shards)
+    known = common_provenance((shard.path, shard.provenance) for shard in shards)
     if known is None:
         decoder = load_tokenizer(name) if name else None
         return name, decoder, decoder.eod_id if decoder and eod_id is None else eod_id
-    path, origin = known
-    decoder = load_tokenizer(name or origin.loadable_tokenizer(path))
-    if decoder.digest != origin.tokenizer_digest:
-        raise InputError(f"{path} was made with another tokenizer; give --tokenizer {origin.tokenizer}")
-    return name or origin.tokenizer, decoder, origin.eod_id if eod_id is None else eod_id
+    path, provenance = known
+    decoder = load_tokenizer(name or provenance.loadable_tokenizer(path))
+    if decoder.digest != provenance.tokenizer_digest:
+        raise InputError(f"{path} was made with another tokenizer; give --tokenizer {provenance.tokenizer}")
+    return name or provenance.tokenizer, decoder, provenance.eod_id if eod_id is None else eod_id
 
 
 def _scan(stream: ShardStream, count: int, eod_id: int | None, seq_len: int) -> tuple[int, _Documents]:

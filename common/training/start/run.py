@@ -167,7 +167,7 @@ def _small_files(start: Start, warn: Callable[[str], None]) -> tuple[dict[str, b
     is_new_data = not (stored and stored.manifest and stored.manifest.data_fingerprint == corpus.fingerprint)
     allow_other = start.config.data.allow_other_tokenizer
     tokenizer = bind_tokenizer(corpus, stored, allow_other, warn if is_new_data else lambda _: None)
-    if corpus.made and tokenizer is None:
+    if corpus.by_tokenizer and tokenizer is None:
         warn(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
     return stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {}
 

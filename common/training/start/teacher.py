@@ -121,7 +121,7 @@ def _require_same_ids(
 ) -> None:
     """Added tokens that the data does not use may differ, as they do between a base model and its chat model."""
     given, ids = f"{TEACHER}={config.distill.teacher}", shared_ids(config)
-    for shards in corpus.made:
+    for shards in corpus.by_tokenizer:
         for path, origin, _ in shards.shards:
             if (origin.rows_needed or 0) > ids:
                 raise InputError(

@@ -1,10 +1,10 @@
-from common.data.prepare.draft import Progress
+from common.data.prepare.draft import WorkDone
 from common.data.prepare.report import ProgressLine, say
 
 
 def progress(bytes_read, documents, tokens):
-    return Progress(
-        bytes_read=bytes_read, sizes=Progress().sizes | {"train.bin": 2 * tokens, "train.lengths": 4 * documents}
+    return WorkDone(
+        bytes_read=bytes_read, sizes=WorkDone().sizes | {"train.bin": 2 * tokens, "train.lengths": 4 * documents}
     )
 
 
