@@ -126,7 +126,7 @@ def _pick_device(setup: Setup) -> torch.device:
     if gpus == 1:
         local_rank = 0  # the launcher has bound one GPU to each task, or else `_require_own_gpus` refuses
     if local_rank >= gpus:
-        raise too_few_gpus(setup.peers.hosts.count(setup.peers.hosts[setup.peers.rank]), gpus)
+        raise too_few_gpus(setup.peers.ranks_on_host, gpus)
     torch.cuda.set_device(local_rank)
     capability = None if torch.version.hip else torch.cuda.get_device_capability()
     require_fp8(setup.config, torch.cuda.get_device_name(), capability)

@@ -6,7 +6,7 @@ from pathlib import Path
 from common.checkpoints.catalog import manifest_only
 from common.checkpoints.manifest import json_digest
 from common.checkpoints.reference import REFERENCE, ReferenceModel, ReferenceScores
-from common.checkpoints.stored import open_weights, shared_digest
+from common.checkpoints.stored import model_settings, open_weights, shared_digest
 from common.cluster.peers import AgreedError, Peers
 from common.config.keys import KEYS, settings_of
 from common.config.schema import Config
@@ -88,7 +88,7 @@ def _reader(start: Start, model: ReferenceModel) -> StateReader:
 
 def _digest(read: StateReader, config: Config, peers: Peers) -> str:
     """A key at its default is left out, so that the digest outlives a release that adds one."""
-    of_model = {name: x for name, x in settings_of(config).items() if name.startswith(("model.", "rope."))}
+    of_model = model_settings(settings_of(config))
     keys = {name: x for name, x in of_model.items() if x != KEYS[name].default and name not in _NOT_ARITHMETIC}
     plugins = [plugin.sha256 for plugin in loaded_plugins()]
     return json_digest([shared_digest(read, parameters(config.model), peers), keys, plugins])
