@@ -119,11 +119,11 @@ def _rows_used(tokens: Path, provenance: Provenance) -> int:
 
 def _rename_all(moves: list[tuple[Path, Path]]) -> None:
     """All of them, or none."""
-    done = []
+    renamed = []
     try:
         for source, target in moves:
-            done.append((source.rename(target), source))
+            renamed.append((source.rename(target), source))
     except BaseException:
-        for target, source in reversed(done):
+        for target, source in reversed(renamed):
             target.rename(source)
         raise

@@ -55,7 +55,7 @@ class ProgressLine:
         return (
             f"{done.bytes_read / max(1, self._total_bytes):.1%}  "
             f"{count_of(sum(map(done.documents, SPLITS)), 'document', ',')}  "
-            f"{count_of(self._tokens(progress), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
+            f"{count_of(self._tokens(done), 'token', ',')}  {rate / 1e6:.2f}M/s  {left} left"
         )
 
     def close(self) -> None:
