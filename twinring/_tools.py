@@ -79,7 +79,17 @@ def export(
     target = user_path(os.fspath(out))
     name, base_at = (None if place is None else os.fspath(place) for place in (tokenizer, base))
     run = user_path(os.fspath(source))
-    export_newest(run, target, with_optimizer, dtype, name, max_file_mb, ignore_plugins, adapter, base_at)
+    export_newest(
+        run,
+        target,
+        with_optimizer=with_optimizer,
+        dtype=dtype,
+        tokenizer=name,
+        max_file_mb=max_file_mb,
+        ignore_plugins=ignore_plugins,
+        adapter=adapter,
+        base=base_at,
+    )
     return target
 
 

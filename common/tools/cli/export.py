@@ -29,6 +29,7 @@ def run(arguments: list[str]) -> None:
 def export_newest(
     source: Path,
     out: Path,
+    *,
     with_optimizer: bool,
     dtype: str,
     tokenizer: str | None,
