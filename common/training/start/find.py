@@ -39,6 +39,9 @@ _SHARE = "data.share_prompts"
 def find_origin(request: Request, folder: Path | None, backend: str, job_size: int | None, verify: Verify) -> Origin:
     asked = _with_absolute_paths(request.settings)
     kind, stored, original = _find_stored(asked, folder, verify, with_arrays=not request.dry_run)
+    if original:  # its source may be gone by now, and a relative path to nothing would pass for a Hub name
+        key = "checkpoint.resume_from" if kind == "branch" else "checkpoint.init_from"
+        asked = asked | {key: str(user_path(asked[key]).absolute())}
     if stored is None:
         inherited = {} if request.config else read_config("demo")
     elif stored.manifest and kind != "init":

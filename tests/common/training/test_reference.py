@@ -2,6 +2,7 @@
 
 import math
 import shutil
+import tomllib
 from functools import partial
 
 import pytest
@@ -108,6 +109,20 @@ def test_what_another_model_scored_in_this_folder_is_not_used(job, tmp_path):
     train("numpy", tmp_path / "another", {"train.steps": 3, "run.seed": 1})
     train("numpy", tmp_path / "run", job | {"checkpoint.init_from": tmp_path / "another"})
     assert scored(tmp_path / "run") == [6, 27]
+
+
+def test_a_relative_start_that_is_gone_before_the_first_save_is_not_taken_for_a_hub_name(job, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    source = (tmp_path / "base").rename(tmp_path / "runs/a")
+    job |= {"checkpoint.init_from": "runs/a", "train.steps": 4}
+    train("numpy", tmp_path / "run", job, before=stop_at_the_third_question)
+    source.rename(tmp_path / "moved")
+    train("numpy", tmp_path / "run", job)
+    other_val = {"data.val": prepared(tmp_path / "other", range(200, 202)), "train.steps": 8}
+    train("numpy", tmp_path / "run", job | other_val | {"checkpoint.base": tmp_path / "moved"})
+    assert scored(tmp_path / "run")[-1] == 2
+    assert tomllib.loads((tmp_path / "run/config.toml").read_text())["checkpoint"]["init_from"] == str(source)
 
 
 def test_a_run_that_turns_to_pairs_takes_its_own_weights_as_the_reference(shards, tmp_path):
