@@ -26,11 +26,14 @@ from common.plugins import load_plugins
 from common.step.backend import Engine
 from common.training.banner import banner
 from common.training.console import Console
+from common.training.data_banner import describe_corpus
 from common.training.session import run_session
+from common.training.start.find import find_origin
+from common.training.start.fitting import config_for_job, share_of_node, with_planned_timeout
 from common.training.start.folder import named_folder
-from common.training.start.origin import Origin, Planned, find_origin
+from common.training.start.origin import Origin, Planned
 from common.training.start.planned import handed_down, handing_down, plan_here
-from common.training.start.resolve import config_for_job, open_data, resolve, share_of_node, with_planned_timeout
+from common.training.start.resolve import open_data, resolve
 from common.training.start.resume import with_steps_of_epochs
 from common.training.start.run import prepare_run
 from common.training.stop import StopRequests
@@ -91,8 +94,8 @@ def _dry_run(request: Request, engine: Engine, job: Job | None) -> int:
         else:
             config = with_steps_of_epochs(origin, config, corpus)
             if shows_data:
-                facts["data"] = corpus.describe(
-                    config.data.seq_len, planned_tokens(config), phases=stretches_of(config)
+                facts["data"] = describe_corpus(
+                    corpus, config.data.seq_len, planned_tokens(config), phases=stretches_of(config)
                 )
     config = with_planned_timeout(origin, config, engine.name)
     facts["changed"] = origin.overridden(config)

@@ -18,10 +18,11 @@ from common.mesh.layout import Layout
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.step.backend import Engine
 from common.training.questions import RunPrompts, RunTasks, prompts_of, tasks_of
+from common.training.start.find import find_origin, named_start
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import frozen_digests, hold_base
 from common.training.start.new_tokens import with_new_tokens
-from common.training.start.origin import Origin, Planned, find_origin, named_start
+from common.training.start.origin import Origin, Planned
 from common.training.start.planned import plan_in_job
 from common.training.start.resolve import Start, resolve
 from common.training.start.start_copy import keep_carried, keep_start_copy
@@ -166,7 +167,7 @@ def _small_files(start: Start, warn: Callable[[str], None]) -> tuple[dict[str, b
     is_new_data = not (stored and stored.manifest and stored.manifest.data_fingerprint == corpus.fingerprint)
     allow_other = start.config.data.allow_other_tokenizer
     tokenizer = bind_tokenizer(corpus, stored, allow_other, warn if is_new_data else lambda _: None)
-    if corpus.made and tokenizer is None:
+    if corpus.by_tokenizer and tokenizer is None:
         warn(f"the shards have lost their copy of tokenizer {corpus.tokenizer}, so checkpoints only name it")
     return stored.source_files() if stored else {}, tokenizer.files() if tokenizer else {}
 
