@@ -51,7 +51,9 @@ class Prompter:
                     prompts.append(self.of(prompt))
                 except NoText:
                     continue
-                except (Broken, InputError) as error:
+                except Broken as error:
+                    raise InputError(f"{chunk.where(number)}: {error}; correct that record") from None
+                except InputError as error:
                     raise InputError(f"{chunk.where(number)}: {error}") from None
         if not prompts:
             raise InputError(f'{name} holds no prompt; write one on each line, or records such as {{"prompt": "..."}}')
