@@ -85,8 +85,8 @@ class Prompts:
         random = np.random.default_rng((self.seed, zlib.crc32(trial.task.encode()), trial.length, trial.number))
         question = TASKS[trial.task].ask(random, size, self.haystack)
         if not self.chat:
-            ids = self.tokenizer.encode(f"{question.text} {question.answer_start}")
-            return Prompt(self.tokenizer.with_bos(ids), question.answers)
+            begin = [] if self.tokenizer.bos_id is None else [self.tokenizer.bos_id]
+            return Prompt(begin + self.tokenizer.encode(f"{question.text} {question.answer_start}"), question.answers)
         try:
             turn = self.template.render([{"role": "user", "content": question.text}], prompts=True)
         except Unrenderable as error:
