@@ -132,7 +132,7 @@ class _RankServer(fork_server.ForkServer):
         self._start_python, launch.start_python = launch.start_python, self._start
 
     def _start(self, arguments, variables=os.environ, **options):
-        if options or arguments[0] != "-m":
+        if options != {"stdin": subprocess.DEVNULL} or arguments[0] != "-m":
             return self._start_python(arguments, variables, **options)
         variables = {**variables, launch._SUPERVISOR: str(self._pid)}
         return self.fork(functools.partial(fork_server.run_module, arguments[1:]), variables=variables)
