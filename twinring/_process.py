@@ -9,7 +9,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -35,7 +35,7 @@ def as_flags(overrides: Mapping[str, Any] | None = None, **options: Any) -> list
         if value is True:
             flags.append(f"--{name}")
         elif value is not None and value is not False:
-            is_list = isinstance(value, Sequence) and not isinstance(value, str)
+            is_list = isinstance(value, Iterable) and not isinstance(value, str)
             flags.append(f"--{name}={','.join(map(str, value)) if is_list else value}")
     return flags
 

@@ -38,7 +38,7 @@ class Inference:
         """Of each continuation after its context; and whether greedy decoding would give just that continuation."""
         found: dict[int, tuple[float, bool]] = {}
         texts = [[*context, *continuation] for context, continuation in pairs]
-        for rows, length in self._passes([max(1, len(text) - 1) for text in texts]):
+        for rows, length in self._passes([len(text) - 1 for text in texts]):
             tokens = np.zeros((len(rows), length + 1), np.int32)
             counted = np.zeros((len(rows), length), bool)
             for row, number in enumerate(rows):
@@ -53,12 +53,18 @@ class Inference:
         return [found[number] for number in range(len(pairs))]
 
     def continuations(
-        self, prompts: Sequence[Ids], most: int, sampler: Sampler, is_over: Callable[[int, Ids], bool]
+        self,
+        prompts: Sequence[Ids],
+        most: int,
+        sampler: Sampler,
+        is_over: Callable[[int, Ids], bool],
+        on_token: Callable[[], None] = lambda: None,
     ) -> list[list[int]]:
         """Up to `most` new tokens for each prompt. `is_over` gets a prompt's number and its new tokens so far."""
 
         def choose(logits: np.ndarray) -> np.ndarray:
             """Hosts that round differently must not part."""
+            on_token()
             return np.array(self._peers.gather("the next tokens", [*map(sampler, logits)])[0])
 
         def of_pass(rows: list[int], length: int) -> list[list[int]]:

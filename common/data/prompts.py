@@ -8,7 +8,9 @@ from common.data.chat.sandbox import Message, Unrenderable
 from common.data.chat_template import ChatTemplate
 from common.data.prepare.chunks import Place, read_chunks
 from common.data.prepare.conversations import (
+    ANSWERS,
     LISTS,
+    PREFERENCES,
     QUESTIONS,
     conversation_of,
     fields_of,
@@ -23,7 +25,6 @@ from common.data.prepare.records import Broken, Format, NoText, Reading, first_l
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
 
-MOST_PROMPTS = 1000
 _READING = Reading(split="line", max_record_mb=64, chat=True)
 _STAND_IN: Message = {"role": "assistant", "content": "?"}
 
@@ -38,13 +39,13 @@ class Prompter:
         self._system = {"system": system} if system else {}
         self.turn_end_id = self._template.turn_end_id if self._chat else None  # set once a prompt is a conversation
 
-    def of_file(self, name: str) -> list[list[int]]:
+    def of_file(self, name: str, most: int = 1_000_000) -> list[list[int]]:
         """A record of JSON, JSONL or a table is one prompt, and so is a line of plain text."""
         prompts: list[list[int]] = []
         for chunk in read_chunks(find_inputs([name])[0], _READING, Place(), skip_bad=False):
             for number, record in chunk.records:
-                if len(prompts) == MOST_PROMPTS:
-                    raise InputError(f"{name} has more than the limit of {MOST_PROMPTS:,} prompts; give fewer")
+                if len(prompts) == most:
+                    raise InputError(f"{name} has more than the limit of {most:,} prompts; give fewer")
                 try:
                     is_line = chunk.kind is Format.TEXT
                     prompt = text_of(record, Format.TEXT, _READING) if is_line else value_of(record, _READING)
@@ -72,10 +73,8 @@ class Prompter:
         return ids
 
     def _of_record(self, record: dict[str, Any]) -> list[int]:
-        text = record.get("prompt")
-        is_text = isinstance(text, str) and not is_json_messages(text) and first_of(record, LISTS) is None
-        if is_text and not needs_template(record, bool(self._tokenizer.chat_template)):
-            return self._of_text(str(text))
+        if _is_plain(record) and not needs_template(record, bool(self._tokenizer.chat_template)):
+            return self._of_text(record["prompt"])
         return self._of_conversation(record)
 
     def _of_conversation(self, record: dict[str, Any]) -> list[int]:
@@ -111,10 +110,20 @@ def _as_record(prompt: Any) -> dict[str, Any]:
     record = fields_of(prompt)
     if first_of(record, (*LISTS, *QUESTIONS)) is not None:
         return record
+    if isinstance(record.get("chosen"), list):  # a pair of whole conversations
+        return record | {"messages": record["chosen"]}
     if "text" not in record:
         found = [name[:40] for name in record][:20]
         raise Broken(f'it has no "prompt", "text" or list of "messages", but only {found}')
     return record | {"prompt": record["text"]}
+
+
+def _is_plain(record: dict[str, Any]) -> bool:
+    """As in training, only strings named `prompt`, `completion`, `chosen` and `rejected` can do without a template."""
+    texts = [record.get("prompt"), *(record[name] for name in ("completion", *PREFERENCES) if name in record)]
+    if first_of(record, LISTS) is not None or not all(isinstance(x, str) and not is_json_messages(x) for x in texts):
+        return False
+    return len(texts) > 1 or (first_of(record, ANSWERS) is None and question_of(record) == record["prompt"])
 
 
 def _up_to_the_answer(record: dict[str, Any]) -> list[Message]:

@@ -24,6 +24,8 @@ from common.ruler.scoring import attempt, cells
 from common.runs.samples import Sample
 from common.step.backend import Backend
 
+MOST_PROMPTS = 1000
+
 
 @dataclass(frozen=True)
 class RunTasks:
@@ -47,17 +49,16 @@ class RunPrompts:
     prompts: list[list[int]]
     ends: list[int]
 
-    def answer(self, inference: Inference, on_progress: Callable[[], None]) -> list[Sample]:
+    def answer(self, inference: Inference, on_token: Callable[[], None]) -> list[Sample]:
         """Every rank calls it. The draws start from the same seed every time, so only the weights change an answer."""
         asked, tokenizer = self.config.eval, self.tokenizer
         sampler = Sampler(np.random.default_rng(self.config.run.seed), tokenizer.vocab_size, asked.temperature)
 
         def is_over(number: int, new: Sequence[int]) -> bool:
-            on_progress()
             return new[-1] in self.ends or len(self.prompts[number]) + len(new) >= self.config.data.seq_len
 
         most = min(asked.new_tokens, self.config.data.seq_len)
-        answers = inference.continuations(self.prompts, most, sampler, is_over)
+        answers = inference.continuations(self.prompts, most, sampler, is_over, on_token)
         samples = []
         for prompt, new in zip(self.prompts, answers, strict=True):
             ended = new[-1] in self.ends
@@ -89,7 +90,7 @@ def prompts_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunProm
     tokenizer = _tokenizer_for("eval.prompts", corpus, stored)
     try:
         prompter = Prompter(tokenizer, config.model.vocab_size, config.eval.chat)
-        prompts = prompter.of_file(name)
+        prompts = prompter.of_file(name, MOST_PROMPTS)
     except InputError as error:
         raise InputError(f"eval.prompts: {error}. To train without samples, give --eval.prompts=none") from None
     for number, ids in enumerate(prompts, start=1):

@@ -81,7 +81,7 @@ def _train(run: Run, backend: Backend, log: Log, requests: StopRequests) -> tupl
     checkpoints = Checkpoints(run, backend, log, reference)
     stop_check = StopCheck(run, backend, log, checkpoints, requests)
     profile = ProfileWindow(config.profile, run.path, peers.rank, backend, log.console.say)
-    validation = Validation(run, backend, log, reference)
+    validation = Validation(run, backend, log, reference, requests)
     peak = config.run.peak_tflops or peak_tflops(backend.platform.device_name)
     callbacks: list[Callback[RunState]] = [
         batches,

@@ -43,6 +43,10 @@ class StopRequests:
         for number in heeded(*STOP_SIGNALS, signal.SIGINT):
             signal.signal(number, self._note)
 
+    @property
+    def has_signal(self) -> bool:
+        return bool(self._signal)
+
     def reason(self, folder: Path | None, max_minutes: float | None, step_s: float, save_s: float = 0) -> str | None:
         """Ask before the first step, and after each. `folder` is given on rank 0 only. A time not yet known is 0."""
         now = time.time()

@@ -23,13 +23,22 @@ from common.step.callbacks import Callback, Step, is_due
 from common.step.preference import Preference
 from common.training.batches import read_on_all
 from common.training.log import Log
+from common.training.questions import RunPrompts
 from common.training.reference import Reference
 from common.training.start.run import Run
+from common.training.stop import StopRequests
+
+
+class _Signalled(Exception):
+    """Every rank raises it, at the same token."""
 
 
 class Validation(Callback[RunState]):
-    def __init__(self, run: Run, backend: Backend, log: Log, reference: Reference | None) -> None:
+    def __init__(
+        self, run: Run, backend: Backend, log: Log, reference: Reference | None, requests: StopRequests
+    ) -> None:
         self._run, self._backend, self._log, self._reference = run, backend, log, reference
+        self._requests = requests
 
     def after_step(self, state: RunState, step: Step) -> None:
         config = self._run.config
@@ -44,13 +53,27 @@ class Validation(Callback[RunState]):
         if run.start.corpus.val:
             self._score_loss(state)
         if run.prompts:
+            self._write_samples(run.prompts, state.step)
+
+    def _write_samples(self, prompts: RunPrompts, step: int) -> None:
+        """They may take longer than a scheduler waits for the save, so a signal ends them."""
+        run = self._run
+
+        def on_token() -> None:
             self._note_progress()
-            tokens_at_once = run.config.train.micro_batch_size * run.config.data.seq_len
-            inference = Inference(self._backend, run.layout, run.peers, tokens_at_once)
-            try:
-                self._log.samples(state.step, run.prompts.answer(inference, self._note_progress))
-            except NotFinite:  # the guards decide what becomes of the run
-                self._log.warn(f"no samples at step {state.step}: the model's logits are not finite")
+            if any(run.peers.gather("a signal", self._requests.has_signal)):
+                raise _Signalled
+
+        tokens_at_once = run.config.train.micro_batch_size * run.config.data.seq_len
+        try:
+            on_token()
+            samples = prompts.answer(Inference(self._backend, run.layout, run.peers, tokens_at_once), on_token)
+        except _Signalled:
+            self._log.console.say(f"no samples at step {step}: the run is asked to stop")
+        except NotFinite:  # the guards decide what becomes of the run
+            self._log.warn(f"no samples at step {step}: the model's logits are not finite")
+        else:
+            self._log.samples(step, samples)
 
     def _score_loss(self, state: RunState) -> None:
         run, config, corpus = self._run, self._run.config, self._run.start.corpus

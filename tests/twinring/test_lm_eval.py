@@ -6,12 +6,14 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 
 import twinring
 from common.data.tokenizer import ByteTokenizer
-from common.tools.evaluation.harness import split_names
+from common.runs.tables import read_results
+from common.tools.evaluation.harness import _save, split_names
 from common.tools.harness.model import HarnessModel
 from common.tools.harness.requests import Subject
 from tests.chats import PLAIN, chat_tokenizer, turns, write_records
@@ -100,8 +102,8 @@ def bigrams(tmp_path, monkeypatch):
 def test_greediness_stop_texts_and_sampling_and_a_rank_that_is_lost(bigrams):
     before = psutil.Process().children(recursive=True)
     with TwinringLM(bigrams, {"parallel.dp": 2}) as model:
-        scores = ask(model, "loglikelihood", [("a", "bcd"), ("a", "bd"), ("a", "")])
-        assert [greedy for _, greedy in scores] == [True, False, True] and scores[2][0] == 0
+        scores = ask(model, "loglikelihood", [("a", "bcd"), ("a", "bd")])
+        assert [greedy for _, greedy in scores] == [True, False]
         asked = [("a", {"until": "ef", "max_gen_toks": 9}), ("p", {"max_new_tokens": 3})]
         assert ask(model, "generate_until", asked) == ["bcd", "qrs"]
         hot = {"do_sample": True, "temperature": 100.0, "max_gen_toks": 9}
@@ -156,6 +158,7 @@ def test_a_prompt_that_is_too_long_loses_its_beginning_and_that_is_said():
         ("generate_until", ("a", {"max_gen_toks": 2, "num_beams": 4}), "num_beams=4, which Twinring lacks"),
         ("generate_until", ("a", {}), "256 new tokens .* raise data.seq_len"),
         ("loglikelihood", ("a", "b" * 9), "a continuation has 9 tokens"),
+        ("loglikelihood", ("a", ""), "adds no token"),
     ],
 )
 def test_a_request_that_would_get_another_answer_than_it_means_is_refused(kind, arguments, words):
@@ -170,6 +173,24 @@ def test_our_own_names_come_first_and_without_the_extra_the_others_say_how_to_ge
         twinring.InputError, match=r"'niah'; use all, or some of niah_single_1.*pip install '.\[lm-eval"
     ):
         split_names("niah")
+
+
+def test_no_request_outgrows_what_the_ranks_can_tell_each_other():
+    sizes = []
+    model = HarnessModel(
+        Subject(ByteTokenizer(), 257, 2**21, [], []),
+        lambda asked: sizes.append(len(asked["pairs"])) or [(0, True)] * sizes[-1],
+    )
+    model._log_likelihoods([([1] * (2**20 - 1), [2])] * 9, quiet=True)
+    assert sizes == [4, 4, 1]
+
+
+def test_another_length_of_ruler_adds_to_the_folder_and_its_mark_for_none_is_no_score(tmp_path):
+    for values in ({"4096,none": 0.5}, {"4096,none": -1, "8192,none": 0.25}):
+        _save(tmp_path, "ruler_vt", {"results": {"ruler_vt": values}, "n-shot": {}, "n-samples": {}})
+    rows = read_results(tmp_path / "harness.csv")
+    assert [(row["metric"], row["value"]) for row in rows] == [("4096", "0.5"), ("8192", "0.25")]
+    assert len(list((tmp_path / "harness").iterdir())) == 2
 
 
 def write_tasks(folder):
@@ -204,7 +225,14 @@ json.dump(results, open("wanted.json", "w"), default=str)
 """
     subprocess.run([sys.executable, "-c", reference], env=environment(), check=True, capture_output=True)
     wanted = json.loads((tmp_path / "wanted.json").read_text())
-    asked = {"include_path": "tasks", "num_fewshot": 1, "limit": 6, "chat": chat, "lengths": [600], "trials": 1}
+    asked = {
+        "include_path": "tasks",
+        "num_fewshot": 1,
+        "limit": 6,
+        "chat": chat,
+        "lengths": np.array([600]),
+        "trials": 1,
+    }
     names = ["vt", "tasks/tides.yaml", "pros*e", "=reply"]
     found = twinring.evaluate(folder, {"parallel.cp": 2}, backend, tasks=names, out="out", **asked)
     values = {(row["task"].lstrip("'"), f"{row['metric']},{row['filter']}"): row["value"] for row in found.harness}

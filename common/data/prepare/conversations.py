@@ -13,12 +13,12 @@ IGNORED = -100  # the label of a token that does not count, as in transformers
 LISTS = ("messages", "conversations", "conversation", "contents")
 QUESTIONS = ("prompt", "instruction", "question", "query", "input")
 _CONTEXTS = ("input", "context")  # Alpaca's and Dolly's; they follow the instruction
-_ANSWERS = ("completion", "output", "response", "answer")
+ANSWERS = ("completion", "output", "response", "answer")
 _SYSTEMS = ("system", "system_prompt", "system_message", "system_instruction", "systeminstruction")
 _SETTINGS = (*_SYSTEMS, "tools", "functions", "documents", "chat_template_kwargs")  # which only a template can write
 PREFERENCES = ("chosen", "rejected")
 FIELDS = (
-    *(*LISTS, *QUESTIONS, *_CONTEXTS, *_ANSWERS, *_SETTINGS, *PREFERENCES, *REASONING_FIELDS, *MEDIA),
+    *(*LISTS, *QUESTIONS, *_CONTEXTS, *ANSWERS, *_SETTINGS, *PREFERENCES, *REASONING_FIELDS, *MEDIA),
     *("history", "label", "input_ids", "labels"),
 )
 
@@ -65,7 +65,7 @@ def example_of(record: Any, field: str | None, has_template: bool) -> Conversati
     found = fields_of(record)
     named = matching_name(field, record) if field else None
     listed = (record[named] if named else None) if field else first_of(found, LISTS)
-    question, answer = first_of(found, QUESTIONS), first_of(found, _ANSWERS)
+    question, answer = first_of(found, QUESTIONS), first_of(found, ANSWERS)
     if listed is not None:
         messages = messages_of(listed)
         if answer and messages and messages[-1]["role"] != "assistant":

@@ -12,7 +12,7 @@ from typing import Any
 
 from common.cluster.peers import Peers
 from common.errors import Fault, InputError
-from common.files import user_path, write_outputs, writing
+from common.files import unused_name, user_path, write_outputs, writing
 from common.ruler.tasks import TASKS
 from common.runs.tables import read_results
 from common.tools.display import as_csv, inert, table
@@ -104,6 +104,8 @@ def _as_bad_input(what: str) -> Iterator[None]:
         yield
     except (InputError, Fault):
         raise
+    except ImportError as error:
+        raise InputError(f"lm-evaluation-harness cannot {what}: {str(error)[:500]}; install that package") from None
     except Exception as error:  # it raises all kinds, for a data set that is out of reach as for a mistake in a task
         raise InputError(
             f"lm-evaluation-harness cannot {what}: {type(error).__name__}: {str(error)[:500]}. "
@@ -142,16 +144,17 @@ def run_harness(harness: Harness | None, answer: Answerer, peers: Peers, out: Pa
 
 
 def _save(out: Path, name: str, results: dict[str, Any]) -> str:
-    """Returns what to show."""
+    """Adds to the folder's rows, and returns what to show."""
     from lm_eval.utils import handle_non_serializable
 
     rows = list(_rows(results))
-    earlier = [row for row in read_results(out / HARNESS) if row.get("task") not in {*map(inert, results["results"])}]
-    details = out / "harness" / (re.sub(r"[^\w.-]", "_", Path(name).name).removesuffix(".yaml") + ".json")
+    by_value = {tuple(map(row.get, _COLUMNS[:3])): row for row in [*read_results(out / HARNESS), *rows]}
+    stem = re.sub(r"[^\w.-]", "_", Path(name).name).removesuffix(".yaml")
+    details = unused_name(out / "harness" / stem, f"{stem}.json")
     with writing(details.parent):
         details.parent.mkdir(exist_ok=True)
     write_outputs(
-        {details: json.dumps(results, default=handle_non_serializable), out / HARNESS: as_csv(earlier + rows)}
+        {details: json.dumps(results, default=handle_non_serializable), out / HARNESS: as_csv([*by_value.values()])}
     )
     shown = [[f"{cell:.4f}" if isinstance(cell, float) else cell for cell in row.values()] for row in rows]
     is_part = any(sizes["effective"] < sizes["original"] for sizes in results["n-samples"].values())
@@ -166,7 +169,8 @@ def _rows(results: dict[str, Any]) -> Rows:
         documents = results["n-samples"].get(task, {}).get("effective", values.get("sample_len", ""))
         for name, value in values.items():
             metric, _, chosen = name.partition(",")
-            if chosen and not metric.endswith("_stderr"):
+            was_not_asked = metric.isdecimal() and value == -1  # RULER's mark for such a length
+            if chosen and not metric.endswith("_stderr") and not was_not_asked:
                 stderr = values.get(f"{metric}_stderr,{chosen}")
                 cells = task, metric, chosen, value, stderr if isinstance(stderr, float) else "", shots, documents
                 as_written = [inert(cell) if isinstance(cell, str) else cell for cell in cells]

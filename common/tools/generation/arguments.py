@@ -1,7 +1,6 @@
 """What the command line of `generate` asks for, settled and checked before any rank starts."""
 
 import argparse
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -50,7 +49,7 @@ class Generation:
     tokenizer: Tokenizer
     prompter: Prompter
     prompts: list[list[int]]  # none for a conversation on standard input
-    new_tokens: int
+    new_tokens: int  # at most
     capacity: int  # of a prompt and its new tokens
     sampler: Sampler
     ends: list[int]
@@ -70,8 +69,11 @@ def parse_generation(program: str, arguments: Sequence[str], processes: int, pro
     prompter = Prompter(tokenizer, config.model.vocab_size, options.chat, options.system)
     prompts = _prompts(options, prompter)
     longest = max(map(len, prompts), default=0)
-    new_tokens = options.max_new_tokens or _usual_new_tokens(longest, trained.reach(config.rope) or math.inf)
+    new_tokens = options.max_new_tokens or _USUAL_NEW_TOKENS
     capacity = longest + new_tokens
+    if not options.max_new_tokens and (reach := trained.reach(config.rope)):
+        _require_within(longest, reach)
+        capacity = min(capacity, reach)
     if not prompts:
         capacity = options.context or min(_USUAL_CONTEXT, trained.context or _USUAL_CONTEXT)
     _require_room(config.model, capacity, processes)
@@ -113,14 +115,13 @@ def _parser(program: str) -> ToolParser:
     return parser
 
 
-def _usual_new_tokens(prompt: int, reach: float) -> int:
+def _require_within(prompt: int, reach: int) -> None:
     """Past its reach a model writes noise, so only a user who names a number goes there."""
     if prompt >= reach:
         raise InputError(
-            f"the prompt has {count_of(prompt, 'token', ',')}, and the model reads {reach:,.0f}; shorten it, "
+            f"the prompt has {count_of(prompt, 'token', ',')}, and the model reads {reach:,}; shorten it, "
             "stretch RoPE with --rope.scaling and --rope.factor, or give --max_new_tokens to go past that length anyway"
         )
-    return math.ceil(min(_USUAL_NEW_TOKENS, reach - prompt))
 
 
 def _require_room(model: ModelConfig, capacity: int, processes: int) -> None:

@@ -24,6 +24,7 @@ _LOG = logging.getLogger("twinring")
 _USUAL_NEW_TOKENS = 256  # the harness's
 _REQUEST_TOKENS = 2**18
 _REQUEST_PROMPTS = 64
+_MOST_TOKENS = 2**22  # as JSON, about half of what the ranks can tell each other at once
 _WITHOUT_EFFECT = {"num_beams": 1, "repetition_penalty": 1, "min_p": 0}
 
 
@@ -63,6 +64,12 @@ class HarnessModel(TemplateLM):
         return ids if add_special_tokens is False else self._tokenizer.with_bos(ids)
 
     def _loglikelihood_tokens(self, requests: list[Any], disable_tqdm: bool = False) -> list[tuple[float, bool]]:
+        for (context, continuation), _, ids in requests:
+            if not ids:  # it would be certain, and win every choice
+                raise InputError(
+                    f"the continuation {continuation!r:.60} adds no token to {context[-40:]!r}; "
+                    "give the task a target_delimiter, and no empty choice"
+                )
         answers = self._log_likelihoods(
             [(context, continuation) for _, context, continuation in requests], disable_tqdm
         )
@@ -175,7 +182,8 @@ def _in_requests(sizes: Sequence[int], most: int, what: str, quiet: bool) -> Ite
     waiting = sorted(range(len(sizes)), key=lambda number: -sizes[number])
     with tqdm(total=len(sizes), desc=what, disable=quiet) as bar:
         while waiting:
-            count = min(most, max(_REQUEST_PROMPTS, _REQUEST_TOKENS // sizes[waiting[0]]))
+            longest = sizes[waiting[0]]
+            count = min(most, max(_REQUEST_PROMPTS, _REQUEST_TOKENS // longest), max(1, _MOST_TOKENS // longest))
             numbers, waiting = waiting[:count], waiting[count:]
             yield numbers
             bar.update(len(numbers))

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from common.data.prompts import MOST_PROMPTS, Prompter, text_after
+from common.data.prompts import Prompter, text_after
 from common.data.tokenizer import ByteTokenizer, load_tokenizer
 from common.errors import InputError
 from tests.chats import TRIMMING, chat_tokenizer, turns, write_records
@@ -28,6 +28,10 @@ def tokenizers(tmp_path_factory):
         ({"conversations": [{"from": "human", "value": "a"}], "system": "Be brief."}, [SYSTEM, *turns("a")], None),
         ({"instruction": "Add.", "input": "1, 2", "output": "3"}, turns("Add.\n\n1, 2"), None),
         ({"prompt": turns("a"), "chosen": "b", "rejected": "c"}, turns("a"), None),
+        ({"prompt": "a", "response": "b"}, turns("a"), None),
+        ({"prompt": "a", "context": "b"}, turns("a\n\nb"), None),
+        ({"prompt": "a", "chosen": turns("a", "b"), "rejected": turns("a", "c")}, turns("a"), None),
+        ({"chosen": turns("a", "b"), "rejected": turns("a", "c")}, turns("a"), None),
         ({"messages": turns("a"), "tools": TOOLS}, turns("a"), TOOLS),
     ],
 )
@@ -71,12 +75,12 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path, name, content):
         ([{"messages": [{"role": "assistant", "content": "a"}]}], "no message to answer"),
         (["\ud800"], "not UTF-8"),
         ([7], "no JSON object"),
-        (["a"] * (MOST_PROMPTS + 1), "limit of 1,000 prompts"),
+        (["a"] * 4, "limit of 3 prompts"),
     ],
 )
 def test_a_bad_file_is_refused_with_its_line(tmp_path, records, words):
     with pytest.raises(InputError, match=words):
-        Prompter(ByteTokenizer(), 257, chat=False).of_file(str(write_records(tmp_path / "p.jsonl", records)))
+        Prompter(ByteTokenizer(), 257, chat=False).of_file(str(write_records(tmp_path / "p.jsonl", records)), most=3)
 
 
 def test_an_answer_is_the_text_that_follows_its_prompt():

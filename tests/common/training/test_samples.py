@@ -2,6 +2,7 @@
 
 import html
 import json
+import signal
 import sys
 
 import pytest
@@ -42,6 +43,23 @@ def test_each_validation_answers_once_and_the_run_trains_as_without(tmp_path, mo
     assert (short.prompt, long.prompt) == ("def ", "x" * 30)
     assert 2 < len(short.answer) <= 5 and len(long.answer) <= 2  # what data.seq_len leaves
     assert column(run) == column(tmp_path / "plain")
+
+
+def signal_in_the_samples():
+    from tests.numpy_impl.backend import NumpyBackend
+
+    prefill = NumpyBackend.prefill
+    NumpyBackend.prefill = lambda *given: signal.raise_signal(signal.SIGTERM) or prefill(*given)
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_samples_and_the_run_saves(tmp_path):
+    (tmp_path / "prompts.txt").write_text("def ")
+    said = train(
+        "numpy", tmp_path / "run", ASKED | {"eval.prompts": tmp_path / "prompts.txt"}, before=signal_in_the_samples
+    )
+    assert "no samples at step 2" in said and not sample_files(tmp_path / "run")
+    assert (tmp_path / "run/checkpoints/step_000003").is_dir()
 
 
 @pytest.mark.slow

@@ -66,6 +66,9 @@ def test_the_models_end_token_stops_the_text_unless_it_is_ignored(tmp_path):
     assert re.search(rf"\[{tokens.index(tokens[3])} tokens? after a prompt of 4", run_forked(*arguments))
     assert "[8 tokens after" in run_forked(*arguments, "--ignore_eos")
     assert "[28 tokens after" in run_forked(*arguments[:-1], "--ignore_eos")  # what its length of 32 leaves
+    (tmp_path / "prompts.txt").write_text("ring\n" + "x" * 30)
+    both = run_forked("torch_impl.generate", tmp_path, "--prompts", tmp_path / "prompts.txt", "--ignore_eos")
+    assert re.findall(r"\[(\d+) tokens after", both) == ["28", "2"]
 
 
 @pytest.mark.parametrize(
