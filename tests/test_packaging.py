@@ -40,6 +40,7 @@ def shell(script, folder, *libraries, status=0):
 
 
 @pytest.mark.parametrize(("backend", "other"), [("torch", "jax"), ("jax", "torch")])
+@pytest.mark.thorough
 def test_either_backend_trains_without_the_other(installed, tmp_path, backend, other):
     (tmp_path / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({LEFT_OUT[backend]}))")
     assert str(installed) in shell("python -c 'import configs; print(configs)'", tmp_path, tmp_path, installed)

@@ -121,6 +121,7 @@ def block_parameters(rows, model, kind):
 """
 
 
+@pytest.mark.thorough
 def test_a_matrix_that_a_plugin_leaves_unused_gets_a_zero_gradient_under_fsdp(tmp_path):
     (tmp_path / "unused.py").write_text(UNUSED)
     job = job_in(tmp_path, SHORT) | {"run.plugins": tmp_path / "unused.py"}

@@ -35,6 +35,7 @@ def test_a_run_learns_and_fills_a_numbered_folder(backend, tmp_path, monkeypatch
     assert read_status(run)["state"] == "finished"
 
 
+@pytest.mark.thorough
 def test_a_profile_splits_the_chosen_steps_by_activity(backend, tmp_path):
     settings = {"profile.start": 2, "profile.steps": 2, "profile.ranks": 0, "parallel.cp": 2, "checkpoint.every": 0}
     printed = train(backend, tmp_path, settings | {"run.peak_tflops": 0.5})

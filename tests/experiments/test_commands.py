@@ -27,6 +27,7 @@ SMALL = flags({name: value for name, value in TINY.items() if name != "config"})
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_demo_ends_by_showing_that_the_curves_agree(tmp_path):
     printed = run_module("experiments.demo", *SMALL, cwd=tmp_path)
     assert printed.splitlines()[-1].startswith("The curves agree") and (tmp_path / "runs/0001/curves.png").exists()

@@ -61,6 +61,7 @@ def every_layout(config, backend, card, count):
     ("backend", "changes", "count", "per_node"),
     [("torch", {}, 4, 2), ("jax", {}, 4, 4), ("torch", TAUGHT, 4, 4), ("torch", EXPERTS, 2, 2)],
 )
+@pytest.mark.thorough
 def test_the_ranking_is_that_of_trying_every_layout(backend, changes, count, per_node):
     config, card = load_config("llama_1b_32k", SHALLOW | changes), replace(CARDS["h100"], per_node=per_node)
     everything = list(every_layout(config, backend, card, count))

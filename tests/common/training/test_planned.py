@@ -191,6 +191,7 @@ def start(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_run_keeps_its_layout_until_its_ranks_change_and_computes_the_same(start, tmp_path):
     run, sure = tmp_path / "run", DEEP | {"speed.offload": False, "parallel.cp": 1, "parallel.tp": 1}
     assert "planner " not in start(tmp_path / "cpu", [], DEEP)
