@@ -2,7 +2,8 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple
 
@@ -26,6 +27,23 @@ class Sample(NamedTuple):
     output: str
     output_ids: list[int]
     prompt_ids: list[int]
+
+
+@dataclass(frozen=True)
+class Tasks:
+    """What is asked, and the tokens that end an answer."""
+
+    prompts: Prompts
+    trials: list[Trial]
+    ends: list[int]
+
+    def score(self, backend: Backend, rows: int, on_progress: Callable[[], None]) -> list[dict[str, Any]]:
+        """Every rank calls it."""
+        scores = {}
+        for sample in attempt(backend, self.prompts, self.trials, rows, self.ends):
+            scores[Trial(*sample[:3])] = sample.score
+            on_progress()
+        return cells(scores)
 
 
 def attempt(

@@ -5,7 +5,6 @@ Both are checked at the start, and not at the first validation. The questions ar
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -19,27 +18,11 @@ from common.data.prompts import Prompter, text_after
 from common.data.sources import Corpus
 from common.data.tokenizer import Tokenizer
 from common.errors import InputError
-from common.ruler.prompts import Prompts, Trial, chosen_tasks, read_haystack, trials_of
-from common.ruler.scoring import attempt, cells
+from common.ruler.prompts import Prompts, chosen_tasks, read_haystack, trials_of
+from common.ruler.scoring import Tasks
 from common.runs.samples import Sample
-from common.step.backend import Backend
 
 MOST_PROMPTS = 1000
-
-
-@dataclass(frozen=True)
-class RunTasks:
-    prompts: Prompts
-    trials: list[Trial]
-    ends: list[int]
-
-    def score(self, backend: Backend, rows: int, on_progress: Callable[[], None]) -> list[dict[str, Any]]:
-        """Every rank calls it."""
-        scores = {}
-        for sample in attempt(backend, self.prompts, self.trials, rows, self.ends):
-            scores[Trial(*sample[:3])] = sample.score
-            on_progress()
-        return cells(scores)
 
 
 @dataclass(frozen=True)
@@ -68,7 +51,7 @@ class RunPrompts:
         return samples
 
 
-def tasks_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunTasks | None:
+def tasks_of(config: Config, corpus: Corpus, stored: Stored | None) -> Tasks | None:
     asked = config.eval
     if not asked.tasks:
         return None
@@ -80,7 +63,7 @@ def tasks_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunTasks 
     prompts = Prompts(tokenizer, config.run.seed, read_haystack(asked.haystack), asked.chat)
     prompts.check(names, lengths[0], config.model.vocab_size)
     ends = end_tokens(stored, tokenizer, prompts.template.turn_end_id if asked.chat else None, corpus)
-    return RunTasks(prompts, trials_of(names, lengths, asked.task_trials), ends)
+    return Tasks(prompts, trials_of(names, lengths, asked.task_trials), ends)
 
 
 def prompts_of(config: Config, corpus: Corpus, stored: Stored | None) -> RunPrompts | None:

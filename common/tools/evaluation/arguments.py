@@ -16,6 +16,7 @@ from common.data.validation import window_budget
 from common.errors import InputError
 from common.plugins import plugin_name
 from common.ruler.prompts import Prompts, chosen_tasks, read_haystack, trials_of
+from common.ruler.scoring import Tasks
 from common.ruler.tasks import TASKS
 from common.tools.evaluation.harness import HarnessTasks, split_names
 from common.tools.evaluation.passkey import Passkeys, draw_keys, shortest_prompt
@@ -26,7 +27,6 @@ from common.tools.evaluation.stored_model import (
     open_model,
     without_steps,
 )
-from common.tools.evaluation.tasks import Tasks
 from common.tools.harness.requests import Subject
 from common.tools.standalone import at_any_length
 

@@ -10,13 +10,13 @@ from common.config.keys import settings_of
 from common.data.stream import fingerprint
 from common.data.validation import windows_by_source
 from common.plugins import loaded_plugins
+from common.ruler.scoring import Tasks
 from common.ruler.tasks import TASKS
 from common.step.backend import Platform, Setup
 from common.tools.evaluation.arguments import Evaluation
 from common.tools.evaluation.folder import Record
 from common.tools.evaluation.harness import HarnessTasks
 from common.tools.evaluation.stored_model import PRECISION_KEYS, TEXT_KEYS
-from common.tools.evaluation.tasks import Tasks
 
 
 def record_of(asked: Evaluation, setup: Setup, platform: Platform) -> Record:

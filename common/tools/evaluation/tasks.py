@@ -3,7 +3,6 @@
 import json
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from operator import itemgetter
 from pathlib import Path
@@ -11,8 +10,8 @@ from pathlib import Path
 from common.cluster.peers import Peers
 from common.errors import InputError
 from common.files import append_line, write_outputs, writing
-from common.ruler.prompts import Prompts, Trial
-from common.ruler.scoring import BAR, attempt, cells, effective_length, mean_by_length
+from common.ruler.prompts import Trial
+from common.ruler.scoring import BAR, Tasks, attempt, cells, effective_length, mean_by_length
 from common.runs.tables import TASKS
 from common.step.backend import Backend
 from common.tools.display import as_csv, new_figure, table
@@ -21,13 +20,6 @@ from common.tools.report.drawing import as_png, literal
 from common.wording import count_of
 
 _PROGRESS_EVERY_S = 10
-
-
-@dataclass(frozen=True)
-class Tasks:
-    prompts: Prompts
-    trials: list[Trial]
-    ends: list[int]
 
 
 def run_tasks(

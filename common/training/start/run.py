@@ -15,9 +15,10 @@ from common.config.schema import Config
 from common.config.sources import Request
 from common.files import claim_numbered_folder
 from common.mesh.layout import Layout
+from common.ruler.scoring import Tasks
 from common.runs.run_folder import RunFolder, recorded_settings
 from common.step.backend import Engine
-from common.training.questions import RunPrompts, RunTasks, prompts_of, tasks_of
+from common.training.questions import RunPrompts, prompts_of, tasks_of
 from common.training.start.find import find_origin, named_start
 from common.training.start.folder import folder_to_return_to
 from common.training.start.frozen import frozen_digests, hold_base
@@ -39,7 +40,7 @@ class Run:
     run_id: str
     folder: RunFolder | None  # on rank 0
     base: Base | None
-    tasks: RunTasks | None
+    tasks: Tasks | None
     prompts: RunPrompts | None
     teacher: Teacher | None
     carried: Path | None  # on rank 0: the tensors that every checkpoint holds, and nothing trains
